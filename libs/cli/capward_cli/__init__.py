@@ -1,0 +1,1 @@
+"""The `capward` command."""

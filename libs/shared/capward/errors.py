@@ -1,0 +1,116 @@
+"""Refusals, which are values with a stable code, and the exceptions that carry them."""
+
+from enum import StrEnum
+
+import msgspec
+
+__all__ = ["CapwardError", "Code", "Refusal", "RefusedError", "UnavailableError", "Violation"]
+
+
+class Code(StrEnum):
+    """Why something was refused, waits or failed: the same over HTTP and on the bus."""
+
+    # Packets and requests.
+    MALFORMED_PACKET = "malformed_packet"
+    UNSUPPORTED_VERSION = "unsupported_version"
+    MISSING_ID = "missing_id"
+    INVALID_ID = "invalid_id"
+    INVALID_LOAD = "invalid_load"
+    INVALID_REQUEST = "invalid_request"
+    PACKET_TOO_LARGE = "packet_too_large"
+    # Admission.
+    UNKNOWN_TOPIC = "unknown_topic"
+    TOPIC_DISABLED = "topic_disabled"
+    TOPIC_DEPRECATED = "topic_deprecated"
+    INVALID_POINTER = "invalid_pointer"
+    PAYLOAD_MISSING = "payload_missing"
+    PAYLOAD_NOT_JSON = "payload_not_json"
+    PAYLOAD_TOO_LARGE = "payload_too_large"
+    PAYLOAD_TOO_DEEP = "payload_too_deep"
+    SCHEMA_VALIDATION_FAILED = "schema_validation_failed"
+    DUPLICATE_JOB_ID = "duplicate_job_id"
+    DUPLICATE_IDEMPOTENCY_KEY = "duplicate_idempotency_key"
+    OVERLOADED = "overloaded"
+    # Workers.
+    SENDER_MISMATCH = "sender_mismatch"
+    UNKNOWN_WORKER = "unknown_worker"
+    TOKEN_MISSING = "token_missing"
+    TOKEN_INVALID = "token_invalid"
+    WORKER_REVOKED = "worker_revoked"
+    POOL_NOT_ALLOWED = "pool_not_allowed"
+    TOPIC_NOT_ALLOWED = "topic_not_allowed"
+    IMPERSONATION = "impersonation"
+    STALE_ATTEMPT = "stale_attempt"
+    TOO_MANY_WORKERS = "too_many_workers"
+    # Why a worker is passed over, or a job waits.
+    NOT_LIVE = "not_live"
+    NOT_READY = "not_ready"
+    TOPIC_NOT_READY = "topic_not_ready"
+    WRONG_POOL = "wrong_pool"
+    POOL_INACTIVE = "pool_inactive"
+    REQUIRES_UNMET = "requires_unmet"
+    NO_WORKERS = "no_workers"
+    WORKERS_BUSY = "workers_busy"
+    RETRY_DELAY = "retry_delay"
+    # How an attempt or a job ended.
+    CANCELLED = "cancelled"
+    TIMEOUT = "timeout"
+    DEADLINE_EXCEEDED = "deadline_exceeded"
+    WORKER_FAILED = "worker_failed"
+    WORKER_LOST = "worker_lost"
+    NOT_DELIVERED = "not_delivered"
+    DELIVERY_UNKNOWN = "delivery_unknown"
+    RETRIES_EXHAUSTED = "retries_exhausted"
+    # Registry and API.
+    NOT_FOUND = "not_found"
+    CONFLICT = "conflict"
+    SCHEMA_NOT_FOUND = "schema_not_found"
+    SCHEMA_INVALID = "schema_invalid"
+    SCHEMA_TOO_LARGE = "schema_too_large"
+    SCHEMA_IN_USE = "schema_in_use"
+    UNAUTHENTICATED = "unauthenticated"
+    FORBIDDEN = "forbidden"
+    UNAVAILABLE = "unavailable"
+    INTERNAL_ERROR = "internal_error"
+
+
+class Violation(msgspec.Struct, frozen=True):
+    """One way in which a payload breaks its schema."""
+
+    path: str  # a JSON Pointer; "$" is the root
+    rule: str  # the schema keyword
+    message: str
+
+
+class Refusal(msgspec.Struct, frozen=True, omit_defaults=True):
+    code: str
+    message: str
+    violations: tuple[Violation, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+
+class CapwardError(Exception):
+    """The base of every exception that capward raises."""
+
+
+class RefusedError(CapwardError):
+    """The mesh said no. Sending the same thing again gets the same answer, unless overloaded."""
+
+    def __init__(self, code: str, message: str, violations: tuple[Violation, ...] = ()) -> None:
+        super().__init__(code, message, violations)
+        self.code = code
+        self.message = message
+        self.violations = violations
+
+    @property
+    def refusal(self) -> Refusal:
+        return Refusal(self.code, self.message, self.violations)
+
+    def __str__(self) -> str:
+        return str(self.refusal)
+
+
+class UnavailableError(CapwardError):
+    """A server or service did not answer. Try again later."""

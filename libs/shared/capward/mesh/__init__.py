@@ -1,0 +1,1 @@
+"""What the services share. Internal: nothing here is promised to stay."""

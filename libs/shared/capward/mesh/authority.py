@@ -1,0 +1,141 @@
+"""What the registry has granted, as one service sees it.
+
+Authority is a set of sections, each a map from a name to a JSON value. A record that cannot
+be read grants nothing: its topic counts as disabled and its worker as revoked.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, Final, TypeVar
+
+import msgspec
+
+from capward.mesh.records import (
+    ApiKey,
+    Flags,
+    Pool,
+    SchemaEntry,
+    TopicLimits,
+    TopicRegistration,
+    WorkerCredential,
+    load,
+)
+
+R = TypeVar("R", bound=msgspec.Struct)
+
+# The `data` of `cfg:system:<section>`, except for SCHEMAS, which sums up `schema:*`.
+TOPICS: Final = "topics"
+WORKERS: Final = "workers"
+DEFAULT: Final = "default"
+KEYS: Final = "api_keys"
+SCHEMAS: Final = "schemas"
+
+FLAGS: Final = "boundary_hardening"
+STRICTEST: Final = Flags("enforce", "enforce", True)
+
+
+class Change(msgspec.Struct, frozen=True, array_like=True):
+    """One entry of one section. A value of None removes it."""
+
+    section: str
+    name: str
+    value: Any
+
+
+class Revision(msgspec.Struct, frozen=True):
+    """Two replicas with equal revisions hold the same authority."""
+
+    epoch: str = ""
+    number: int = 0
+
+
+@lru_cache(maxsize=65536)
+def fingerprint(credential_hash: str) -> str:
+    """Names one issued token without telling anything about it."""
+    return hashlib.sha256(credential_hash.encode()).hexdigest()[:16]
+
+
+def hash_api_key(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def member(value: Any, name: str) -> dict[str, Any]:
+    """A nested map of a Cordum document, whose keys may be capitalised."""
+    found = value.get(name, value.get(name.capitalize())) if isinstance(value, dict) else None
+    return found if isinstance(found, dict) else {}
+
+
+def _read(kind: type[R], value: Any, unreadable: R) -> R:
+    try:
+        return load(kind, value)
+    except msgspec.ValidationError:
+        return unreadable
+
+
+class Authority:
+    def __init__(self, changes: Iterable[Change] = ()) -> None:
+        self.flags = Flags()
+        self.topics: dict[str, TopicRegistration] = {}
+        self.credentials: dict[str, WorkerCredential] = {}
+        self.schemas: dict[str, SchemaEntry] = {}
+        self.keys: dict[str, ApiKey] = {}
+        self.pools: dict[str, Pool] = {}
+        self._limits: dict[str, TopicLimits] = {}
+        self.apply(changes)
+
+    def apply(self, changes: Iterable[Change]) -> None:
+        for change in changes:
+            name, value = change.name, change.value
+            if change.section == DEFAULT:
+                self._configure(name, value)
+            elif change.section == TOPICS:
+                disabled = TopicRegistration(name, status="disabled")
+                _store(self.topics, change, disabled, {"name": name})
+            elif change.section == WORKERS:
+                revoked = WorkerCredential(name, revoked_at="unreadable")
+                _store(self.credentials, change, revoked, {"worker_id": name})
+            elif change.section == KEYS:
+                unusable = ApiKey(name, name, "viewer", "", revoked_at="unreadable")
+                _store(self.keys, change, unusable, {"id": name})
+            elif change.section == SCHEMAS:
+                _store(self.schemas, change, SchemaEntry(""), {})
+
+    def _configure(self, name: str, value: Any) -> None:
+        if name == FLAGS:
+            self.flags = _read(Flags, value or {}, STRICTEST)
+        elif name == "pools":
+            self.pools = {
+                pool: _read(Pool, fields or {}, Pool(status="inactive"))
+                for pool, fields in member(value, "pools").items()
+            }
+        elif name == "timeouts":
+            self._limits = {
+                topic: _read(TopicLimits, fields or {}, TopicLimits())
+                for topic, fields in member(value, "topics").items()
+            }
+
+    def credential_for(self, worker_id: str) -> WorkerCredential | None:
+        """The worker's own record, or else that of the longest prefix that covers it."""
+        credential = self.credentials.get(worker_id)
+        end = len(worker_id)
+        while credential is None and end:
+            credential = self.credentials.get(worker_id[:end] + "*")
+            end -= 1
+        return credential
+
+    def limits_of(self, topic: TopicRegistration) -> TopicLimits:
+        shared = self._limits.get(topic.name) or TopicLimits()
+        return TopicLimits(
+            topic.timeout_seconds or shared.timeout_seconds or TopicLimits().timeout_seconds,
+            shared.max_retries if topic.max_retries is None else topic.max_retries,
+        )
+
+
+def _store(records: dict[str, R], change: Change, unreadable: R, identity: dict[str, str]) -> None:
+    if change.value is None:
+        records.pop(change.name, None)
+    elif isinstance(change.value, dict):
+        records[change.name] = _read(type(unreadable), change.value | identity, unreadable)
+    else:
+        records[change.name] = unreadable

@@ -1,0 +1,145 @@
+"""One service as a process: settings, logging, the connection, signals and the exit code."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import sys
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Any, Final
+
+import structlog
+from nats.aio.client import Client
+from nats.errors import Error as NatsError
+
+from capward.errors import UnavailableError
+from capward.mesh import discovery, evidence, subjects
+from capward.mesh.bus import Bus
+from capward.mesh.limits import MIB
+from capward.mesh.service import Service
+from capward.mesh.settings import Settings, SetupError
+from capward.mesh.times import now_ms, rfc3339
+
+Wiring = Callable[[Service], Awaitable[None]]
+
+TALLY_SECONDS: Final = 2.0
+EXIT_SETUP: Final = 2
+
+
+def run(name: str, wire: Wiring) -> int:
+    """Run until SIGTERM or SIGINT. `wire` starts the service's work and returns."""
+    _configure_logging()
+    # Batches are many short-lived objects without cycles; frequent collection only costs time.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    try:
+        asyncio.run(_live(name, Settings.from_environment(os.environ), wire))
+    except SetupError as error:
+        structlog.get_logger().error("cannot start", service=name, cause=str(error))
+        return EXIT_SETUP
+    return 0
+
+
+def _configure_logging() -> None:
+    # Tracebacks are plain: the richer kinds print local variables, and so tokens.
+    renderer = (
+        structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
+        if sys.stderr.isatty()
+        else structlog.processors.JSONRenderer()
+    )
+    structlog.configure(
+        processors=[
+            structlog.processors.add_log_level,
+            structlog.processors.TimeStamper(fmt="iso"),
+            structlog.processors.format_exc_info,
+            renderer,
+        ],
+        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )
+
+
+async def _live(name: str, settings: Settings, wire: Wiring) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    service = Service(name, settings, Bus(Client(), discovery.NAME_PREFIX + name))
+    service.spawn(_start(service, wire))
+    stopped: asyncio.Future[Any] = asyncio.create_task(stop.wait())
+    try:
+        await asyncio.wait([stopped, service.failure], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        await service.drain()
+        if service.bus.nats.is_connected:
+            with suppress(NatsError, OSError):
+                await service.bus.nats.flush(1)
+                await service.bus.nats.close()
+    if service.failure.done():
+        service.failure.result()
+    service.log.info("stopped")
+
+
+async def _start(service: Service, wire: Wiring) -> None:
+    started = False
+    service.ready_when("start-up", lambda: started)
+    if service.settings.health_port:
+        await discovery.serve_health(service)
+    await _connect(service)
+    await discovery.advertise(service)
+    await wire(service)
+    service.repeat(_tally(service), TALLY_SECONDS)
+    await service.persist(service.bus.nats.flush)
+    started = True
+    service.log.info("ready")
+
+
+async def _connect(service: Service) -> None:
+    async def failed(error: Exception) -> None:
+        service.complain(UnavailableError(f"NATS: {error or type(error).__name__}"))
+
+    async def disconnected() -> None:
+        service.bus.abandon_requests()
+
+    async def reconnected() -> None:
+        service.log.info("reconnected to NATS")
+        for listener in service.on_reconnect:
+            listener()
+
+    try:
+        await service.bus.nats.connect(
+            service.settings.nats_url.split(","),
+            name=service.bus.sender,
+            inbox_prefix=subjects.inbox_prefix(service.name),
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=0.2,  # type: ignore[arg-type]
+            ping_interval=5,
+            pending_size=8 * MIB,
+            error_cb=failed,
+            disconnected_cb=disconnected,
+            reconnected_cb=reconnected,
+        )
+    except (NatsError, ValueError):
+        raise SetupError("CAPWARD_NATS_URL is not a nats:// URL that lets us in") from None
+    await service.bus.open()
+
+
+def _tally(service: Service) -> Callable[[], Awaitable[None]]:
+    """Put refusals in the evidence as counts, so that a flood costs one record."""
+    recorded: Counter[str] = Counter()
+
+    async def flush() -> None:
+        if fresh := service.refusals - recorded:
+            record = evidence.record(
+                evidence.Kind.REFUSALS_COUNTED,
+                rfc3339(now_ms()),
+                actor=service.name,
+                detail={str(code): count for code, count in fresh.items()},
+            )
+            batch_id = f"{service.id}-{recorded.total()}-{fresh.total()}"
+            await evidence.append(service.bus, [record], batch_id)
+            recorded.update(fresh)
+
+    return flush

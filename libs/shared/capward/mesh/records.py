@@ -1,0 +1,104 @@
+"""The records of authority, as they stand in `cfg:*` documents.
+
+Readers take a field that is missing and one that is null alike, and pass over fields that
+they do not know. The registry keeps such fields.
+"""
+
+from typing import Any, Final, Literal, TypeVar
+
+import msgspec
+
+Mode = Literal["off", "warn", "enforce"]
+TopicStatus = Literal["active", "deprecated", "disabled"]
+Role = Literal["admin", "publisher", "viewer"]
+
+R = TypeVar("R", bound=msgspec.Struct)
+
+DEFAULT_TIMEOUT_SECONDS: Final = 3600
+DEFAULT_MAX_RETRIES: Final = 2
+
+
+class TopicRegistration(msgspec.Struct, frozen=True):
+    name: str
+    pool: str = ""
+    input_schema_id: str | None = None
+    output_schema_id: str | None = None
+    pack_id: str | None = None
+    requires: tuple[str, ...] = ()
+    risk_tags: tuple[str, ...] = ()
+    status: TopicStatus = "active"
+    # Added by capward, and stored only when set.
+    pools: tuple[str, ...] = ()  # all of its pools, when there are several
+    timeout_seconds: float | None = None
+    max_retries: int | None = None
+
+    @property
+    def all_pools(self) -> tuple[str, ...]:
+        return self.pools or (self.pool,)
+
+
+class RetiredToken(msgspec.Struct, frozen=True):
+    """The token before a rotation. It still attests packets sent up to `valid_until`."""
+
+    credential_hash: str
+    valid_until: str
+
+
+class WorkerCredential(msgspec.Struct, frozen=True):
+    worker_id: str  # an id, or a prefix that ends in '*'
+    credential_hash: str = ""
+    allowed_pools: tuple[str, ...] = ()
+    allowed_topics: tuple[str, ...] = ()
+    pack_id: str | None = None
+    created_by: str = "admin"
+    created_at: str = ""
+    revoked_at: str | None = None
+    # Added by capward, and stored only when set.
+    previous: RetiredToken | None = None
+
+
+class Flags(msgspec.Struct, frozen=True):
+    """`data.boundary_hardening` of `cfg:system:default`."""
+
+    schema_enforcement: Mode = "warn"
+    worker_attestation: Mode = "off"
+    worker_readiness_required: bool = False
+    # Added by capward, and stored only when set.
+    grandfathered: frozenset[str] = frozenset()
+
+
+class Pool(msgspec.Struct, frozen=True):
+    """An entry of `data.pools.pools`."""
+
+    requires: tuple[str, ...] = ()  # Cordum's name for what the pool offers
+    status: Literal["active", "draining", "inactive"] = "active"
+
+
+class TopicLimits(msgspec.Struct, frozen=True):
+    """An entry of `data.timeouts.topics`. The topic's own fields win over it."""
+
+    timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
+    max_retries: int = DEFAULT_MAX_RETRIES
+
+
+class ApiKey(msgspec.Struct, frozen=True):
+    id: str
+    name: str
+    role: Role
+    key_hash: str  # SHA-256 in hex: keys are random, so a slow hash would add nothing
+    created_at: str = ""
+    revoked_at: str | None = None
+
+
+class SchemaEntry(msgspec.Struct, frozen=True):
+    """What every service knows of a schema. Only the validator fetches its text."""
+
+    digest: str  # SHA-256 of its key-sorted JSON
+    created_at: int = 0  # Unix seconds: its score in `schema:index`
+
+
+def load(kind: type[R], fields: Any) -> R:
+    """Read a stored record, or raise msgspec.ValidationError."""
+    if isinstance(fields, dict):
+        fields = {name: value for name, value in fields.items() if value is not None}
+    return msgspec.convert(fields, kind)

@@ -1,0 +1,260 @@
+"""The runtime that every service shares: owned tasks, stages, commands and a clean stop.
+
+An outage holds work and tries again. Any other exception is our bug: it is logged and
+counted, and costs the one item that caused it.
+"""
+
+import asyncio
+import secrets
+import time
+from collections import Counter
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, Final, TypeVar
+
+import msgspec
+import structlog
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+from nats.errors import Error as NatsError
+from nats.errors import MaxPayloadError
+
+from capward.errors import Code, Refusal, RefusedError, UnavailableError
+from capward.mesh import packets, subjects
+from capward.mesh.batching import Backlog
+from capward.mesh.bus import Bus, call
+from capward.mesh.commands import Command
+from capward.mesh.intake import Arrival, Intake
+from capward.mesh.settings import Settings, SetupError
+from capward.mesh.streams import Stream
+from capward.wire.mesh_pb2 import Mesh
+
+if TYPE_CHECKING:
+    from redis.asyncio import Redis
+
+T = TypeVar("T")
+C = TypeVar("C", bound=Command[Any])
+
+RETRY_SECONDS: Final = (0.02, 0.05, 0.1, 0.1, 0.1, 0.25)  # the last one repeats
+QUIET_SECONDS: Final = 10.0  # between log lines about the same outage
+OPEN_REQUESTS: Final = 4096
+DRAIN_SECONDS: Final = 3.0
+
+
+class Service:
+    def __init__(self, name: str, settings: Settings, bus: Bus) -> None:
+        self.name = name
+        self.id = secrets.token_hex(8)
+        self.settings = settings
+        self.bus = bus
+        self.log = structlog.get_logger().bind(service=name)
+        self.counts: Counter[str] = Counter()
+        self.refusals: Counter[str] = Counter()
+        self.subjects: list[str] = []
+        self.on_reconnect: list[Callable[[], None]] = []
+        self.cleanup = AsyncExitStack()  # unwound after the work is drained
+        self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._checks: dict[str, Callable[[], bool]] = {"nats": lambda: bus.nats.is_connected}
+        self._outages: list[Callable[[BaseException], bool]] = []
+        self._subscriptions: list[Subscription] = []
+        self._intakes: list[Intake] = []
+        self._stages: list[tuple[Backlog[Any], asyncio.Task[None]]] = []
+        self._requests: set[asyncio.Task[None]] = set()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._complained_at = float("-inf")
+
+    def redis(self) -> "Redis":
+        """Connect to Redis, whose outages then count as such."""
+        from capward.mesh import store  # slow to import, and the collector does without
+
+        client = store.connect(self.settings.redis_url)
+        self._outages.append(store.is_outage)
+        self.cleanup.push_async_callback(client.aclose)
+        return client
+
+    def ready_when(self, name: str, check: Callable[[], bool]) -> None:
+        self._checks[name] = check
+
+    def waiting_for(self) -> list[str]:
+        """Empty when the service is ready."""
+        return [name for name, check in self._checks.items() if not check()]
+
+    def refuse(self, code: str, count: int = 1) -> None:
+        """Count input that was turned away."""
+        self.refusals[code] += count
+
+    def is_outage(self, error: BaseException) -> bool:
+        if isinstance(error, UnavailableError | NatsError | TimeoutError | ConnectionError):
+            return not isinstance(error, MaxPayloadError)
+        return any(check(error) for check in self._outages)
+
+    def complain(self, error: BaseException) -> None:
+        """Log an outage, but not each time that it is met."""
+        if time.monotonic() - self._complained_at > QUIET_SECONDS:
+            self._complained_at = time.monotonic()
+            self.log.warning("holding work", cause=str(error) or type(error).__name__)
+
+    def _report_bug(self) -> None:
+        self.refuse(Code.INTERNAL_ERROR)
+        self.log.exception("unexpected error")
+
+    async def persist(self, action: Callable[[], Awaitable[T]]) -> T:
+        """Run the action until no outage stops it. It must be safe to repeat."""
+        tries = 0
+        while True:
+            try:
+                return await action()
+            except Exception as error:
+                if not self.is_outage(error):
+                    raise
+                if tries > 4 * len(RETRY_SECONDS):  # services wait for each other as they start
+                    self.complain(error)
+            await asyncio.sleep(RETRY_SECONDS[min(tries, len(RETRY_SECONDS) - 1)])
+            tries += 1
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        """Run until done or until the service stops. An exception ends the process."""
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def _ended(self, task: "asyncio.Task[None]") -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self.failure.done():
+            self.failure.set_exception(error)
+
+    def repeat(self, action: Callable[[], Awaitable[None]], seconds: float) -> None:
+        """Run the action again and again, with a pause in between."""
+
+        async def loop() -> None:
+            while True:
+                try:
+                    await self.persist(action)
+                except SetupError:
+                    raise
+                except Exception:
+                    self._report_bug()
+                    await asyncio.sleep(1)
+                await asyncio.sleep(seconds)
+
+        self.spawn(loop())
+
+    def stage(
+        self,
+        backlog: Backlog[T],
+        handle: Callable[[list[T]], Awaitable[None]],
+        drop: Callable[[list[T]], Awaitable[None]] | None = None,
+    ) -> None:
+        """Hand each batch to `handle`, which must be safe to repeat.
+
+        `drop` is told of an item that `handle` fails on even when it is alone.
+        """
+
+        async def run(batch: list[T]) -> None:
+            try:
+                await self.persist(partial(handle, batch))
+            except Exception:
+                if len(batch) > 1:
+                    await run(batch[: len(batch) // 2])
+                    await run(batch[len(batch) // 2 :])
+                    return
+                self._report_bug()
+                if drop:
+                    await self.persist(partial(drop, batch))
+
+        async def loop() -> None:
+            while batch := await backlog.take():
+                await run(batch)
+
+        self._stages.append((backlog, self.spawn(loop())))
+
+    async def consume(
+        self, stream: Stream, handle: Callable[[Intake, list[Arrival]], Awaitable[None]]
+    ) -> None:
+        """Make a stage of a work-queue stream. `handle` acknowledges what it has stored."""
+        intake = Intake(self.bus, stream)
+        await self.persist(intake.open)
+        self._intakes.append(intake)
+        self.subjects += stream.subjects
+        self.stage(intake.backlog, partial(handle, intake), intake.ack)
+        self.repeat(intake.tend, 0.25)
+
+    async def subscribe(
+        self, subject: str, receive: Callable[[Msg], Awaitable[None]], shared: bool = True
+    ) -> None:
+        """Listen until the service starts to drain. Replicas share the messages by default."""
+        queue = self.name if shared else ""
+        self._subscriptions.append(await self.bus.nats.subscribe(subject, queue, cb=receive))
+        self.subjects.append(subject)
+
+    async def serve(
+        self, subject: str, respond: Callable[[Msg], Awaitable[Mesh | None]], shared: bool = True
+    ) -> None:
+        """Answer requests, several at once. `respond` returns None if it has replied itself."""
+
+        async def run(message: Msg) -> None:
+            try:
+                answer = await respond(message)
+            except Exception as error:
+                answer = Mesh(refusal=packets.refusal_to_wire(self._refusal_for(error)))
+            if answer is not None:
+                with suppress(NatsError):  # the caller's timeout tells it
+                    await self.bus.reply(message.reply, answer)
+
+        async def receive(message: Msg) -> None:
+            if len(self._requests) >= OPEN_REQUESTS:
+                busy = Refusal(Code.UNAVAILABLE, f"the {self.name} service is busy")
+                await self.bus.reply(message.reply, Mesh(refusal=packets.refusal_to_wire(busy)))
+                return
+            task = self.spawn(run(message))
+            self._requests.add(task)
+            task.add_done_callback(self._requests.discard)
+
+        await self.subscribe(subject, receive, shared)
+
+    def _refusal_for(self, error: Exception) -> Refusal:
+        if isinstance(error, RefusedError):
+            return error.refusal
+        if isinstance(error, UnavailableError):
+            return Refusal(Code.UNAVAILABLE, str(error))
+        if self.is_outage(error):
+            self.complain(error)
+            return Refusal(Code.UNAVAILABLE, f"the {self.name} service cannot reach its servers")
+        self._report_bug()
+        return Refusal(Code.INTERNAL_ERROR, f"the {self.name} service failed; its log says why")
+
+    async def answer(self, kind: type[C], handler: Callable[[C], Awaitable[Any]]) -> None:
+        """Serve a command. The handler refuses by raising RefusedError."""
+        decoder = msgspec.json.Decoder(kind)
+
+        async def respond(message: Msg) -> Mesh:
+            try:
+                command = decoder.decode((await self.bus.receive(message)).call.body)
+            except msgspec.DecodeError as error:
+                self.refuse(Code.MALFORMED_PACKET)
+                raise RefusedError(Code.MALFORMED_PACKET, str(error)) from None
+            return call(kind.__name__, await handler(command))
+
+        await self.serve(subjects.command(self.name, kind.__name__), respond)
+
+    async def drain(self) -> None:
+        """Take nothing new, finish what is here, and stop. Unfinished work is redelivered."""
+        with suppress(TimeoutError, NatsError):
+            async with asyncio.timeout(DRAIN_SECONDS):
+                if self.bus.nats.is_connected:
+                    await asyncio.gather(
+                        *(subscription.drain() for subscription in self._subscriptions),
+                        *(intake.stop() for intake in self._intakes),
+                    )
+                    if self._requests:
+                        await asyncio.wait(self._requests)
+                    for backlog, task in self._stages:
+                        backlog.close()
+                        await asyncio.wait([task])
+        for task in self._tasks:
+            task.cancel()
+        if self._tasks:
+            await asyncio.wait(self._tasks, timeout=1)
+        await self.cleanup.aclose()

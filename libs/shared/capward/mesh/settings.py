@@ -1,0 +1,83 @@
+"""A service's settings, read from `CAPWARD_<NAME>` or from the file named in `…_FILE`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Final
+
+import msgspec
+
+from capward.errors import CapwardError
+from capward.mesh.records import Flags
+
+SERVICES: Final = (
+    "registry",
+    "verifier",
+    "validator",
+    "projector",
+    "dispatcher",
+    "evidence",
+    "gateway",
+)
+FLAG_VARIABLES: Final = ("SCHEMA_ENFORCEMENT", "WORKER_ATTESTATION", "WORKER_READINESS_REQUIRED")
+
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=10 * 365 * 86400)]
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Port = Annotated[int, msgspec.Meta(ge=0, le=65535)]
+
+
+class SetupError(CapwardError):
+    """A setting or the stored data keeps the service from starting. Waiting will not help."""
+
+
+class Settings(msgspec.Struct, frozen=True, kw_only=True):
+    nats_url: str = "nats://127.0.0.1:4222"
+    redis_url: str = "redis://127.0.0.1:6379"
+    data_dir: str = ".capward/evidence"  # evidence: where the index is kept
+    api_key: str = ""  # registry: the first admin key, stored on first start
+    token_key: str = ""  # verifier: keys the digests in its cache
+    http_host: str = "127.0.0.1"  # gateway
+    http_port: Port = 8081
+    health_port: Port = 0  # serves /healthz and /readyz on http_host; 0 for none
+    authority_seconds: Seconds = 5  # an unconfirmed replica holds its work after this
+    liveness_seconds: Seconds = 30  # a silent worker is dead after this
+    forget_seconds: Seconds = 600  # and leaves the snapshot after this
+    snapshot_seconds: Seconds = 5
+    retention_seconds: Seconds = 86400  # how long a job is kept after its outcome
+    max_workers: Count = 20_000  # workers without a credential are not tracked past this
+    max_waiting: Count = 1_000_000  # jobs without a worker, before `overloaded`
+    max_intake: Count = 200_000  # submissions not yet judged, before `overloaded`
+    seed_flags: Flags = Flags()  # registry: from FLAG_VARIABLES, stored on first start
+
+    def __repr__(self) -> str:
+        return "Settings(...)"  # URLs and keys are secret
+
+    @classmethod
+    def from_environment(cls, environment: Mapping[str, str]) -> "Settings":
+        values = {
+            field.name: _convert(f"CAPWARD_{field.name.upper()}", text, field.type)
+            for field in msgspec.structs.fields(cls)
+            if (text := _lookup(environment, f"CAPWARD_{field.name.upper()}"))
+        }
+        types = {field.name: field.type for field in msgspec.structs.fields(Flags)}
+        values["seed_flags"] = {
+            name.lower(): _convert(name, text.lower(), types[name.lower()])
+            for name in FLAG_VARIABLES
+            if (text := _lookup(environment, name))
+        }
+        return msgspec.convert(values, cls)
+
+
+def _lookup(environment: Mapping[str, str], name: str) -> str:
+    if path := environment.get(f"{name}_FILE"):
+        try:
+            return Path(path).read_text(encoding="utf-8-sig").strip()
+        except (OSError, UnicodeError) as error:
+            raise SetupError(f"{name}_FILE cannot be read: {error}") from None
+    return environment.get(name, "").strip()
+
+
+def _convert(name: str, text: str, kind: object) -> object:
+    try:
+        return msgspec.convert(text, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise SetupError(f"{name} is not valid: {error}") from None

@@ -1,0 +1,83 @@
+"""The JetStream streams, and how they are made.
+
+Intake streams are `no_ack`: a stream that acknowledged would answer requests on its
+subject, to any reply subject that the publisher cared to name.
+"""
+
+from typing import Any, Final
+
+import msgspec
+
+from capward.errors import UnavailableError
+from capward.mesh import subjects
+from capward.mesh.bus import Bus
+from capward.mesh.limits import MIB
+from capward.mesh.settings import SetupError
+
+FORMAT_VERSION: Final = 1
+_DESCRIPTION: Final = "capward format "
+_NOT_FOUND: Final = 404
+NANOSECONDS: Final = 1_000_000_000
+
+
+class Stream(msgspec.Struct, frozen=True):
+    name: str
+    subjects: tuple[str, ...]
+    owner: str  # the one service that creates and reads it
+    max_bytes: int = -1
+
+
+SUBMISSIONS: Final = Stream("CAPWARD_SUBMISSIONS", (subjects.SUBMIT,), "validator", 512 * MIB)
+RESULTS: Final = Stream("CAPWARD_RESULTS", (subjects.RESULT,), "verifier", 256 * MIB)
+CANCELS: Final = Stream(
+    "CAPWARD_CANCELS", (subjects.CANCEL, subjects.PUBLISHER_CANCEL), "verifier", 64 * MIB
+)
+HANDSHAKES: Final = Stream("CAPWARD_HANDSHAKES", (subjects.HANDSHAKE,), "verifier", 64 * MIB)
+EVIDENCE: Final = Stream("CAPWARD_EVIDENCE", (subjects.EVIDENCE,), "evidence")
+STREAMS: Final = (SUBMISSIONS, RESULTS, CANCELS, HANDSHAKES, EVIDENCE)
+
+
+class StreamState(msgspec.Struct, frozen=True):
+    messages: int
+    bytes: int
+    first_seq: int
+    last_seq: int
+
+
+def checked(answer: dict[str, Any]) -> dict[str, Any]:
+    if error := answer.get("error"):
+        raise UnavailableError(f"JetStream: {error.get('description')}")
+    return answer
+
+
+async def state_of(bus: Bus, stream: Stream) -> StreamState:
+    answer = checked(await bus.jetstream(f"$JS.API.STREAM.INFO.{stream.name}"))
+    return msgspec.convert(answer["state"], StreamState)
+
+
+async def ensure(bus: Bus, stream: Stream) -> dict[str, Any]:
+    """Create the stream if it is missing, and return its info. One that exists is left as is."""
+    answer = await bus.jetstream(f"$JS.API.STREAM.INFO.{stream.name}")
+    if answer.get("error", {}).get("code") == _NOT_FOUND:
+        config = msgspec.json.encode(_config(stream))
+        answer = await bus.jetstream(f"$JS.API.STREAM.CREATE.{stream.name}", config)
+    version = checked(answer)["config"].get("description", "").removeprefix(_DESCRIPTION)
+    if version != str(FORMAT_VERSION):
+        raise SetupError(
+            f"stream {stream.name} has format {version!r}; this release reads {FORMAT_VERSION}"
+        )
+    return answer
+
+
+def _config(stream: Stream) -> dict[str, Any]:
+    config = {
+        "name": stream.name,
+        "description": f"{_DESCRIPTION}{FORMAT_VERSION}",
+        "subjects": stream.subjects,
+        "storage": "file",
+        "discard": "new",
+        "max_bytes": stream.max_bytes,
+    }
+    if stream is EVIDENCE:
+        return config | {"retention": "limits", "deny_delete": True}
+    return config | {"retention": "workqueue", "no_ack": True}

@@ -1,0 +1,54 @@
+"""Every NATS subject, defined once."""
+
+from typing import Final
+
+# CAP's own.
+SUBMIT: Final = "sys.job.submit"
+RESULT: Final = "sys.job.result"
+PROGRESS: Final = "sys.job.progress"
+CANCEL: Final = "sys.job.cancel"
+HEARTBEAT: Final = "sys.heartbeat"
+HANDSHAKE: Final = "sys.handshake"
+
+# Public, ours.
+SUBMIT_REQUEST: Final = "capward.job.submit"
+JOB_GET: Final = "capward.job.get"
+OUTCOME: Final = "capward.job.outcome"  # publishers also see it as sys.job.result
+VERIFIED_PROGRESS: Final = "capward.job.progress"  # publishers also see it as sys.job.progress
+PUBLISHER_CANCEL: Final = "capward.job.cancel"  # where a publisher's sys.job.cancel arrives
+SNAPSHOT: Final = "sys.workers.snapshot"
+SNAPSHOT_REQUEST: Final = "sys.workers.snapshot.get"
+CHANGED: Final = "sys.workers.changed"
+
+# Between services.
+EVIDENCE: Final = "capward.mesh.evidence"
+MESH_INBOX: Final = "_INBOX_MESH"
+
+_INBOXES: Final = ("_INBOX.", f"{MESH_INBOX}.", "_R_.")
+
+
+def command(service: str, name: str) -> str:
+    """One subject per command, so that broker permissions can tell reads from writes."""
+    return f"capward.mesh.{service}.{name}"
+
+
+def event(name: str) -> str:
+    return f"capward.mesh.event.{name}"
+
+
+def inbox_prefix(service: str) -> str:
+    return f"{MESH_INBOX}.{service}"
+
+
+def worker_jobs(worker_id: str) -> str:
+    return f"worker.{worker_id}.jobs"
+
+
+def worker_control(worker_id: str) -> str:
+    """Cancels and notices for one worker. Stock SDK workers do not listen here."""
+    return f"worker.{worker_id}.control"
+
+
+def is_inbox(subject: str) -> bool:
+    """Whether to reply there: a requester may name any subject, permitted to it or not."""
+    return subject.startswith(_INBOXES)

@@ -1,0 +1,1 @@
+"""Protobuf messages, generated from `proto/` by `deploy/dev generate`."""

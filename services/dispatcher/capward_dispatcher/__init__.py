@@ -1,0 +1,1 @@
+"""The dispatcher: job state, worker choice, retries and outcomes."""

@@ -1,0 +1,1 @@
+"""The evidence collector: an index of the log of record."""

@@ -1,0 +1,1 @@
+"""The gateway: HTTP, translated to the bus."""

@@ -1,0 +1,1 @@
+"""The projector: the fleet as it is now."""

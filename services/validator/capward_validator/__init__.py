@@ -1,0 +1,1 @@
+"""The validator: whether a job, or its output, meets its topic's rules."""

@@ -1,0 +1,1 @@
+"""The verifier: who sent a worker packet."""
