@@ -1,0 +1,169 @@
+"""`capward up`, `run`, `env` and `init`. Each imports what it needs when it runs."""
+
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Final
+
+import msgspec
+import typer
+
+from capward.errors import UnavailableError
+from capward_cli.local import connection
+from capward_cli.local.connection import Connection
+
+EXIT_UNHEALTHY: Final = 1
+EXIT_USAGE: Final = 2
+EXIT_UNREACHABLE: Final = 3
+
+Directory = Annotated[
+    Path | None,
+    typer.Option("--dir", help="The mesh's folder.", show_default="$CAPWARD_DIR or ./.capward"),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+class Role(StrEnum):
+    ADMIN = "admin"
+    WORKER = "worker"
+    PUBLISHER = "publisher"
+    DASHBOARD = "dashboard"
+
+
+def register(app: typer.Typer) -> None:
+    for command in (up, run, env, init):
+        app.command()(command)
+
+
+def up(
+    directory: Directory = None,
+    port: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            max=65535,
+            help="The HTTP port; 0 picks free ports. The folder keeps them.",
+            show_default="8081",
+        ),
+    ] = None,
+    enforce: Annotated[
+        bool, typer.Option("--enforce", help="Set all three flags to their strictest.")
+    ] = False,
+    scale: Annotated[
+        list[str] | None, typer.Option(metavar="SERVICE=N", help="Run N replicas. Repeatable.")
+    ] = None,
+    tied: Annotated[
+        bool, typer.Option("--tied", help="Stop when the process that started this one ends.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Run NATS, Redis and every service on this machine, until interrupted."""
+    parent = os.getppid() if tied else None
+    from capward_cli.local import plan, supervisor
+    from capward_cli.local.folder import Folder
+
+    folder = Folder(directory or connection.default_directory())
+
+    def announce(logins: Connection) -> None:
+        places = {
+            "api_url": logins.api_url,
+            "nats": _without_login(logins.nats["worker"]),
+            "redis": _without_login(logins.redis["worker"]),
+            "directory": str(folder.path),
+            "logs": str(folder.logs),
+        }
+        where = f" --dir {shlex.quote(str(directory))}" if directory else ""
+        text = (
+            "capward is ready. Ctrl-C stops it.\n"
+            "  API     {api_url}\n  NATS    {nats}\n  Redis   {redis}\n"
+            "  Data    {directory}\n  Logs    {logs}\n"
+        ).format_map(places) + f'  Logins  eval "$(capward env{where})"'
+        _show({"ready": True, **places}, text, as_json)
+
+    with _reporting(as_json, EXIT_UNHEALTHY):
+        options = supervisor.Options(port, enforce, plan.replicas(scale or ()), parent)
+        supervisor.run(folder, options, announce, _notify)
+
+
+def run(
+    service: Annotated[str, typer.Argument(help="A service, such as registry or gateway.")],
+    as_json: AsJson = False,
+) -> None:
+    """Run one service, configured by CAPWARD_* variables."""
+    from capward_cli.local import plan, programs
+
+    with _reporting(as_json):
+        plan.check_service(service)
+        command = programs.service_command(service)
+        os.execv(command[0], command)
+
+
+def env(
+    role: Annotated[Role, typer.Option(help="Whose logins to print.")] = Role.ADMIN,
+    directory: Directory = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print one role's logins as shell exports. Only the admin role gets the API key."""
+    with _reporting(as_json):
+        logins = connection.read(directory or connection.default_directory())
+    if role is Role.ADMIN:
+        variables = {"CAPWARD_URL": logins.api_url, "CAPWARD_API_KEY": logins.api_key}
+    else:
+        urls = {"NATS_URL": logins.nats, "REDIS_URL": logins.redis}
+        variables = {name: by_role[role] for name, by_role in urls.items() if role in by_role}
+    exports = (f"export {name}={shlex.quote(value)}" for name, value in variables.items())
+    _show(variables, "\n".join(exports), as_json)
+
+
+def init(
+    directory: Directory = None,
+    nats: Annotated[str, typer.Option(help="Where services reach NATS.")] = "nats:4222",
+    redis: Annotated[str, typer.Option(help="Where services reach Redis.")] = "redis:6379",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The published HTTP port.")] = 8081,
+    nats_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for NATS.")] = 4222,
+    redis_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for Redis.")] = 6379,
+    as_json: AsJson = False,
+) -> None:
+    """Write secrets and server configuration for containers. Existing secrets are kept."""
+    from capward_cli.local import provision
+    from capward_cli.local.folder import Folder
+    from capward_cli.local.ports import Ports
+
+    folder = Folder(directory or connection.default_directory())
+    with _reporting(as_json):
+        published = Ports(port, nats_port, redis_port)
+        provision.for_containers(folder, provision.Addresses(nats, redis), published)
+    _show({"directory": str(folder.path)}, f"Secrets are in {folder.path}.", as_json)
+
+
+def _without_login(url: str) -> str:
+    return f"{url.partition('://')[0]}://{url.rpartition('@')[2]}"
+
+
+def _show(value: object, text: str, as_json: bool) -> None:
+    with suppress(BrokenPipeError):
+        print(msgspec.json.encode(value).decode() if as_json else text, flush=True)
+
+
+def _notify(message: str) -> None:
+    with suppress(OSError):  # a closed terminal must not take the mesh down
+        print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def _reporting(as_json: bool, if_unavailable: int = EXIT_UNREACHABLE) -> Iterator[None]:
+    from capward.mesh.settings import SetupError
+
+    try:
+        yield
+    except (SetupError, OSError, UnavailableError) as error:
+        unavailable = isinstance(error, UnavailableError)
+        if as_json:
+            code = "unavailable" if unavailable else "invalid_request"
+            _show({"error": str(error), "error_code": code}, "", as_json)
+        _notify(f"error: {error}")
+        raise typer.Exit(if_unavailable if unavailable else EXIT_USAGE) from None

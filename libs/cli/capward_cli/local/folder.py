@@ -1,0 +1,145 @@
+"""A mesh's folder: its layout, its lock, and the secrets and ports that it keeps."""
+
+import fcntl
+import os
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from capward.mesh.settings import SERVICES, SetupError
+from capward_cli.local import connection
+from capward_cli.local.ports import Ports
+
+FORMAT_VERSION: Final = 1
+ROLES: Final = ("worker", "publisher", "dashboard")
+SECRET_BYTES: Final = 32
+DATA_OWNERS: Final = ("nats", "redis", "evidence")
+
+
+class State(msgspec.Struct, frozen=True):
+    """`state.json`. Without it the stored streams cannot be decrypted."""
+
+    format: int
+    api_key: str
+    token_key: str
+    stream_key: str
+    nats: dict[str, str]  # user to password
+    redis: dict[str, str]
+    ports: Ports | None = None
+
+    def __repr__(self) -> str:
+        return "State(...)"
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self.state_file = self.path / "state.json"
+        self.connection_file = self.path / connection.FILE_NAME
+        self.logs = self.path / "logs"
+        self.nats_config = self.secrets("nats") / "nats.conf"
+        self.redis_config = self.secrets("redis") / "redis.conf"
+
+    def secrets(self, party: str) -> Path:
+        """What one server or service is told, and no other."""
+        return self.path / "secrets" / party
+
+    def data(self, owner: str) -> Path:
+        return self.path / "data" / owner
+
+    def has_data(self) -> bool:
+        return any(any(self.data(owner).glob("*")) for owner in DATA_OWNERS)
+
+    def load(self) -> State:
+        """The kept state, with new secrets for whatever lacks them. Writes nothing."""
+        try:
+            state = self._decode(self.state_file.read_bytes())
+        except FileNotFoundError:
+            if self.has_data():
+                raise SetupError(
+                    f"{self.state_file} is missing, and the data beside it cannot be opened "
+                    "without it. Restore the file, or choose another folder."
+                ) from None
+            state = State(FORMAT_VERSION, _secret(), _secret(), _secret(), {}, {})
+        users = (*SERVICES, *ROLES)
+        return msgspec.structs.replace(
+            state,
+            nats={user: _secret() for user in users} | state.nats,
+            redis={user: _secret() for user in users} | state.redis,
+        )
+
+    def _decode(self, text: bytes) -> State:
+        try:
+            version = msgspec.json.decode(text, type=_Versioned).format
+            if version != FORMAT_VERSION:
+                raise SetupError(
+                    f"{self.path} has format {version}; this release reads {FORMAT_VERSION}. "
+                    "Run the release that wrote it, or a later one."
+                )
+            return msgspec.json.decode(text, type=State)
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise SetupError(
+                f"{self.state_file} is damaged ({error}). Restore it, or choose another folder."
+            ) from None
+
+    def save(self, state: State) -> None:
+        write_json(self.state_file, state)
+
+    @contextmanager
+    def lock(self, name: str = "up", seconds: float = 0) -> Iterator[int]:
+        """Yield the locked descriptor. A process that inherits it holds the lock too."""
+        make_private(self.path)
+        descriptor = os.open(self.path / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
+        try:
+            deadline = time.monotonic() + seconds
+            while not _try_lock(descriptor):
+                if time.monotonic() >= deadline:
+                    raise SetupError(
+                        f"a mesh is already running in {self.path}. "
+                        "Stop it, or choose another folder with --dir."
+                    )
+                time.sleep(0.05)
+            yield descriptor
+        finally:
+            os.close(descriptor)
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _secret() -> str:
+    return secrets.token_hex(SECRET_BYTES)
+
+
+def make_private(directory: Path) -> None:
+    directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+
+
+def write_json(path: Path, value: object) -> None:
+    write_secret(path, msgspec.json.format(msgspec.json.encode(value)).decode() + "\n")
+
+
+def write_secret(path: Path, text: str) -> None:
+    """Readable only by its owner from the first byte, and never seen half written."""
+    make_private(path.parent)
+    draft = path.with_name(f".{path.name}.new")
+    draft.unlink(missing_ok=True)
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        file.write(text.encode())
+        file.flush()
+        os.fsync(file.fileno())
+    draft.replace(path)

@@ -1,0 +1,192 @@
+"""The NATS server's configuration: two accounts, and an allow-list for every user.
+
+Worker packets carry tokens, so they stay in the mesh account. Publishers and dashboards
+live in the public one and get only what is exported. A reply crosses back into the account
+that asked, so a reply subject named there reaches no subject that the mesh keeps to itself.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any, Final
+
+from capward.mesh import commands, streams, subjects
+from capward.mesh.limits import MIB, PACKET_BYTES
+from capward.mesh.settings import SERVICES
+
+MESH: Final = "MESH"
+PUBLIC: Final = "PUBLIC"
+# Left out, the limit follows the free disk space at start, and streams may fail to load.
+FILE_STORE_BYTES: Final = 1024 * 1024 * MIB
+REPLY_WINDOW: Final = "30s"  # how long the server keeps the way back to a public requester
+
+_DISCOVERY: Final = "$SRV.>"
+_WORKERS: Final = "worker.>"
+
+# The gateway sends every command that is not listed here, and only those.
+_SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
+    commands.ReadRevision: SERVICES,
+    commands.ReadAuthority: SERVICES,
+    commands.ReadSchemaBundle: ("gateway", "validator"),
+    commands.SubmitJob: ("gateway", "dispatcher"),
+    commands.AdmitJobs: ("validator",),
+    commands.ApplyReports: ("verifier",),
+    commands.StoreHandshakes: ("verifier",),
+    commands.PrimeToken: ("registry",),
+    commands.JudgeOutputs: ("dispatcher",),
+}
+# Who announces each event, and who hears it.
+_EVENTS: Final[Mapping[type, tuple[str, tuple[str, ...]]]] = {
+    commands.AuthorityAnnounced: ("registry", SERVICES),
+    commands.MarkerSent: ("projector", ("verifier",)),
+    commands.WorkersSeen: ("verifier", ("projector",)),
+    commands.HandshakesStored: ("projector", ("projector",)),
+}
+_PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
+    "projector": (subjects.SNAPSHOT, subjects.CHANGED, _WORKERS),
+    "dispatcher": (
+        _WORKERS,
+        subjects.OUTCOME,
+        subjects.VERIFIED_PROGRESS,
+        subjects.SNAPSHOT_REQUEST,
+        f"$JS.API.STREAM.INFO.{streams.RESULTS.name}",
+    ),
+    "gateway": (_DISCOVERY,),
+}
+_SUBSCRIBES: Final[Mapping[str, tuple[str, ...]]] = {
+    "verifier": (subjects.HEARTBEAT, subjects.PROGRESS),
+    "validator": (subjects.SUBMIT_REQUEST,),
+    "projector": (subjects.SNAPSHOT_REQUEST,),
+    "dispatcher": (subjects.JOB_GET, subjects.SNAPSHOT, subjects.CHANGED),
+}
+
+_WORKER_PUBLISHES: Final = (
+    subjects.HEARTBEAT,
+    subjects.HANDSHAKE,
+    subjects.RESULT,
+    subjects.PROGRESS,
+    subjects.CANCEL,
+)
+_WORKER_SUBSCRIBES: Final = (_WORKERS, "job.>")  # stock Agents also subscribe to their topics
+_PUBLIC_READS: Final = (subjects.JOB_GET, subjects.SNAPSHOT_REQUEST)
+_PUBLIC_WRITES: Final = (subjects.SUBMIT, subjects.CANCEL, subjects.SUBMIT_REQUEST)
+_PUBLIC_SUBSCRIBES: Final = (
+    "_INBOX.>",
+    subjects.RESULT,
+    subjects.PROGRESS,
+    subjects.OUTCOME,
+    subjects.SNAPSHOT,
+    subjects.CHANGED,
+)
+
+# The server refuses a second import of one subject, so the outcome's other name is
+# imported through a pattern that matches nothing else.
+_OUTCOME_PATTERN: Final = subjects.OUTCOME.replace(".job.", ".*.")
+# A mesh subject, and its name in the public account.
+_EXPORTED_STREAMS: Final = {
+    subjects.OUTCOME: subjects.RESULT,
+    _OUTCOME_PATTERN: _OUTCOME_PATTERN,
+    subjects.VERIFIED_PROGRESS: subjects.PROGRESS,
+    subjects.SNAPSHOT: subjects.SNAPSHOT,
+    subjects.CHANGED: subjects.CHANGED,
+}
+_EXPORTED_SERVICES: Final = {
+    subjects.SUBMIT: subjects.SUBMIT,
+    subjects.PUBLISHER_CANCEL: subjects.CANCEL,
+    subjects.SUBMIT_REQUEST: subjects.SUBMIT_REQUEST,
+    subjects.JOB_GET: subjects.JOB_GET,
+    subjects.SNAPSHOT_REQUEST: subjects.SNAPSHOT_REQUEST,
+}
+_PAGED_REPLIES: Final = (subjects.SNAPSHOT_REQUEST,)
+
+
+def render(passwords: Mapping[str, str], stream_key: str, store: str) -> str:
+    """The whole file, less the address. `store` is the folder for the streams."""
+
+    def user(name: str, publish: Any, subscribe: Any) -> dict[str, Any]:
+        allowed = {"publish": {"allow": list(publish)}, "subscribe": {"allow": list(subscribe)}}
+        return {"user": name, "password": passwords[name], "permissions": allowed}
+
+    mesh = {
+        "jetstream": "enabled",
+        "users": [
+            *(user(name, _publishes(name), _subscribes(name)) for name in SERVICES),
+            user("worker", _WORKER_PUBLISHES, _WORKER_SUBSCRIBES),
+        ],
+        "exports": list(_exports()),
+    }
+    public = {
+        "users": [
+            user("publisher", _PUBLIC_READS + _PUBLIC_WRITES, _PUBLIC_SUBSCRIBES),
+            user("dashboard", _PUBLIC_READS, _PUBLIC_SUBSCRIBES),
+        ],
+        "imports": [
+            *_imports("stream", _EXPORTED_STREAMS),
+            *_imports("service", _EXPORTED_SERVICES),
+        ],
+    }
+    config = {
+        "max_payload": PACKET_BYTES,
+        "jetstream": {
+            "store_dir": store,
+            "max_file_store": FILE_STORE_BYTES,
+            "cipher": "aes",
+            "key": stream_key,
+        },
+        "accounts": {MESH: mesh, PUBLIC: public},
+    }
+    return json.dumps(config, indent=2) + "\n"
+
+
+def _exports() -> Iterator[dict[str, Any]]:
+    for subject in _EXPORTED_STREAMS:
+        yield {"stream": subject, "accounts": [PUBLIC]}
+    for subject in _EXPORTED_SERVICES:
+        yield {
+            "service": subject,
+            "accounts": [PUBLIC],
+            "response_type": "stream" if subject in _PAGED_REPLIES else "singleton",
+            "response_threshold": REPLY_WINDOW,
+        }
+
+
+def _imports(kind: str, names: Mapping[str, str]) -> Iterator[dict[str, Any]]:
+    for subject, public_name in names.items():
+        renamed = {"to": public_name} if public_name != subject else {}
+        yield {kind: {"account": MESH, "subject": subject}, **renamed}
+
+
+def _publishes(service: str) -> Iterator[str]:
+    yield from (f"{subjects.MESH_INBOX}.>", "_R_.>", subjects.EVIDENCE)
+    yield from _PUBLISHES.get(service, ())
+    for command in _commands(commands.Command):
+        if service in _SENDERS.get(command, ("gateway",)):
+            yield subjects.command(command.service, command.__name__)
+    for event, (announcer, _) in _EVENTS.items():
+        if service == announcer:
+            yield subjects.event(event.__name__)
+    for stream in streams.STREAMS:
+        if service == stream.owner:
+            yield from _stream_api(stream.name)
+
+
+def _subscribes(service: str) -> Iterator[str]:
+    yield from (f"{subjects.inbox_prefix(service)}.>", _DISCOVERY, subjects.command(service, "*"))
+    yield from _SUBSCRIBES.get(service, ())
+    for event, (_, listeners) in _EVENTS.items():
+        if service in listeners:
+            yield subjects.event(event.__name__)
+
+
+def _commands(family: type[commands.Command[Any]]) -> Iterator[type[commands.Command[Any]]]:
+    for kind in family.__subclasses__():
+        yield from _commands(kind) if kind.__subclasses__() else [kind]
+
+
+def _stream_api(name: str) -> Iterator[str]:
+    """Enough to make and read a stream; nothing that changes, purges or deletes it."""
+    for verb in ("STREAM.INFO", "STREAM.CREATE", "STREAM.MSG.GET", "CONSUMER.CREATE"):
+        yield f"$JS.API.{verb}.{name}"
+    for verb in ("CREATE", "DURABLE.CREATE", "INFO", "DELETE", "MSG.NEXT"):
+        yield f"$JS.API.CONSUMER.{verb}.{name}.>"
+    yield f"$JS.ACK.{name}.>"
+    yield f"$JS.ACK.*.*.{name}.>"  # with a domain and an account in front, on some servers

@@ -1,0 +1,95 @@
+"""Which processes `capward up` runs, and the environment of each."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Final
+
+import msgspec
+
+from capward.mesh.records import Flags
+from capward.mesh.settings import FLAG_VARIABLES, SERVICES, Settings, SetupError
+from capward_cli.local.children import Child
+from capward_cli.local.folder import Folder
+from capward_cli.local.ports import LOOPBACK, Ports
+from capward_cli.local.programs import service_command
+
+MAX_REPLICAS: Final = 32  # per service; more is a typing mistake on one machine
+STRICT_FLAGS: Final = {
+    name: value
+    for name, value in msgspec.structs.asdict(Flags("enforce", "enforce", True)).items()
+    if name.upper() in FLAG_VARIABLES
+}
+# What `up` decides itself, and what `capward env` may have left in the caller's shell.
+_NOT_INHERITED: Final = (
+    "CAPWARD_NATS_URL",
+    "CAPWARD_REDIS_URL",
+    "CAPWARD_DATA_DIR",
+    "CAPWARD_API_KEY",
+    "CAPWARD_TOKEN_KEY",
+    "CAPWARD_HTTP_HOST",
+    "CAPWARD_HTTP_PORT",
+    "CAPWARD_HEALTH_PORT",
+    "NATS_URL",
+    "REDIS_URL",
+)
+
+
+def replicas(scale: Iterable[str]) -> dict[str, int]:
+    """How many of each service to run, from `SERVICE=N` arguments."""
+    counts: dict[str, int] = dict.fromkeys(SERVICES, 1)
+    for argument in scale:
+        service, _, count = argument.partition("=")
+        check_service(service)
+        if count not in map(str, range(1, MAX_REPLICAS + 1)):
+            raise SetupError(
+                f"--scale {argument}: write {service}=N, with N from 1 to {MAX_REPLICAS}"
+            )
+        counts[service] = int(count)
+    return counts
+
+
+def check_service(name: str) -> None:
+    if name not in SERVICES:
+        raise SetupError(f"there is no service {name!r}. Choose from: {', '.join(SERVICES)}.")
+
+
+def shared_environment(caller: Mapping[str, str], enforce: bool) -> dict[str, str]:
+    """What every process inherits. Raises SetupError for a setting that is not valid."""
+    strict = {name.upper(): str(value).lower() for name, value in STRICT_FLAGS.items()}
+    overrides = strict if enforce else {}
+    environment = overrides | {
+        name: value
+        for name, value in caller.items()
+        if name.removesuffix("_FILE") not in (*_NOT_INHERITED, *overrides)
+    }
+    Settings.from_environment(environment)
+    return environment
+
+
+def servers(
+    folder: Folder, ports: Ports, programs: Mapping[str, str], environment: Mapping[str, str]
+) -> Iterator[Child]:
+    arguments = {
+        "nats": ["--config", folder.nats_config, "--addr", LOOPBACK, "--port", ports.nats],
+        "redis": [folder.redis_config, "--bind", LOOPBACK, "--port", ports.redis],
+    }
+    for name, program in programs.items():
+        command = [program, *map(str, arguments[name])]
+        yield Child(name, command, environment, folder.logs / f"{name}.log", folder.path)
+
+
+def services(
+    folder: Folder,
+    ports: Ports,
+    counts: Mapping[str, int],
+    secrets: Mapping[str, Mapping[str, str]],
+    environment: Mapping[str, str],
+) -> Iterator[Child]:
+    places = {
+        "gateway": {"CAPWARD_HTTP_HOST": LOOPBACK, "CAPWARD_HTTP_PORT": str(ports.http)},
+        "evidence": {"CAPWARD_DATA_DIR": str(folder.data("evidence"))},
+    }
+    for name in reversed(SERVICES):  # the gateway has the most to import
+        own = {**environment, **secrets[name], **places.get(name, {})}
+        for number in range(1, counts[name] + 1):
+            log = folder.logs / (f"{name}.log" if number == 1 else f"{name}-{number}.log")
+            yield Child(name, service_command(name), own, log)

@@ -1,0 +1,98 @@
+"""Turning a folder's state into what each party is given: files, variables and logins."""
+
+import re
+
+import msgspec
+
+from capward.mesh.settings import SERVICES, SetupError
+from capward_cli.local import nats_config, redis_config
+from capward_cli.local.connection import Connection
+from capward_cli.local.folder import (
+    DATA_OWNERS,
+    ROLES,
+    Folder,
+    State,
+    make_private,
+    write_json,
+    write_secret,
+)
+from capward_cli.local.ports import LOOPBACK, Ports
+
+
+class Addresses(msgspec.Struct, frozen=True):
+    """The servers, each as host:port."""
+
+    nats: str
+    redis: str
+
+    def __post_init__(self) -> None:
+        for name, address in msgspec.structs.asdict(self).items():
+            if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", address):
+                raise SetupError(f"--{name} must be HOST:PORT, with no scheme or login")
+
+    @classmethod
+    def on_loopback(cls, ports: Ports) -> "Addresses":
+        return cls(f"{LOOPBACK}:{ports.nats}", f"{LOOPBACK}:{ports.redis}")
+
+
+def secrets_of(service: str, state: State, servers: Addresses) -> dict[str, str]:
+    """The settings that only this service may know, by variable."""
+    values = {"CAPWARD_NATS_URL": _nats_url(service, state, servers)}
+    if service in redis_config.RULES:
+        values["CAPWARD_REDIS_URL"] = _redis_url(service, state, servers)
+    if service == "registry":
+        values["CAPWARD_API_KEY"] = state.api_key
+    if service == "verifier":
+        values["CAPWARD_TOKEN_KEY"] = state.token_key
+    return values
+
+
+def write_files(folder: Folder, state: State, servers: Addresses) -> dict[str, dict[str, str]]:
+    """Return each service's `_FILE` variables. The servers must run in the folder itself."""
+
+    def store(owner: str) -> str:  # relative, so that no path needs quoting and folders can move
+        return str(folder.data(owner).relative_to(folder.path))
+
+    folder.save(state)
+    for owner in DATA_OWNERS:
+        make_private(folder.data(owner))
+    write_secret(
+        folder.nats_config, nats_config.render(state.nats, state.stream_key, store("nats"))
+    )
+    write_secret(folder.redis_config, redis_config.render(state.redis, store("redis")))
+    variables: dict[str, dict[str, str]] = {service: {} for service in SERVICES}
+    for service in SERVICES:
+        for name, value in secrets_of(service, state, servers).items():
+            path = folder.secrets(service) / name.removeprefix("CAPWARD_").lower()
+            write_secret(path, value + "\n")
+            variables[service][f"{name}_FILE"] = str(path)
+    return variables
+
+
+def for_containers(folder: Folder, servers: Addresses, published: Ports) -> None:
+    """Prepare a folder whose processes something else runs. Doing so again changes no secret."""
+    folder.load()  # refuses another format before a lock file is made
+    with folder.lock():
+        state = folder.load()
+        write_files(folder, state, servers)
+        write_json(folder.connection_file, logins(state, published))
+
+
+def logins(state: State, ports: Ports) -> Connection:
+    servers = Addresses.on_loopback(ports)
+    return Connection(
+        api_url=f"http://{LOOPBACK}:{ports.http}",
+        api_key=state.api_key,
+        nats={role: _nats_url(role, state, servers) for role in ROLES},
+        redis={
+            role: _redis_url(role, state, servers) for role in ROLES if role in redis_config.RULES
+        },
+    )
+
+
+def _nats_url(user: str, state: State, servers: Addresses) -> str:
+    return f"nats://{user}:{state.nats[user]}@{servers.nats}"
+
+
+def _redis_url(user: str, state: State, servers: Addresses) -> str:
+    return f"redis://{user}:{state.redis[user]}@{servers.redis}/0"

@@ -1,0 +1,71 @@
+"""The Redis server's configuration: durability, and one ACL user per service and role."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Final
+
+from capward.mesh.payloads import CONTEXT, INPUT, OUTPUT, RESULT
+
+_SERVICE: Final = "+@all -@admin -@dangerous -@pubsub -function -script +script|load +script|exists"
+_SESSION: Final = "+ping +echo +select +multi +exec +discard"
+_VALUES: Final = "+get +mget +set +mset +setex +psetex"
+_LIFETIMES: Final = "+expire +pexpire +persist +strlen +type +exists"
+
+
+def _keys(access: str, *prefixes: str) -> str:
+    return " ".join(f"%{access}~{prefix}*" for prefix in prefixes)
+
+
+def _scripts_may_name(*prefixes: str) -> str:
+    """Naming a key in EVAL takes full access. Each command in the script is still checked."""
+    return f"({_keys('RW', *prefixes)} +eval +evalsha)"
+
+
+_PAYLOADS: Final = (CONTEXT, INPUT, RESULT, OUTPUT)
+_JOBS: Final = ("job:", "dispatch:", "dlq:")
+
+RULES: Final[Mapping[str, tuple[str, ...]]] = {
+    "registry": (_keys("RW", "cfg:", "schema:"), _SERVICE),
+    "verifier": (_keys("RW", "verifier:"), _SERVICE),
+    "validator": (
+        _keys("R", CONTEXT, RESULT),
+        _keys("RW", INPUT, OUTPUT),
+        _SERVICE,
+        _scripts_may_name(*_PAYLOADS),
+    ),
+    "projector": (_keys("RW", "sys:workers:"), _SERVICE),
+    "dispatcher": (
+        _keys("RW", *_JOBS, OUTPUT),
+        _SERVICE,
+        f"({_keys('RW', CONTEXT, INPUT, RESULT)} {_LIFETIMES})",
+        f"({_keys('R', CONTEXT, INPUT, RESULT)} {_keys('W', OUTPUT)} +copy)",
+        _scripts_may_name(*_JOBS, *_PAYLOADS),
+    ),
+    "gateway": (_keys("RW", CONTEXT), _keys("R", INPUT, RESULT, OUTPUT), _SERVICE),
+    "worker": (_keys("R", INPUT), _keys("W", RESULT), _SESSION, _VALUES),
+    "publisher": (
+        _keys("RW", CONTEXT),
+        _keys("R", INPUT, RESULT, OUTPUT),
+        _SESSION,
+        _VALUES,
+        _LIFETIMES,
+        "+setnx +del +unlink +ttl +pttl",
+    ),
+}
+
+
+def render(passwords: Mapping[str, str], store: str) -> str:
+    """The whole file, less the address. It holds the passwords' digests only."""
+    lines = [
+        f"dir {store}",
+        "appendonly yes",
+        "appendfsync everysec",
+        'save ""',
+        "maxmemory-policy noeviction",
+        "databases 1",
+        "user default off resetkeys resetchannels -@all",
+    ]
+    for user, rules in RULES.items():
+        digest = hashlib.sha256(passwords[user].encode()).hexdigest()
+        lines.append(f"user {user} on #{digest} resetchannels {' '.join(rules)}")
+    return "\n".join(lines) + "\n"

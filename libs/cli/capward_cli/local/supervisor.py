@@ -1,0 +1,140 @@
+"""`capward up`: start everything at once, restart what dies, and stop in order."""
+
+import os
+import signal
+import time
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
+from typing import Final
+
+import msgspec
+
+from capward.errors import UnavailableError
+from capward.mesh.settings import SERVICES, SetupError
+from capward_cli.local import children, plan, ports, programs, provision
+from capward_cli.local.children import Child, Guard
+from capward_cli.local.connection import Connection
+from capward_cli.local.folder import Folder, write_json
+from capward_cli.local.readiness import Gateway
+
+TICK_SECONDS: Final = 0.05
+START_SECONDS: Final = 120.0  # a large Redis takes a while to load
+START_FAILURES: Final = 3  # of one process, before the mesh was ever ready
+SERVICE_STOP_SECONDS: Final = 6.0  # a little more than a service takes to drain
+SERVER_STOP_SECONDS: Final = 10.0
+GUARD_SECONDS: Final = 5.0  # for the guard of a killed supervisor to finish
+EXIT_SETUP: Final = 2
+
+Notify = Callable[[str], None]
+
+
+class Options(msgspec.Struct, frozen=True):
+    port: int | None
+    enforce: bool
+    replicas: Mapping[str, int]
+    parent: int | None = None  # stop when this is no longer our parent process
+
+
+def run(
+    folder: Folder, options: Options, announce: Callable[[Connection], None], notify: Notify
+) -> None:
+    """Return after SIGINT, SIGTERM or SIGHUP. No process is left, however this ends."""
+    environment = plan.shared_environment(os.environ, options.enforce)
+    server_programs = programs.find_servers()
+    folder.load()  # refuses another format before a lock file is made
+    with folder.lock(), folder.lock("processes", GUARD_SECONDS) as guard_lock:
+        state, seeded = folder.load(), folder.has_data()
+        chosen = ports.choose(options.port, state.ports, notify)
+        state = msgspec.structs.replace(state, ports=chosen)
+        secrets = provision.write_files(folder, state, provision.Addresses.on_loopback(chosen))
+        logins = provision.logins(state, chosen)
+        gateway = Gateway(chosen.http, state.api_key)
+        folder.connection_file.unlink(missing_ok=True)
+
+        servers = list(plan.servers(folder, chosen, server_programs, environment))
+        services = list(plan.services(folder, chosen, options.replicas, secrets, environment))
+        with ExitStack() as undo:
+            guard = Guard(guard_lock, folder.connection_file)
+            undo.callback(guard.dismiss)
+            undo.callback(children.stop, servers, SERVER_STOP_SECONDS)
+            undo.callback(children.stop, services, SERVICE_STOP_SECONDS)
+            undo.callback(folder.connection_file.unlink, missing_ok=True)
+            supervisor = Supervisor([*servers, *services], guard, notify, options.parent)
+            if not supervisor.start(gateway, options.replicas):
+                return
+            if options.enforce and seeded:  # the variables seed only an empty registry
+                gateway.set_flags(plan.STRICT_FLAGS)
+            supervisor.publish(folder, logins)
+            announce(logins)
+            while supervisor.tick():
+                supervisor.publish(folder, logins)
+
+
+class Supervisor:
+    def __init__(
+        self, processes: list[Child], guard: Guard, notify: Notify, parent: int | None
+    ) -> None:
+        self._children = processes
+        self._guard = guard
+        self._notify = notify
+        self._parent = parent
+        self._published: dict[str, list[int]] = {}
+        self._stopping = False
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, self._stop)
+
+    def _stop(self, *_: object) -> None:
+        self._stopping = True
+
+    def start(self, gateway: Gateway, replicas: Mapping[str, int]) -> bool:
+        """Return once every replica is ready; False if told to stop before that."""
+        deadline = time.monotonic() + START_SECONDS
+        while self.tick():
+            for child in self._children:
+                if child.failures >= START_FAILURES:
+                    raise UnavailableError(_cannot_start(child))
+            waiting = gateway.not_ready(replicas)
+            if not waiting:
+                return True
+            if gateway.refuses_key:
+                self._notify("this folder's admin key is revoked; set CAPWARD_API_KEY to another")
+                return True
+            if time.monotonic() > deadline:
+                raise UnavailableError(
+                    f"not ready after {START_SECONDS:.0f} s: {', '.join(waiting)}. "
+                    f"The logs are in {self._children[0].log.parent}."
+                )
+        return False
+
+    def tick(self) -> bool:
+        """Start what is not running, then pause. False once it is time to stop."""
+        self._guard.tend()
+        for child in self._children:
+            if (code := child.reap()) is not None:
+                self._mourn(child, code)
+            if child.due:
+                child.start(self._guard.group)
+            child.trim_log()
+        time.sleep(TICK_SECONDS)
+        return not self._stopping and self._parent in (None, os.getppid())
+
+    def _mourn(self, child: Child, code: int) -> None:
+        if code == EXIT_SETUP and child.name in SERVICES:
+            raise SetupError(_cannot_start(child))
+        how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
+        self._notify(f"{child.name} {how}; restarting it (log: {child.log})")
+
+    def publish(self, folder: Folder, logins: Connection) -> None:
+        pids: dict[str, list[int]] = {child.name: [] for child in self._children}
+        for child in self._children:
+            if child.pid:
+                pids[child.name].append(child.pid)
+        if pids != self._published:
+            with suppress(OSError):  # a full disk must not take the mesh down; we try again
+                write_json(folder.connection_file, msgspec.structs.replace(logins, pids=pids))
+                self._published = pids
+
+
+def _cannot_start(child: Child) -> str:
+    return f"{child.name} cannot start: {child.last_words()} (log: {child.log})"

@@ -1,0 +1,73 @@
+"""`capward up` as a subprocess, for the demo, the benchmark and tests."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Final
+
+from capward.errors import UnavailableError
+from capward_cli.local import connection
+from capward_cli.local.connection import Connection
+
+CAPWARD: Final = (sys.executable, "-P", "-c", "from capward_cli.main import main; main()")
+STOP_SECONDS: Final = 20.0
+OUTPUT_FILE: Final = "up.out"
+
+
+@contextmanager
+def temporary_mesh(*up_args: str, env: Mapping[str, str] | None = None) -> Iterator[Connection]:
+    """A ready mesh on free ports, removed with its data on exit. `env` adds variables."""
+    with tempfile.TemporaryDirectory(prefix="capward-") as name:
+        directory = Path(name)
+        process = start(directory, up_args, {**os.environ, **(env or {})}, directory / OUTPUT_FILE)
+        try:
+            yield connection.read(directory)
+        finally:
+            stop(process)
+
+
+def start(
+    directory: Path,
+    up_args: Sequence[str],
+    environment: Mapping[str, str],
+    output: Path,
+    capward: Sequence[str] = CAPWARD,
+) -> "subprocess.Popen[bytes]":
+    """Return once the mesh is ready. It stops by itself if this process dies."""
+    command = [*capward, "up", "--dir", str(directory), "--port", "0", "--tied", *up_args]
+    stale = _published(directory)
+    with output.open("ab") as file:
+        process = subprocess.Popen(
+            command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, env=environment
+        )
+    try:
+        while _published(directory) in (None, stale):  # `up` has its own time limit
+            if process.poll() is not None:
+                said = output.read_text(errors="replace").strip()
+                raise UnavailableError(f"`capward up` ended with code {process.returncode}: {said}")
+            time.sleep(0.02)
+    except BaseException:
+        stop(process)
+        raise
+    return process
+
+
+def stop(process: "subprocess.Popen[bytes]") -> int:
+    process.terminate()
+    try:
+        return process.wait(STOP_SECONDS)
+    except subprocess.TimeoutExpired:
+        process.kill()
+        return process.wait()
+
+
+def _published(directory: Path) -> Connection | None:
+    try:
+        return connection.read(directory)
+    except UnavailableError:
+        return None

@@ -1,0 +1,31 @@
+"""Fixtures that run real meshes on free loopback ports."""
+
+from contextlib import ExitStack
+
+import pytest
+
+from tests.support.mesh import Mesh, PlainServers
+
+
+@pytest.fixture(scope="module")
+def mesh(tmp_path_factory):
+    """One mesh with the default flags, shared by a module's tests."""
+    with Mesh(tmp_path_factory.mktemp("mesh")) as running:
+        yield running
+
+
+@pytest.fixture
+def new_mesh(tmp_path_factory):
+    """`new_mesh(*up_args, env=None)` starts a mesh that ends with the test."""
+    with ExitStack() as meshes:
+
+        def start(*up_args, env=None):
+            return meshes.enter_context(Mesh(tmp_path_factory.mktemp("mesh"), *up_args, env=env))
+
+        yield start
+
+
+@pytest.fixture
+def plain_servers(tmp_path_factory):
+    with PlainServers(tmp_path_factory.mktemp("plain")) as servers:
+        yield servers

@@ -1,0 +1,249 @@
+"""Real meshes for tests: `capward up` in a folder, or plain servers with single services."""
+
+import asyncio
+import inspect
+import os
+import signal as signals
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+
+from capward.errors import UnavailableError
+from capward.mesh.settings import FLAG_VARIABLES
+from capward_cli.local import connection, programs, provision, temporary
+from capward_cli.local.folder import Folder
+from capward_cli.local.ports import LOOPBACK, free_port
+
+CAPWARD = str(Path(sys.executable).with_name("capward"))
+WAIT_SECONDS = 15
+
+
+def until(predicate, seconds=WAIT_SECONDS):
+    """Return the first true value of `predicate()`, or fail when the time is up."""
+    deadline = time.monotonic() + seconds
+    while not (value := predicate()):
+        assert time.monotonic() < deadline, f"{_describe(predicate)}: {value!r} after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+async def eventually(predicate, seconds=WAIT_SECONDS):
+    """`until` for async tests. The predicate may be plain or async."""
+    deadline = time.monotonic() + seconds
+    while True:
+        value = predicate()
+        if inspect.isawaitable(value):
+            value = await value
+        if value:
+            return value
+        assert time.monotonic() < deadline, f"{_describe(predicate)}: {value!r} after {seconds} s"
+        await asyncio.sleep(0.02)
+
+
+def _describe(predicate):
+    try:
+        return inspect.getsource(predicate).strip()
+    except (OSError, TypeError):
+        return repr(predicate)
+
+
+def clean_environment(extra=None):
+    """Ours, less anything that could point at or tune somebody's own mesh."""
+    foreign = ("CAPWARD_", "NATS_URL", "REDIS_URL", *FLAG_VARIABLES)
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    return kept | {name: str(value) for name, value in (extra or {}).items()}
+
+
+def listens(port):
+    with suppress(OSError), socket.create_connection((LOOPBACK, port), 1):
+        return True
+    return False
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return state.stdout.strip()[:1] not in ("", "Z")
+
+
+def api_client(api_url, api_key):
+    return httpx.Client(
+        base_url=f"{api_url}/api/v1", headers={"X-API-Key": api_key}, timeout=20, trust_env=False
+    )
+
+
+def is_healthy(http):
+    try:
+        return http.get("/status").json().get("healthy")
+    except httpx.TransportError:
+        return False
+
+
+class Mesh:
+    """The real `capward up --port 0`. It starts on `start()` or `with`, and keeps its data."""
+
+    def __init__(self, directory, *up_args, env=None, capward=CAPWARD):
+        self.directory = Path(directory)
+        self.up_args = up_args
+        self.env = dict(env or {})
+        self.capward = capward
+        self.output = self.directory / temporary.OUTPUT_FILE  # what `up` itself prints
+        self.process = None
+        self.http = None
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self, *up_args):
+        """Return once it is ready. Arguments are added for this start only."""
+        self.directory.mkdir(parents=True, exist_ok=True)
+        self.process = temporary.start(
+            self.directory,
+            [*self.up_args, *up_args],
+            clean_environment(self.env),
+            self.output,
+            [self.capward],
+        )
+        self.http = api_client(self.connection.api_url, self.connection.api_key)
+        return self
+
+    def stop(self):
+        """Return the exit code of `up`."""
+        if self.http:
+            self.http.close()
+        return temporary.stop(self.process) if self.process else None
+
+    @property
+    def connection(self):
+        return connection.read(self.directory)
+
+    def cli(self, *args, input=None, env=None):
+        return subprocess.run(
+            [self.capward, *map(str, args)],
+            input=input or "",
+            env=clean_environment({"CAPWARD_DIR": self.directory, **(env or {})}),
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+
+    def pids(self, name):
+        return self.connection.pids[name]
+
+    def kill(self, name, signal=signals.SIGKILL):
+        """Signal every replica. After SIGKILL or SIGTERM, return once `up` has seen them end."""
+        pids = self.pids(name)
+        for pid in pids:
+            os.kill(pid, signal)
+        if signal in (signals.SIGKILL, signals.SIGTERM):
+            until(lambda: self._has_forgotten(name, pids))
+        return pids
+
+    def _has_forgotten(self, name, pids):
+        try:
+            return not set(pids) & set(self.pids(name))
+        except UnavailableError:
+            return True
+
+    def wait_healthy(self, seconds=30):
+        until(lambda: is_healthy(self.http), seconds)
+
+    def logs(self):
+        files = [self.output, *sorted((self.directory / "logs").glob("*"))]
+        return "\n".join(file.read_text(errors="replace") for file in files)
+
+    def service_env(self, name):
+        """A service's own secrets: CAPWARD_NATS_URL, CAPWARD_REDIS_URL and any key it holds.
+
+        Its NATS user needs `inbox_prefix=subjects.inbox_prefix(name)` to get replies.
+        """
+        state = Folder(self.directory).load()
+        return provision.secrets_of(name, state, provision.Addresses.on_loopback(state.ports))
+
+
+class PlainServers:
+    """`nats-server -js` and Redis with no accounts, and services started one by one."""
+
+    def __init__(self, directory):
+        self.directory = Path(directory)
+        self.nats_port = free_port()
+        self.redis_port = free_port([self.nats_port])
+        self.http_port = free_port([self.nats_port, self.redis_port])
+        self.nats_url = f"nats://{LOOPBACK}:{self.nats_port}"
+        self.redis_url = f"redis://{LOOPBACK}:{self.redis_port}"
+        self.api_url = f"http://{LOOPBACK}:{self.http_port}"
+        self.api_key = os.urandom(32).hex()
+        self.environment = {
+            "CAPWARD_NATS_URL": self.nats_url,
+            "CAPWARD_REDIS_URL": self.redis_url,
+            "CAPWARD_API_KEY": self.api_key,
+            "CAPWARD_TOKEN_KEY": os.urandom(32).hex(),
+            "CAPWARD_DATA_DIR": self.directory / "evidence",
+            "CAPWARD_HTTP_PORT": self.http_port,
+        }
+        self.processes = []
+
+    def __enter__(self):
+        return self.start()
+
+    def __exit__(self, *_):
+        self.stop()
+
+    def start(self):
+        self.directory.mkdir(parents=True, exist_ok=True)
+        self.http = api_client(self.api_url, self.api_key)
+        found = programs.find_servers()
+        nats = [found["nats"], "-js", "-sd", "nats", "-a", LOOPBACK, "-p", self.nats_port]
+        redis = [found["redis"], "--bind", LOOPBACK, "--port", self.redis_port]
+        try:
+            self.nats = self._spawn("nats", nats)
+            self.redis = self._spawn("redis", [*redis, "--appendonly", "yes", "--save", ""])
+            until(lambda: listens(self.nats_port) and listens(self.redis_port))
+        except BaseException:
+            self.stop()
+            raise
+        return self
+
+    def start_service(self, name, env=None, wait=True):
+        """Return the process; by default once it is ready, for which most need a registry."""
+        port = free_port([self.http_port])
+        settings = {**self.environment, "CAPWARD_HEALTH_PORT": port, **(env or {})}
+        process = self._spawn(name, programs.service_command(name), settings)
+
+        def ready():
+            assert process.poll() is None, f"{name} ended:\n{self.logs()}"
+            url = f"http://{LOOPBACK}:{settings['CAPWARD_HEALTH_PORT']}/readyz"
+            with suppress(httpx.TransportError):
+                return httpx.get(url, trust_env=False, verify=False).is_success
+
+        if wait:
+            until(ready, 30)
+        return process
+
+    def _spawn(self, name, command, env=None):
+        with (self.directory / f"{name}.log").open("ab") as log:
+            process = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self.directory,
+                env=clean_environment(env),
+            )
+        self.processes.append(process)
+        return process
+
+    def logs(self):
+        return "\n".join(log.read_text() for log in sorted(self.directory.glob("*.log")))
+
+    def stop(self):
+        self.http.close()
+        while self.processes:
+            temporary.stop(self.processes.pop())
