@@ -63,6 +63,7 @@ class Code(StrEnum):
     RETRIES_EXHAUSTED = "retries_exhausted"
     # Registry and API.
     NOT_FOUND = "not_found"
+    METHOD_NOT_ALLOWED = "method_not_allowed"
     CONFLICT = "conflict"
     SCHEMA_NOT_FOUND = "schema_not_found"
     SCHEMA_INVALID = "schema_invalid"

@@ -1,0 +1,3 @@
+from capward_cli.main import main
+
+main()

@@ -1,0 +1,146 @@
+"""The gateway's HTTP API, as commands use it."""
+
+import ipaddress
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any, Final, Self
+from urllib.parse import quote, urlsplit
+
+import msgspec
+
+from capward.errors import Code, UnavailableError, Violation
+from capward_cli.exits import ApiRefusedError, InputError
+from capward_cli.local import connection
+
+PREFIX: Final = "/api/v1"
+CONNECT_SECONDS: Final = 3.0
+ANSWER_SECONDS: Final = 30.0  # the gateway gives up on a service well before this
+PAGE_ITEMS: Final = 1000  # the most that the gateway lists at once
+
+Query = Mapping[str, Any]
+
+
+def segment(name: str) -> str:
+    """A name as one part of a path, whatever it holds."""
+    if not name:
+        raise InputError("a name or id is empty")
+    if name in (".", "..", "credentials"):  # these would lead to another route
+        return f"%{ord(name[0]):02X}{name[1:]}"
+    return quote(name, safe="", errors="surrogateescape")
+
+
+class Api:
+    """Paths are relative to /api/v1. Calls raise RefusedError or UnavailableError."""
+
+    def __init__(self, url: str, key: str) -> None:
+        import httpx
+
+        if not (key.isascii() and key.isprintable()):
+            raise InputError("the API key holds characters that no key has. Copy it again.")
+        try:
+            parts = urlsplit(url.rstrip("/").removesuffix(PREFIX))
+            if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+                raise ValueError
+            self._client = httpx.Client(
+                base_url=parts.geturl() + PREFIX,
+                headers={"X-API-Key": key.strip()},
+                timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
+                trust_env=not _is_loopback(parts.hostname),
+                verify=parts.scheme == "https",  # loading the certificates is slow
+            )
+        except (ValueError, httpx.InvalidURL):
+            raise InputError("CAPWARD_URL is not a URL such as http://127.0.0.1:8081") from None
+        self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+
+    @classmethod
+    def discover(cls) -> Self:
+        """CAPWARD_URL with CAPWARD_API_KEY, or else the mesh in CAPWARD_DIR or ./.capward."""
+        url = os.environ.get("CAPWARD_URL", "").strip()
+        key = os.environ.get("CAPWARD_API_KEY", "").strip()
+        if url and not key:
+            raise InputError("CAPWARD_URL is set without CAPWARD_API_KEY. Set both, or neither.")
+        if url:
+            return cls(url, key)
+        found = connection.read(connection.default_directory())
+        return cls(found.api_url, key or found.api_key)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def get(self, path: str, query: Query | None = None) -> Any:
+        return self._request("GET", path, query)
+
+    def post(self, path: str, body: Any = None, query: Query | None = None) -> Any:
+        """The body may hold `msgspec.Raw`, which is sent as it is."""
+        return self._request("POST", path, query, body)
+
+    def delete(self, path: str) -> Any:
+        return self._request("DELETE", path)
+
+    def pages(
+        self, path: str, limit: int, query: Query | None = None, member: str = "items"
+    ) -> Iterator[Any]:
+        """Up to `limit` items of a listing that has `next_cursor`."""
+        cursor = None
+        while limit > 0:
+            page = self.get(
+                path, {**(query or {}), "limit": min(limit, PAGE_ITEMS), "cursor": cursor}
+            )
+            yield from page[member]
+            limit -= len(page[member])
+            if not (cursor := page["next_cursor"]):
+                return
+
+    def _request(self, method: str, path: str, query: Query | None = None, body: Any = None) -> Any:
+        import httpx
+
+        try:
+            response = self._client.request(
+                method,
+                path,
+                params={name: value for name, value in (query or {}).items() if value is not None},
+                content=None if body is None else msgspec.json.encode(body),
+                headers={} if body is None else {"Content-Type": "application/json"},
+            )
+        except UnicodeError:
+            raise InputError("an argument is not UTF-8 text") from None
+        except httpx.InvalidURL:
+            raise InputError("an argument is too long") from None
+        except httpx.HTTPError as error:
+            raise UnavailableError(
+                f"the gateway at {self.url} did not answer ({str(error) or 'timed out'}). "
+                "Start it with `capward up`, or check CAPWARD_URL and CAPWARD_DIR."
+            ) from None
+        return self._answer(response.status_code, response.content)
+
+    def _answer(self, status: int, content: bytes) -> Any:
+        try:
+            answer = None if status == 204 else json.loads(content)
+            if status < 300:
+                return answer
+            violations = msgspec.convert(answer.get("violations", ()), tuple[Violation, ...])
+            error = ApiRefusedError(answer["code"], answer["error"], violations)
+        except (ValueError, KeyError, AttributeError, msgspec.ValidationError):
+            raise UnavailableError(
+                f"{self.url} answered with HTTP {status}, but not as a capward gateway does. "
+                "Check CAPWARD_URL."
+            ) from None
+        if error.code == Code.UNAVAILABLE:
+            raise UnavailableError(error.message)
+        error.body = answer
+        raise error
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+    return address.is_loopback or address.is_unspecified

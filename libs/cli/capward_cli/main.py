@@ -1,0 +1,63 @@
+"""The `capward` command. Modules that it loads import anything slow only when they run."""
+
+import os
+import sys
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Annotated
+
+import typer
+
+from capward import __version__
+from capward.errors import CapwardError
+from capward_cli import exits, output
+from capward_cli.local import commands as local
+
+
+def _version(wanted: bool) -> None:
+    if wanted:
+        output.say(f"capward {__version__}")
+        raise typer.Exit
+
+
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_version, is_eager=True)
+    ] = False,
+) -> None:
+    """The trust boundary of a job fleet on NATS.
+
+    Commands find the mesh through CAPWARD_URL with CAPWARD_API_KEY, or CAPWARD_DIR, or ./.capward.
+    """
+
+
+def create_app() -> typer.Typer:
+    app = typer.Typer(
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    local.register(app)
+    return app
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run one command line and return its exit code."""
+    as_json = "--json" in takewhile(lambda argument: argument != "--", arguments)
+    try:
+        command = typer.main.get_command(create_app())
+        return int(command.main(arguments, "capward", standalone_mode=False) or exits.DONE)
+    except (CapwardError, typer.TyperException) as error:
+        return exits.report(error, as_json)
+
+
+def main() -> None:
+    try:
+        code = run(sys.argv[1:])
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `capward job list | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        code = exits.DONE
+    raise SystemExit(code)

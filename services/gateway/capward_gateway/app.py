@@ -1,0 +1,130 @@
+"""The ASGI application: each request is identified, parsed, handled and answered here."""
+
+import re
+import secrets
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, Final
+from urllib.parse import unquote
+
+import msgspec
+from litestar import Litestar, Request, Response
+from litestar.exceptions import HTTPException
+from litestar.handlers import HTTPRouteHandler
+from litestar.types import ASGIApp, Receive, Scope, Send
+
+from capward.errors import Code, Refusal, RefusedError, UnavailableError
+from capward.mesh.names import quoted
+from capward_gateway import openapi, parsing
+from capward_gateway.access import Keyring, require
+from capward_gateway.problems import JobRefusedError, Problem
+from capward_gateway.routes import ROUTES
+from capward_gateway.routing import PREFIX, Call, Gateway, Route
+
+HttpRequest = Request[Any, Any, Any]
+
+_REQUEST_ID: Final = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
+_HEADERS: Final = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+
+
+def create_app(gateway: Gateway) -> ASGIApp:
+    keyring = Keyring(gateway.replica)
+    document = cache(lambda: msgspec.Raw(msgspec.json.encode(openapi.describe(ROUTES))))
+
+    async def health(request: HttpRequest) -> Response[bytes]:
+        return _respond(request, 200, {"status": "ok"})
+
+    async def description(request: HttpRequest) -> Response[bytes]:
+        return _respond(request, 200, document())
+
+    def refuse(request: HttpRequest, error: Exception) -> Response[bytes]:
+        problem = _problem(gateway, request, error)
+        allow = error.headers if isinstance(error, HTTPException) else None
+        return _respond(request, problem.status, problem, problem.headers() | (allow or {}))
+
+    app = Litestar(
+        [
+            HTTPRouteHandler("/health", http_method="GET")(health),
+            HTTPRouteHandler(list(openapi.PATHS), http_method="GET")(description),
+            *(_endpoint(gateway, keyring, route) for route in ROUTES),
+        ],
+        exception_handlers={Exception: refuse, HTTPException: refuse},
+        request_max_body_size=None,  # parsing.read_body has the limit
+        openapi_config=None,
+        logging_config=None,
+        debug=False,
+    )
+
+    async def route_undecoded(scope: Scope, receive: Receive, send: Send) -> None:
+        # An id may hold an encoded '/', which must not split the path.
+        scope["path"] = scope["raw_path"].decode("latin-1")
+        await app(scope, receive, send)
+
+    return route_undecoded
+
+
+def _endpoint(gateway: Gateway, keyring: Keyring, route: Route) -> HTTPRouteHandler:
+    async def handle(request: HttpRequest) -> Response[bytes]:
+        key = await keyring.identify(request.headers, stale_ok=route.stale_ok)
+        require(key, route.roles)
+        call = Call(gateway, key, request.headers)
+        arguments: dict[str, Any] = {
+            name: unquote(text.removeprefix("/")) for name, text in request.path_params.items()
+        }
+        if route.query:
+            arguments["query"] = parsing.parse_query(request.scope["query_string"], route.query)
+        if route.body:
+            declared = request.headers.get("content-length", "")
+            call.data = await parsing.read_body(request.stream(), declared, route.oversized)
+            arguments["body"] = parsing.parse_body(call.data, route.body, route.malformed)
+        answer = await route.handler(call, **arguments)
+        return _respond(request, 201 if call.created else route.success, answer)
+
+    methods: Any = [route.method]
+    return HTTPRouteHandler(PREFIX + route.path, http_method=methods, status_code=200)(handle)
+
+
+def _respond(
+    request: HttpRequest, status: int, body: Any, headers: Mapping[str, str] | None = None
+) -> Response[bytes]:
+    request_id = request.headers.get("x-request-id", "")
+    if not _REQUEST_ID.fullmatch(request_id):
+        request_id = secrets.token_hex(16)
+    return Response(
+        b"" if body is None else msgspec.json.encode(body),
+        status_code=status,
+        media_type="application/json",
+        headers={"X-Request-Id": request_id, **_HEADERS, **(headers or {})},
+    )
+
+
+def _problem(gateway: Gateway, request: HttpRequest, error: Exception) -> Problem:
+    service = gateway.service
+    if isinstance(error, JobRefusedError):
+        return Problem.of(error.refusal, error.job_id)
+    if isinstance(error, UnavailableError):
+        return Problem.of(Refusal(Code.UNAVAILABLE, f"{error}. Try again shortly."))
+    if service.is_outage(error):
+        service.complain(error)
+        message = "the gateway cannot reach NATS or Redis. Try again shortly."
+        return Problem.of(Refusal(Code.UNAVAILABLE, message))
+    if isinstance(error, RefusedError):
+        refusal = error.refusal
+    elif isinstance(error, HTTPException):
+        refusal = _unrouted(request, error.status_code)
+    else:
+        service.log.error("unexpected error", exc_info=error)
+        refusal = Refusal(Code.INTERNAL_ERROR, "the gateway failed; its log says why")
+    if refusal.code != Code.NOT_FOUND:  # asking for something that is absent is no fault
+        service.refuse(refusal.code)
+    return Problem.of(refusal)
+
+
+def _unrouted(request: HttpRequest, status: int) -> Refusal:
+    """What Litestar itself turned away, a body that the client broke off included."""
+    path, advice = quoted(request.scope["path"]), f"The routes are in {openapi.PATHS[0]}."
+    if status == 404:
+        return Refusal(Code.NOT_FOUND, f"there is no route {path}. {advice}")
+    if status == 405:
+        return Refusal(Code.METHOD_NOT_ALLOWED, f"{path} does not take this method. {advice}")
+    return Refusal(Code.INVALID_REQUEST, "the HTTP request is malformed or incomplete")

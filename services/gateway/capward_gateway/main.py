@@ -1,0 +1,59 @@
+"""Wiring: the HTTP server runs in the service's own loop, and stops with it."""
+
+import socket
+from typing import Final
+
+import uvicorn
+
+from capward.mesh.replica import Replica
+from capward.mesh.service import DRAIN_SECONDS, Service
+from capward.mesh.settings import SetupError
+from capward_gateway.app import create_app
+from capward_gateway.routing import Gateway
+
+# Longer than clients keep an idle connection, so that they never send into one that is closing.
+KEEP_ALIVE_SECONDS: Final = 75
+
+
+async def wire(service: Service) -> None:
+    # Bound now, to report a taken port at once. It listens only when requests can be judged.
+    listener = _bind(service.settings.http_host, service.settings.http_port)
+    service.cleanup.callback(listener.close)
+    gateway = Gateway(service, await Replica.start(service), service.redis())
+    config = uvicorn.Config(
+        create_app(gateway),
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=int(DRAIN_SECONDS),
+    )
+    config.load()
+    # Server.serve() would take over the signals, which belong to the runtime.
+    server = uvicorn.Server(config)
+    server.lifespan = config.lifespan_class(config)
+    await server.startup([listener])
+    service.cleanup.push_async_callback(server.shutdown)
+    service.spawn(server.main_loop())
+    service.log.info("listening", address=listener.getsockname()[:2])
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # replicas share the port
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        listener.bind((host, port))
+    except OSError as error:
+        listener.close()
+        raise SetupError(
+            f"the gateway cannot listen on {host}:{port}: {error.strerror}. "
+            "Choose another CAPWARD_HTTP_HOST or CAPWARD_HTTP_PORT."
+        ) from None
+    return listener

@@ -1,0 +1,29 @@
+"""Every route under /api/v1, one module per noun."""
+
+from typing import Final
+
+from capward_gateway.routes import (
+    config,
+    credentials,
+    dlq,
+    evidence,
+    jobs,
+    keys,
+    schemas,
+    status,
+    topics,
+    workers,
+)
+
+ROUTES: Final = (
+    *status.routes,
+    *topics.routes,
+    *schemas.routes,
+    *credentials.routes,
+    *workers.routes,
+    *config.routes,
+    *jobs.routes,
+    *dlq.routes,
+    *evidence.routes,
+    *keys.routes,
+)

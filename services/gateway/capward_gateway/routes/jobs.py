@@ -1,0 +1,168 @@
+"""Jobs. The gateway stores the input and asks; the validator does all the judging."""
+
+import asyncio
+import math
+import uuid
+from typing import Final
+
+import msgspec
+
+from capward.errors import Code, Refusal, RefusedError
+from capward.mesh import payloads
+from capward.mesh.commands import (
+    CancelJob,
+    JobView,
+    ListJobs,
+    ReadJob,
+    Receipt,
+    Submission,
+    SubmitJob,
+)
+from capward.mesh.names import is_id, quoted
+from capward.mesh.packets import STATUS_OF
+from capward.mesh.times import now_ms, rfc3339
+from capward_gateway import stored, submissions
+from capward_gateway.access import EVERYONE, PUBLISHERS
+from capward_gateway.parsing import Cursor, Filter, Limit, parse_body
+from capward_gateway.problems import JobRefusedError
+from capward_gateway.routing import Call, Routes
+from capward_gateway.submissions import JobBody, StrictJobBody
+
+_SUBMIT_HEADERS: Final = {
+    "Idempotency-Key": "Used when the body has no `idempotency_key`.",
+    "X-Tenant-ID": "Becomes the job's tenant.",
+}
+
+routes = Routes()
+
+
+class Accepted(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The job is stored. `warnings` say what a stricter setting would have refused."""
+
+    job_id: str
+    trace_id: str
+    state: str
+    warnings: tuple[Refusal, ...] = ()
+
+
+class JobSummary(JobView, frozen=True, omit_defaults=True):
+    """`waiting` says why it has no worker yet."""
+
+
+class Job(JobSummary, frozen=True):
+    """`context` and `result` are the stored values, while they exist and are JSON."""
+
+    context: msgspec.Raw = stored.ABSENT
+    result: msgspec.Raw = stored.ABSENT
+    error_status: str | None = None
+
+
+class JobQuery(msgspec.Struct, frozen=True):
+    limit: Limit = 50
+    cursor: Cursor | None = None
+    state: Filter = ""
+    topic: Filter = ""
+    tenant: Filter = ""
+
+
+class JobList(msgspec.Struct, frozen=True):
+    items: list[JobSummary]
+    next_cursor: str | None
+
+
+class CancelQuery(msgspec.Struct, frozen=True):
+    reason: Filter = ""
+
+
+class Cancelled(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A job that had ended keeps its state, and `reason` says so."""
+
+    id: str
+    state: str
+    reason: str | None = None
+
+
+@routes.add(
+    "POST", "/jobs", PUBLISHERS, 429, headers=_SUBMIT_HEADERS, malformed=Code.PAYLOAD_NOT_JSON
+)
+async def submit_job(call: Call, body: JobBody) -> Accepted:
+    """Submit a job.
+
+    The answer comes once the job is stored. A repeated idempotency key returns the first job.
+    """
+    if body.payload:
+        parse_body(call.data, StrictJobBody)
+    submissions.check_shape(body)
+    body = submissions.with_headers(
+        body, call.headers.get("x-tenant-id", ""), call.headers.get("idempotency-key", "")
+    )
+    job_id, trace_id = str(uuid.uuid4()), str(uuid.uuid4())
+    key, value = payloads.CONTEXT + job_id, submissions.stored_value(body, rfc3339(now_ms()))
+    retention = math.ceil(call.gateway.service.settings.retention_seconds)
+    await call.gateway.redis.set(key, value, ex=retention)
+    request = submissions.job_request(body, job_id).SerializeToString()
+    submission = Submission(request, trace_id, call.actor, wrapped=not body.payload)
+    return accepted(await call.ask(SubmitJob(submission)))
+
+
+@routes.add("GET", "/jobs", EVERYONE)
+async def list_jobs(call: Call, query: JobQuery) -> JobList:
+    """List jobs, newest first.
+
+    A filtered page may be short, or empty, before the end: go on while there is a `next_cursor`.
+    """
+    state = query.state.upper()
+    if state and state not in STATUS_OF and state != "APPROVAL_REQUIRED":
+        raise RefusedError(
+            Code.INVALID_REQUEST,
+            f"{quoted(query.state)} is not a job state. Use PENDING, DISPATCHED, RUNNING, "
+            "SUCCEEDED, FAILED, CANCELLED, TIMEOUT or DENIED.",
+        )
+    page = await call.ask(ListJobs(query.limit, query.cursor, state, query.topic))
+    return JobList(
+        [
+            JobSummary(**msgspec.structs.asdict(job))
+            for job in page.items
+            if query.tenant in ("", job.tenant)
+        ],
+        None if page.next_cursor is None else str(page.next_cursor),
+    )
+
+
+@routes.add("GET", "/jobs/{job_id:str}", EVERYONE, 404)
+async def get_job(call: Call, job_id: str) -> Job:
+    """Read a job, with its input and its result."""
+    job = await call.ask(ReadJob(known_id(job_id)))
+    # A pointer that was refused may name another job's sealed input.
+    inputs = () if job.error_code == Code.INVALID_POINTER else (payloads.CONTEXT, payloads.INPUT)
+    redis = call.gateway.redis
+    context, result = await asyncio.gather(
+        stored.read_json(redis, job.context_ptr, inputs),
+        stored.read_json(redis, job.result_ptr or "", (payloads.RESULT, payloads.OUTPUT)),
+    )
+    return Job(
+        **msgspec.structs.asdict(job),
+        context=context,
+        result=result,
+        error_status=job.state if job.error_code else None,
+    )
+
+
+@routes.add("POST", "/jobs/{job_id:str}/cancel", PUBLISHERS, 404)
+async def cancel_job(call: Call, job_id: str, query: CancelQuery) -> Cancelled:
+    """Cancel a job."""
+    outcome = await call.ask(CancelJob(known_id(job_id), call.actor, query.reason))
+    return Cancelled(job_id, outcome.state, None if outcome.changed else "the job had ended")
+
+
+def accepted(receipt: Receipt) -> Accepted:
+    if receipt.refusal:
+        raise JobRefusedError(receipt.refusal, receipt.job_id)
+    return Accepted(receipt.job_id, receipt.trace_id, receipt.state, receipt.warnings)
+
+
+def known_id(job_id: str) -> str:
+    """Keep text that can be no job's id off the bus."""
+    if not is_id(job_id):
+        raise RefusedError(Code.NOT_FOUND, f"there is no job {quoted(job_id)}")
+    return job_id

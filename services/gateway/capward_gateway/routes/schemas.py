@@ -1,0 +1,89 @@
+"""JSON Schemas. An id holds slashes, which may arrive raw or encoded."""
+
+from typing import Annotated, Any
+
+import msgspec
+
+from capward.errors import Code, RefusedError
+from capward.mesh.commands import DeleteSchema, PutSchema, ReadSchemas
+from capward.mesh.names import quoted
+from capward.mesh.payloads import parse_json
+from capward.mesh.times import rfc3339
+from capward_gateway.access import ADMINS, EVERYONE
+from capward_gateway.parsing import Cursor, Limit
+from capward_gateway.routing import Call, Routes
+
+routes = Routes()
+
+
+class SchemaBody(msgspec.Struct, frozen=True):
+    id: str
+    schema: Annotated[msgspec.Raw, msgspec.Meta(description="A JSON Schema, draft 4 to 2020-12.")]
+
+
+class SchemaQuery(msgspec.Struct, frozen=True):
+    limit: Limit = 100
+    cursor: Cursor = 0
+
+
+class Schema(msgspec.Struct, frozen=True):
+    """`digest` is the SHA-256 of its key-sorted JSON, as the evidence names it."""
+
+    id: str
+    schema: Any
+    digest: str
+    created_at: str
+
+
+class SchemaList(msgspec.Struct, frozen=True):
+    schemas: list[Schema]
+    next_cursor: str | None
+
+
+@routes.add("GET", "/schemas", EVERYONE)
+async def list_schemas(call: Call, query: SchemaQuery) -> SchemaList:
+    """List schemas, newest first."""
+    entries = (await call.gateway.replica.confirmed()).schemas
+    ids = sorted(entries, key=lambda name: (-entries[name].created_at, name))
+    end = query.cursor + query.limit
+    more = str(end) if end < len(ids) else None
+    return SchemaList(await _read(call, ids[query.cursor : end]), more)
+
+
+@routes.add("GET", "/schemas/{schema_id:path}", EVERYONE, 404)
+async def get_schema(call: Call, schema_id: str) -> Schema:
+    """Read one schema."""
+    entries = (await call.gateway.replica.confirmed()).schemas
+    found = await _read(call, [schema_id]) if schema_id in entries else []
+    if not found:
+        raise RefusedError(
+            Code.NOT_FOUND,
+            f"there is no schema {quoted(schema_id)}. `capward schema list` names them.",
+        )
+    return found[0]
+
+
+@routes.add("POST", "/schemas", ADMINS, 409, oversized=Code.SCHEMA_TOO_LARGE)
+async def put_schema(call: Call, body: SchemaBody) -> None:
+    """Register a schema, or replace it. `$ref` may name only registered schemas."""
+    try:
+        schema = parse_json(bytes(body.schema), "the schema")
+    except RefusedError as error:
+        raise RefusedError(Code.SCHEMA_INVALID, error.message) from None
+    await call.ask(PutSchema(body.id, schema, actor=call.actor))
+
+
+@routes.add("DELETE", "/schemas/{schema_id:path}", ADMINS, 404, 409)
+async def delete_schema(call: Call, schema_id: str) -> None:
+    """Remove a schema that no topic binds and no schema refers to."""
+    await call.ask(DeleteSchema(schema_id, actor=call.actor))
+
+
+async def _read(call: Call, ids: list[str]) -> list[Schema]:
+    texts = await call.ask(ReadSchemas(ids))
+    entries = call.gateway.replica.authority.schemas
+    return [
+        Schema(name, texts[name], entry.digest, rfc3339(entry.created_at * 1000))
+        for name in ids
+        if name in texts and (entry := entries.get(name))
+    ]

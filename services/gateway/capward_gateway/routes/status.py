@@ -1,0 +1,68 @@
+"""The health of the whole mesh. It is answered even when parts of the mesh are down."""
+
+import asyncio
+from collections import Counter
+from typing import Final
+
+import msgspec
+
+from capward import __version__
+from capward.errors import UnavailableError
+from capward.mesh.bus import Bus
+from capward.mesh.commands import CountWaiting
+from capward.mesh.discovery import ReplicaStatus, survey
+from capward.mesh.records import Flags
+from capward.mesh.settings import SERVICES
+from capward_gateway.access import VIEWERS
+from capward_gateway.routing import Call, Routes
+
+SURVEY_SECONDS: Final = (0.15, 0.4)  # the second only if a service missed the first
+WAITING_SECONDS: Final = 0.5
+
+routes = Routes()
+
+
+class Status(msgspec.Struct, frozen=True):
+    """`healthy` means that each service has a ready replica.
+
+    `waiting` counts jobs without a worker by topic, and is empty if the dispatcher is down.
+    `refusals` are summed by code over the replicas that run now.
+    """
+
+    healthy: bool
+    version: str
+    services: dict[str, list[ReplicaStatus]]
+    flags: Flags
+    topics: int
+    waiting: dict[str, int]
+    refusals: dict[str, int]
+
+
+@routes.add("GET", "/status", VIEWERS, stale_ok=True)
+async def get_status(call: Call) -> Status:
+    """Report on every service. The answer is 200 also when the mesh is not healthy."""
+    bus, authority = call.gateway.service.bus, call.gateway.replica.authority
+    replicas, waiting = await asyncio.gather(_replicas(bus), _waiting(bus))
+    services: dict[str, list[ReplicaStatus]] = {name: [] for name in SERVICES}
+    refusals: Counter[str] = Counter()
+    for replica in replicas:
+        services.setdefault(replica.service, []).append(replica)
+        refusals.update(replica.refusals)
+    healthy = all(any(not each.waiting_for for each in services[name]) for name in SERVICES)
+    topics = len(authority.topics)
+    return Status(healthy, __version__, services, authority.flags, topics, waiting, refusals)
+
+
+async def _replicas(bus: Bus) -> list[ReplicaStatus]:
+    found: dict[str, ReplicaStatus] = {}
+    for seconds in SURVEY_SECONDS:
+        if bus.nats.is_connected and not {each.service for each in found.values()} >= {*SERVICES}:
+            found |= {each.id: each for each in await survey(bus, seconds)}
+    return sorted(found.values(), key=lambda each: (each.started, each.id))
+
+
+async def _waiting(bus: Bus) -> dict[str, int]:
+    try:
+        return await bus.ask(CountWaiting(), WAITING_SECONDS)
+    except UnavailableError:
+        return {}

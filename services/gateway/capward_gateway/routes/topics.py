@@ -1,0 +1,119 @@
+"""Topics: what may be submitted, and where it runs."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterable
+from typing import Final, TypeVar
+
+import msgspec
+
+from capward.errors import Code, RefusedError, UnavailableError
+from capward.mesh.commands import Command, CountWaiting, DeleteTopic, ListWorkers, PutTopic
+from capward.mesh.names import quoted
+from capward.mesh.records import TopicRegistration, TopicStatus, load
+from capward_gateway.access import ADMINS, EVERYONE
+from capward_gateway.routing import Call, Routes
+
+R = TypeVar("R")
+
+COUNT_SECONDS: Final = 2.0  # after this, topics are listed without their counts
+
+routes = Routes()
+
+
+class TopicBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """A whole registration. The two counts are ignored, so that a topic can be sent back."""
+
+    name: str
+    pool: str | None = None
+    input_schema_id: str | None = None
+    output_schema_id: str | None = None
+    pack_id: str | None = None
+    requires: tuple[str, ...] | None = None
+    risk_tags: tuple[str, ...] | None = None
+    status: TopicStatus | None = None
+    pools: tuple[str, ...] | None = None
+    timeout_seconds: float | None = None
+    max_retries: int | None = None
+    active_worker_count: int | None = None
+    waiting_jobs: int | None = None
+
+
+class Topic(msgspec.Struct, frozen=True, omit_defaults=True):
+    """A registration. A count is left out when the service that knows it does not answer."""
+
+    name: str
+    pool: str
+    status: TopicStatus
+    requires: tuple[str, ...]
+    risk_tags: tuple[str, ...]
+    input_schema_id: str | None = None
+    output_schema_id: str | None = None
+    pack_id: str | None = None
+    pools: tuple[str, ...] = ()
+    timeout_seconds: float | None = None
+    max_retries: int | None = None
+    active_worker_count: int | None = None
+    waiting_jobs: int | None = None
+
+
+class TopicList(msgspec.Struct, frozen=True):
+    items: list[Topic]
+    registry_empty: bool
+
+
+@routes.add("GET", "/topics", EVERYONE)
+async def list_topics(call: Call) -> TopicList:
+    """List topics by name."""
+    topics = (await call.gateway.replica.confirmed()).topics
+    items = await _counted(call, [topics[name] for name in sorted(topics)])
+    return TopicList(items, not items)
+
+
+@routes.add("GET", "/topics/{name:str}", EVERYONE, 404)
+async def get_topic(call: Call, name: str) -> Topic:
+    """Read one topic."""
+    topic = (await call.gateway.replica.confirmed()).topics.get(name)
+    if topic is None:
+        raise RefusedError(
+            Code.NOT_FOUND, f"there is no topic {quoted(name)}. `capward topic list` names them."
+        )
+    return (await _counted(call, [topic]))[0]
+
+
+@routes.add("POST", "/topics", ADMINS, 201, 409)
+async def put_topic(call: Call, body: TopicBody) -> Topic:
+    """Register a topic (201), or replace its registration (200)."""
+    topic = load(TopicRegistration, msgspec.structs.asdict(body))
+    stored = await call.ask(PutTopic(topic, actor=call.actor))
+    call.created = stored.created
+    return _view(stored.topic)
+
+
+@routes.add("DELETE", "/topics/{name:str}", ADMINS, 404)
+async def delete_topic(call: Call, name: str) -> None:
+    """Remove a topic."""
+    await call.ask(DeleteTopic(name, actor=call.actor))
+
+
+def _view(topic: TopicRegistration) -> Topic:
+    return msgspec.convert(topic, Topic, from_attributes=True)
+
+
+async def _counted(call: Call, topics: Iterable[TopicRegistration]) -> list[Topic]:
+    async def if_known(command: Command[R]) -> R | None:
+        try:
+            return await call.gateway.service.bus.ask(command, COUNT_SECONDS)
+        except UnavailableError:
+            return None
+
+    workers, waiting = await asyncio.gather(if_known(ListWorkers()), if_known(CountWaiting()))
+    serving = Counter(name for each in workers or () if each.liveness for name in each.topics)
+    return [
+        msgspec.structs.replace(
+            _view(topic),
+            active_worker_count=None if workers is None else serving[topic.name],
+            waiting_jobs=None if waiting is None else waiting.get(topic.name, 0),
+        )
+        for topic in topics
+    ]

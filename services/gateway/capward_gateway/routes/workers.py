@@ -1,0 +1,81 @@
+"""Workers, as the projector sees them."""
+
+import msgspec
+
+from capward.errors import Code, RefusedError
+from capward.mesh.commands import ListWorkers
+from capward.mesh.names import is_worker_id, quoted
+from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.workers import WorkerSnapshot
+from capward_gateway.access import VIEWERS
+from capward_gateway.routing import Call, Routes
+
+routes = Routes()
+
+
+class WorkerQuery(msgspec.Struct, frozen=True):
+    refused: bool = False
+
+
+class Worker(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Telemetry. `topics` are those it can really get; `online` is the same as `liveness`."""
+
+    worker_id: str
+    pool: str
+    region: str
+    type: str
+    standing: str
+    reason: str
+    topics: tuple[str, ...]
+    online: bool
+    liveness: bool
+    ready: bool
+    ready_topics: tuple[str, ...]
+    active_jobs: int
+    max_parallel_jobs: int
+    cpu_load: float
+    memory_load: float
+    gpu_utilization: float
+    capabilities: list[str]
+    capability_map: dict[str, bool]
+    labels: dict[str, str]
+    last_heartbeat: str | None = None
+    heartbeat_age_seconds: int | None = None
+    last_handshake: str | None = None
+
+
+class WorkerList(msgspec.Struct, frozen=True):
+    items: list[Worker]
+
+
+@routes.add("GET", "/workers", VIEWERS)
+async def list_workers(call: Call, query: WorkerQuery) -> WorkerList:
+    """List the fleet by id, or with `refused=true` the workers that are shut out."""
+    workers = await call.ask(ListWorkers(refused=query.refused))
+    now = now_ms()
+    return WorkerList([_view(worker, now) for worker in workers])
+
+
+@routes.add("GET", "/workers/{worker_id:path}", VIEWERS, 404)
+async def get_worker(call: Call, worker_id: str, query: WorkerQuery) -> Worker:
+    """Read one worker of the fleet, or with `refused=true` one that is shut out."""
+    found = await call.ask(ListWorkers(worker_id, query.refused)) if is_worker_id(worker_id) else []
+    if not found:
+        raise RefusedError(
+            Code.NOT_FOUND,
+            f"there is no worker {quoted(worker_id)}. A worker appears with its first heartbeat.",
+        )
+    return _view(found[0], now_ms())
+
+
+def _view(worker: WorkerSnapshot, now: int) -> Worker:
+    beat, hello = worker.last_heartbeat_ms, worker.last_handshake_ms
+    derived = {
+        "online": worker.liveness,
+        "capabilities": sorted(name for name, offered in worker.capabilities.items() if offered),
+        "capability_map": worker.capabilities,
+        "last_heartbeat": rfc3339(beat) if beat else None,
+        "heartbeat_age_seconds": max(0, now - beat) // 1000 if beat else None,
+        "last_handshake": rfc3339(hello) if hello else None,
+    }
+    return msgspec.convert(msgspec.structs.asdict(worker) | derived, Worker)

@@ -1,0 +1,102 @@
+"""How a route is declared. Serving and the OpenAPI document both follow the declaration.
+
+A handler takes the `Call`, then its path parameters by name, and optionally `query` and `body`,
+whose annotations say how they are parsed. It returns the answer's body, or None for 204.
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Final, TypeVar, get_type_hints
+
+from redis.asyncio import Redis
+
+from capward.errors import Code
+from capward.mesh.commands import Command
+from capward.mesh.records import ApiKey
+from capward.mesh.replica import Replica
+from capward.mesh.service import Service
+from capward_gateway.access import Roles
+
+R = TypeVar("R")
+H = TypeVar("H", bound=Callable[..., Awaitable[Any]])
+
+PREFIX: Final = "/api/v1"
+
+
+@dataclass(frozen=True)
+class Gateway:
+    service: Service
+    replica: Replica
+    redis: Redis
+
+
+@dataclass
+class Call:
+    """One authenticated request."""
+
+    gateway: Gateway
+    key: ApiKey
+    headers: Mapping[str, str]
+    data: bytes = b""
+    created: bool = False  # set by a handler to answer 201
+
+    @property
+    def actor(self) -> str:
+        return f"key:{self.key.name}"
+
+    async def ask(self, command: Command[R]) -> R:
+        return await self.gateway.service.bus.ask(command)
+
+
+@dataclass(frozen=True)
+class Route:
+    method: str
+    path: str  # under PREFIX, in Litestar's notation
+    roles: Roles
+    handler: Callable[..., Awaitable[Any]]
+    query: Any
+    body: Any
+    answer: Any
+    success: int
+    statuses: tuple[int, ...]  # those that the rest of the declaration does not imply
+    headers: Mapping[str, str]  # those that the handler reads, with their descriptions
+    malformed: Code  # for a body that is not JSON
+    oversized: Code
+    stale_ok: bool  # served on the last known keys while the registry is down
+
+
+class Routes(list[Route]):
+    def add(
+        self,
+        method: str,
+        path: str,
+        roles: Roles,
+        *statuses: int,
+        success: int = 200,
+        headers: Mapping[str, str] | None = None,
+        malformed: Code = Code.INVALID_REQUEST,
+        oversized: Code = Code.PAYLOAD_TOO_LARGE,
+        stale_ok: bool = False,
+    ) -> Callable[[H], H]:
+        def declare(handler: H) -> H:
+            hints = get_type_hints(handler)
+            self.append(
+                Route(
+                    method,
+                    path,
+                    roles,
+                    handler,
+                    hints.get("query"),
+                    hints.get("body"),
+                    hints["return"],
+                    204 if hints["return"] is type(None) else success,
+                    statuses,
+                    headers or {},
+                    malformed,
+                    oversized,
+                    stale_ok,
+                )
+            )
+            return handler
+
+        return declare
