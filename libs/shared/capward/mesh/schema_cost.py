@@ -21,7 +21,7 @@ CHAIN_LENGTH: Final = 100  # subschemas applied to one value inside each other; 
 BACKTRACKS: Final = 1_000_000
 PATTERN_WORK: Final = 1 << 28  # backtracks times characters: each backtrack may scan the text
 
-GATES: Final = "capward://gates/"
+GATES: Final = "capward://gates/all"
 _GATE: Final = "x-capward-gate"
 _PATTERN: Final = "x-capward-pattern"
 _STEPS_PER_CLOCK: Final = 64  # reading the thread's clock is a system call
@@ -156,7 +156,7 @@ class Guards:
     """Puts the meter into a linked schema, where it needs one."""
 
     def __init__(self, linked: Linked) -> None:
-        self.gates: dict[str, Node] = {}
+        self._gated: dict[str, int] = {}
         self.needed = False
         names: set[str] = set()
         multiplies = _multiplies(linked)
@@ -184,9 +184,12 @@ class Guards:
         # Earlier drafts lack `if`, or ignore it beside a $ref: go through a later one.
         if target.startswith("#"):
             target = place.document.addresses[place.base] + target
-        node[keyword] = address = f"{GATES}{len(self.gates)}"
-        self.gates[address] = {
-            "$schema": DRAFTS[2020],
-            "if": {_GATE: True},
-            "then": {"$ref": target},
+        node[keyword] = f"{GATES}#/$defs/{self._gated.setdefault(target, len(self._gated))}"
+
+    def gates(self) -> Node:
+        """The document to register as GATES."""
+        gates = {
+            str(number): {"if": {_GATE: True}, "then": {"$ref": target}}
+            for target, number in self._gated.items()
         }
+        return {"$schema": DRAFTS[2020], "$defs": gates}

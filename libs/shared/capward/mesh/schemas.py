@@ -132,7 +132,7 @@ def compile_schema(schema_id: str, schemas: Mapping[str, Any]) -> CompiledSchema
             linked.documents[schema_id].root,
             base_uri=ADDRESS + schema_id,
             registry=jsonschema_rs.Registry(
-                (resources | guards.gates).items(), retriever=_never_fetch
+                [*resources.items(), (schema_cost.GATES, guards.gates())], retriever=_never_fetch
             ),
             offline=True,
             validate_formats=False,

@@ -1,0 +1,218 @@
+"""The rules for schemas.
+
+Compiling is slow, so it happens before a write is queued. `basis` names the texts that were
+compiled, and the write goes through only if they are still the ones that matter.
+"""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any, Final
+
+import msgspec
+
+from capward.errors import CapwardError, Code, RefusedError
+from capward.mesh import names
+from capward.mesh.commands import SchemaBundle
+from capward.mesh.limits import MIB, SCHEMA_BYTES
+from capward.mesh.names import quoted
+from capward.mesh.payloads import parse_json
+from capward.mesh.schema_links import (
+    Outline,
+    Reference,
+    draft_of,
+    index_by_url,
+    invalid,
+    outline_of,
+    targets,
+)
+from capward.mesh.schemas import compile_schema, digest_of, json_pointer, shortened
+from capward_registry import topics
+from capward_registry.state import SCHEMA_INDEX, Edit, Plan, State, StoredSchema
+
+Schemas = Mapping[str, StoredSchema]
+Links = dict[str, dict[Reference, list[str]]]
+
+NAMED: Final = 5  # users of a schema, in a refusal
+
+
+class StaleCheckError(CapwardError):
+    """Schemas changed between the check and the write. Check again."""
+
+
+def _some(items: list[str]) -> str:
+    more = f" and {len(items) - NAMED} more" if len(items) > NAMED else ""
+    return ", ".join(map(quoted, items[:NAMED])) + more
+
+
+def found(schema_id: str, text: bytes, created_at: int) -> StoredSchema:
+    """A schema as Redis has it. One that cannot be used is refused when it is compiled."""
+    digest, outline = hashlib.sha256(text).hexdigest(), Outline()
+    try:
+        schema = parse_json(text)
+        digest = digest_of(schema)
+        outline = outline_of(schema_id, schema)
+    except RefusedError:
+        pass
+    return StoredSchema(text, digest, outline, created_at)
+
+
+def value_of(schema: StoredSchema) -> Any:
+    try:
+        return parse_json(schema.text)
+    except RefusedError:
+        return None
+
+
+def offered(schema_id: str, schema: Any, created_at: int) -> StoredSchema:
+    """Check what can be checked of a schema on its own. Slow."""
+    if not names.is_schema_id(schema_id):
+        raise RefusedError(
+            Code.INVALID_ID, f"{quoted(schema_id)} is not a schema id. Use {names.SCHEMA_ID_RULE}."
+        )
+    text = msgspec.json.encode(schema)
+    if len(text) > SCHEMA_BYTES:
+        raise RefusedError(
+            Code.SCHEMA_TOO_LARGE,
+            f"the schema has {len(text)} bytes; the limit is {SCHEMA_BYTES // MIB} MiB. "
+            "Split it into schemas that refer to each other.",
+        )
+    try:
+        parse_json(text, "the schema")
+    except RefusedError as error:
+        raise RefusedError(Code.SCHEMA_INVALID, error.message) from None
+    _check_against_draft(schema_id, schema)
+    return StoredSchema(text, digest_of(schema), outline_of(schema_id, schema), created_at)
+
+
+def _check_against_draft(schema_id: str, schema: Any) -> None:
+    import jsonschema  # slow to import, and most starts never register a schema
+    from referencing import Registry
+
+    kind = {
+        4: jsonschema.Draft4Validator,
+        6: jsonschema.Draft6Validator,
+        7: jsonschema.Draft7Validator,
+        2019: jsonschema.Draft201909Validator,
+        2020: jsonschema.Draft202012Validator,
+    }[draft_of(schema_id, schema)]
+    # Without a format checker: it would judge patterns by Python's dialect, not ECMA's.
+    try:
+        first = next(kind(kind.META_SCHEMA, registry=Registry()).iter_errors(schema), None)
+    except RecursionError:
+        raise invalid(schema_id, "nests too deeply. Move inner parts to $defs.") from None
+    if first is not None:
+        error = jsonschema.exceptions.best_match([first])
+        where = shortened(json_pointer(error.absolute_path))
+        raise invalid(schema_id, f"is not valid at {where}: {shortened(error.message)}")
+
+
+def _links(schemas: Schemas) -> Links:
+    by_url = index_by_url({name: schema.outline.url for name, schema in schemas.items()})
+    return {
+        name: {ref: sorted(targets(name, ref, schemas, by_url)) for ref in references}
+        for name, schema in schemas.items()
+        if (references := schema.outline.references)
+    }
+
+
+def _reach(starts: Iterable[str], edges: Mapping[str, set[str]]) -> set[str]:
+    reached, waiting = set[str](), list(starts)
+    while waiting:
+        if (name := waiting.pop()) not in reached:
+            reached.add(name)
+            waiting += edges.get(name, ())
+    return reached
+
+
+def _uses(links: Links) -> dict[str, set[str]]:
+    return {name: {to for ids in refs.values() for to in ids} for name, refs in links.items()}
+
+
+def _users(links: Links) -> dict[str, set[str]]:
+    users: dict[str, set[str]] = {}
+    for name, used in _uses(links).items():
+        for target in used:
+            users.setdefault(target, set()).add(name)
+    return users
+
+
+def _affected(schemas: Schemas, schema_id: str, new: StoredSchema) -> tuple[set[str], Schemas]:
+    """Those that refer to the schema, directly or not, and every text that they are built from."""
+    after = {**schemas, schema_id: new}
+    links = _links(after)
+    for owner, references in _links(schemas).items():
+        for reference, meant in references.items():
+            if owner != schema_id and len(meant) == 1 and links[owner][reference] != meant:
+                raise RefusedError(
+                    Code.SCHEMA_IN_USE,
+                    f"schema {quoted(owner)} refers to {quoted(meant[0])} as "
+                    f"{quoted(reference.written)}, and this would change what that means. "
+                    f"Change {quoted(owner)} first, or use another id or $id here.",
+                )
+    users = _reach([schema_id], _users(links))
+    return users - {schema_id}, {name: after[name] for name in _reach(users, _uses(links))}
+
+
+def _digests(schemas: Schemas) -> dict[str, str]:
+    return {name: schema.digest for name, schema in schemas.items()}
+
+
+def check(schemas: Schemas, schema_id: str, new: StoredSchema) -> dict[str, str]:
+    """Compile the schema and its users, and return the basis for `put`. Slow."""
+    users, needed = _affected(schemas, schema_id, new)
+    values = {name: value_of(schema) for name, schema in needed.items()}
+    compile_schema(schema_id, values)
+    for user in sorted(users):
+        try:
+            compile_schema(user, values)
+        except RefusedError as error:
+            if _compiles(schemas, user):
+                raise RefusedError(
+                    Code.SCHEMA_IN_USE,
+                    f"this would break {quoted(user)}, which refers to {quoted(schema_id)}: "
+                    f"{error.message}. Change that schema first, or use a new id.",
+                ) from None
+    return _digests(needed)
+
+
+def _compiles(schemas: Schemas, schema_id: str) -> bool:
+    try:
+        compile_schema(schema_id, bundle(schemas, schema_id).schemas)
+    except RefusedError:
+        return False
+    return True
+
+
+def put(state: State, schema_id: str, new: StoredSchema, basis: dict[str, str]) -> Plan:
+    if (stored := state.schemas.get(schema_id)) and stored.digest == new.digest:
+        return Plan([])
+    if _digests(_affected(state.schemas, schema_id, new)[1]) != basis:
+        raise StaleCheckError
+    return Plan([Edit(SCHEMA_INDEX, schema_id, new)])
+
+
+def delete(state: State, schema_id: str) -> Plan:
+    if schema_id not in state.schemas:
+        raise RefusedError(Code.NOT_FOUND, f"no schema has the id {quoted(schema_id)}")
+    if bound := topics.bound_to(state, schema_id):
+        raise RefusedError(
+            Code.SCHEMA_IN_USE,
+            f"schema {quoted(schema_id)} is bound to {_some(bound)}. Unbind it first.",
+        )
+    if users := _users(_links(state.schemas)).get(schema_id, set()) - {schema_id}:
+        raise RefusedError(
+            Code.SCHEMA_IN_USE,
+            f"schema {quoted(schema_id)} is referred to by {_some(sorted(users))}. "
+            "Remove those references first.",
+        )
+    return Plan([Edit(SCHEMA_INDEX, schema_id, None)])
+
+
+def bundle(schemas: Schemas, schema_id: str) -> SchemaBundle:
+    if schema_id not in schemas:
+        raise RefusedError(
+            Code.SCHEMA_NOT_FOUND, f"no schema has the id {quoted(schema_id)}. Register it first."
+        )
+    needed = {name: schemas[name] for name in _reach([schema_id], _uses(_links(schemas)))}
+    values = {name: value_of(schema) for name, schema in needed.items()}
+    return SchemaBundle(values, _digests(needed))

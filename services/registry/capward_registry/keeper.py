@@ -1,0 +1,124 @@
+"""This replica's copy of the registry: keeping it current, and announcing its revision.
+
+One lock covers reading, swapping and announcing. A revision is therefore never announced
+before the changes that led to it, and our own write is never taken for a step backwards.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from functools import partial
+
+import msgspec
+from nats.errors import Error as NatsError
+
+from capward.mesh import evidence
+from capward.mesh.authority import Change
+from capward.mesh.commands import AuthorityAnnounced
+from capward.mesh.limits import PAGE_BYTES
+from capward.mesh.service import Service
+from capward.mesh.times import now_ms, rfc3339
+from capward_registry import journal
+from capward_registry.state import SECTIONS, Edit, Rule, changes_of
+from capward_registry.storage import Copy, Storage
+
+
+class Keeper:
+    def __init__(self, service: Service, storage: Storage, seed: Rule) -> None:
+        self._service = service
+        self._storage = storage
+        self._seed = seed
+        self._lock = asyncio.Lock()
+        self._copy = Copy()
+        self._renew = True  # Redis may hold what replicas have not been told of
+        self._announced_at = time.monotonic()
+
+    @property
+    def in_touch(self) -> bool:
+        """Whether Redis has answered lately enough for replicas to go on working."""
+        return time.monotonic() - self._announced_at < self._service.settings.authority_seconds
+
+    async def current(self, keys: Collection[str] = ()) -> Copy:
+        """Every write acknowledged so far, by any replica, with these documents read as well."""
+        copy = self._copy
+        if self._renew or await self._storage.raw_head() != copy.raw_head:
+            async with self._lock:
+                copy = await self._refresh()
+        return await self._storage.with_documents(copy, [k for k in keys if k not in SECTIONS])
+
+    async def announce(self) -> None:
+        async with self._lock:
+            await self._refresh()
+            await self._announce(None)
+            self._announced_at = time.monotonic()
+
+    async def commit(self, base: Copy, write_id: str, edits: list[Edit]) -> Copy | None:
+        """Store and announce the edits, or return None if `base` is no longer current."""
+        head = base.head.after(write_id, {edit.key for edit in edits})
+        async with self._lock:
+            stored = await self._storage.swap(base, head, edits, rfc3339(now_ms()))
+            if isinstance(stored, str):
+                self._renew |= stored == "edited"
+                return None
+            self._renew |= not stored.head.follows(self._copy.head)
+            self._copy = stored
+            changes = list(changes_of(edits))
+            await self._announce(
+                changes if len(msgspec.json.encode(changes)) < PAGE_BYTES else None
+            )
+            return stored
+
+    async def _announce(self, changes: list[Change] | None) -> None:
+        # Not buffered for later: by then it would confirm a revision that may be old.
+        if self._service.bus.nats.is_connected:
+            with suppress(NatsError):  # the next announcement makes replicas read it all
+                revision = self._copy.head.revision
+                await self._service.bus.announce(AuthorityAnnounced(revision, changes))
+
+    async def _refresh(self) -> Copy:
+        while True:
+            found = await self._storage.read(self._copy, everything=self._renew)
+            if not self._renew and not found.head.follows(self._copy.head):
+                self._service.log.error(
+                    "Redis has lost registry writes. Check recent changes against the evidence, "
+                    "revocations above all, and make them again.",
+                    had_revision=self._copy.head.number,
+                    has_revision=found.head.number,
+                )
+                self._renew = True
+            elif not self._renew:
+                self._copy = found
+                return found
+            elif stored := await self._begin_epoch(found):
+                self._copy, self._renew = stored, False
+                return stored
+
+    async def _begin_epoch(self, found: Copy) -> Copy | None:
+        """On empty data this also seeds it, so that nobody ever sees flags that were not meant."""
+        edits: list[Edit] = []
+        if not found.raw_head:
+            await self._storage.index_strays()
+            found = await self._storage.read(found, everything=True)
+            edits = [] if found.raw_head else self._seed(found.state).edits
+        write_id, now = secrets.token_hex(8), rfc3339(now_ms())
+        origin = journal.Origin("registry.seed", self._service.name, write_id)
+        intents = journal.intents(origin, found.state, edits, now)
+        await evidence.append(self._service.bus, intents)
+        head = found.head.in_new_epoch(self._copy.head).after(write_id, {e.key for e in edits})
+        conclude = partial(journal.outcome, time=now, result="unknown")
+        try:
+            stored = await self._storage.swap(found, head, edits, now)
+            if isinstance(stored, str):
+                conclude = partial(conclude, result="failed", code="conflict")
+                return None
+            conclude = partial(conclude, result="applied", epoch=head.epoch, revision=head.number)
+            return stored
+        finally:
+            if intents:
+                self._service.spawn(self._record([conclude(intent) for intent in intents]))
+
+    async def _record(self, outcomes: list[evidence.Record]) -> None:
+        batch_id = f"{outcomes[0].operation}-outcome"
+        await self._service.persist(partial(evidence.append, self._service.bus, outcomes, batch_id))

@@ -1,0 +1,230 @@
+"""The generated NATS configuration, on a real server."""
+
+import asyncio
+from contextlib import AsyncExitStack
+
+import nats
+import pytest
+
+from capward.mesh import streams, subjects
+from capward.mesh.bus import Bus
+from capward.mesh.settings import SERVICES
+from tests.support.mesh import eventually
+
+ROLES = ("worker", "publisher", "dashboard")
+WRITE = subjects.command("registry", "IssueCredential")
+CARRY_TOKENS = (subjects.HEARTBEAT, subjects.HANDSHAKE, subjects.CANCEL)
+INTERNAL = (
+    WRITE,
+    subjects.EVIDENCE,
+    subjects.event("AuthorityAnnounced"),
+    subjects.command("dispatcher", "AdmitJobs"),
+    f"{subjects.inbox_prefix('gateway')}.x",
+    f"$JS.API.STREAM.MSG.GET.{streams.RESULTS.name}",
+    f"$JS.API.STREAM.DELETE.{streams.RESULTS.name}",
+    "$SRV.STATS",
+)
+WORK = (subjects.worker_jobs("w1"), subjects.worker_control("w1"), "job.ocr.scan")
+REQUESTS = {
+    subjects.SUBMIT_REQUEST: "validator",
+    subjects.JOB_GET: "dispatcher",
+    subjects.SNAPSHOT_REQUEST: "projector",
+}
+
+
+class User:
+    def __init__(self):
+        self.nats = nats.NATS()
+        self.errors = []
+
+    async def complain(self, error):
+        self.errors.append(str(error))
+
+    async def settle(self):
+        """Return once the server has dealt with all that we sent, and we with its answers."""
+        for _ in range(2):  # a flush can overtake what is still buffered
+            await self.nats.flush()
+        await asyncio.sleep(0)
+
+    async def may(self, verb, subject):
+        self.errors.clear()
+        await getattr(self.nats, verb)(subject)
+        await self.settle()
+        assert all("permissions violation" in error for error in self.errors)
+        return not self.errors
+
+    async def hear(self, subject):
+        heard = []
+
+        async def note(message):
+            heard.append(message)
+
+        await self.nats.subscribe(subject, cb=note)
+        await self.settle()
+        return heard
+
+
+@pytest.fixture
+async def login(servers):
+    async with AsyncExitStack() as stack:
+
+        async def connect(name):
+            user = User()
+            await user.nats.connect(
+                servers.nats[name],
+                error_cb=user.complain,
+                allow_reconnect=False,
+                inbox_prefix=subjects.inbox_prefix(name) if name in SERVICES else "_INBOX",
+            )
+            stack.push_async_callback(user.nats.close)
+            return user
+
+        yield connect
+
+
+async def test_nobody_connects_without_a_login(login):
+    with pytest.raises(nats.errors.Error, match="Authorization Violation"):
+        await login("nobody")
+
+
+@pytest.mark.parametrize("role", ROLES)
+async def test_roles_cannot_hand_out_work_or_speak_for_the_mesh(login, role):
+    user = await login(role)
+    forbidden = (*INTERNAL, *WORK, subjects.OUTCOME, subjects.SNAPSHOT, subjects.CHANGED)
+    assert [subject for subject in forbidden if await user.may("publish", subject)] == []
+
+
+@pytest.mark.parametrize("role", ROLES)
+async def test_roles_cannot_listen_where_tokens_travel(login, role):
+    user = await login(role)
+    forbidden = [*CARRY_TOKENS, *INTERNAL, subjects.SUBMIT, ">", "sys.>", "_R_.>", "*.*.*"]
+    if role == "worker":
+        forbidden += [subjects.RESULT, subjects.PROGRESS, "_INBOX.>"]
+    assert [subject for subject in forbidden if await user.may("subscribe", subject)] == []
+
+
+@pytest.mark.parametrize(
+    ("subject", "allowed"),
+    [
+        (WRITE, {"gateway"}),
+        (subjects.command("registry", "PatchConfig"), {"gateway"}),
+        (subjects.command("registry", "ReadAuthority"), set(SERVICES)),
+        (subjects.command("dispatcher", "AdmitJobs"), {"validator"}),
+        (subjects.command("dispatcher", "ApplyReports"), {"verifier"}),
+        (subjects.command("verifier", "PrimeToken"), {"registry"}),
+        (subjects.event("AuthorityAnnounced"), {"registry"}),
+        (subjects.event("WorkersSeen"), {"verifier"}),
+        (subjects.OUTCOME, {"dispatcher"}),
+        (subjects.SUBMIT, {"publisher"}),
+        (subjects.CANCEL, {"publisher", "worker"}),
+        (subjects.RESULT, {"worker"}),
+        (subjects.HEARTBEAT, {"worker"}),
+        (subjects.JOB_GET, {"publisher", "dashboard"}),
+        (f"$JS.API.STREAM.MSG.GET.{streams.RESULTS.name}", {"verifier"}),
+        (f"$JS.API.STREAM.PURGE.{streams.EVIDENCE.name}", set()),
+    ],
+)
+async def test_who_may_publish(login, subject, allowed):
+    users = {name: await login(name) for name in (*SERVICES, *ROLES)}
+    assert {name for name, user in users.items() if await user.may("publish", subject)} == allowed
+
+
+@pytest.mark.parametrize(
+    ("subject", "allowed"),
+    [
+        (subjects.HEARTBEAT, {"verifier"}),
+        (WRITE, {"registry"}),
+        (f"{subjects.inbox_prefix('gateway')}.>", {"gateway"}),
+        (subjects.worker_jobs("w1"), {"worker"}),
+    ],
+)
+async def test_who_may_subscribe(login, subject, allowed):
+    users = {name: await login(name) for name in (*SERVICES, *ROLES)}
+    assert {name for name, user in users.items() if await user.may("subscribe", subject)} == allowed
+
+
+@pytest.mark.parametrize("role", ["publisher", "dashboard"])
+async def test_the_public_sees_outcomes_and_verified_progress_but_no_worker_packet(login, role):
+    public, worker, dispatcher = await login(role), await login("worker"), await login("dispatcher")
+    names = (subjects.RESULT, subjects.OUTCOME, subjects.PROGRESS)
+    heard = [await public.hear(name) for name in names]
+    await worker.nats.publish(subjects.RESULT, b"token")
+    await worker.nats.publish(subjects.PROGRESS, b"token")
+    await worker.settle()
+    await dispatcher.nats.publish(subjects.OUTCOME, b"outcome")
+    await dispatcher.nats.publish(subjects.VERIFIED_PROGRESS, b"progress")
+    await eventually(lambda: all(heard))
+    assert [[message.data for message in each] for each in heard] == [
+        [b"outcome"],
+        [b"outcome"],
+        [b"progress"],
+    ]
+
+
+async def test_a_publishers_cancel_arrives_under_its_own_subject(login):
+    heard = await (await login("observer")).hear(">")
+    await (await login("publisher")).nats.publish(subjects.CANCEL, b"stop")
+    await eventually(lambda: heard)
+    assert [message.subject for message in heard] == [subjects.PUBLISHER_CANCEL]
+
+
+async def test_every_page_of_a_snapshot_reaches_the_requester(login):
+    projector, dashboard = await login("projector"), await login("dashboard")
+    requests = await projector.hear(subjects.SNAPSHOT_REQUEST)
+    pages = await dashboard.hear("_INBOX.pages")
+    await dashboard.nats.publish(subjects.SNAPSHOT_REQUEST, reply="_INBOX.pages")
+    await eventually(lambda: requests)
+    for page in (b"1", b"2", b"3"):
+        await projector.nats.publish(requests[0].reply, page)
+    await eventually(lambda: len(pages) == 3)
+    assert [page.data for page in pages] == [b"1", b"2", b"3"]
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        *INTERNAL,
+        *WORK,
+        subjects.HEARTBEAT,
+        subjects.RESULT,
+        subjects.PUBLISHER_CANCEL,
+        subjects.SUBMIT,
+        subjects.CANCEL,
+        *REQUESTS,
+    ],
+)
+async def test_a_public_reply_subject_reaches_nothing_in_the_mesh(login, target):
+    observer, publisher = await login("observer"), await login("publisher")
+    heard = await observer.hear(">")
+    for subject, name in REQUESTS.items():
+        service = await login(name)
+        requests = await service.hear(subject)
+        await publisher.nats.publish(subject, b"request", target)
+        await eventually(requests.copy)
+        assert requests[0].reply.startswith("_R_.")
+        await service.nats.publish(requests[0].reply, b"answer")
+        await service.settle()
+    await observer.settle()
+    answered_on = {message.subject for message in heard if message.data == b"answer"}
+    assert answered_on
+    assert [subject for subject in answered_on if not subject.startswith("_R_.")] == []
+
+
+async def test_a_stored_worker_packet_is_encrypted_and_draws_no_reply(login, servers):
+    bus = Bus((await login("verifier")).nats, "verifier")
+    await bus.open()
+    await streams.ensure(bus, streams.HANDSHAKES)
+    worker = await login("worker")
+    heard = await worker.hear(subjects.worker_jobs("victim"))
+    token = b"a-token-in-clear"
+    await worker.nats.publish(subjects.HANDSHAKE, token, subjects.worker_jobs("victim"))
+
+    async def stored():
+        return (await streams.state_of(bus, streams.HANDSHAKES)).messages
+
+    await eventually(stored)
+    blocks = servers.folder.data("nats").rglob
+    await eventually(lambda: any(block.stat().st_size for block in blocks("*.blk")))
+    assert not any(token in block.read_bytes() for block in blocks("*.blk"))
+    await worker.settle()
+    assert heard == []
