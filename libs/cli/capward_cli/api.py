@@ -122,7 +122,7 @@ class Api:
 
     def _answer(self, status: int, content: bytes) -> Any:
         try:
-            answer = None if status == 204 else json.loads(content)
+            answer: Any = None if status == 204 else json.loads(content)
             if status < 300:
                 return answer
             violations = msgspec.convert(answer.get("violations", ()), tuple[Violation, ...])

@@ -42,6 +42,7 @@ class Code(StrEnum):
     IMPERSONATION = "impersonation"
     STALE_ATTEMPT = "stale_attempt"
     TOO_MANY_WORKERS = "too_many_workers"
+    STANDING_NOT_LOGGED = "standing_not_logged"
     # Why a worker is passed over, or a job waits.
     NOT_LIVE = "not_live"
     NOT_READY = "not_ready"

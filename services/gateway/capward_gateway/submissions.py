@@ -104,8 +104,8 @@ def stored_value(body: JobBody, now: str) -> bytes:
 def job_request(body: JobBody, job_id: str) -> cap_pb2.JobRequest:
     hints = cap_pb2.ContextHints(
         max_input_tokens=body.max_input_tokens,
-        allow_summarization=body.allow_summarization,
-        allow_retrieval=body.allow_retrieval,
+        allow_summarization=bool(body.allow_summarization),
+        allow_retrieval=bool(body.allow_retrieval),
         tags=body.tags,
     )
     budget = cap_pb2.Budget(

@@ -6,6 +6,7 @@ import secrets
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import Any, Final
 
 from capward.errors import CapwardError, RefusedError
@@ -90,17 +91,12 @@ class Registry:
         name, deadline = command.id, _deadline()
         run = asyncio.get_running_loop().run_in_executor
         new = await run(self._compiler, catalog.offered, name, command.schema, now_ms() // 1000)
-        basis: dict[str, str] = {}
         while True:
             schemas = (await self._keeper.current()).state.schemas
             basis = await run(self._compiler, catalog.check, schemas, name, new)
             with suppress(catalog.StaleCheckError):
-                await self._write(
-                    "schema.put",
-                    command.actor,
-                    lambda s: catalog.put(s, name, new, basis),
-                    deadline,
-                )
+                rule = partial(catalog.put, schema_id=name, new=new, basis=basis)
+                await self._write("schema.put", command.actor, rule, deadline)
                 return
 
     async def delete_schema(self, command: commands.DeleteSchema) -> None:

@@ -11,6 +11,8 @@ from typing import Any, Final, TypeVar
 
 import msgspec
 
+from capward.errors import Code, Refusal
+from capward.mesh.names import quoted
 from capward.mesh.records import (
     ApiKey,
     Flags,
@@ -82,6 +84,7 @@ class Authority:
         self.keys: dict[str, ApiKey] = {}
         self.pools: dict[str, Pool] = {}
         self._limits: dict[str, TopicLimits] = {}
+        self._prefix_lengths: list[int] = []  # longest first
         self.apply(changes)
 
     def apply(self, changes: Iterable[Change]) -> None:
@@ -95,6 +98,9 @@ class Authority:
             elif change.section == WORKERS:
                 revoked = WorkerCredential(name, revoked_at="unreadable")
                 _store(self.credentials, change, revoked, {"worker_id": name})
+                if name.endswith("*"):
+                    lengths = {*self._prefix_lengths, len(name) - 1}
+                    self._prefix_lengths = sorted(lengths, reverse=True)
             elif change.section == KEYS:
                 unusable = ApiKey(name, name, "viewer", "", revoked_at="unreadable")
                 _store(self.keys, change, unusable, {"id": name})
@@ -117,12 +123,28 @@ class Authority:
 
     def credential_for(self, worker_id: str) -> WorkerCredential | None:
         """The worker's own record, or else that of the longest prefix that covers it."""
-        credential = self.credentials.get(worker_id)
-        end = len(worker_id)
-        while credential is None and end:
-            credential = self.credentials.get(worker_id[:end] + "*")
-            end -= 1
-        return credential
+        if credential := self.credentials.get(worker_id):
+            return credential
+        for length in self._prefix_lengths:
+            if length <= len(worker_id) and (
+                credential := self.credentials.get(worker_id[:length] + "*")
+            ):
+                return credential
+        return None
+
+    def refusal_for(self, name: str) -> Refusal | None:
+        """Why the topic takes no jobs."""
+        topic = self.topics.get(name)
+        if topic is None:
+            return Refusal(
+                Code.UNKNOWN_TOPIC,
+                f"no topic is called {quoted(name)}. Register it with `capward topic add`.",
+            )
+        if topic.status == "disabled":
+            return Refusal(
+                Code.TOPIC_DISABLED, f"{name} is disabled. Enable it or choose another topic."
+            )
+        return None
 
     def limits_of(self, topic: TopicRegistration) -> TopicLimits:
         shared = self._limits.get(topic.name) or TopicLimits()

@@ -254,6 +254,7 @@ class Submission(Value, frozen=True):
     actor: str
     wrapped: bool = False  # the gateway built a Cordum wrapper; its `context` is the input
     retry_of: str = ""  # the dead letter that this job replaces, if it is admitted
+    sealed: str = ""  # with retry_of: the key of the payload that was judged the first time
 
 
 class Receipt(Value, frozen=True):
@@ -314,6 +315,8 @@ class Admission(Value, frozen=True):
 
 
 class AdmitJobs(ToDispatcher[list[Receipt]], frozen=True):
+    """Answered with a receipt for each admission that is `answered`."""
+
     admissions: list[Admission]
 
 

@@ -6,7 +6,7 @@ that takes too long. One pull is open at a time, and none while enough is waitin
 
 import time
 from collections.abc import Iterable
-from typing import Final
+from typing import Final, NamedTuple
 
 import msgspec
 from nats.aio.msg import Msg
@@ -35,6 +35,26 @@ class Arrival(msgspec.Struct, frozen=True, gc=False):
     reply: str = ""
     sequence: int = 0  # 0 unless it is stored in a stream
     behind: int = 0  # how many wait behind it
+
+
+class Delivery(NamedTuple):
+    sequence: int  # in the stream
+    number: int  # among this consumer's deliveries
+    at_ms: int
+    behind: int
+
+
+def delivery_of(message: Msg) -> Delivery:
+    # $JS.ACK.<stream>.<consumer>.<deliveries>.<sequence>.<number>.<time>.<behind>,
+    # with a domain and an account in front on some servers.
+    parts = message.reply.split(".")
+    at = 5 if len(parts) == 9 else 7
+    return Delivery(int(parts[at]), int(parts[at + 1]), int(parts[at + 2][:-6]), int(parts[at + 3]))
+
+
+def ends_a_pull(message: Msg) -> bool:
+    """Whether the pull merely ran out of time or bytes. Any other status is a failure."""
+    return status_of(message) == "408" or "MaxBytes" in str(message.headers)
 
 
 class Intake:
@@ -75,19 +95,13 @@ class Intake:
     async def _receive(self, message: Msg) -> None:
         if not message.reply:
             self._credit = 0
-            # 408 ends a pull that ran out of time, 409 one that ran out of bytes.
-            if status_of(message) == "408" or "MaxBytes" in str(message.headers):
+            if ends_a_pull(message):
                 await self._pull()
             else:
                 self._broken = True
             return
         self._credit -= 1
-        # $JS.ACK.<stream>.<consumer>.<deliveries>.<sequence>.<consumer sequence>.<time>.<pending>,
-        # with a domain and an account in front on some servers.
-        parts = message.reply.split(".")
-        start = 5 if len(parts) == 9 else 7
-        sequence = int(parts[start])
-        at_ms, behind = int(parts[start + 2]) // 1_000_000, int(parts[start + 3])
+        sequence, _, at_ms, behind = delivery_of(message)
         arrival = Arrival(message.subject, message.data, at_ms, message.reply, sequence, behind)
         if sequence not in self._held and self.backlog.put(arrival):
             self._held[sequence] = len(message.data)

@@ -1,0 +1,71 @@
+"""The dispatcher's tick: timeouts, deadlines, retries, and entries that others have left.
+
+A timeout must not beat a result that is still on its way. So each tick notes the end of the
+results stream, and time counts as passed only when all up to that point has been applied.
+"""
+
+import time
+from collections import deque
+from typing import Final
+
+from capward.mesh import streams
+from capward.mesh.fleet import FleetFollower
+from capward.mesh.service import Service
+from capward.mesh.streams import StreamState
+from capward.mesh.times import now_ms
+from capward_dispatcher.engine import Engine
+from capward_dispatcher.roster import Roster
+
+TICK_SECONDS: Final = 0.1
+ROSTER_SECONDS: Final = 30.0  # between checks for workers that only Redis still knows
+SAMPLES: Final = 1000
+
+
+class Watermark:
+    def __init__(self) -> None:
+        self._samples: deque[tuple[int, int]] = deque(maxlen=SAMPLES)  # last sequence, time
+
+    def advance(self, asked_at_ms: int, stream: StreamState) -> int:
+        """A time before which every result has left the stream, or 0 if there is no new one."""
+        self._samples.append((stream.last_seq, asked_at_ms))
+        mark = 0
+        while self._samples and (not stream.messages or self._samples[0][0] < stream.first_seq):
+            mark = self._samples.popleft()[1]
+        return mark
+
+
+class Clock:
+    def __init__(
+        self, service: Service, engine: Engine, fleet: FleetFollower, roster: Roster
+    ) -> None:
+        self._bus = service.bus
+        self._engine = engine
+        self._fleet = fleet
+        self._roster = roster
+        self._watermark = Watermark()
+        self._checked = ("", 0.0)  # the fleet's epoch at the last check of the roster, and when
+
+    async def _mark(self) -> int:
+        published, asked_at = self._engine.unconfirmed(), now_ms()
+        state = await streams.state_of(self._bus, streams.RESULTS)
+        self._engine.confirm(published)
+        return self._watermark.advance(asked_at, state)
+
+    async def tick(self) -> None:
+        await self._fleet.tend()
+        self._roster.retell()
+        (orphans,) = await self._engine.do([("tick", {"mark": await self._mark()})])
+        for entry_id in orphans:
+            await self._engine.adopt(entry_id)
+        view, (epoch, checked_at) = self._fleet.view, self._checked
+        if not view.behind and (
+            view.epoch != epoch or time.monotonic() - checked_at > ROSTER_SECONDS
+        ):
+            (known,) = await self._engine.do([("roster", {})])
+            self._roster.update(set(known) - view.workers.keys())
+            self._checked = (view.epoch, time.monotonic())
+
+    async def stop(self) -> None:
+        for _ in range(2):  # the first round may put back jobs that bounced
+            await self._mark()
+            await self._engine.close()

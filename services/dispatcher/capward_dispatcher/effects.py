@@ -1,0 +1,103 @@
+"""What an outbox entry stands for: evidence records first, then packets. No I/O."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from capward.mesh import packets, payloads, subjects
+from capward.mesh.evidence import FORMAT_VERSION, Kind, Record
+from capward.mesh.times import rfc3339
+from capward_dispatcher import jobs
+from capward_dispatcher.jobs import Job
+from capward_dispatcher.ledger import Entry
+
+
+def records(entry: Entry) -> Iterator[Record]:
+    version, time = FORMAT_VERSION, rfc3339(entry.at_ms)
+    for event in entry.events:
+        kind, job = event.kind, event.job
+        head = (job.id, job.topic)
+        if kind == "admitted":
+            code = job.warnings[0].code if job.warnings else ""
+            yield Record(
+                version, time, Kind.JOB_ADMITTED, *head, "", job.actor, "", code, _input(job)
+            )
+        elif kind == "send":
+            detail = {"attempt": job.attempts}
+            yield Record(
+                version, time, Kind.JOB_DISPATCH, *head, job.worker, "", job.nonce, "", detail
+            )
+        elif kind == "outcome":
+            worker, nonce = (job.worker, job.nonce) if job.attempts else ("", "")
+            who = (worker, job.ended_by, nonce)
+            yield Record(version, time, Kind.JOB_OUTCOME, *head, *who, job.code, _output(job))
+        elif kind in ("refused", "turned_away"):
+            who = ("", job.actor, "")
+            yield Record(version, time, Kind.JOB_REFUSED, *head, *who, job.code, _input(job))
+        elif kind == "attempt_ended":
+            who = (job.worker, "", job.nonce)
+            yield Record(version, time, Kind.JOB_ATTEMPT_ENDED, *head, *who, event.code)
+        elif kind == "letter_deleted":
+            yield Record(version, time, Kind.DEAD_LETTER_DELETED, job.id, actor=job.actor)
+
+
+def _present(**fields: Any) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _input(job: Job) -> dict[str, Any]:
+    return _present(
+        trace=job.trace,
+        payload=job.digest,
+        schema=job.schema_digest,
+        retry_of=job.retry_of,
+        warnings=job.warnings and [warning.code for warning in job.warnings],
+    )
+
+
+def _output(job: Job) -> dict[str, Any]:
+    return _present(
+        state=job.state,
+        attempts=job.attempts,
+        result=job.output_digest,
+        schema=job.output_schema,
+        warnings=job.output_warning and [job.output_warning.code],
+    )
+
+
+def announcements(entry: Entry, sender: str) -> Iterator[tuple[str, bytes]]:
+    """Subjects and packets that may be sent again without harm. A repeat is byte for byte."""
+    for event in entry.events:
+        kind, job = event.kind, event.job
+        if kind in ("outcome", "refused", "repeat"):
+            packet = packets.envelope(sender, job.trace, job.updated)
+            jobs.fill_outcome(job, sender, packet.job_result, packet.mesh.outcome)
+            yield subjects.OUTCOME, packet.SerializeToString()
+        elif kind == "progress":
+            packet = packets.envelope(sender, job.trace, job.updated)
+            jobs.fill_progress(job, packet.job_progress)
+            yield subjects.VERIFIED_PROGRESS, packet.SerializeToString()
+        elif kind == "stop":
+            packet = packets.envelope(sender, job.attempt_id, entry.at_ms)
+            cancel = packet.job_cancel
+            cancel.job_id, cancel.requested_by = job.id, job.ended_by or sender
+            cancel.reason, cancel.dispatch.dispatch_id = "the attempt is closed", job.attempt_id
+            yield subjects.worker_control(job.worker), packet.SerializeToString()
+
+
+def dispatch(job: Job, sender: str) -> bytes:
+    """A fresh envelope around the request, which now points at the sealed payload."""
+    attempt_id = job.attempt_id
+    packet = packets.envelope(sender, attempt_id, job.sent)
+    request = packet.job_request
+    request.CopyFrom(job.job_request())
+    request.context_ptr = payloads.pointer(job.input)
+    request.ClearField("context_ref")  # it would name bytes that nobody judged
+    identity = request.dispatch
+    identity.dispatch_id, identity.attempt = attempt_id, job.attempts
+    identity.assigned_worker_id = job.worker
+    attempt = packet.mesh.attempt
+    attempt.job_trace_id = job.trace
+    attempt.time_left_ms = (
+        min(job.timeout, job.deadline - job.sent) if job.deadline else job.timeout
+    )
+    return packet.SerializeToString()

@@ -1,0 +1,194 @@
+"""The one loop that changes job state: script, evidence, packets, and only then the replies.
+
+Each run leaves an outbox entry. It is cleared once the server is known to have its packets;
+until then any replica may finish it after its lease. A job is sent only by the run that
+chose its worker, within the lease and after a last look at authority. Whoever finishes an
+entry for another cannot know what was sent, and so marks those workers as in doubt.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, Final
+
+import msgspec
+from nats.aio.msg import Msg
+
+from capward.errors import Code, RefusedError, UnavailableError
+from capward.mesh import evidence, packets, subjects
+from capward.mesh.batching import Backlog
+from capward.mesh.bus import NO_RESPONDERS, REQUEST_SECONDS, status_of
+from capward.mesh.fleet import FleetFollower
+from capward.mesh.limits import BATCH_ITEMS
+from capward.mesh.replica import Replica
+from capward.mesh.service import Service
+from capward_dispatcher import effects
+from capward_dispatcher.ledger import LEASE_SECONDS, Answer, Entry, Ledger, Op, Plan
+from capward_dispatcher.roster import Roster
+
+RUN_OPS: Final = 2 * BATCH_ITEMS
+ANSWER_SECONDS: Final = REQUEST_SECONDS - 2
+SEND_SECONDS: Final = LEASE_SECONDS - 0.5
+
+
+class Work(msgspec.Struct):
+    ops: list[Op] = []
+    lanes: Iterable[str] = ()  # those that the operations may put jobs in
+    reply: "asyncio.Future[list[Any]] | None" = None
+
+
+class Engine:
+    def __init__(
+        self,
+        service: Service,
+        replica: Replica,
+        ledger: Ledger,
+        fleet: FleetFollower,
+        roster: Roster,
+    ) -> None:
+        self._service = service
+        self._replica = replica
+        self._ledger = ledger
+        self._fleet = fleet
+        self._roster = roster
+        self._work: Backlog[Work] = Backlog()
+        self._own: list[Op] = []  # for the next run
+        self._lanes: set[str] = set()
+        self._published: list[str] = []  # entries whose packets the server may not have yet
+        self._bounces = service.bus.nats.new_inbox()
+
+    async def open(self) -> None:
+        await self._service.bus.nats.subscribe(f"{self._bounces}.>", cb=self._on_bounce)
+        self._service.stage(self._work, self._handle, self._fail)
+        self._service.on_reconnect.append(self._on_reconnect)
+        self._note_broker(reconnected=False)
+
+    def _note_broker(self, reconnected: bool) -> None:
+        server_id = self._service.bus.nats._server_info["server_id"]  # it has no accessor
+        self.later(("broker", {"id": server_id, "reconnected": reconnected}))
+
+    def _on_reconnect(self) -> None:
+        self._published = []  # their leases run out, and they are told again
+        self._note_broker(reconnected=True)
+
+    async def _on_bounce(self, message: Msg) -> None:
+        if status_of(message) == NO_RESPONDERS:
+            nonce, _, worker = message.subject[len(self._bounces) + 1 :].partition(".")
+            self.later(("unsent", {"worker": worker, "nonce": nonce, "deaf": True}))
+
+    def later(self, *ops: Op) -> None:
+        """Have another run made soon, with these operations in it."""
+        self._own += ops
+        if not len(self._work):
+            self._work.put(Work())
+
+    async def do(self, ops: list[Op], lanes: Iterable[str] = ()) -> list[Any]:
+        """The replies, once the effects are stored and in the evidence."""
+        reply = asyncio.get_running_loop().create_future()
+        if not self._work.put(Work(ops, lanes, reply)):
+            raise UnavailableError("the dispatcher is busy")
+        try:
+            async with asyncio.timeout(ANSWER_SECONDS):
+                return list(await reply)
+        except TimeoutError:
+            raise UnavailableError("the dispatcher cannot store changes now") from None
+
+    def unconfirmed(self) -> tuple[list[str], int]:
+        """Take this before a round trip to the server, and pass it to `confirm` after it."""
+        return self._published, len(self._published)
+
+    def confirm(self, mark: tuple[list[str], int]) -> None:
+        published, count = mark
+        if published is self._published and count:
+            self._own.append(("clear", published[:count]))
+            del published[:count]
+
+    async def adopt(self, entry_id: str) -> None:
+        """Finish an entry that its owner has left."""
+        if entry := await self._ledger.entry(entry_id):
+            await evidence.append(self._service.bus, list(effects.records(entry)), entry_id)
+            await self._announce(entry)
+            workers = {event.job.worker for event in entry.events if event.kind == "send"}
+            self.later(*(("doubt", {"id": worker}) for worker in workers))
+        self._published.append(entry_id)
+
+    async def close(self) -> None:
+        """Leave no entry behind that another replica would have to announce again."""
+        if self._own:
+            await self._run([], sending=False)
+
+    async def _handle(self, batch: list[Work]) -> None:
+        for group in packets.split_by_bytes(batch, lambda work: len(work.ops), RUN_OPS):
+            await self._service.persist(self._replica.current)
+            wanted = [work for work in group if not (work.reply and work.reply.done())]
+            for work in wanted:
+                self._lanes.update(work.lanes)
+            replies = await self._run([op for work in wanted for op in work.ops])
+            for work in wanted:
+                own, replies = replies[: len(work.ops)], replies[len(work.ops) :]
+                if work.reply and not work.reply.done():
+                    work.reply.set_result(own)
+
+    async def _fail(self, batch: list[Work]) -> None:
+        for work in batch:
+            if work.reply and not work.reply.done():
+                failure = "the dispatcher failed; its log says why"
+                work.reply.set_exception(RefusedError(Code.INTERNAL_ERROR, failure))
+
+    async def _plans(self) -> dict[str, Plan]:
+        if any(self._roster.plan(lane).refusal for lane in self._lanes):
+            await self._replica.confirmed()  # the topic may have been registered just now
+        plans = {lane: self._roster.plan(lane) for lane in self._lanes}
+        knows_fleet = self._fleet.age < self._service.settings.liveness_seconds
+        return {lane: p for lane, p in plans.items() if p.refusal or (p.crews and knows_fleet)}
+
+    async def _run(self, ops: list[Op], sending: bool = True) -> list[Any]:
+        persist = self._service.persist
+        plans = await persist(self._plans) if sending else {}
+        news = self._roster.take_news(self._replica.revision.number)
+        first, self._own = [*news, *self._own], []
+        answer = None
+        while answer is None:
+            run_id, started = secrets.token_hex(8), time.monotonic()
+            entry, answer = await persist(partial(self._ledger.run, run_id, first + ops, plans))
+            if entry:
+                await self._finish(run_id, entry, started + SEND_SECONDS)
+        outdone = zip(news, answer.replies, strict=False)
+        self._roster.postpone(op[1].id for op, reply in outdone if reply)
+        self._follow_up(answer)
+        return answer.replies[len(first) :]
+
+    def _follow_up(self, answer: Answer) -> None:
+        self._service.refusals.update(dict(answer.refusals))
+        unplanned = not self._lanes.issuperset(answer.lanes)
+        self._lanes = set(answer.lanes)
+        if answer.more or unplanned or self._roster.has_news:
+            self.later()
+
+    async def _finish(self, run_id: str, entry: Entry, send_by: float) -> None:
+        bus, counts = self._service.bus, self._service.counts
+        records = list(effects.records(entry))
+        await self._service.persist(partial(evidence.append, bus, records, run_id))
+        published = self._published
+        for event in entry.events:
+            counts[event.kind] += 1
+            if event.kind != "send":
+                continue
+            job = event.job
+            able = bus.nats.is_connected and self._replica.usable and time.monotonic() < send_by
+            if able and self._roster.may_send(job):
+                bounce = f"{self._bounces}.{job.nonce}.{job.worker}"
+                data = effects.dispatch(job, bus.sender)
+                await bus.nats.publish(subjects.worker_jobs(job.worker), data, bounce)
+            else:
+                self._roster.update([job.worker])
+                self.later(("unsent", {"worker": job.worker, "nonce": job.nonce}))
+        await self._service.persist(partial(self._announce, entry))
+        published.append(run_id)
+
+    async def _announce(self, entry: Entry) -> None:
+        bus = self._service.bus
+        for subject, data in effects.announcements(entry, bus.sender):
+            await bus.nats.publish(subject, data)

@@ -1,0 +1,160 @@
+"""A job as it is stored in `job:<id>`, and the ways in which it is shown."""
+
+import base64
+from typing import Final
+
+import msgspec
+
+from capward.errors import Code, Refusal, Violation
+from capward.mesh import packets, payloads
+from capward.mesh.commands import JobView, Progress
+from capward.mesh.times import rfc3339
+from capward.wire import cap_pb2, mesh_pb2
+
+_PRIORITY_NAMES: Final = {number: name for name, number in packets.PRIORITIES.items()}
+_CAP_CODES: Final[dict[str, cap_pb2.ErrorCode]] = {
+    Code.UNSUPPORTED_VERSION: cap_pb2.ERROR_CODE_PROTOCOL_VERSION_MISMATCH,
+    Code.MISSING_ID: cap_pb2.ERROR_CODE_PROTOCOL_MALFORMED_PACKET,
+    Code.UNKNOWN_TOPIC: cap_pb2.ERROR_CODE_JOB_NOT_FOUND,
+    Code.TOPIC_DISABLED: cap_pb2.ERROR_CODE_JOB_PERMISSION_DENIED,
+    Code.DUPLICATE_IDEMPOTENCY_KEY: cap_pb2.ERROR_CODE_JOB_DUPLICATE,
+    Code.OVERLOADED: cap_pb2.ERROR_CODE_JOB_RESOURCE_EXHAUSTED,
+    Code.TIMEOUT: cap_pb2.ERROR_CODE_JOB_TIMEOUT,
+    Code.DEADLINE_EXCEEDED: cap_pb2.ERROR_CODE_JOB_TIMEOUT,
+    Code.DELIVERY_UNKNOWN: cap_pb2.ERROR_CODE_JOB_WORKER_UNAVAILABLE,
+}
+
+
+class Job(msgspec.Struct, frozen=True, gc=False):
+    """An Admission's fields, and those that the script adds. Times are Unix milliseconds.
+
+    A cancel that came before its job is stored in its place, without a state.
+    """
+
+    id: str = ""
+    state: str = ""
+    trace: str = ""
+    actor: str = ""
+    topic: str = ""
+    request: str = ""
+    priority: int = 0
+    requires: tuple[str, ...] = ()
+    deadline: int = 0
+    input: str = ""
+    digest: str = ""
+    schema_digest: str = ""
+    wrapped: bool = False
+    retry_of: str = ""
+    warnings: tuple[Refusal, ...] = ()
+    seq: int = 0
+    created: int = 0
+    updated: int = 0
+    # The latest attempt.
+    attempts: int = 0
+    worker: str = ""
+    nonce: str = ""
+    sent: int = 0
+    timeout: int = 0
+    retry_at: int = 0
+    progress: Progress | None = None
+    # The outcome.
+    ended: bool = False
+    ended_by: str = ""
+    last_state: str = ""
+    code: str = ""
+    message: str = ""
+    violations: tuple[Violation, ...] = ()
+    output: str = ""
+    output_digest: str = ""
+    output_schema: str = ""
+    output_warning: Refusal | None = None
+    execution_ms: int = 0
+    artifacts: tuple[str, ...] = ()
+
+    @property
+    def attempt_id(self) -> str:
+        return f"{self.trace}.{self.nonce}"
+
+    @property
+    def lane(self) -> str:
+        return lane_of(self.topic, self.requires)
+
+    def job_request(self) -> cap_pb2.JobRequest:
+        return cap_pb2.JobRequest.FromString(base64.b64decode(self.request))
+
+
+def lane_of(topic: str, requires: tuple[str, ...]) -> str:
+    """Jobs that the same workers can run wait in one lane."""
+    return "\n".join((topic, *requires)) if requires else topic
+
+
+def fill_outcome(
+    job: Job, sender: str, result: cap_pb2.JobResult, outcome: mesh_pb2.Outcome
+) -> None:
+    # The SDK's validation wants worker_id to be the envelope's sender.
+    result.job_id, result.status, result.worker_id = job.id, packets.STATUS_OF[job.state], sender
+    result.execution_ms = job.execution_ms
+    outcome.topic, outcome.attempts = job.topic, job.attempts
+    if job.attempts:
+        outcome.worker_id = job.worker
+    if job.output:
+        result.result_ptr = payloads.pointer(job.output)
+    if job.artifacts:
+        result.artifact_ptrs.extend(job.artifacts)
+    if job.code:
+        result.error_code, result.error_message = job.code, job.message
+        outcome.violations.extend(packets.violations_to_wire(job.violations))
+        if job.code in _CAP_CODES or job.state == "DENIED":
+            result.error_code_enum = _CAP_CODES.get(job.code, cap_pb2.ERROR_CODE_JOB_INVALID_INPUT)
+
+
+def fill_progress(job: Job, message: cap_pb2.JobProgress) -> None:
+    if said := job.progress:
+        message.job_id, message.status = job.id, cap_pb2.JOB_STATUS_RUNNING
+        message.percent, message.message, message.step_id = said.percent, said.message, said.step_id
+
+
+def to_state(job: Job, sender: str, waiting: Refusal | None) -> mesh_pb2.JobState:
+    state = mesh_pb2.JobState(
+        job_id=job.id, trace_id=job.trace, topic=job.topic, status=packets.STATUS_OF[job.state]
+    )
+    fill_progress(job, state.progress)
+    if job.ended:
+        fill_outcome(job, sender, state.result, state.outcome)
+    if waiting:
+        state.waiting.CopyFrom(packets.refusal_to_wire(waiting))
+    return state
+
+
+def to_view(job: Job, waiting: Refusal | None) -> JobView:
+    request = job.job_request()
+    meta = request.meta
+    return JobView(
+        id=job.id,
+        state=job.state,
+        topic=job.topic,
+        trace_id=job.trace,
+        tenant=request.tenant_id or meta.tenant_id,
+        priority=_PRIORITY_NAMES.get(request.priority, "interactive"),
+        attempts=job.attempts,
+        created_at=rfc3339(job.created),
+        updated_at=rfc3339(job.updated),
+        context_ptr=payloads.pointer(job.input) if job.input else request.context_ptr,
+        labels=dict(request.labels),
+        requires=tuple(meta.requires),
+        risk_tags=tuple(meta.risk_tags),
+        capability=meta.capability or None,
+        pack_id=meta.pack_id or None,
+        idempotency_key=meta.idempotency_key or None,
+        parent_job_id=request.parent_job_id or None,
+        retry_of=job.retry_of or None,
+        worker_id=job.worker if job.attempts and job.state != "PENDING" else None,
+        result_ptr=payloads.pointer(job.output) if job.output else None,
+        progress=job.progress,
+        waiting=waiting,
+        error_code=job.code or None,
+        error_message=job.message or None,
+        last_state=job.last_state if job.code else None,
+        violations=job.violations,
+        warnings=(*job.warnings, job.output_warning) if job.output_warning else job.warnings,
+    )

@@ -1,0 +1,150 @@
+"""The dispatcher's keys in Redis. One script makes every change; the rest only reads."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from typing import Any, Final, TypeVar
+
+import msgspec
+from redis.asyncio import Redis
+
+from capward.errors import Refusal
+from capward.mesh import store
+from capward.mesh.commands import DeadLetter, Listing, ListJobs
+from capward.mesh.limits import PAYLOAD_BYTES
+from capward.mesh.settings import Settings
+from capward.mesh.times import now_ms, rfc3339
+from capward_dispatcher.jobs import Job
+
+T = TypeVar("T")
+Op = tuple[str, Any]  # a function in the script's `ops`, and its argument
+
+FORMAT_VERSION: Final = 1
+LEASE_SECONDS: Final = 3.0  # then another replica finishes an outbox entry
+SCAN_ITEMS: Final = 10_000  # looked at for one page of a filtered listing
+READ_ITEMS: Final = 200
+_PARTS: Final = (
+    *("store", "slots", "jobs", "admission", "reports", "workers", "time", "schedule", "main"),
+)
+
+
+class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where one lane's jobs may go, and on what terms."""
+
+    crews: list[str]
+    timeout: int = 0  # milliseconds
+    retries: int = -1
+    checked: bool = False  # the validator has to see the output
+    refusal: Refusal | None = None  # the topic takes no jobs any more
+
+
+class Event(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    kind: str
+    job: Job  # as it stood at that moment
+    code: str
+
+
+class Entry(msgspec.Struct, frozen=True, array_like=True):
+    """What one run left to be recorded and announced."""
+
+    at_ms: int
+    events: list[Event]
+
+
+class Answer(msgspec.Struct, frozen=True, array_like=True):
+    replies: list[Any]  # one for each operation; False for none
+    lanes: list[str]  # those in which jobs still wait
+    refusals: list[tuple[str, int]]
+    more: bool  # it stopped at a limit
+
+
+_ENTRY: Final = msgspec.msgpack.Decoder(Entry)
+_ANSWER: Final = msgspec.msgpack.Decoder(Answer)
+_JOB: Final = msgspec.msgpack.Decoder(Job)
+
+
+def _script() -> str:
+    folder = files("capward_dispatcher") / "lua"
+    return "\n".join(["#!lua", *((folder / f"{part}.lua").read_text() for part in _PARTS)])
+
+
+class Ledger:
+    def __init__(self, redis: Redis, settings: Settings) -> None:
+        self._redis: Any = redis
+        self._script = redis.register_script(_script())
+        self._terms = {
+            "retention": max(1, int(settings.retention_seconds * 1000)),
+            "lease": int(LEASE_SECONDS * 1000),
+            "max_waiting": settings.max_waiting,
+            "payload_bytes": PAYLOAD_BYTES,
+        }
+
+    async def open(self) -> None:
+        await store.claim_format(self._redis, "dispatch:format", FORMAT_VERSION)
+
+    async def run(
+        self, run_id: str, ops: list[Op], plans: dict[str, Plan]
+    ) -> tuple[Entry | None, Answer | None]:
+        """There is no answer if this run was made before, and its reply was lost."""
+        now = now_ms()
+        run = {"id": run_id, "now": now, "time": rfc3339(now), "ops": ops, "plans": plans}
+        entry, answer = await self._script(args=[msgspec.msgpack.encode(run | self._terms)])
+        return _ENTRY.decode(entry) if entry else None, _ANSWER.decode(answer) if answer else None
+
+    async def entry(self, entry_id: str) -> Entry | None:
+        data = await self._redis.hget("dispatch:outbox", entry_id)
+        return _ENTRY.decode(data) if data else None
+
+    async def jobs(self, ids: Sequence[str]) -> list[Job | None]:
+        found = await self._redis.mget([f"job:{each}" for each in ids]) if ids else []
+        decoded = (_JOB.decode(data) if data else None for data in found)
+        return [job if job and job.state else None for job in decoded]
+
+    async def list_jobs(self, query: ListJobs) -> Listing[Job]:
+        def wanted(data: bytes) -> Job | None:
+            job = _JOB.decode(data)
+            fits = query.state in ("", job.state) and query.topic in ("", job.topic)
+            return job if job.state and fits else None
+
+        return await self._page("dispatch:index", b"job:", query.limit, query.cursor, wanted)
+
+    async def list_letters(self, limit: int, cursor: int | None) -> Listing[DeadLetter]:
+        decode = msgspec.json.Decoder(DeadLetter).decode
+        return await self._page("dlq:index", b"dlq:entry:", limit, cursor, decode)
+
+    async def has_letter(self, job_id: str) -> bool:
+        return bool(await self._redis.exists(f"dlq:entry:{job_id}"))
+
+    async def _page(
+        self,
+        index: str,
+        prefix: bytes,
+        limit: int,
+        cursor: int | None,
+        wanted: Callable[[bytes], T | None],
+    ) -> Listing[T]:
+        items: list[T] = []
+        for _ in range(SCAN_ITEMS // READ_ITEMS):
+            start = "+inf" if cursor is None else f"({cursor}"
+            page = await self._redis.zrevrangebyscore(index, start, "-inf", 0, READ_ITEMS, True)
+            if not page:
+                return Listing(items)
+            found = await self._redis.mget([prefix + name for name, _ in page])
+            for (_, score), data in zip(page, found, strict=True):
+                if data and (item := wanted(data)):
+                    if len(items) == limit:
+                        return Listing(items, cursor)
+                    items.append(item)
+                cursor = int(score)
+        return Listing(items, cursor)
+
+    async def count_waiting(self) -> dict[str, int]:
+        data = await self._redis.get("dispatch:lanes")
+        lanes = list(msgspec.msgpack.decode(data)) if data else []
+        pipeline = self._redis.pipeline(transaction=False)
+        for lane in lanes:
+            pipeline.zcard(f"dispatch:lane:{lane}")
+        waiting: Counter[str] = Counter()
+        for lane, size in zip(lanes, await pipeline.execute(), strict=True):
+            waiting[lane.partition("\n")[0]] += size
+        return dict(+waiting)

@@ -1,0 +1,190 @@
+"""The dispatcher's wiring, and its answer to each command."""
+
+import asyncio
+import uuid
+from contextlib import suppress
+from typing import Final
+
+import msgspec
+from nats.aio.msg import Msg
+
+from capward.errors import Code, RefusedError
+from capward.mesh import commands, packets, subjects
+from capward.mesh.authority import Change
+from capward.mesh.commands import Cancellation, DeadLetter, JobView, Listing, Receipt, Report
+from capward.mesh.fleet import FleetFollower
+from capward.mesh.limits import BATCH_ITEMS, MESSAGE_CHARS, NAME_CHARS
+from capward.mesh.names import quoted
+from capward.mesh.replica import Replica
+from capward.mesh.service import Service
+from capward.wire import mesh_pb2
+from capward_dispatcher import jobs
+from capward_dispatcher.clock import TICK_SECONDS, Clock
+from capward_dispatcher.engine import Engine
+from capward_dispatcher.jobs import Job
+from capward_dispatcher.ledger import Ledger, Op
+from capward_dispatcher.roster import Roster
+
+STOP_SECONDS: Final = 1.0
+
+
+def _no_job(job_id: str) -> RefusedError:
+    return RefusedError(Code.NOT_FOUND, f"there is no job {quoted(job_id)}, or it has expired")
+
+
+def _no_letter(job_id: str) -> RefusedError:
+    return RefusedError(Code.NOT_FOUND, f"there is no dead letter for job {quoted(job_id)}")
+
+
+def _withdrawal(job_id: str, actor: str, reason: str, early: bool) -> Op:
+    said = {"message": reason[:MESSAGE_CHARS]} if reason else {}
+    return "withdraw", {"id": job_id, "actor": actor, "early": early} | said
+
+
+class Dispatcher:
+    def __init__(self, service: Service, ledger: Ledger, engine: Engine, roster: Roster) -> None:
+        self._service = service
+        self._ledger = ledger
+        self._engine = engine
+        self._roster = roster
+
+    async def admit(self, command: commands.AdmitJobs) -> list[object]:
+        lanes = {jobs.lane_of(a.topic, a.requires) for a in command.admissions if not a.refusal}
+        replies = await self._engine.do([("admit", each) for each in command.admissions], lanes)
+        return [reply for reply in replies if reply]
+
+    async def apply_reports(self, command: commands.ApplyReports) -> None:
+        ops: list[Op] = []
+        for report in command.reports:
+            if report.kind == "withdraw":
+                actor = f"bus:{report.sender[:NAME_CHARS]}"
+                ops.append(_withdrawal(report.id, actor, report.message, early=True))
+            elif code := self._roster.distrust(report):
+                self._service.refuse(code)
+            else:
+                ops.append(("report", report))
+        replies = await self._engine.do(ops)
+        unjudged: list[tuple[Report, str]] = [
+            (report, topic)
+            for (_, report), topic in zip(ops, replies, strict=True)
+            if isinstance(topic, str)
+        ]
+        if unjudged:
+            outputs = commands.JudgeOutputs([(report.id, topic) for report, topic in unjudged])
+            verdicts = await self._service.bus.ask(outputs)
+            await self._engine.do(
+                [
+                    ("report", msgspec.structs.replace(report, verdict=verdict))
+                    for (report, _), verdict in zip(unjudged, verdicts, strict=True)
+                ]
+            )
+            for verdict in verdicts:
+                if verdict.refusal:
+                    self._service.refuse(verdict.refusal.code)
+
+    async def cancel(self, command: commands.CancelJob) -> Cancellation:
+        op = _withdrawal(command.id, command.actor, command.reason, early=False)
+        (reply,) = await self._engine.do([op])
+        if not reply:
+            raise _no_job(command.id)
+        return msgspec.convert(reply, Cancellation)
+
+    def _view(self, job: Job) -> JobView:
+        return jobs.to_view(job, self._roster.why_waiting(job))
+
+    async def read(self, command: commands.ReadJob) -> JobView:
+        (job,) = await self._ledger.jobs([command.id])
+        if job is None:
+            raise _no_job(command.id)
+        return self._view(job)
+
+    async def list_jobs(self, command: commands.ListJobs) -> Listing[JobView]:
+        page = await self._ledger.list_jobs(command)
+        return Listing([self._view(job) for job in page.items], page.next_cursor)
+
+    async def count_waiting(self, _: commands.CountWaiting) -> dict[str, int]:
+        return await self._ledger.count_waiting()
+
+    async def list_letters(self, command: commands.ListDeadLetters) -> Listing[DeadLetter]:
+        return await self._ledger.list_letters(command.limit, command.cursor)
+
+    async def delete_letter(self, command: commands.DeleteDeadLetter) -> None:
+        op = ("forget_letter", {"id": command.id, "actor": command.actor})
+        if not (await self._engine.do([op]))[0]:
+            raise _no_letter(command.id)
+
+    async def retry_letter(self, command: commands.RetryDeadLetter) -> Receipt:
+        (job,) = await self._ledger.jobs([command.id])
+        if job is None or not await self._ledger.has_letter(job.id):
+            raise _no_letter(command.id)
+        if not job.request:
+            raise RefusedError(job.code, job.message)
+        request = job.job_request()
+        # The same id each time, so that two operators who both retry start one job.
+        request.job_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{job.id} {job.created}"))
+        if request.meta.idempotency_key:
+            request.meta.idempotency_key = ""
+        again = commands.Submission(
+            request.SerializeToString(), job.trace, command.actor, job.wrapped, job.id, job.input
+        )
+        return await self._service.bus.ask(commands.SubmitJob(again))
+
+    async def on_query(self, message: Msg) -> mesh_pb2.Mesh:
+        """`capward.job.get`."""
+        ids = packets.parse(message.data).mesh.job_query.job_ids[:BATCH_ITEMS]
+        if not ids:
+            raise RefusedError(Code.INVALID_REQUEST, "name the jobs in mesh.job_query.job_ids")
+        states = (
+            jobs.to_state(job, self._service.bus.sender, self._roster.why_waiting(job))
+            if job
+            else mesh_pb2.JobState(job_id=job_id[:MESSAGE_CHARS])
+            for job_id, job in zip(ids, await self._ledger.jobs(ids), strict=True)
+        )
+        fitting = next(packets.split_by_bytes(states, mesh_pb2.JobState.ByteSize))
+        return mesh_pb2.Mesh(job_states=mesh_pb2.JobStates(items=fitting))
+
+
+async def wire(service: Service) -> None:
+    ledger = Ledger(service.redis(), service.settings)
+    await service.persist(ledger.open)
+    replica = await Replica.start(service)
+
+    def on_fleet(ids: set[str]) -> None:
+        roster.update(ids)
+        if ids:
+            engine.later()
+
+    def on_authority(changes: list[Change] | None) -> None:
+        roster.on_authority(replica.authority, changes)
+        engine.later()
+
+    async def stop() -> None:
+        with suppress(Exception):  # another replica then finishes what is left
+            await asyncio.wait_for(clock.stop(), STOP_SECONDS)
+
+    fleet = FleetFollower(service.bus.nats, on_fleet)
+    roster = Roster(replica.authority, fleet.view)
+    engine = Engine(service, replica, ledger, fleet, roster)
+    clock = Clock(service, engine, fleet, roster)
+    replica.on_change(on_authority)
+    await engine.open()
+    await fleet.open()
+    service.repeat(clock.tick, TICK_SECONDS)
+    service.cleanup.push_async_callback(stop)
+    service.ready_when(
+        "the fleet's snapshot", lambda: fleet.age < service.settings.liveness_seconds
+    )
+
+    dispatcher = Dispatcher(service, ledger, engine, roster)
+    await service.answer(commands.AdmitJobs, dispatcher.admit)
+    await service.answer(commands.CancelJob, dispatcher.cancel)
+    await service.answer(commands.ReadJob, dispatcher.read)
+    await service.answer(commands.ListJobs, dispatcher.list_jobs)
+    await service.answer(commands.CountWaiting, dispatcher.count_waiting)
+    await service.answer(commands.ListDeadLetters, dispatcher.list_letters)
+    await service.answer(commands.RetryDeadLetter, dispatcher.retry_letter)
+    await service.answer(commands.DeleteDeadLetter, dispatcher.delete_letter)
+    await service.serve(subjects.JOB_GET, dispatcher.on_query)
+    while not fleet.view.epoch:  # a report cannot be weighed without knowing who is pinned
+        await asyncio.sleep(0.01)
+    await service.answer(commands.ApplyReports, dispatcher.apply_reports)

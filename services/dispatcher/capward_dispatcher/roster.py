@@ -1,0 +1,189 @@
+"""Who may get what, by this replica's own authority and its view of the fleet. No I/O.
+
+Workers that are interchangeable form a crew. The script counts slots and picks a worker; it
+learns from here which crew each worker is in, and which crews each lane may use.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
+from typing import Final
+
+import msgspec
+
+from capward.errors import Code, Refusal
+from capward.mesh import standing
+from capward.mesh.authority import Authority, Change
+from capward.mesh.commands import Report
+from capward.mesh.fleet import FleetView
+from capward.mesh.standing import NOTHING, Reach, Reaches
+from capward.mesh.times import now_ms
+from capward.mesh.workers import Standing
+from capward_dispatcher.jobs import Job
+from capward_dispatcher.ledger import Op, Plan
+
+NEWS_ITEMS: Final = 1024  # workers told to the script in one run
+EXPLAINED_WORKERS: Final = 200
+
+
+class News(msgspec.Struct, frozen=True):
+    """The argument of the script's `ops.worker`."""
+
+    id: str
+    seen: int
+    revision: int
+    state: str
+    crew: str = ""
+    slots: int = 1
+    beat: int = 0
+    hello: int = 0
+    idle: bool = False
+    idle_before: int = 0
+
+
+class Roster:
+    def __init__(self, authority: Authority, fleet: FleetView) -> None:
+        self._authority = authority
+        self._fleet = fleet
+        self._reaches = Reaches()
+        self._reach_of: dict[str, Reach] = {}
+        self._sizes: Counter[str] = Counter()
+        self._crews: dict[str, dict[str, Reach]] = {}  # by topic
+        self._plans: dict[str, Plan] = {}
+        self._untold: dict[str, None] = {}
+        self._postponed: set[str] = set()
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._untold)
+
+    def on_authority(self, authority: Authority, changes: list[Change] | None) -> None:
+        self._authority, self._plans = authority, {}
+        self.update(self._reaches.affected(changes, self._fleet.workers))
+
+    def update(self, ids: Iterable[str]) -> None:
+        now = now_ms()
+        for worker_id in ids:
+            worker = self._fleet.workers.get(worker_id)
+            reach = self._reaches.of(self._authority, worker, now) if worker else NOTHING
+            if (old := self._reach_of.get(worker_id, NOTHING)).crew != reach.crew:
+                self._reach_of[worker_id] = reach
+                self._resize(old, -1)
+                self._resize(reach, 1)
+                if not reach.crew:
+                    del self._reach_of[worker_id]
+            self._untold[worker_id] = None
+
+    def _resize(self, reach: Reach, by: int) -> None:
+        if not reach.crew:
+            return
+        before = self._sizes[reach.crew]
+        self._sizes[reach.crew] = after = before + by
+        if before and after:
+            return
+        self._plans = {}
+        for topic in reach.topics:
+            if after:
+                self._crews.setdefault(topic, {})[reach.crew] = reach
+            else:
+                del self._crews[topic][reach.crew]
+        if not after:
+            del self._sizes[reach.crew]
+
+    def postpone(self, ids: Iterable[str]) -> None:
+        """The script had newer word of these from another replica. `retell` tries again."""
+        self._postponed.update(ids)
+
+    def retell(self) -> None:
+        self._untold |= dict.fromkeys(self._postponed)
+        self._postponed.clear()
+
+    def take_news(self, revision: int) -> list[Op]:
+        ids = list(islice(self._untold, NEWS_ITEMS))
+        for worker_id in ids:
+            del self._untold[worker_id]
+        return [("worker", self._news(worker_id, revision)) for worker_id in ids]
+
+    def _news(self, worker_id: str, revision: int) -> News:
+        worker, seen = self._fleet.workers.get(worker_id), self._fleet.captured_at_ms
+        if self._is_revoked(worker_id):
+            return News(worker_id, seen, revision, "revoked")
+        if worker is None:
+            return News(worker_id, seen, revision, "absent")
+        refused = standing.rejudge(self._authority, worker, now_ms()).standing is Standing.REFUSED
+        if refused or not worker.liveness:
+            return News(worker_id, seen, revision, "dead")
+        return News(
+            worker_id,
+            seen,
+            revision,
+            "live",
+            self._reach_of.get(worker_id, NOTHING).crew,
+            worker.max_parallel_jobs,
+            worker.last_heartbeat_ms,
+            worker.last_handshake_ms,
+            not worker.active_jobs,
+            worker.idle_before_ms,
+        )
+
+    def _is_revoked(self, worker_id: str) -> bool:
+        credential = self._authority.credential_for(worker_id)
+        return credential is not None and bool(credential.revoked_at)
+
+    def plan(self, lane: str) -> Plan:
+        if (plan := self._plans.get(lane)) is None:
+            if len(self._plans) > standing.KINDS_KEPT:
+                self._plans = {}
+            plan = self._plans[lane] = self._plan(*lane.split("\n"))
+        return plan
+
+    def _plan(self, name: str, *requires: str) -> Plan:
+        authority = self._authority
+        if refusal := authority.refusal_for(name):
+            return Plan([], refusal=refusal)
+        topic = authority.topics[name]
+        limits, crews = authority.limits_of(topic), self._crews.get(name, {})
+        return Plan(
+            [crew for crew, reach in crews.items() if reach.offers.issuperset(requires)],
+            max(1, int(limits.timeout_seconds * 1000)),
+            max(0, limits.max_retries),
+            bool(topic.output_schema_id) and authority.flags.schema_enforcement != "off",
+        )
+
+    def may_send(self, job: Job) -> bool:
+        return self._reach_of.get(job.worker, NOTHING).crew in self.plan(job.lane).crews
+
+    def distrust(self, report: Report) -> str:
+        """Why a report that the verifier let through still counts for nothing, or ""."""
+        if self._is_revoked(report.sender):
+            return Code.WORKER_REVOKED
+        worker = None if report.attested else self._fleet.workers.get(report.sender)
+        return Code.IMPERSONATION if worker and worker.pinned else ""
+
+    def why_waiting(self, job: Job) -> Refusal | None:
+        if job.state != "PENDING":
+            return None
+        if job.retry_at:
+            seconds = max(0, job.retry_at - now_ms()) / 1000
+            return Refusal(
+                Code.RETRY_DELAY, f"attempt {job.attempts + 1} is due in {seconds:.1f} s"
+            )
+        if (plan := self.plan(job.lane)).refusal:
+            return plan.refusal
+        if plan.crews:
+            return Refusal(Code.WORKERS_BUSY, f"every worker for {job.topic} is busy")
+        return Refusal(Code.NO_WORKERS, f"no worker can take {job.topic}. {self._hint(job)}")
+
+    def _hint(self, job: Job) -> str:
+        authority, now = self._authority, now_ms()
+        topic = authority.topics[job.topic]
+        pools = " or ".join(topic.all_pools)
+        near = (worker for worker in self._fleet.workers.values() if worker.pool in topic.all_pools)
+        reasons: Counter[str] = Counter()
+        for worker in islice(near, EXPLAINED_WORKERS):
+            reasons.update(standing.worker_obstacles(authority, worker, now))
+            reasons.update(standing.topic_obstacles(authority, worker, topic, job.requires))
+        if not reasons:
+            return f"It runs as soon as one starts in pool {pools}."
+        listed = ", ".join(f"{code} ({count})" for code, count in reasons.most_common())
+        return f"Those in pool {pools} are passed over: {listed}."

@@ -1,0 +1,71 @@
+"""Reading the evidence stream in order, through a consumer that is replaced when in doubt."""
+
+from typing import Final
+
+import msgspec
+from nats.aio.subscription import Subscription
+
+from capward.errors import RefusedError, UnavailableError
+from capward.mesh import packets, streams
+from capward.mesh.bus import Bus
+from capward.mesh.intake import delivery_of, ends_a_pull
+from capward.mesh.limits import MIB
+from capward.mesh.streams import EVIDENCE, NANOSECONDS
+from capward_evidence.index import Batch
+
+GATHER_SECONDS: Final = 0.1  # what arrives within this shares one fsync
+GATHER_MESSAGES: Final = 2048
+IDLE_SECONDS: Final = 10  # the server removes a consumer that is not used for this long
+_PULL: Final = msgspec.json.encode(
+    {"batch": GATHER_MESSAGES, "expires": int(GATHER_SECONDS * NANOSECONDS), "max_bytes": 8 * MIB}
+)
+
+
+def _batch(sequence: int, data: bytes) -> Batch:
+    try:
+        evidence = packets.parse(data).mesh.evidence
+    except RefusedError:
+        return Batch(sequence, "", ())
+    return Batch(sequence, evidence.id, list(evidence.records))
+
+
+class Reader:
+    def __init__(self, bus: Bus) -> None:
+        self._bus = bus
+        self._subscription: Subscription | None = None
+
+    async def open(self, start: int) -> None:
+        if old := self._subscription:
+            self._subscription = None
+            await old.unsubscribe()
+        config = {
+            "deliver_policy": "by_start_sequence",
+            "opt_start_seq": start,
+            "ack_policy": "none",
+            "inactive_threshold": IDLE_SECONDS * NANOSECONDS,
+            "mem_storage": True,
+            "num_replicas": 1,
+        }
+        request = msgspec.json.encode({"stream_name": EVIDENCE.name, "config": config})
+        answer = await self._bus.jetstream(f"$JS.API.CONSUMER.CREATE.{EVIDENCE.name}", request)
+        self._pull = f"$JS.API.CONSUMER.MSG.NEXT.{EVIDENCE.name}.{streams.checked(answer)['name']}"
+        self._delivered = 0
+        self._subscription = await self._bus.nats.subscribe(self._bus.nats.new_inbox())
+
+    async def next(self) -> list[Batch]:
+        """What follows the last call, perhaps nothing. After an exception, open it again."""
+        assert self._subscription
+        batches: list[Batch] = []
+        await self._bus.nats.publish(self._pull, _PULL, self._subscription.subject)
+        while len(batches) < GATHER_MESSAGES:
+            message = await self._subscription.next_msg(GATHER_SECONDS + 2)
+            if not message.reply:
+                if ends_a_pull(message):
+                    break
+                raise UnavailableError("the evidence consumer is gone")
+            delivery = delivery_of(message)
+            self._delivered += 1
+            if delivery.number != self._delivered:
+                raise UnavailableError("a delivery from the evidence stream was missed")
+            batches.append(_batch(delivery.sequence, message.data))
+        return batches

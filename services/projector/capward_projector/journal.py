@@ -1,0 +1,60 @@
+"""Changes of standing, as evidence. One that flaps, or a flood of invented ids, is counted."""
+
+import secrets
+import time
+from collections import Counter
+from typing import Final
+
+from capward.errors import Code
+from capward.mesh import evidence
+from capward.mesh.batching import Backlog
+from capward.mesh.evidence import Kind, Record
+from capward.mesh.limits import NAME_CHARS
+from capward.mesh.service import Service
+from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.workers import WorkerSnapshot
+
+WINDOW_SECONDS: Final = 60
+PER_WORKER: Final = 30  # records in a window, for one that showed its token
+FOR_STRANGERS: Final = 500  # for all the others together
+
+
+class Journal:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._batches: Backlog[tuple[str, list[Record]]] = Backlog(1000)
+        self._used: Counter[str] = Counter()
+        self._window = 0
+        service.stage(self._batches, self._append)
+
+    def note(self, moves: list[WorkerSnapshot]) -> None:
+        if (window := int(time.monotonic() / WINDOW_SECONDS)) != self._window:
+            self._window, self._used = window, Counter()
+        now = rfc3339(now_ms())
+        records = [_record(worker, now) for worker in moves if self._has_room(worker)]
+        if records and not self._batches.put((secrets.token_hex(12), records)):
+            records = []
+        if len(records) < len(moves):
+            self._service.refuse(Code.STANDING_NOT_LOGGED, len(moves) - len(records))
+
+    def _has_room(self, worker: WorkerSnapshot) -> bool:
+        key, limit = (worker.worker_id, PER_WORKER) if worker.credential else ("", FOR_STRANGERS)
+        self._used[key] += 1
+        return self._used[key] <= limit
+
+    async def _append(self, batches: list[tuple[str, list[Record]]]) -> None:
+        for batch_id, records in batches:
+            await evidence.append(self._service.bus, records, batch_id)
+
+
+def _record(worker: WorkerSnapshot, now: str) -> Record:
+    detail = {
+        "standing": worker.standing,
+        "live": worker.liveness,
+        "pool": worker.pool[:NAME_CHARS],
+    }
+    if worker.credential:
+        detail["credential"] = worker.credential
+    return evidence.record(
+        Kind.WORKER_STANDING, now, worker=worker.worker_id, code=worker.reason, detail=detail
+    )

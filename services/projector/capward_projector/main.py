@@ -1,0 +1,92 @@
+"""The projector's wiring. Every replica keeps the whole table; the lease holder publishes it."""
+
+import time
+from typing import Final
+
+import msgspec
+
+from capward.mesh import packets, subjects
+from capward.mesh.authority import Change
+from capward.mesh.commands import (
+    HandshakesStored,
+    Hello,
+    ListWorkers,
+    MarkerSent,
+    StoreHandshakes,
+    WorkersSeen,
+)
+from capward.mesh.replica import Replica
+from capward.mesh.service import Service
+from capward.mesh.times import now_ms
+from capward.mesh.workers import WorkerSnapshot
+from capward_projector.publisher import Publisher
+from capward_projector.storage import Storage
+from capward_projector.table import Table
+
+MARKER_SECONDS: Final = 0.2
+
+
+def _size(hello: Hello) -> int:
+    return len(msgspec.json.encode(hello)) + 1
+
+
+class Projector:
+    def __init__(self, service: Service, replica: Replica, storage: Storage) -> None:
+        self._bus = service.bus
+        self._replica = replica
+        self._storage = storage
+        self.table = Table(service.settings, replica.authority, service.refusals)
+        self.publisher = Publisher(service, replica, self.table, storage)
+        self._marked_at = time.monotonic()
+        replica.on_change(self._on_authority)
+
+    def _on_authority(self, changes: list[Change] | None) -> None:
+        self.table.on_authority(self._replica.authority, changes)
+        self.publisher.nudge()
+
+    async def on_seen(self, seen: WorkersSeen) -> None:
+        for beat in seen.beats:
+            self.table.hear(beat)
+        if seen.marker:
+            last, self._marked_at = self._marked_at, time.monotonic()
+            self.publisher.forget(self.table.advance(self._marked_at - last))
+        self.publisher.nudge()
+
+    async def store_handshakes(self, command: StoreHandshakes) -> None:
+        await self._replica.current()
+        kept = [hello for hello in command.hellos if self.table.greet(hello)]
+        await self._storage.save_hellos(kept)
+        self.publisher.nudge()
+        for group in packets.split_by_bytes(kept, _size):
+            await self._bus.announce(HandshakesStored(group))
+
+    async def on_handshakes(self, stored: HandshakesStored) -> None:
+        for hello in stored.hellos:
+            self.table.greet(hello)
+        self.publisher.nudge()
+
+    async def list_workers(self, command: ListWorkers) -> list[WorkerSnapshot]:
+        self.table.refresh(now_ms())
+        found = self.table.refused() if command.refused else self.table.members()
+        wanted = (worker for worker in found if command.worker_id in ("", worker.worker_id))
+        return sorted(wanted, key=lambda worker: worker.worker_id)
+
+    async def send_marker(self) -> None:
+        if self.publisher.leading and self._bus.nats.is_connected:
+            await self._bus.announce(MarkerSent())
+
+
+async def wire(service: Service) -> None:
+    storage = Storage(service.redis(), service.id)
+    projector = Projector(service, await Replica.start(service), storage)
+    await service.bus.listen(HandshakesStored, projector.on_handshakes)
+    await service.persist(lambda: storage.load_into(projector.table))
+    projector.table.refresh(now_ms())
+    projector.table.take_changes()  # they were recorded when they happened
+    await service.bus.listen(WorkersSeen, projector.on_seen)
+    await service.answer(StoreHandshakes, projector.store_handshakes)
+    await service.answer(ListWorkers, projector.list_workers)
+    await service.subscribe(subjects.SNAPSHOT_REQUEST, projector.publisher.on_request, shared=False)
+    service.repeat(projector.publisher.step, 0)
+    service.repeat(projector.send_marker, MARKER_SECONDS)
+    service.cleanup.push_async_callback(projector.publisher.resign)

@@ -1,0 +1,67 @@
+"""The projector's keys in Redis: handshakes, last heartbeats, the lease and the read model."""
+
+from collections.abc import Collection, Iterable
+from typing import Any, Final
+
+import msgspec
+from redis.asyncio import Redis
+
+from capward.mesh import store
+from capward.mesh.commands import Beat, Hello
+from capward_projector.table import Table
+
+FORMAT_VERSION: Final = 1
+LEASE_SECONDS: Final = 2.0
+SNAPSHOT_KEY: Final = "sys:workers:snapshot"
+_FORMAT: Final = "sys:workers:format"
+_HELLOS: Final = "sys:workers:handshakes"
+_BEATS: Final = "sys:workers:heartbeats"
+_LEASE: Final = "sys:workers:lease"
+
+# Extends the lease if it is free or ours; with a lifetime of 1 ms, that gives it up.
+_HOLD: Final = """
+if (redis.call('GET', KEYS[1]) or ARGV[1]) ~= ARGV[1] then return 0 end
+redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
+return 1
+"""
+
+
+class Storage:
+    def __init__(self, redis: Redis, holder: str) -> None:
+        self._redis: Any = redis
+        self._holder = holder
+        self._hold = redis.register_script(_HOLD)
+
+    async def load_into(self, table: Table) -> None:
+        await store.claim_format(self._redis, _FORMAT, FORMAT_VERSION)
+        hellos, beats = await self._redis.hvals(_HELLOS), await self._redis.hvals(_BEATS)
+        for text in hellos:
+            table.greet(msgspec.json.decode(text, type=Hello))
+        for text in beats:
+            table.restore(*msgspec.json.decode(text, type=tuple[Beat, bool]))
+
+    async def save_hellos(self, hellos: Iterable[Hello]) -> None:
+        if texts := {hello.worker_id: msgspec.json.encode(hello) for hello in hellos}:
+            await self._redis.hset(_HELLOS, mapping=texts)
+
+    async def save_beats(self, table: Table, ids: Collection[str]) -> None:
+        tracks = {name: table.tracks[name] for name in ids if name in table.tracks}
+        texts = {
+            name: msgspec.json.encode((track.beat, track.view.liveness))
+            for name, track in tracks.items()
+            if track.view
+        }
+        if texts:
+            await self._redis.hset(_BEATS, mapping=texts)
+        if forgotten := [name for name in ids if name not in table.tracks]:
+            await self._redis.hdel(_BEATS, *forgotten)
+            await self._redis.hdel(_HELLOS, *forgotten)
+
+    async def save_document(self, text: bytes) -> None:
+        await self._redis.set(SNAPSHOT_KEY, text)
+
+    async def hold_lease(self) -> bool:
+        return bool(await self._hold([_LEASE], [self._holder, int(LEASE_SECONDS * 1000)]))
+
+    async def release_lease(self) -> None:
+        await self._hold([_LEASE], [self._holder, 1])

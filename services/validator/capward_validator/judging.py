@@ -1,0 +1,128 @@
+"""Judging batches of inputs and outputs against their topics' rules."""
+
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeVar
+
+from capward.errors import Refusal, RefusedError
+from capward.mesh import payloads
+from capward.mesh.authority import Authority
+from capward.mesh.commands import Admission, JudgeOutputs, OutputVerdict
+from capward.mesh.replica import Replica
+from capward_validator.requests import Candidate
+from capward_validator.rules import Rule, Rules
+from capward_validator.vault import Vault, sealed_key
+
+V = TypeVar("V", Admission, OutputVerdict)
+
+
+def _value(data: bytes | Refusal, what: str) -> tuple[Any, Refusal | None]:
+    if isinstance(data, Refusal):
+        return None, data
+    try:
+        return payloads.parse_json(data, what), None
+    except RefusedError as error:
+        return None, error.refusal
+
+
+def _admission(
+    candidate: Candidate, rule: Rule, data: bytes | Refusal, copies: dict[str, bytes]
+) -> Admission:
+    fields, warnings = candidate.fields, rule.warnings
+    value, fault = _value(data, "the payload")
+    if isinstance(data, Refusal):
+        return Admission(**fields, refusal=fault)
+    key, digest = sealed_key(payloads.INPUT, fields["id"], data)
+    if not fault:
+        if fields.get("wrapped") and isinstance(value, dict):
+            value = value.get("context", value)
+        fault = rule.breach(value, "the payload")
+        if fault and rule.mode == "warn":
+            warnings += (fault,)
+            fault = None
+    if not fault:
+        copies[key] = data
+    return Admission(
+        **fields,
+        input="" if fault else key,
+        digest=digest,
+        schema_digest=rule.schema_digest,
+        refusal=fault,
+        warnings=warnings,
+    )
+
+
+def _verdict(
+    job_id: str, rule: Rule, data: bytes | Refusal, copies: dict[str, bytes]
+) -> OutputVerdict:
+    value, fault = _value(data, "the result")
+    fault = fault or rule.breach(value, "the result")
+    refused = fault is not None and rule.mode == "enforce"
+    key = digest = ""
+    if isinstance(data, bytes):
+        key, digest = sealed_key(payloads.OUTPUT, job_id, data)
+        if not refused:
+            copies[key] = data
+    if refused:
+        return OutputVerdict("", digest, rule.schema_digest, refusal=fault)
+    return OutputVerdict(key, digest, rule.schema_digest, warning=fault)
+
+
+class Judge:
+    def __init__(self, replica: Replica, rules: Rules, vault: Vault) -> None:
+        self._replica = replica
+        self._rules = rules
+        self._vault = vault
+
+    async def inputs(self, candidates: list[Candidate]) -> list[Admission]:
+        """In order. The payloads of those that pass are sealed on return."""
+        return await self._surely(lambda authority: self._inputs(authority, candidates))
+
+    async def outputs(self, command: JudgeOutputs) -> list[OutputVerdict]:
+        return await self._surely(lambda authority: self._outputs(authority, command.jobs))
+
+    async def _surely(self, judge: Callable[[Authority], Awaitable[list[V]]]) -> list[V]:
+        """A refusal stands only if no acknowledged write was missing when it was made."""
+        authority = await self._replica.current()
+        revision = self._replica.revision
+        verdicts = await judge(authority)
+        if any(verdict.refusal for verdict in verdicts):
+            authority = await self._replica.confirmed()
+            if self._replica.revision != revision:
+                return await judge(authority)
+        return verdicts
+
+    async def _inputs(self, authority: Authority, candidates: list[Candidate]) -> list[Admission]:
+        topics = {each.topic for each in candidates if not each.fault}
+        rules = {name: await self._rules.for_input(authority, name) for name in topics}
+        refusals = [each.fault or rules[each.topic].refusal for each in candidates]
+        hopeful = [each for each, refusal in zip(candidates, refusals, strict=True) if not refusal]
+        judged = await self._each(
+            (each.source for each in hopeful),
+            lambda n, data, copies: _admission(hopeful[n], rules[hopeful[n].topic], data, copies),
+        )
+        rest = iter(judged)
+        return [
+            Admission(**each.fields, refusal=refusal) if refusal else next(rest)
+            for each, refusal in zip(candidates, refusals, strict=True)
+        ]
+
+    async def _outputs(
+        self, authority: Authority, jobs: list[tuple[str, str]]
+    ) -> list[OutputVerdict]:
+        topics = {topic for _, topic in jobs}
+        rules = {name: await self._rules.for_output(authority, name) for name in topics}
+        return await self._each(
+            (payloads.RESULT + job_id for job_id, _ in jobs),
+            lambda n, data, copies: _verdict(jobs[n][0], rules[jobs[n][1]], data, copies),
+        )
+
+    async def _each(
+        self, keys: Iterable[str], judge: Callable[[int, bytes | Refusal, dict[str, bytes]], V]
+    ) -> list[V]:
+        verdicts: list[V] = []
+        async for values in self._vault.read(list(keys)):
+            copies: dict[str, bytes] = {}
+            for data in values:
+                verdicts.append(judge(len(verdicts), data, copies))
+            await self._vault.seal(copies)
+        return verdicts

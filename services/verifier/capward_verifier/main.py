@@ -1,0 +1,176 @@
+"""The verifier's stages: say who sent each worker packet, and pass it on without its token."""
+
+from collections import Counter
+from functools import partial
+from typing import Final
+
+import msgspec
+from nats.aio.msg import Msg
+
+from capward.errors import Code, RefusedError
+from capward.mesh import packets, standing, streams, subjects
+from capward.mesh.authority import Authority
+from capward.mesh.batching import Backlog
+from capward.mesh.commands import (
+    ApplyReports,
+    Beat,
+    Hello,
+    MarkerSent,
+    PrimeToken,
+    Proof,
+    Report,
+    StoreHandshakes,
+    WorkersSeen,
+)
+from capward.mesh.intake import Arrival, Intake
+from capward.mesh.replica import Replica
+from capward.mesh.service import Service
+from capward.mesh.times import now_ms
+from capward.mesh.workers import Standing
+from capward_verifier import reading
+from capward_verifier.reading import Claim
+from capward_verifier.tokens import NO_TOKEN, Tokens, Unchecked
+
+MARKER: Final = Arrival("", b"", 0)
+
+
+class Sorted(msgspec.Struct):
+    """What one batch came to."""
+
+    beats: list[Beat] = []
+    hellos: list[Hello] = []
+    reports: list[Report] = []
+    unchecked: list[tuple[Arrival, Unchecked]] = []
+    refusals: Counter[str] = msgspec.field(default_factory=Counter)
+    doubtful: bool = False  # newer authority might have given another verdict
+
+
+class Verifier:
+    def __init__(self, service: Service, replica: Replica, tokens: Tokens) -> None:
+        self._service = service
+        self._replica = replica
+        self._tokens = tokens
+
+    async def on_stream(self, intake: Intake, arrivals: list[Arrival]) -> None:
+        parked, dropped = await self.handle(intake.backlog, arrivals)
+        for arrival in dropped:
+            intake.release(arrival)
+        kept = {arrival.sequence for arrival in (*parked, *dropped)}
+        await intake.ack(arrival for arrival in arrivals if arrival.sequence not in kept)
+
+    async def handle(
+        self, backlog: Backlog[Arrival], arrivals: list[Arrival]
+    ) -> tuple[list[Arrival], list[Arrival]]:
+        """Return those that come back once their token is checked, and those with no room to."""
+        claims, faults = [], Counter[str]()
+        for arrival in arrivals:
+            try:
+                if arrival is not MARKER:
+                    claims.append(reading.read(arrival))
+            except RefusedError as error:
+                faults[error.code] += 1
+        batch = self._sort(await self._replica.current(), claims)
+        if batch.doubtful or batch.unchecked:
+            authority = await self._replica.confirmed()
+            await self._tokens.recall({h for claim in claims for h in _hashes(authority, claim)})
+            batch = self._sort(authority, claims)
+        await self._pass_on(batch, marker=len(claims) + faults.total() < len(arrivals))
+        self._service.refusals.update(faults + batch.refusals)
+        parked: list[Arrival] = []
+        dropped: list[Arrival] = []
+        for arrival, unchecked in batch.unchecked:
+            waits = self._tokens.check_later(unchecked, partial(backlog.put, arrival))
+            (parked if waits else dropped).append(arrival)
+        if dropped:
+            self._service.refuse(Code.OVERLOADED, len(dropped))
+        return parked, dropped
+
+    def _sort(self, authority: Authority, claims: list[Claim]) -> Sorted:
+        batch = Sorted()
+        for claim in claims:
+            try:
+                if claim.arrival.subject == subjects.PUBLISHER_CANCEL:
+                    batch.reports.append(reading.report(claim, False))
+                elif any(claim.tokens):
+                    proof = self._tokens.proof(_hashes(authority, claim), claim.tokens)
+                    batch.doubtful |= not proof.credential
+                    _file(batch, authority, claim, proof)
+                else:
+                    _file(batch, authority, claim, NO_TOKEN)
+            except RefusedError as error:
+                batch.refusals[error.code] += 1
+            except Unchecked as unchecked:
+                batch.unchecked.append((claim.arrival, unchecked))
+        return batch
+
+    async def _pass_on(self, batch: Sorted, marker: bool) -> None:
+        bus, counts = self._service.bus, self._service.counts
+        for beats in packets.split_by_bytes(batch.beats, _size):
+            await bus.announce(WorkersSeen(beats))
+        if marker:
+            await bus.announce(WorkersSeen(marker=True))
+        if batch.hellos:
+            await bus.ask(StoreHandshakes(batch.hellos))
+        if batch.reports:
+            await bus.ask(ApplyReports(batch.reports))
+        counts["heartbeats"] += len(batch.beats)
+        counts["handshakes"] += len(batch.hellos)
+        counts["reports"] += len(batch.reports)
+
+
+def _size(beat: Beat) -> int:
+    return len(msgspec.json.encode(beat)) + 1
+
+
+def _hashes(authority: Authority, claim: Claim) -> list[str]:
+    credential = authority.credential_for(claim.sender)
+    if credential is None or not any(claim.tokens):
+        return []
+    return standing.hashes_in_force(credential, claim.arrival.at_ms)
+
+
+def _file(batch: Sorted, authority: Authority, claim: Claim, proof: Proof) -> None:
+    """Refused heartbeats and handshakes go on too, so that operators see who is shut out."""
+    subject, pool = claim.arrival.subject, None
+    if subject == subjects.HEARTBEAT:
+        batch.beats.append(reading.beat(claim, proof))
+        pool = batch.beats[-1].pool
+    elif subject == subjects.HANDSHAKE:
+        batch.hellos.append(reading.hello(claim, proof))
+    judgement = standing.judge(authority, claim.sender, proof, claim.arrival.at_ms, pool)
+    about_a_job = subject not in (subjects.HEARTBEAT, subjects.HANDSHAKE)
+    if judgement.standing is Standing.REFUSED:
+        batch.refusals[judgement.reason] += 1
+        batch.doubtful |= about_a_job
+    elif about_a_job:
+        batch.reports.append(reading.report(claim, bool(proof.credential)))
+
+
+async def wire(service: Service) -> None:
+    tokens = Tokens(service)
+    await service.answer(PrimeToken, tokens.prime)
+    verifier = Verifier(service, await Replica.start(service), tokens)
+
+    async def listen(subject: str) -> Backlog[Arrival]:
+        backlog: Backlog[Arrival] = Backlog()
+
+        async def receive(message: Msg) -> None:
+            if not backlog.put(Arrival(subject, message.data, now_ms())):
+                service.refuse(Code.OVERLOADED)
+
+        async def handle(arrivals: list[Arrival]) -> None:
+            await verifier.handle(backlog, arrivals)
+
+        service.stage(backlog, handle)
+        await service.subscribe(subject, receive)
+        return backlog
+
+    heartbeats = await listen(subjects.HEARTBEAT)
+    await listen(subjects.PROGRESS)
+
+    async def mark(_: MarkerSent) -> None:
+        heartbeats.put(MARKER)
+
+    await service.bus.listen(MarkerSent, mark, queue=service.name)
+    for stream in (streams.RESULTS, streams.CANCELS, streams.HANDSHAKES):
+        await service.consume(stream, verifier.on_stream)

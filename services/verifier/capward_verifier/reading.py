@@ -1,0 +1,183 @@
+"""Reading a worker's packet: its shape, its ids and its numbers. Tokens end here."""
+
+import math
+from typing import Final
+
+import msgspec
+
+from capward.errors import Code, Refusal, RefusedError
+from capward.mesh import names, packets, payloads, subjects
+from capward.mesh.commands import Beat, Hello, Proof, Report
+from capward.mesh.intake import Arrival
+from capward.mesh.limits import (
+    HANDSHAKE_BYTES,
+    HEARTBEAT_BYTES,
+    ID_CHARS,
+    KIB,
+    LIST_ITEMS,
+    MESSAGE_CHARS,
+    NAME_CHARS,
+)
+from capward.wire import cap_pb2
+from capward.wire.packet_pb2 import BusPacket
+
+SECRET_CHARS: Final = 16  # a shorter "token" may match the packet's framing by chance
+POINTER_CHARS: Final = 1024
+
+_PAYLOADS: Final = {
+    subjects.HEARTBEAT: "heartbeat",
+    subjects.HANDSHAKE: "handshake",
+    subjects.RESULT: "job_result",
+    subjects.PROGRESS: "job_progress",
+    subjects.CANCEL: "job_cancel",
+    subjects.PUBLISHER_CANCEL: "job_cancel",
+}
+_SIZES: Final = {subjects.HEARTBEAT: HEARTBEAT_BYTES, subjects.HANDSHAKE: HANDSHAKE_BYTES}
+_ROLES: Final = (cap_pb2.COMPONENT_ROLE_WORKER, cap_pb2.COMPONENT_ROLE_UNSPECIFIED)
+
+
+class Claim(msgspec.Struct, frozen=True, gc=False):
+    """A well-formed packet, not yet attested."""
+
+    arrival: Arrival
+    packet: BusPacket
+    sender: str
+    tokens: tuple[str, str]  # the envelope's, and a heartbeat's own
+
+    def __repr__(self) -> str:
+        return f"Claim({self.sender!r}, ...)"
+
+
+def read(arrival: Arrival) -> Claim:
+    """Raise RefusedError unless it is what its subject is for."""
+    data, subject = arrival.data, arrival.subject
+    if (limit := _SIZES.get(subject)) and len(data) > limit:
+        raise RefusedError(Code.PACKET_TOO_LARGE, f"the limit on {subject} is {limit // KIB} KiB")
+    packet = packets.parse(data)
+    if fault := packets.envelope_fault(packet):
+        raise RefusedError(fault.code, fault.message)
+    kind = _PAYLOADS[subject]
+    if packet.WhichOneof("payload") != kind:
+        raise RefusedError(Code.MALFORMED_PACKET, f"{subject} carries only a {kind}")
+    tokens = (packet.auth_token, packet.heartbeat.auth_token if kind == "heartbeat" else "")
+    for token in tokens:
+        # A worker that repeats its token in a label or a message must not get it published.
+        if len(token) >= SECRET_CHARS and data.count(raw := token.encode()) > tokens.count(token):
+            packet = packets.parse(data := data.replace(raw, b"*" * len(raw)))
+    sender = packet.sender_id
+    if subject != subjects.PUBLISHER_CANCEL and not names.is_worker_id(sender):
+        raise RefusedError(Code.INVALID_ID, f"a worker id is {names.WORKER_ID_RULE}")
+    return Claim(arrival, packet, sender, tokens)
+
+
+def _check_sender(claim: Claim, inner: str) -> None:
+    if inner != claim.sender:
+        code = Code.SENDER_MISMATCH if inner else Code.MISSING_ID
+        raise RefusedError(code, "the id inside the packet must be the envelope's sender_id")
+
+
+def _job_id(text: str) -> str:
+    if not names.is_id(text):
+        code = Code.INVALID_ID if text else Code.MISSING_ID
+        raise RefusedError(code, f"a job id is {names.ID_RULE}")
+    return text
+
+
+def beat(claim: Claim, proof: Proof) -> Beat:
+    said = claim.packet.heartbeat
+    _check_sender(claim, said.worker_id)
+    cpu, memory, gpu = said.cpu_load, said.memory_load, said.gpu_utilization
+    if not math.isfinite(cpu + memory + gpu) or min(cpu, memory, gpu, said.active_jobs) < 0:
+        raise RefusedError(Code.INVALID_LOAD, "loads and active_jobs are finite and not negative")
+    return Beat(
+        claim.sender,
+        claim.arrival.at_ms,
+        proof,
+        said.pool or names.DEFAULT_POOL,
+        said.active_jobs,
+        max(1, said.max_parallel_jobs),
+        round(cpu, 2),
+        round(memory, 2),
+        round(gpu, 2),
+        said.region,
+        said.type,
+        tuple(said.capabilities),
+        dict(said.labels) if said.labels else {},
+    )
+
+
+def hello(claim: Claim, proof: Proof) -> Hello:
+    said = claim.packet.handshake
+    _check_sender(claim, said.component_id)
+    if said.role not in _ROLES:
+        raise RefusedError(Code.INVALID_REQUEST, "only workers shake hands with the mesh")
+    if said.supported_versions and packets.PROTOCOL_VERSION not in said.supported_versions:
+        raise RefusedError(Code.UNSUPPORTED_VERSION, "no protocol version is common to both")
+    topics = tuple(sorted(set(said.ready_topics)))
+    return Hello(claim.sender, claim.arrival.at_ms, proof, topics, dict(said.capabilities))
+
+
+def report(claim: Claim, attested: bool) -> Report:
+    subject = claim.arrival.subject
+    if subject == subjects.RESULT:
+        return _result(claim, attested)
+    if subject == subjects.PROGRESS:
+        return _progress(claim, attested)
+    said = claim.packet.job_cancel
+    return Report(
+        "cancel" if subject == subjects.CANCEL else "withdraw",
+        _job_id(said.job_id),
+        claim.sender[:ID_CHARS],
+        _attempt(claim, said.dispatch),
+        attested,
+        message=said.reason[:MESSAGE_CHARS],
+    )
+
+
+def _attempt(claim: Claim, dispatch: cap_pb2.DispatchIdentity) -> str:
+    return (dispatch.dispatch_id or claim.packet.trace_id)[: 2 * ID_CHARS]
+
+
+def _progress(claim: Claim, attested: bool) -> Report:
+    said = claim.packet.job_progress
+    if not 0 <= said.percent <= 100:
+        raise RefusedError(Code.INVALID_REQUEST, "percent is from 0 to 100")
+    return Report(
+        "progress",
+        _job_id(said.job_id),
+        claim.sender,
+        _attempt(claim, said.dispatch),
+        attested,
+        message=said.message[:MESSAGE_CHARS],
+        percent=said.percent,
+        step=said.step_id[:NAME_CHARS],
+    )
+
+
+def _result(claim: Claim, attested: bool) -> Report:
+    said = claim.packet.job_result
+    _check_sender(claim, said.worker_id)
+    job_id, ptr = _job_id(said.job_id), said.result_ptr
+    if not said.status or (state := packets.STATE_OF.get(said.status)) is None:
+        raise RefusedError(Code.INVALID_REQUEST, "the result has no known status")
+    own = payloads.pointer(payloads.RESULT + job_id)
+    fault = None
+    if ptr and ptr != own:
+        fault = Refusal(Code.INVALID_POINTER, f"the worker's result_ptr must be {own}")
+    artifacts = said.artifact_ptrs
+    return Report(
+        "result",
+        job_id,
+        claim.sender,
+        _attempt(claim, said.dispatch),
+        attested,
+        state,
+        stored=ptr == own,
+        code=said.error_code[:NAME_CHARS],
+        message=said.error_message[:MESSAGE_CHARS],
+        execution_ms=min(max(0, said.execution_ms), 2**53),
+        artifacts=tuple(each[:POINTER_CHARS] for each in artifacts[:LIST_ITEMS])
+        if artifacts
+        else (),
+        fault=fault,
+    )

@@ -1,0 +1,141 @@
+"""Checking tokens without paying for Argon2 on every packet.
+
+The Argon2id hash is the authority. Once a token has passed it, or the registry has vouched
+for one that it just issued, a keyed digest bound to that hash stands in for it. From then on
+right and wrong tokens alike cost a microsecond. Hashing never happens on the batch path.
+"""
+
+import asyncio
+import hashlib
+import hmac
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, Final
+
+import argon2
+
+from capward.mesh.authority import fingerprint
+from capward.mesh.commands import PrimeToken, Proof
+from capward.mesh.service import Service
+
+FORMAT_VERSION: Final = 1
+HASHING_THREADS: Final = 1  # leaves a core, and bounds memory at one hash's
+MEMORY_KIB: Final = 256 * 1024  # a hash that asks for more than these matches no token
+PASSES: Final = 10
+LANES: Final = 16
+TOKEN_CHARS: Final = 1024
+GUESSES: Final = 4  # different tokens waiting on one hash
+WAITING_PACKETS: Final = 20_000
+WRONG_KEPT: Final = 50_000
+
+NO_TOKEN: Final = Proof()
+WRONG_TOKEN: Final = Proof(offered=True)
+
+
+def _verifies(hashed: str, token: str) -> bool:
+    try:
+        cost = argon2.extract_parameters(hashed)
+        return (
+            cost.type is argon2.Type.ID
+            and cost.memory_cost <= MEMORY_KIB
+            and cost.time_cost <= PASSES
+            and cost.parallelism <= LANES
+            and argon2.PasswordHasher().verify(hashed, token)
+        )
+    except (argon2.exceptions.Argon2Error, ValueError):
+        return False
+
+
+class Unchecked(Exception):
+    """This token has to go through Argon2 before anything can be said."""
+
+    def __init__(self, hashed: str, token: str) -> None:
+        super().__init__()
+        self.hashed, self.token = hashed, token
+
+
+class Tokens:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._redis: Any = service.redis()
+        self._key = hashlib.sha256(service.settings.token_key.encode()).digest()
+        # Named for the key, so that digests made with another are never compared with ours.
+        key_id = hashlib.blake2b(b"name", key=self._key, digest_size=8).hexdigest()
+        self._cache = f"verifier:tokens:v{FORMAT_VERSION}:{key_id}"
+        self._right: dict[str, bytes] = {}  # by hash
+        self._wrong: dict[bytes, None] = {}
+        self._waiting: dict[str, dict[str, list[Callable[[], object]]]] = {}
+        self._waiting_packets = 0
+        self._pool = ThreadPoolExecutor(HASHING_THREADS, "argon2")
+        service.cleanup.callback(self._pool.shutdown, wait=False, cancel_futures=True)
+
+    def _digest(self, hashed: str, token_sha256: bytes) -> bytes:
+        data = hashed.encode() + token_sha256
+        return hashlib.blake2b(data, key=self._key, digest_size=32).digest()
+
+    def _digest_of(self, hashed: str, token: str) -> bytes:
+        return self._digest(hashed, hashlib.sha256(token.encode()).digest())
+
+    async def prime(self, command: PrimeToken) -> None:
+        hashed = command.credential_hash
+        await self._remember(hashed, self._digest(hashed, bytes.fromhex(command.token_sha256)))
+
+    async def _remember(self, hashed: str, digest: bytes) -> None:
+        self._right[hashed] = digest
+        await self._redis.hset(self._cache, fingerprint(hashed), digest)
+
+    async def recall(self, hashes: Iterable[str]) -> None:
+        """Fetch what other replicas, or earlier runs, have learnt about these hashes."""
+        if missing := [hashed for hashed in hashes if hashed not in self._right]:
+            found = await self._redis.hmget(self._cache, [fingerprint(each) for each in missing])
+            self._right |= {h: digest for h, digest in zip(missing, found, strict=True) if digest}
+
+    def proof(self, hashes: Iterable[str], tokens: tuple[str, str]) -> Proof:
+        """Raise Unchecked if only Argon2 can tell."""
+        unchecked = None
+        for enveloped, token in zip((True, False), tokens, strict=True):
+            if not token or len(token) > TOKEN_CHARS:
+                continue
+            for hashed in hashes:
+                digest = self._digest_of(hashed, token)
+                if (right := self._right.get(hashed)) is None:
+                    if digest not in self._wrong:
+                        unchecked = unchecked or Unchecked(hashed, token)
+                elif hmac.compare_digest(digest, right):
+                    return Proof(fingerprint(hashed), True, enveloped)
+        if unchecked:
+            raise unchecked
+        return WRONG_TOKEN if any(tokens) else NO_TOKEN
+
+    def check_later(self, unchecked: Unchecked, then: Callable[[], object]) -> bool:
+        """Call `then` once `proof` can tell. False if too much is waiting already."""
+        guesses = self._waiting.get(unchecked.hashed, {})
+        full = unchecked.token not in guesses and len(guesses) >= GUESSES
+        if full or self._waiting_packets >= WAITING_PACKETS:
+            return False
+        if not guesses:
+            self._waiting[unchecked.hashed] = guesses
+            self._service.spawn(self._check(unchecked.hashed, guesses))
+        guesses.setdefault(unchecked.token, []).append(then)
+        self._waiting_packets += 1
+        return True
+
+    async def _check(self, hashed: str, guesses: dict[str, list[Callable[[], object]]]) -> None:
+        """One guess at a time, so that credentials take turns in the pool."""
+        run = asyncio.get_running_loop().run_in_executor
+        while guesses:
+            token = next(iter(guesses))
+            if hashed not in self._right:
+                self._service.counts["hashes"] += 1
+                digest = self._digest_of(hashed, token)
+                if await run(self._pool, _verifies, hashed, token):
+                    await self._service.persist(partial(self._remember, hashed, digest))
+                else:
+                    self._wrong[digest] = None
+                    if len(self._wrong) > WRONG_KEPT:
+                        del self._wrong[next(iter(self._wrong))]
+            for then in guesses.pop(token):
+                self._waiting_packets -= 1
+                then()
+        del self._waiting[hashed]
