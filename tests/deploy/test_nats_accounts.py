@@ -28,6 +28,7 @@ WORK = (subjects.worker_jobs("w1"), subjects.worker_control("w1"), "job.ocr.scan
 REQUESTS = {
     subjects.SUBMIT_REQUEST: "validator",
     subjects.JOB_GET: "dispatcher",
+    subjects.JOB_WITHDRAW: "dispatcher",
     subjects.SNAPSHOT_REQUEST: "projector",
 }
 
@@ -97,9 +98,18 @@ async def test_roles_cannot_hand_out_work_or_speak_for_the_mesh(login, role):
 @pytest.mark.parametrize("role", ROLES)
 async def test_roles_cannot_listen_where_tokens_travel(login, role):
     user = await login(role)
-    forbidden = [*CARRY_TOKENS, *INTERNAL, subjects.SUBMIT, ">", "sys.>", "_R_.>", "*.*.*"]
+    forbidden = [
+        *CARRY_TOKENS,
+        *INTERNAL,
+        subjects.SUBMIT,
+        subjects.CHILD_SUBMIT,
+        ">",
+        "sys.>",
+        "_R_.>",
+        "*.*.*",
+    ]
     if role == "worker":
-        forbidden += [subjects.RESULT, subjects.PROGRESS, "_INBOX.>"]
+        forbidden += [subjects.RESULT, subjects.PROGRESS]
     assert [subject for subject in forbidden if await user.may("subscribe", subject)] == []
 
 

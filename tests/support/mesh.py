@@ -14,10 +14,11 @@ from pathlib import Path
 import httpx
 
 from capward.errors import UnavailableError
-from capward.mesh.settings import FLAG_VARIABLES
-from capward_cli.local import connection, programs, provision, temporary
+from capward.mesh import connection
+from capward_cli.local import programs, provision, temporary
 from capward_cli.local.folder import Folder
 from capward_cli.local.ports import LOOPBACK, free_port
+from capward_cli.local.temporary import own_environment
 
 CAPWARD = str(Path(sys.executable).with_name("capward"))
 WAIT_SECONDS = 15
@@ -50,13 +51,6 @@ def _describe(predicate):
         return inspect.getsource(predicate).strip()
     except (OSError, TypeError):
         return repr(predicate)
-
-
-def clean_environment(extra=None):
-    """Ours, less anything that could point at or tune somebody's own mesh."""
-    foreign = ("CAPWARD_", "NATS_URL", "REDIS_URL", *FLAG_VARIABLES)
-    kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
-    return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 
 def listens(port):
@@ -107,7 +101,7 @@ class Mesh:
         self.process = temporary.start(
             self.directory,
             [*self.up_args, *up_args],
-            clean_environment(self.env),
+            own_environment(self.env),
             self.output,
             [self.capward],
         )
@@ -128,7 +122,7 @@ class Mesh:
         return subprocess.run(
             [self.capward, *map(str, args)],
             input=input or "",
-            env=clean_environment({"CAPWARD_DIR": self.directory, **(env or {})}),
+            env=own_environment({"CAPWARD_DIR": self.directory, **(env or {})}),
             capture_output=True,
             text=True,
             timeout=60,
@@ -235,7 +229,7 @@ class PlainServers:
                 stdout=log,
                 stderr=log,
                 cwd=self.directory,
-                env=clean_environment(env),
+                env=own_environment(env),
             )
         self.processes.append(process)
         return process

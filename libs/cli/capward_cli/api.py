@@ -10,8 +10,8 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from capward.errors import Code, UnavailableError, Violation
+from capward.mesh import connection
 from capward_cli.exits import ApiRefusedError, InputError
-from capward_cli.local import connection
 
 PREFIX: Final = "/api/v1"
 CONNECT_SECONDS: Final = 3.0
@@ -81,8 +81,20 @@ class Api:
         """The body may hold `msgspec.Raw`, which is sent as it is."""
         return self._request("POST", path, query, body)
 
+    def put(self, path: str) -> Any:
+        return self._request("PUT", path)
+
     def delete(self, path: str) -> Any:
         return self._request("DELETE", path)
+
+    def find(self, path: str, query: Query | None = None) -> Any:
+        """`get`, with None for what does not exist."""
+        try:
+            return self.get(path, query)
+        except ApiRefusedError as error:
+            if error.code != Code.NOT_FOUND:
+                raise
+        return None
 
     def pages(
         self, path: str, limit: int, query: Query | None = None, member: str = "items"

@@ -5,6 +5,7 @@ from typing import Any, Final
 import typer
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
+from capward.mesh.documents import DocumentError
 from capward_cli import output
 
 DONE: Final = 0
@@ -26,7 +27,9 @@ class ApiRefusedError(RefusedError):
 def report(error: CapwardError | typer.TyperException, as_json: bool) -> int:
     """Say what went wrong, with `--json` as an object on standard output. Return the code."""
     code: str
-    if isinstance(error, RefusedError):
+    if isinstance(error, DocumentError):
+        status, code, message = BAD_USAGE, error.code, error.message
+    elif isinstance(error, RefusedError):
         status, code, message = REFUSED, error.code, error.message
     elif isinstance(error, UnavailableError):
         status, code, message = UNREACHABLE, Code.UNAVAILABLE, str(error)

@@ -10,7 +10,7 @@ import typer
 
 from capward import __version__
 from capward.errors import CapwardError
-from capward_cli import exits, output
+from capward_cli import exits, nouns, output
 from capward_cli.local import commands as local
 
 
@@ -40,6 +40,7 @@ def create_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     local.register(app)
+    nouns.register(app)
     return app
 
 

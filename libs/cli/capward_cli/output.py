@@ -42,6 +42,27 @@ def result(value: Any, as_json: bool, line: str) -> None:
         say(line)
 
 
+def show(fields: Mapping[str, Any], as_json: bool) -> None:
+    (json if as_json else record)(fields)
+
+
+def listing(
+    items: Sequence[Mapping[str, Any]], as_json: bool, columns: Sequence[str], empty: str = ""
+) -> None:
+    if as_json:
+        json({"items": items})
+    else:
+        headings = [name.replace("_", " ") for name in columns]
+        table(headings, ([item.get(name) for name in columns] for item in items), empty)
+
+
+def warning(value: Mapping[str, Any]) -> None:
+    would = "" if value["code"] == "topic_deprecated" else "enforce would reject this: "
+    note(f"warning: {would}{refusal(value)}")
+    for each in value.get("violations", ()):
+        note(f"  {violation(each)}")
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], empty: str = "") -> None:
     """One line per row, never wrapped or cut, so that ids can be copied and searched for."""
     lines = [[inert(cell(value)) for value in row] for row in rows]

@@ -4,7 +4,15 @@ from enum import StrEnum
 
 import msgspec
 
-__all__ = ["CapwardError", "Code", "Refusal", "RefusedError", "UnavailableError", "Violation"]
+__all__ = [
+    "CapwardError",
+    "Code",
+    "JobFailedError",
+    "Refusal",
+    "RefusedError",
+    "UnavailableError",
+    "Violation",
+]
 
 
 class Code(StrEnum):
@@ -40,12 +48,14 @@ class Code(StrEnum):
     POOL_NOT_ALLOWED = "pool_not_allowed"
     TOPIC_NOT_ALLOWED = "topic_not_allowed"
     IMPERSONATION = "impersonation"
+    DUPLICATE_WORKER = "duplicate_worker"
     STALE_ATTEMPT = "stale_attempt"
     TOO_MANY_WORKERS = "too_many_workers"
     STANDING_NOT_LOGGED = "standing_not_logged"
     # Why a worker is passed over, or a job waits.
     NOT_LIVE = "not_live"
     NOT_READY = "not_ready"
+    DRAINING = "draining"
     TOPIC_NOT_READY = "topic_not_ready"
     WRONG_POOL = "wrong_pool"
     POOL_INACTIVE = "pool_inactive"
@@ -58,6 +68,7 @@ class Code(StrEnum):
     TIMEOUT = "timeout"
     DEADLINE_EXCEEDED = "deadline_exceeded"
     WORKER_FAILED = "worker_failed"
+    INVALID_INPUT = "invalid_input"
     WORKER_LOST = "worker_lost"
     NOT_DELIVERED = "not_delivered"
     DELIVERY_UNKNOWN = "delivery_unknown"
@@ -116,3 +127,25 @@ class RefusedError(CapwardError):
 
 class UnavailableError(CapwardError):
     """A server or service did not answer. Try again later."""
+
+
+class JobFailedError(CapwardError):
+    """A job was admitted, and ended without a result. `state` is FAILED, TIMEOUT or CANCELLED."""
+
+    def __init__(
+        self,
+        job_id: str,
+        state: str,
+        code: str,
+        message: str,
+        violations: tuple[Violation, ...] = (),
+    ) -> None:
+        super().__init__(job_id, state, code, message, violations)
+        self.job_id = job_id
+        self.state = state
+        self.code = code
+        self.message = message
+        self.violations = violations
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message} (job {self.job_id} is {self.state})"

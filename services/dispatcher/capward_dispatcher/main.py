@@ -2,6 +2,7 @@
 
 import asyncio
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Final
 
@@ -13,8 +14,8 @@ from capward.mesh import commands, packets, subjects
 from capward.mesh.authority import Change
 from capward.mesh.commands import Cancellation, DeadLetter, JobView, Listing, Receipt, Report
 from capward.mesh.fleet import FleetFollower
-from capward.mesh.limits import BATCH_ITEMS, MESSAGE_CHARS, NAME_CHARS
-from capward.mesh.names import quoted
+from capward.mesh.limits import BATCH_ITEMS, MESSAGE_CHARS
+from capward.mesh.names import is_id, quoted
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward.wire import mesh_pb2
@@ -57,8 +58,7 @@ class Dispatcher:
         ops: list[Op] = []
         for report in command.reports:
             if report.kind == "withdraw":
-                actor = f"bus:{report.sender[:NAME_CHARS]}"
-                ops.append(_withdrawal(report.id, actor, report.message, early=True))
+                ops.append(_withdrawal(report.id, report.sender, report.message, early=True))
             elif code := self._roster.distrust(report):
                 self._service.refuse(code)
             else:
@@ -127,13 +127,25 @@ class Dispatcher:
         again = commands.Submission(
             request.SerializeToString(), job.trace, command.actor, job.wrapped, job.id, job.input
         )
-        return await self._service.bus.ask(commands.SubmitJob(again))
+        return (await self._service.bus.ask(commands.SubmitJobs([again])))[0]
 
     async def on_query(self, message: Msg) -> mesh_pb2.Mesh:
         """`capward.job.get`."""
         ids = packets.parse(message.data).mesh.job_query.job_ids[:BATCH_ITEMS]
         if not ids:
             raise RefusedError(Code.INVALID_REQUEST, "name the jobs in mesh.job_query.job_ids")
+        return await self._states(ids)
+
+    async def on_withdrawal(self, message: Msg) -> mesh_pb2.Mesh:
+        """`capward.job.withdraw`."""
+        packet = packets.parse(message.data)
+        said = packet.job_cancel
+        if not is_id(said.job_id):
+            raise RefusedError(Code.INVALID_ID, "name the job in job_cancel.job_id")
+        await self.cancel(commands.CancelJob(said.job_id, packets.actor_of(packet), said.reason))
+        return await self._states([said.job_id])
+
+    async def _states(self, ids: Sequence[str]) -> mesh_pb2.Mesh:
         states = (
             jobs.to_state(job, self._service.bus.sender, self._roster.why_waiting(job))
             if job
@@ -185,6 +197,7 @@ async def wire(service: Service) -> None:
     await service.answer(commands.RetryDeadLetter, dispatcher.retry_letter)
     await service.answer(commands.DeleteDeadLetter, dispatcher.delete_letter)
     await service.serve(subjects.JOB_GET, dispatcher.on_query)
+    await service.serve(subjects.JOB_WITHDRAW, dispatcher.on_withdrawal)
     while not fleet.view.epoch:  # a report cannot be weighed without knowing who is pinned
         await asyncio.sleep(0.01)
     await service.answer(commands.ApplyReports, dispatcher.apply_reports)

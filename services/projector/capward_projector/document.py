@@ -14,7 +14,7 @@ FORMAT_VERSION: Final = 1
 _COPIED: Final = (
     *("worker_id", "pool", "region", "liveness", "ready", "ready_topics", "active_jobs"),
     *("max_parallel_jobs", "cpu_load", "memory_load", "capabilities", "gpu_utilization"),
-    *("type", "labels", "standing", "reason", "topics"),
+    *("type", "labels", "standing", "reason", "topics", "duplicated"),
 )
 
 

@@ -55,6 +55,7 @@ def _record(worker: WorkerSnapshot, now: str) -> Record:
     }
     if worker.credential:
         detail["credential"] = worker.credential
+    code = Code.DUPLICATE_WORKER if worker.duplicated else worker.reason
     return evidence.record(
-        Kind.WORKER_STANDING, now, worker=worker.worker_id, code=worker.reason, detail=detail
+        Kind.WORKER_STANDING, now, worker=worker.worker_id, code=code, detail=detail
     )

@@ -9,15 +9,16 @@ import secrets
 import time
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Final
 
 from nats.aio.msg import Msg
 
-from capward.mesh import packets, subjects, workers
+from capward.mesh import advice, packets, subjects, workers
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward.mesh.times import now_ms
-from capward.mesh.workers import WorkerSnapshot
+from capward.mesh.workers import INSTANCE_LABEL, WorkerSnapshot
 from capward.wire import mesh_pb2
 from capward.wire.mesh_pb2 import FleetUpdate, Mesh
 from capward_projector import document
@@ -30,6 +31,7 @@ URGENT_PAUSE_SECONDS: Final = 0.01
 QUIET_SECONDS: Final = 1.0  # an empty change after this tells subscribers that they are current
 DOCUMENT_SECONDS: Final = 0.5  # the least between two writes of the read model
 DOCUMENT_SECONDS_PER_WORKER: Final = 0.001
+NOTICE_PROBLEMS: Final = 50
 RENEW_SECONDS: Final = LEASE_SECONDS / 4
 
 
@@ -75,11 +77,13 @@ class Publisher:
         self._table.refresh(now_ms())
         urgent = self._table.urgent
         changed, moves = self._table.take_changes()
+        notable, self._table.notable = self._table.notable, set()
         if self.leading:
             self._journal.note(moves)
             self._unsaved |= changed
             self._outdated |= urgent
             await self._lead(changed, urgent)
+            await self._notify(notable)
         else:
             self._epoch = ""
             self._unsaved.clear()
@@ -94,6 +98,19 @@ class Publisher:
             self._epoch = ""  # these changes were not told, so start again from a full snapshot
             raise
         await self._write()
+
+    async def _notify(self, ids: set[str]) -> None:
+        bus, authority, now = self._service.bus, self._replica.authority, now_ms()
+        for worker in [worker for name in ids for worker in self._table.claimants(name)]:
+            if instance := worker.labels.get(INSTANCE_LABEL):
+                problems = islice(advice.problems(authority, worker, now), NOTICE_PROBLEMS)
+                notice = mesh_pb2.Notice(
+                    instance=instance,
+                    standing=worker.standing,
+                    problems=map(packets.refusal_to_wire, problems),
+                )
+                data = packets.wrap(bus.sender, Mesh(notice=notice))
+                await bus.nats.publish(subjects.worker_control(worker.worker_id), data)
 
     async def _tend_lease(self) -> None:
         asked_at = time.monotonic()

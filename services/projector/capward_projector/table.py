@@ -18,7 +18,8 @@ from capward.mesh.authority import Authority, Change
 from capward.mesh.commands import Beat, Hello, Proof
 from capward.mesh.settings import Settings
 from capward.mesh.standing import Reaches
-from capward.mesh.workers import Standing, WorkerSnapshot
+from capward.mesh.workers import INSTANCE_LABEL, STATE_LABEL, STOPPED, Standing, WorkerSnapshot
+from capward_projector.twins import Twins
 
 MARKER_CAP_SECONDS: Final = 1.0  # a longer gap between markers was an outage
 REFUSED_KEPT: Final = 1000  # ids that are tracked only to show that they are shut out
@@ -35,6 +36,8 @@ class Track(msgspec.Struct):
     idle_before_ms: int = 0
     rival: Beat | None = None  # the last heartbeat in its name that changed nothing
     rival_heard: float = NEVER
+    twins: Twins = msgspec.field(default_factory=Twins)
+    twins_heard: float = NEVER
     view: WorkerSnapshot | None = None
 
 
@@ -45,6 +48,7 @@ class Table:
         self.urgent = False  # something that dispatch depends on has changed
         self.changed: set[str] = set()  # since the last `take_changes`
         self.moves: list[WorkerSnapshot] = []  # changes of standing, for the evidence
+        self.notable: set[str] = set()  # workers whose notice may have changed
         self._settings = settings
         self._authority = authority
         self._refusals = refusals
@@ -59,6 +63,7 @@ class Table:
     def _touch(self, ids: Iterable[str]) -> None:
         for worker_id in ids:
             self._stale.add(worker_id)
+            self.notable.add(worker_id)
             self.urgent = True
 
     def _recent(self, heard: float) -> bool:
@@ -112,12 +117,17 @@ class Table:
             track.rival_heard = self.clock
             if not was_there:
                 self.moves.append(self._rival_view(beat))
+                self._touch([beat.worker_id])
             return
         if last is None or not self._recent(track.heard) or _claims(last) != _claims(beat):
-            self.urgent = True
+            self._touch([beat.worker_id])
+        if track.twins.suggests_two(beat.labels.get(INSTANCE_LABEL, ""), beat.at_ms):
+            track.twins_heard = self.clock
         both_idle = last is not None and not last.active_jobs and not beat.active_jobs
         track.idle_before_ms = last.at_ms if last and both_idle else 0
         track.beat, track.heard = beat, self.clock
+        if beat.labels.get(STATE_LABEL) == STOPPED:
+            track.heard = NEVER
         self._stale.add(beat.worker_id)
 
     def greet(self, hello: Hello) -> bool:
@@ -130,6 +140,8 @@ class Table:
             return False
         if not self._counts(track, hello, held):
             return False
+        if hello != held:
+            track.twins.greeted(self._recent(track.heard))
         track.hello = hello
         self._touch([hello.worker_id])
         return True
@@ -167,6 +179,7 @@ class Table:
                 track.view = new
                 if old is None or _standing(old) != _standing(new):
                     self.moves.append(new)
+                    self.notable.add(worker_id)
                 if old != new and (is_member(old) or is_member(new)):
                     self.changed.add(worker_id)
         self._stale.clear()
@@ -190,6 +203,14 @@ class Table:
             elif track.rival and self._recent(track.rival_heard):
                 yield self._rival_view(track.rival)
 
+    def claimants(self, worker_id: str) -> Iterator[WorkerSnapshot]:
+        """Whoever uses the id now."""
+        if track := self.tracks.get(worker_id):
+            if track.view and track.view.liveness:
+                yield track.view
+            if track.rival and self._recent(track.rival_heard):
+                yield self._rival_view(track.rival)
+
     def _rival_view(self, beat: Beat) -> WorkerSnapshot:
         reason = self._refuses(beat) or Code.IMPERSONATION
         return replace(_telemetry(beat), liveness=True, standing=Standing.REFUSED, reason=reason)
@@ -204,7 +225,6 @@ class Table:
         worker = replace(
             worker,
             liveness=self._recent(track.heard),
-            ready=hello is not None or not authority.flags.worker_readiness_required,
             ready_topics=hello.ready_topics if hello else (),
             capabilities=_capabilities(beat, hello),
             last_handshake_ms=hello.at_ms if hello else 0,
@@ -212,8 +232,10 @@ class Table:
             reason=judgement.reason,
             idle_before_ms=track.idle_before_ms,
             pinned=pinned,
+            duplicated=self._recent(track.twins_heard),
         )
-        return replace(worker, topics=self._reaches.of(authority, worker, now_ms).topics)
+        topics = self._reaches.of(authority, worker, now_ms).topics
+        return replace(worker, ready=standing.is_ready(authority, worker), topics=topics)
 
 
 def is_member(worker: WorkerSnapshot | None) -> bool:
@@ -226,7 +248,7 @@ def _claims(beat: Beat) -> tuple[object, ...]:
 
 
 def _standing(worker: WorkerSnapshot) -> tuple[object, ...]:
-    return worker.standing, worker.reason, worker.liveness
+    return worker.standing, worker.reason, worker.liveness, worker.duplicated
 
 
 def _capabilities(beat: Beat, hello: Hello | None) -> dict[str, bool]:

@@ -63,6 +63,9 @@ def _record(credential: WorkerCredential) -> dict[str, Any]:
     _check_id(credential.worker_id)
     what = f"credential {quoted(credential.worker_id)}"
     pools, topics = credential.allowed_pools, credential.allowed_topics
+    children = tidy(
+        credential.submit_topics, f"submit_topics of {what}", names.is_topic_pattern, _PATTERN_RULE
+    )
     return {
         "worker_id": credential.worker_id,
         "credential_hash": credential.credential_hash or None,
@@ -74,7 +77,7 @@ def _record(credential: WorkerCredential) -> dict[str, Any]:
         "created_by": credential.created_by,
         "created_at": credential.created_at,
         "revoked_at": credential.revoked_at or None,
-    }
+    } | ({"submit_topics": children} if children else {})
 
 
 def _edit(worker_id: str, record: dict[str, Any]) -> Edit:
@@ -95,7 +98,7 @@ def _replacing(stored: dict[str, Any], record: dict[str, Any], now: str) -> dict
 
 
 def _creator(actor: str) -> str:
-    return "admin" if actor == ADMIN else "api"
+    return "admin" if actor == f"key:{ADMIN}" else "api"
 
 
 def requested(command: IssueCredential) -> dict[str, Any]:
@@ -105,6 +108,7 @@ def requested(command: IssueCredential) -> dict[str, Any]:
             command.worker_id,
             allowed_pools=command.allowed_pools,
             allowed_topics=command.allowed_topics,
+            submit_topics=command.submit_topics,
             created_by=_creator(command.actor),
         )
     )

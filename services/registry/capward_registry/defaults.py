@@ -4,7 +4,7 @@ from difflib import get_close_matches
 from typing import Any, Final, get_args
 
 from capward.mesh import names
-from capward.mesh.authority import DEFAULT, FLAGS, Authority, Change
+from capward.mesh.authority import DEFAULT, DRAINED, FLAGS, Authority, Change
 from capward.mesh.names import quoted
 from capward.mesh.records import Flags, Mode, Pool, TopicLimits
 from capward_registry.state import DEFAULT_KEY, Edit, State, invalid, parsed, same, tidy
@@ -41,6 +41,8 @@ def patched(state: State, name: str, patch: Any) -> Edit:
             _check_spelling(name)
         if name == "pools":
             _check_pools(value)
+        elif name == DRAINED:
+            _check_drained(value)
         elif name == "timeouts":
             _check_timeouts(value)
     return Edit(DEFAULT_KEY, name, value)
@@ -126,6 +128,12 @@ def _section(value: Any, what: str, name: str) -> dict[str, Any]:
 def _check_topic(name: str, what: str) -> None:
     if not names.is_topic_pattern(name):
         raise invalid(f"{quoted(name)} in {what} is not a topic name. Use {names.TOPIC_RULE}.")
+
+
+def _check_drained(value: Any) -> None:
+    for worker_id in _object(value, DRAINED):
+        if not names.is_worker_id(worker_id):
+            raise invalid(f"{quoted(worker_id)} is not a worker id. Use {names.WORKER_ID_RULE}.")
 
 
 def _check_pools(value: Any) -> None:

@@ -1,18 +1,21 @@
 """Judging batches of inputs and outputs against their topics' rules."""
 
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Final, TypeVar
 
 from capward.errors import Refusal, RefusedError
 from capward.mesh import payloads
 from capward.mesh.authority import Authority
 from capward.mesh.commands import Admission, JudgeOutputs, OutputVerdict
+from capward.mesh.payloads import sealed_key
 from capward.mesh.replica import Replica
 from capward_validator.requests import Candidate
 from capward_validator.rules import Rule, Rules
-from capward_validator.vault import Vault, sealed_key
+from capward_validator.vault import Vault
 
 V = TypeVar("V", Admission, OutputVerdict)
+
+NO_RULE: Final = Rule()
 
 
 def _value(data: bytes | Refusal, what: str) -> tuple[Any, Refusal | None]:
@@ -28,10 +31,12 @@ def _admission(
     candidate: Candidate, rule: Rule, data: bytes | Refusal, copies: dict[str, bytes]
 ) -> Admission:
     fields, warnings = candidate.fields, rule.warnings
-    value, fault = _value(data, "the payload")
+    fault = candidate.fault or rule.refusal
     if isinstance(data, Refusal):
-        return Admission(**fields, refusal=fault)
+        return Admission(**fields, refusal=fault or data)
     key, digest = sealed_key(payloads.INPUT, fields["id"], data)
+    if not fault:
+        value, fault = _value(data, "the payload")
     if not fault:
         if fields.get("wrapped") and isinstance(value, dict):
             value = value.get("context", value)
@@ -39,11 +44,11 @@ def _admission(
         if fault and rule.mode == "warn":
             warnings += (fault,)
             fault = None
-    if not fault:
+    if not fault or candidate.inline:  # a dead letter can be retried only with its payload
         copies[key] = data
     return Admission(
         **fields,
-        input="" if fault else key,
+        input=key if key in copies else "",
         digest=digest,
         schema_digest=rule.schema_digest,
         refusal=fault,
@@ -94,17 +99,22 @@ class Judge:
     async def _inputs(self, authority: Authority, candidates: list[Candidate]) -> list[Admission]:
         topics = {each.topic for each in candidates if not each.fault}
         rules = {name: await self._rules.for_input(authority, name) for name in topics}
-        refusals = [each.fault or rules[each.topic].refusal for each in candidates]
-        hopeful = [each for each, refusal in zip(candidates, refusals, strict=True) if not refusal]
+        admissions: dict[int, Admission] = {}
+        copies: dict[str, bytes] = {}
+        stored: list[tuple[int, Candidate, Rule]] = []
+        for number, each in enumerate(candidates):
+            rule = NO_RULE if each.fault else rules[each.topic]
+            if data := each.inline or each.fault or rule.refusal:
+                admissions[number] = _admission(each, rule, data, copies)
+            else:
+                stored.append((number, each, rule))
+        await self._vault.seal(copies)
         judged = await self._each(
-            (each.source for each in hopeful),
-            lambda n, data, copies: _admission(hopeful[n], rules[hopeful[n].topic], data, copies),
+            (each.source for _, each, _ in stored),
+            lambda n, data, copies: _admission(*stored[n][1:], data, copies),
         )
-        rest = iter(judged)
-        return [
-            Admission(**each.fields, refusal=refusal) if refusal else next(rest)
-            for each, refusal in zip(candidates, refusals, strict=True)
-        ]
+        admissions.update(zip((number for number, _, _ in stored), judged, strict=True))
+        return [admissions[number] for number in range(len(candidates))]
 
     async def _outputs(
         self, authority: Authority, jobs: list[tuple[str, str]]

@@ -1,29 +1,30 @@
 """The validator's ways in: the stream, requests on the bus, and the gateway. All meet here."""
 
 import asyncio
-from typing import Final
+from collections.abc import Callable, Iterable
+from typing import Final, TypeVar
 
 import msgspec
-from google.protobuf.message import DecodeError
 from nats.aio.msg import Msg
 
 from capward.errors import Code, Refusal, RefusedError, UnavailableError
-from capward.mesh import packets, streams, subjects
+from capward.mesh import packets, receipts, streams, subjects
 from capward.mesh.batching import Backlog
 from capward.mesh.bus import REQUEST_SECONDS
-from capward.mesh.commands import AdmitJobs, JudgeOutputs, Receipt, SubmitJob
+from capward.mesh.commands import AdmitJobs, JudgeOutputs, Receipt, SubmitJobs
 from capward.mesh.intake import Arrival, Intake
-from capward.mesh.limits import BATCH_ITEMS, PAGE_BYTES
+from capward.mesh.limits import BATCH_ITEMS
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward.mesh.times import now_ms
-from capward.wire import cap_pb2, mesh_pb2
-from capward.wire.packet_pb2 import BusPacket
+from capward.wire import mesh_pb2
 from capward_validator import requests
 from capward_validator.judging import Judge
 from capward_validator.requests import Candidate
 from capward_validator.rules import Rules
 from capward_validator.vault import Vault
+
+T = TypeVar("T")
 
 ANSWER_SECONDS: Final = REQUEST_SECONDS - 1
 FULL_SHARE: Final = 0.7  # of the intake stream's bytes, past which jobs are refused
@@ -47,7 +48,7 @@ class Validator:
 
     async def _admit(self, candidates: list[Candidate]) -> list[Receipt]:
         admissions = await self._judge.inputs(candidates)
-        receipts = await self._service.bus.ask(AdmitJobs(admissions))
+        answers = await self._service.bus.ask(AdmitJobs(admissions))
         counts = self._service.counts
         counts["judged"] += len(admissions)
         for admission in admissions:
@@ -55,7 +56,7 @@ class Validator:
                 self._service.refuse(admission.refusal.code)
             for warning in admission.warnings:
                 counts[f"warned.{warning.code}"] += 1
-        return receipts
+        return answers
 
     async def watch_intake(self) -> None:
         state = await streams.state_of(self._service.bus, streams.SUBMISSIONS)
@@ -80,9 +81,9 @@ class Validator:
     async def _on_requests(self, batch: list[Asked]) -> None:
         for group in packets.split_by_bytes(batch, lambda a: len(a.candidates), BATCH_ITEMS):
             if waiting := [asked for asked in group if not asked.reply.done()]:
-                receipts = iter(await self._admit([c for a in waiting for c in a.candidates]))
+                answers = iter(await self._admit([c for a in waiting for c in a.candidates]))
                 for asked in waiting:
-                    own = [next(receipts) for _ in asked.candidates]
+                    own = [next(answers) for _ in asked.candidates]
                     if not asked.reply.done():
                         asked.reply.set_result(own)
 
@@ -104,75 +105,39 @@ class Validator:
         except TimeoutError:
             raise UnavailableError("the job could not be stored in time") from None
 
-    async def submit(self, command: SubmitJob) -> Receipt:
-        given = command.submission
-        try:
-            request = cap_pb2.JobRequest.FromString(given.request)
-        except DecodeError:
-            raise RefusedError(Code.MALFORMED_PACKET, "that is not a JobRequest") from None
-        candidate = requests.candidate(request, given.trace_id, given.actor, now_ms())
-        candidate.fields |= {"wrapped": given.wrapped, "retry_of": given.retry_of}
-        candidate.source = given.sealed or candidate.source
-        return (await self._answered([candidate]))[0]
-
-    async def on_request(self, message: Msg) -> None:
-        """`capward.job.submit`: one JobRequest, or many in `mesh.submissions`."""
-        try:
-            packet = packets.parse(message.data)
-            items = _items(packet)
-        except RefusedError as error:
-            self._service.refuse(error.code)
-            raise
-        actor, now = requests.bus_actor(packet.sender_id), now_ms()
+    async def _receipts(self, items: Iterable[T], read: Callable[[T], Candidate]) -> list[Receipt]:
         found: list[Candidate | Receipt] = []
         for item in items:
             try:
-                trace_id = item.trace_id or packet.trace_id
-                found.append(requests.candidate(item.request, trace_id, actor, now))
+                found.append(read(item))
             except RefusedError as error:
                 self._service.refuse(error.code)
                 found.append(Receipt("", "", "DENIED", error.refusal))
         stored = iter(await self._answered([c for c in found if isinstance(c, Candidate)]))
-        receipts = [each if isinstance(each, Receipt) else next(stored) for each in found]
+        return [each if isinstance(each, Receipt) else next(stored) for each in found]
+
+    async def submit(self, command: SubmitJobs) -> list[Receipt]:
+        now = now_ms()
+        return await self._receipts(command.submissions, lambda s: requests.from_submission(s, now))
+
+    async def on_request(self, message: Msg) -> None:
+        """`capward.job.submit`."""
+        try:
+            packet = packets.parse(message.data)
+            items = receipts.items_of(packet)
+        except RefusedError as error:
+            self._service.refuse(error.code)
+            raise
+        actor, now = packets.actor_of(packet), now_ms()
+
+        def read(item: mesh_pb2.Submissions.Item) -> Candidate:
+            trace_id = item.trace_id or packet.trace_id
+            return requests.candidate(item.request, trace_id, actor, now, item.payload)
+
+        bus = self._service.bus
+        reply = receipts.reply_to(packet, bus.sender, await self._receipts(items, read))
         if subjects.is_inbox(message.reply):
-            bus = self._service.bus
-            reply = _reply(bus.sender, packet.trace_id, receipts, packet.HasField("job_request"))
             await bus.nats.publish(message.reply, reply)
-
-
-def _items(packet: BusPacket) -> list[mesh_pb2.Submissions.Item]:
-    if fault := packets.envelope_fault(packet):
-        raise RefusedError(fault.code, fault.message)
-    if packet.HasField("job_request"):
-        return [mesh_pb2.Submissions.Item(request=packet.job_request)]
-    if not 0 < len(packet.mesh.submissions.items) <= BATCH_ITEMS:
-        raise RefusedError(
-            Code.INVALID_REQUEST, f"send a job_request, or 1 to {BATCH_ITEMS} mesh.submissions"
-        )
-    return list(packet.mesh.submissions.items)
-
-
-def _reply(sender: str, trace_id: str, receipts: list[Receipt], single: bool) -> bytes:
-    packet = packets.envelope(sender, trace_id[:1024])
-    room = PAGE_BYTES // len(receipts)  # the reply must be one packet
-    for receipt in receipts:
-        item = packet.mesh.receipts.items.add(
-            job_id=receipt.job_id,
-            trace_id=receipt.trace_id,
-            status=packets.STATUS_OF[receipt.state],
-        )
-        if receipt.refusal or receipt.warnings:
-            if receipt.refusal:
-                item.refusal.CopyFrom(packets.refusal_to_wire(receipt.refusal))
-            item.warnings.extend(map(packets.refusal_to_wire, receipt.warnings))
-            for refusal in (*item.warnings, item.refusal):
-                while item.ByteSize() > room and refusal.violations:
-                    del refusal.violations[-1]
-    if single:  # for clients that know only CAP's own messages
-        first, result = packet.mesh.receipts.items[0], packet.job_result
-        result.job_id, result.status, result.worker_id = first.job_id, first.status, sender
-        result.error_code, result.error_message = first.refusal.code, first.refusal.message
-    return packet.SerializeToString()
 
 
 async def wire(service: Service) -> None:
@@ -180,7 +145,7 @@ async def wire(service: Service) -> None:
     judge = Judge(await Replica.start(service), Rules(service.bus), vault)
     validator = Validator(service, judge)
     await service.answer(JudgeOutputs, judge.outputs)
-    await service.answer(SubmitJob, validator.submit)
+    await service.answer(SubmitJobs, validator.submit)
     await service.serve(subjects.SUBMIT_REQUEST, validator.on_request)
     await service.consume(streams.SUBMISSIONS, validator.on_stream)
     service.repeat(validator.watch_intake, 0.5)

@@ -5,9 +5,11 @@ import hashlib
 from typing import Any, Final
 
 import msgspec
+from google.protobuf.message import DecodeError
 
 from capward.errors import Code, Refusal, RefusedError
 from capward.mesh import names, packets, payloads
+from capward.mesh.commands import Submission
 from capward.mesh.intake import Arrival
 from capward.mesh.limits import ID_CHARS, KIB, NAME_CHARS, REQUEST_BYTES, REQUEST_ITEMS
 from capward.mesh.names import quoted
@@ -25,10 +27,7 @@ class Candidate(msgspec.Struct, gc=False):
     topic: str
     source: str  # the key to read its payload from
     fault: Refusal | None
-
-
-def bus_actor(sender: str) -> str:
-    return f"bus:{sender[:NAME_CHARS]}"
+    inline: bytes = b""  # its payload, if that came with it
 
 
 def from_packet(arrival: Arrival) -> Candidate:
@@ -37,14 +36,29 @@ def from_packet(arrival: Arrival) -> Candidate:
     if packet.WhichOneof("payload") != "job_request":
         fault = packets.envelope_fault(packet) if arrival.data else None
         raise RefusedError(fault.code if fault else Code.MALFORMED_PACKET, "there is no job in it")
-    found = candidate(
-        packet.job_request, packet.trace_id, bus_actor(packet.sender_id), arrival.at_ms
-    )
+    found = candidate(packet.job_request, packet.trace_id, packets.actor_of(packet), arrival.at_ms)
     found.fault = packets.envelope_fault(packet) or found.fault
     return found
 
 
-def candidate(request: cap_pb2.JobRequest, trace_id: str, actor: str, at_ms: int) -> Candidate:
+def from_submission(given: Submission, at_ms: int) -> Candidate:
+    try:
+        request = cap_pb2.JobRequest.FromString(given.request)
+    except DecodeError:
+        raise RefusedError(Code.MALFORMED_PACKET, "that is not a JobRequest") from None
+    found = candidate(request, given.trace_id, given.actor, at_ms, given.payload, given.sealed)
+    found.fields |= {"wrapped": given.wrapped, "retry_of": given.retry_of}
+    return found
+
+
+def candidate(
+    request: cap_pb2.JobRequest,
+    trace_id: str,
+    actor: str,
+    at_ms: int,
+    inline: bytes = b"",
+    sealed: str = "",
+) -> Candidate:
     job_id, topic = request.job_id, request.topic
     if not names.is_id(job_id):
         code = Code.INVALID_ID if job_id else Code.MISSING_ID
@@ -61,25 +75,25 @@ def candidate(request: cap_pb2.JobRequest, trace_id: str, actor: str, at_ms: int
     key = payloads.key_of(request.context_ptr)
     if len(data) <= REQUEST_BYTES:
         fields["request"] = base64.b64encode(data).decode()
-    if key.startswith(payloads.CONTEXT) and len(key) <= KEY_CHARS:
+    if not inline and key.startswith(payloads.CONTEXT) and len(key) <= KEY_CHARS:
         fields["original"] = key
     try:
         if trace_id and not traceable:
             raise RefusedError(
                 Code.INVALID_ID, f"a trace id is 1 to {ID_CHARS} printable characters"
             )
-        _check(request, fields, len(data))
+        _check(request, bool(inline or sealed or "original" in fields), len(data))
         _describe(request, fields, at_ms)
     except RefusedError as error:
-        return Candidate(fields, topic, "", error.refusal)
-    return Candidate(fields, topic, key, None)
+        return Candidate(fields, topic, "", error.refusal, inline)
+    return Candidate(fields, topic, sealed or key, None, inline)
 
 
 def _invalid(message: str) -> RefusedError:
     return RefusedError(Code.INVALID_REQUEST, message)
 
 
-def _check(request: cap_pb2.JobRequest, fields: dict[str, Any], size: int) -> None:
+def _check(request: cap_pb2.JobRequest, has_payload: bool, size: int) -> None:
     if size > REQUEST_BYTES:
         raise RefusedError(
             Code.PACKET_TOO_LARGE,
@@ -88,7 +102,7 @@ def _check(request: cap_pb2.JobRequest, fields: dict[str, Any], size: int) -> No
         )
     if not request.topic:
         raise RefusedError(Code.MISSING_ID, "the job names no topic")
-    if "original" not in fields:
+    if not has_payload:
         raise RefusedError(
             Code.INVALID_POINTER,
             f"context_ptr is {quoted(request.context_ptr)}. Store the payload in Redis under "

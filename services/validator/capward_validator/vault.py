@@ -1,6 +1,5 @@
 """Reading payloads, and sealing the bytes that were judged where their writer cannot reach."""
 
-import hashlib
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Final
 
@@ -40,12 +39,6 @@ for i = 2, #ARGV, 2 do
   end
 end
 """
-
-
-def sealed_key(prefix: str, job_id: str, data: bytes) -> tuple[str, str]:
-    """The key for these bytes, and their SHA-256."""
-    digest = hashlib.sha256(data).hexdigest()
-    return f"{prefix}{job_id}:{digest[:32]}", digest
 
 
 def _fault(key: str, sign: int) -> Refusal:

@@ -28,6 +28,7 @@ from capward.mesh.service import Service
 from capward.mesh.times import now_ms
 from capward.mesh.workers import Standing
 from capward_verifier import reading
+from capward_verifier.children import Children
 from capward_verifier.reading import Claim
 from capward_verifier.tokens import NO_TOKEN, Tokens, Unchecked
 
@@ -149,7 +150,9 @@ def _file(batch: Sorted, authority: Authority, claim: Claim, proof: Proof) -> No
 async def wire(service: Service) -> None:
     tokens = Tokens(service)
     await service.answer(PrimeToken, tokens.prime)
-    verifier = Verifier(service, await Replica.start(service), tokens)
+    replica = await Replica.start(service)
+    verifier = Verifier(service, replica, tokens)
+    await service.serve(subjects.CHILD_SUBMIT, Children(service, replica, tokens).on_request)
 
     async def listen(subject: str) -> Backlog[Arrival]:
         backlog: Backlog[Arrival] = Backlog()

@@ -56,8 +56,8 @@ def read(arrival: Arrival) -> Claim:
     packet = packets.parse(data)
     if fault := packets.envelope_fault(packet):
         raise RefusedError(fault.code, fault.message)
-    kind = _PAYLOADS[subject]
-    if packet.WhichOneof("payload") != kind:
+    kind = _PAYLOADS.get(subject)
+    if kind and packet.WhichOneof("payload") != kind:
         raise RefusedError(Code.MALFORMED_PACKET, f"{subject} carries only a {kind}")
     tokens = (packet.auth_token, packet.heartbeat.auth_token if kind == "heartbeat" else "")
     for token in tokens:
@@ -123,11 +123,11 @@ def report(claim: Claim, attested: bool) -> Report:
         return _result(claim, attested)
     if subject == subjects.PROGRESS:
         return _progress(claim, attested)
-    said = claim.packet.job_cancel
+    said, withdrawn = claim.packet.job_cancel, subject == subjects.PUBLISHER_CANCEL
     return Report(
-        "cancel" if subject == subjects.CANCEL else "withdraw",
+        "withdraw" if withdrawn else "cancel",
         _job_id(said.job_id),
-        claim.sender[:ID_CHARS],
+        packets.actor_of(claim.packet) if withdrawn else claim.sender,
         _attempt(claim, said.dispatch),
         attested,
         message=said.reason[:MESSAGE_CHARS],

@@ -13,8 +13,9 @@ import msgspec
 import typer
 
 from capward.errors import UnavailableError
-from capward_cli.local import connection
-from capward_cli.local.connection import Connection
+from capward.mesh import connection
+from capward.mesh.connection import Connection
+from capward_cli.output import AsJson
 
 EXIT_UNHEALTHY: Final = 1
 EXIT_USAGE: Final = 2
@@ -24,7 +25,6 @@ Directory = Annotated[
     Path | None,
     typer.Option("--dir", help="The mesh's folder.", show_default="$CAPWARD_DIR or ./.capward"),
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 class Role(StrEnum):

@@ -11,8 +11,8 @@ from typing import Final
 
 import msgspec
 
+from capward.mesh import connection
 from capward.mesh.settings import SERVICES, SetupError
-from capward_cli.local import connection
 from capward_cli.local.ports import Ports
 
 FORMAT_VERSION: Final = 1

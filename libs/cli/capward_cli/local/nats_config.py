@@ -20,6 +20,7 @@ FILE_STORE_BYTES: Final = 1024 * 1024 * MIB
 REPLY_WINDOW: Final = "30s"  # how long the server keeps the way back to a public requester
 
 _DISCOVERY: Final = "$SRV.>"
+_INBOXES: Final = "_INBOX.>"
 _WORKERS: Final = "worker.>"
 
 # The gateway sends every command that is not listed here, and only those.
@@ -27,7 +28,7 @@ _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
     commands.ReadRevision: SERVICES,
     commands.ReadAuthority: SERVICES,
     commands.ReadSchemaBundle: ("gateway", "validator"),
-    commands.SubmitJob: ("gateway", "dispatcher"),
+    commands.SubmitJobs: ("gateway", "dispatcher", "verifier"),
     commands.AdmitJobs: ("validator",),
     commands.ApplyReports: ("verifier",),
     commands.StoreHandshakes: ("verifier",),
@@ -51,12 +52,13 @@ _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
         f"$JS.API.STREAM.INFO.{streams.RESULTS.name}",
     ),
     "gateway": (_DISCOVERY,),
+    "verifier": (_INBOXES,),
 }
 _SUBSCRIBES: Final[Mapping[str, tuple[str, ...]]] = {
-    "verifier": (subjects.HEARTBEAT, subjects.PROGRESS),
+    "verifier": (subjects.HEARTBEAT, subjects.PROGRESS, subjects.CHILD_SUBMIT),
     "validator": (subjects.SUBMIT_REQUEST,),
     "projector": (subjects.SNAPSHOT_REQUEST,),
-    "dispatcher": (subjects.JOB_GET, subjects.SNAPSHOT, subjects.CHANGED),
+    "dispatcher": (subjects.JOB_GET, subjects.JOB_WITHDRAW, subjects.SNAPSHOT, subjects.CHANGED),
 }
 
 _WORKER_PUBLISHES: Final = (
@@ -65,26 +67,36 @@ _WORKER_PUBLISHES: Final = (
     subjects.RESULT,
     subjects.PROGRESS,
     subjects.CANCEL,
+    subjects.CHILD_SUBMIT,
 )
-_WORKER_SUBSCRIBES: Final = (_WORKERS, "job.>")  # stock Agents also subscribe to their topics
+# Stock Agents also subscribe to their topics. No service has an inbox under _INBOX.
+_WORKER_SUBSCRIBES: Final = (_WORKERS, "job.>", _INBOXES)
 _PUBLIC_READS: Final = (subjects.JOB_GET, subjects.SNAPSHOT_REQUEST)
-_PUBLIC_WRITES: Final = (subjects.SUBMIT, subjects.CANCEL, subjects.SUBMIT_REQUEST)
+_PUBLIC_WRITES: Final = (
+    subjects.SUBMIT,
+    subjects.CANCEL,
+    subjects.SUBMIT_REQUEST,
+    subjects.JOB_WITHDRAW,
+)
 _PUBLIC_SUBSCRIBES: Final = (
-    "_INBOX.>",
+    _INBOXES,
     subjects.RESULT,
     subjects.PROGRESS,
     subjects.OUTCOME,
+    subjects.VERIFIED_PROGRESS,
     subjects.SNAPSHOT,
     subjects.CHANGED,
 )
 
-# The server refuses a second import of one subject, so the outcome's other name is
-# imported through a pattern that matches nothing else.
-_OUTCOME_PATTERN: Final = subjects.OUTCOME.replace(".job.", ".*.")
+# The server refuses a second import of one subject, so each of two subjects that keep their
+# own name as well is imported through a pattern that matches nothing else.
+_PATTERNS: Final = [
+    subject.replace(".job.", ".*.") for subject in (subjects.OUTCOME, subjects.VERIFIED_PROGRESS)
+]
 # A mesh subject, and its name in the public account.
 _EXPORTED_STREAMS: Final = {
     subjects.OUTCOME: subjects.RESULT,
-    _OUTCOME_PATTERN: _OUTCOME_PATTERN,
+    **{pattern: pattern for pattern in _PATTERNS},
     subjects.VERIFIED_PROGRESS: subjects.PROGRESS,
     subjects.SNAPSHOT: subjects.SNAPSHOT,
     subjects.CHANGED: subjects.CHANGED,
@@ -94,6 +106,7 @@ _EXPORTED_SERVICES: Final = {
     subjects.PUBLISHER_CANCEL: subjects.CANCEL,
     subjects.SUBMIT_REQUEST: subjects.SUBMIT_REQUEST,
     subjects.JOB_GET: subjects.JOB_GET,
+    subjects.JOB_WITHDRAW: subjects.JOB_WITHDRAW,
     subjects.SNAPSHOT_REQUEST: subjects.SNAPSHOT_REQUEST,
 }
 _PAGED_REPLIES: Final = (subjects.SNAPSHOT_REQUEST,)

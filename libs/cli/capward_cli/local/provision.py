@@ -4,9 +4,9 @@ import re
 
 import msgspec
 
+from capward.mesh.connection import Connection
 from capward.mesh.settings import SERVICES, SetupError
 from capward_cli.local import nats_config, redis_config
-from capward_cli.local.connection import Connection
 from capward_cli.local.folder import (
     DATA_OWNERS,
     ROLES,

@@ -10,10 +10,10 @@ from typing import Final
 import msgspec
 
 from capward.errors import UnavailableError
+from capward.mesh.connection import Connection
 from capward.mesh.settings import SERVICES, SetupError
 from capward_cli.local import children, plan, ports, programs, provision
 from capward_cli.local.children import Child, Guard
-from capward_cli.local.connection import Connection
 from capward_cli.local.folder import Folder, write_json
 from capward_cli.local.readiness import Gateway
 

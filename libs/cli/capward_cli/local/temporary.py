@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Final
 
 from capward.errors import UnavailableError
-from capward_cli.local import connection
-from capward_cli.local.connection import Connection
+from capward.mesh import connection
+from capward.mesh.connection import Connection
+from capward.mesh.settings import FLAG_VARIABLES
 
 CAPWARD: Final = (sys.executable, "-P", "-c", "from capward_cli.main import main; main()")
 STOP_SECONDS: Final = 20.0
@@ -24,11 +25,18 @@ def temporary_mesh(*up_args: str, env: Mapping[str, str] | None = None) -> Itera
     """A ready mesh on free ports, removed with its data on exit. `env` adds variables."""
     with tempfile.TemporaryDirectory(prefix="capward-") as name:
         directory = Path(name)
-        process = start(directory, up_args, {**os.environ, **(env or {})}, directory / OUTPUT_FILE)
+        process = start(directory, up_args, own_environment(env), directory / OUTPUT_FILE)
         try:
             yield connection.read(directory)
         finally:
             stop(process)
+
+
+def own_environment(extra: Mapping[str, object] | None = None) -> dict[str, str]:
+    """Ours, less anything that could point at or tune somebody's own mesh."""
+    foreign = ("CAPWARD_", "NATS_URL", "REDIS_URL", *FLAG_VARIABLES)
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
+    return kept | {name: str(value) for name, value in (extra or {}).items()}
 
 
 def start(

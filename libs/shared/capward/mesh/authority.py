@@ -34,6 +34,7 @@ KEYS: Final = "api_keys"
 SCHEMAS: Final = "schemas"
 
 FLAGS: Final = "boundary_hardening"
+DRAINED: Final = "drained_workers"  # worker id to the time when it was drained
 STRICTEST: Final = Flags("enforce", "enforce", True)
 
 
@@ -83,6 +84,7 @@ class Authority:
         self.schemas: dict[str, SchemaEntry] = {}
         self.keys: dict[str, ApiKey] = {}
         self.pools: dict[str, Pool] = {}
+        self.drained: dict[str, Any] = {}
         self._limits: dict[str, TopicLimits] = {}
         self._prefix_lengths: list[int] = []  # longest first
         self.apply(changes)
@@ -110,6 +112,8 @@ class Authority:
     def _configure(self, name: str, value: Any) -> None:
         if name == FLAGS:
             self.flags = _read(Flags, value or {}, STRICTEST)
+        elif name == DRAINED:
+            self.drained = value if isinstance(value, dict) else {}
         elif name == "pools":
             self.pools = {
                 pool: _read(Pool, fields or {}, Pool(status="inactive"))

@@ -36,6 +36,12 @@ class Backlog(Generic[T]):
             await self._wake.wait()
         return [self._items.popleft() for _ in range(min(limit, len(self._items)))]
 
+    def drain(self) -> list[T]:
+        """Everything, without waiting."""
+        items = list(self._items)
+        self._items.clear()
+        return items
+
     def close(self) -> None:
         self._closed = True
         self._wake.set()

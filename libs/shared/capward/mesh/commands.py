@@ -128,6 +128,7 @@ class IssueCredential(Write[CredentialIssued], frozen=True):
     worker_id: str
     allowed_pools: tuple[str, ...] = ()
     allowed_topics: tuple[str, ...] = ()
+    submit_topics: tuple[str, ...] = ()
 
 
 class RevokeCredential(Write[None], frozen=True):
@@ -255,6 +256,7 @@ class Submission(Value, frozen=True):
     wrapped: bool = False  # the gateway built a Cordum wrapper; its `context` is the input
     retry_of: str = ""  # the dead letter that this job replaces, if it is admitted
     sealed: str = ""  # with retry_of: the key of the payload that was judged the first time
+    payload: bytes = b""  # in place of a pointer
 
 
 class Receipt(Value, frozen=True):
@@ -265,10 +267,10 @@ class Receipt(Value, frozen=True):
     warnings: tuple[Refusal, ...] = ()
 
 
-class SubmitJob(ToValidator[Receipt], frozen=True):
-    """Answered once the job, or its refusal, is stored and in the evidence."""
+class SubmitJobs(ToValidator[list[Receipt]], frozen=True):
+    """Answered once each job, or its refusal, is stored and in the evidence."""
 
-    submission: Submission
+    submissions: list[Submission]
 
 
 class OutputVerdict(Value, frozen=True):

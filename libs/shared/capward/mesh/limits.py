@@ -9,6 +9,7 @@ PACKET_BYTES: Final = MIB  # NATS's default max_payload
 REQUEST_BYTES: Final = PACKET_BYTES - 4 * KIB  # leaves room for the envelope of a dispatch
 PAGE_BYTES: Final = 512 * KIB  # what we put in one packet before we split
 PAYLOAD_BYTES: Final = 2 * MIB  # the most that SDK workers read or write
+INLINE_BYTES: Final = PAGE_BYTES  # a payload that travels in the request itself
 SCHEMA_BYTES: Final = MIB
 JSON_DEPTH: Final = 100  # far from the stack limits of parsers and validators
 HEARTBEAT_BYTES: Final = 16 * KIB  # kept per worker, and repeated in every snapshot

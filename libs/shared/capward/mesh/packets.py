@@ -6,7 +6,7 @@ from typing import Final, TypeVar
 from google.protobuf.message import DecodeError
 
 from capward.errors import Code, Refusal, RefusedError, Violation
-from capward.mesh.limits import MIB, PACKET_BYTES, PAGE_BYTES
+from capward.mesh.limits import MIB, NAME_CHARS, PACKET_BYTES, PAGE_BYTES
 from capward.mesh.times import now_ms
 from capward.wire import cap_pb2, mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
@@ -64,6 +64,11 @@ def envelope_fault(packet: BusPacket) -> Refusal | None:
     if not packet.sender_id or not packet.trace_id:
         return Refusal(Code.MISSING_ID, "the envelope needs a sender_id and a trace_id")
     return None
+
+
+def actor_of(packet: BusPacket) -> str:
+    """How the evidence names a publisher. It is the publisher's own claim."""
+    return f"bus:{packet.sender_id[:NAME_CHARS]}"
 
 
 def refusal_to_wire(refusal: Refusal) -> mesh_pb2.Refusal:

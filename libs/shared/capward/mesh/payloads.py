@@ -4,6 +4,7 @@ Submitters write `ctx:*` and workers `res:<job id>`. The mesh copies what it jud
 `input:*` and `output:*`, which neither can write, and passes on pointers to the copies.
 """
 
+import hashlib
 from typing import Any, Final
 
 import msgspec
@@ -25,6 +26,12 @@ def pointer(key: str) -> str:
 def key_of(ptr: str) -> str:
     """The key that a pointer names, or "" if it is not a Redis pointer."""
     return ptr[len(SCHEME) :] if ptr.startswith(SCHEME) else ""
+
+
+def sealed_key(prefix: str, job_id: str, data: bytes) -> tuple[str, str]:
+    """The key for these bytes, and their SHA-256."""
+    digest = hashlib.sha256(data).hexdigest()
+    return f"{prefix}{job_id}:{digest[:32]}", digest
 
 
 def too_large(size: int) -> RefusedError:

@@ -103,6 +103,10 @@ async def _connect(service: Service) -> None:
     async def disconnected() -> None:
         service.bus.abandon_requests()
 
+    async def closed() -> None:  # the client gives up after some errors; a restart reconnects
+        if not service.failure.done() and not service.stopping:
+            service.failure.set_exception(UnavailableError("NATS closed the connection"))
+
     async def reconnected() -> None:
         service.log.info("reconnected to NATS")
         for listener in service.on_reconnect:
@@ -120,6 +124,7 @@ async def _connect(service: Service) -> None:
             error_cb=failed,
             disconnected_cb=disconnected,
             reconnected_cb=reconnected,
+            closed_cb=closed,
         )
     except (NatsError, ValueError):
         raise SetupError("CAPWARD_NATS_URL is not a nats:// URL that lets us in") from None

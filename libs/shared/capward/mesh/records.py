@@ -55,6 +55,7 @@ class WorkerCredential(msgspec.Struct, frozen=True):
     revoked_at: str | None = None
     # Added by capward, and stored only when set.
     previous: RetiredToken | None = None
+    submit_topics: tuple[str, ...] = ()  # where its worker may submit child jobs
 
 
 class Flags(msgspec.Struct, frozen=True):

@@ -51,6 +51,7 @@ class Service:
         self.log = structlog.get_logger().bind(service=name)
         self.counts: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
+        self.stopping = False
         self.subjects: list[str] = []
         self.on_reconnect: list[Callable[[], None]] = []
         self.cleanup = AsyncExitStack()  # unwound after the work is drained
@@ -241,6 +242,7 @@ class Service:
 
     async def drain(self) -> None:
         """Take nothing new, finish what is here, and stop. Unfinished work is redelivered."""
+        self.stopping = True
         with suppress(TimeoutError, NatsError):
             async with asyncio.timeout(DRAIN_SECONDS):
                 if self.bus.nats.is_connected:

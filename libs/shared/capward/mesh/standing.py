@@ -16,7 +16,7 @@ from capward.mesh.commands import Proof
 from capward.mesh.names import topic_matches
 from capward.mesh.records import Mode, TopicRegistration, WorkerCredential
 from capward.mesh.times import parse_rfc3339
-from capward.mesh.workers import Standing, WorkerSnapshot
+from capward.mesh.workers import INSTANCE_LABEL, STATE_LABEL, Standing, WorkerSnapshot
 
 KINDS_KEPT: Final = 20_000  # kinds of worker whose reach is remembered
 
@@ -87,6 +87,11 @@ def rejudge(
     return judge(authority, worker.worker_id, proof, at_ms, worker.pool, mode)
 
 
+def is_ready(authority: Authority, worker: WorkerSnapshot) -> bool:
+    awaited = authority.flags.worker_readiness_required or INSTANCE_LABEL in worker.labels
+    return bool(worker.last_handshake_ms) or not awaited
+
+
 def worker_obstacles(authority: Authority, worker: WorkerSnapshot, at_ms: int) -> Iterator[str]:
     """Every reason why the worker gets no job at all."""
     judgement = rejudge(authority, worker, at_ms)
@@ -94,8 +99,10 @@ def worker_obstacles(authority: Authority, worker: WorkerSnapshot, at_ms: int) -
         yield judgement.reason
     if not worker.liveness:
         yield Code.NOT_LIVE
-    if authority.flags.worker_readiness_required and not worker.last_handshake_ms:
+    if not is_ready(authority, worker):
         yield Code.NOT_READY
+    if worker.worker_id in authority.drained or STATE_LABEL in worker.labels:
+        yield Code.DRAINING
     if (pool := authority.pools.get(worker.pool)) and pool.status != "active":
         yield Code.POOL_INACTIVE
 

@@ -11,7 +11,7 @@ REDIS_SECONDS = 10
 _BUSY = ("BUSY", "MISCONF", "NOREPLICAS")
 
 
-def connect(url: str) -> Redis:
+def connect(url: str, setting: str = "CAPWARD_REDIS_URL") -> Redis:
     """Connects on first use. One retry replaces a connection that died while idle."""
     try:
         client: Redis = Redis.from_url(
@@ -22,7 +22,7 @@ def connect(url: str) -> Redis:
             retry=Retry(NoBackoff(), 1),
         )
     except ValueError:
-        raise SetupError("CAPWARD_REDIS_URL is not a redis:// URL") from None
+        raise SetupError(f"{setting} is not a redis:// URL") from None
     return client
 
 

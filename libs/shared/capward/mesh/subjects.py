@@ -13,6 +13,8 @@ HANDSHAKE: Final = "sys.handshake"
 # Public, ours.
 SUBMIT_REQUEST: Final = "capward.job.submit"
 JOB_GET: Final = "capward.job.get"
+JOB_WITHDRAW: Final = "capward.job.withdraw"  # a cancel that is answered
+CHILD_SUBMIT: Final = "capward.worker.submit"
 OUTCOME: Final = "capward.job.outcome"  # publishers also see it as sys.job.result
 VERIFIED_PROGRESS: Final = "capward.job.progress"  # publishers also see it as sys.job.progress
 PUBLISHER_CANCEL: Final = "capward.job.cancel"  # where a publisher's sys.job.cancel arrives

@@ -1,10 +1,17 @@
 """WorkerSnapshot: what is known of a worker right now. It never grants anything."""
 
 from enum import StrEnum
+from typing import Final
 
 import msgspec
 
 from capward.wire import mesh_pb2
+
+# Heartbeat labels that the mesh reads.
+INSTANCE_LABEL: Final = "capward.instance"  # names the process, which also promises a handshake
+STATE_LABEL: Final = "capward.state"
+DRAINING: Final = "draining"
+STOPPED: Final = "stopped"
 
 
 class Standing(StrEnum):
@@ -41,6 +48,7 @@ class WorkerSnapshot(msgspec.Struct, frozen=True):
     credential: str = ""
     token_offered: bool = False
     pinned: bool = False
+    duplicated: bool = False
 
 
 def to_wire(worker: WorkerSnapshot) -> mesh_pb2.WorkerSnapshot:

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Mesh(_message.Message):
-    __slots__ = ("submissions", "receipts", "job_query", "job_states", "outcome", "attempt", "fleet", "refusal", "call", "page", "evidence")
+    __slots__ = ("submissions", "receipts", "job_query", "job_states", "outcome", "attempt", "fleet", "refusal", "notice", "call", "page", "evidence")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     JOB_QUERY_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,7 @@ class Mesh(_message.Message):
     ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     FLEET_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    NOTICE_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
     EVIDENCE_FIELD_NUMBER: _ClassVar[int]
@@ -28,10 +29,11 @@ class Mesh(_message.Message):
     attempt: Attempt
     fleet: FleetUpdate
     refusal: Refusal
+    notice: Notice
     call: Call
     page: Page
     evidence: EvidenceBatch
-    def __init__(self, submissions: _Optional[_Union[Submissions, _Mapping]] = ..., receipts: _Optional[_Union[Receipts, _Mapping]] = ..., job_query: _Optional[_Union[JobQuery, _Mapping]] = ..., job_states: _Optional[_Union[JobStates, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ..., fleet: _Optional[_Union[FleetUpdate, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., page: _Optional[_Union[Page, _Mapping]] = ..., evidence: _Optional[_Union[EvidenceBatch, _Mapping]] = ...) -> None: ...
+    def __init__(self, submissions: _Optional[_Union[Submissions, _Mapping]] = ..., receipts: _Optional[_Union[Receipts, _Mapping]] = ..., job_query: _Optional[_Union[JobQuery, _Mapping]] = ..., job_states: _Optional[_Union[JobStates, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ..., fleet: _Optional[_Union[FleetUpdate, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., page: _Optional[_Union[Page, _Mapping]] = ..., evidence: _Optional[_Union[EvidenceBatch, _Mapping]] = ...) -> None: ...
 
 class Violation(_message.Message):
     __slots__ = ("path", "rule", "message")
@@ -56,12 +58,14 @@ class Refusal(_message.Message):
 class Submissions(_message.Message):
     __slots__ = ("items",)
     class Item(_message.Message):
-        __slots__ = ("trace_id", "request")
+        __slots__ = ("trace_id", "request", "payload")
         TRACE_ID_FIELD_NUMBER: _ClassVar[int]
         REQUEST_FIELD_NUMBER: _ClassVar[int]
+        PAYLOAD_FIELD_NUMBER: _ClassVar[int]
         trace_id: str
         request: _cap_pb2.JobRequest
-        def __init__(self, trace_id: _Optional[str] = ..., request: _Optional[_Union[_cap_pb2.JobRequest, _Mapping]] = ...) -> None: ...
+        payload: bytes
+        def __init__(self, trace_id: _Optional[str] = ..., request: _Optional[_Union[_cap_pb2.JobRequest, _Mapping]] = ..., payload: _Optional[bytes] = ...) -> None: ...
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     items: _containers.RepeatedCompositeFieldContainer[Submissions.Item]
     def __init__(self, items: _Optional[_Iterable[_Union[Submissions.Item, _Mapping]]] = ...) -> None: ...
@@ -139,7 +143,7 @@ class Attempt(_message.Message):
     def __init__(self, job_trace_id: _Optional[str] = ..., time_left_ms: _Optional[int] = ...) -> None: ...
 
 class WorkerSnapshot(_message.Message):
-    __slots__ = ("worker_id", "pool", "region", "liveness", "ready", "ready_topics", "active_jobs", "max_parallel_jobs", "cpu_load", "memory_load", "capabilities", "last_heartbeat_ms", "last_handshake_ms", "standing", "reason", "topics", "type", "gpu_utilization", "labels", "idle_before_ms", "credential", "token_offered", "pinned")
+    __slots__ = ("worker_id", "pool", "region", "liveness", "ready", "ready_topics", "active_jobs", "max_parallel_jobs", "cpu_load", "memory_load", "capabilities", "last_heartbeat_ms", "last_handshake_ms", "standing", "reason", "topics", "type", "gpu_utilization", "labels", "idle_before_ms", "credential", "token_offered", "pinned", "duplicated")
     class CapabilitiesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -177,6 +181,7 @@ class WorkerSnapshot(_message.Message):
     CREDENTIAL_FIELD_NUMBER: _ClassVar[int]
     TOKEN_OFFERED_FIELD_NUMBER: _ClassVar[int]
     PINNED_FIELD_NUMBER: _ClassVar[int]
+    DUPLICATED_FIELD_NUMBER: _ClassVar[int]
     worker_id: str
     pool: str
     region: str
@@ -200,7 +205,18 @@ class WorkerSnapshot(_message.Message):
     credential: str
     token_offered: bool
     pinned: bool
-    def __init__(self, worker_id: _Optional[str] = ..., pool: _Optional[str] = ..., region: _Optional[str] = ..., liveness: bool = ..., ready: bool = ..., ready_topics: _Optional[_Iterable[str]] = ..., active_jobs: _Optional[int] = ..., max_parallel_jobs: _Optional[int] = ..., cpu_load: _Optional[float] = ..., memory_load: _Optional[float] = ..., capabilities: _Optional[_Mapping[str, bool]] = ..., last_heartbeat_ms: _Optional[int] = ..., last_handshake_ms: _Optional[int] = ..., standing: _Optional[str] = ..., reason: _Optional[str] = ..., topics: _Optional[_Iterable[str]] = ..., type: _Optional[str] = ..., gpu_utilization: _Optional[float] = ..., labels: _Optional[_Mapping[str, str]] = ..., idle_before_ms: _Optional[int] = ..., credential: _Optional[str] = ..., token_offered: bool = ..., pinned: bool = ...) -> None: ...
+    duplicated: bool
+    def __init__(self, worker_id: _Optional[str] = ..., pool: _Optional[str] = ..., region: _Optional[str] = ..., liveness: bool = ..., ready: bool = ..., ready_topics: _Optional[_Iterable[str]] = ..., active_jobs: _Optional[int] = ..., max_parallel_jobs: _Optional[int] = ..., cpu_load: _Optional[float] = ..., memory_load: _Optional[float] = ..., capabilities: _Optional[_Mapping[str, bool]] = ..., last_heartbeat_ms: _Optional[int] = ..., last_handshake_ms: _Optional[int] = ..., standing: _Optional[str] = ..., reason: _Optional[str] = ..., topics: _Optional[_Iterable[str]] = ..., type: _Optional[str] = ..., gpu_utilization: _Optional[float] = ..., labels: _Optional[_Mapping[str, str]] = ..., idle_before_ms: _Optional[int] = ..., credential: _Optional[str] = ..., token_offered: bool = ..., pinned: bool = ..., duplicated: bool = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("instance", "standing", "problems")
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
+    STANDING_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    instance: str
+    standing: str
+    problems: _containers.RepeatedCompositeFieldContainer[Refusal]
+    def __init__(self, instance: _Optional[str] = ..., standing: _Optional[str] = ..., problems: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ...) -> None: ...
 
 class FleetUpdate(_message.Message):
     __slots__ = ("epoch", "sequence", "page", "pages", "full", "workers", "removed", "captured_at_ms")

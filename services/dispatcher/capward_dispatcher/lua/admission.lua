@@ -65,7 +65,7 @@ local function store(job, refusal, tombstone)
     return finish(job, 'CANCELLED', 'cancelled', tombstone.message)
   end
   call('PERSIST', job.input)
-  call('PERSIST', job.original)
+  if job.original then call('PERSIST', job.original) end
   if job.deadline then zset(DEADLINES, job.id, job.deadline) end
   enqueue(job)
 end

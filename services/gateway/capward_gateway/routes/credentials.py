@@ -11,11 +11,15 @@ routes = Routes()
 
 
 class CredentialBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """`worker_id` may be a prefix that ends in `*`. An empty allow-list allows nothing."""
+    """`worker_id` may be a prefix that ends in `*`. An empty allow-list allows nothing.
+
+    `submit_topics` are those on which the worker may submit child jobs.
+    """
 
     worker_id: str
     allowed_pools: tuple[str, ...] | None = None
     allowed_topics: tuple[str, ...] | None = None
+    submit_topics: tuple[str, ...] | None = None
 
 
 class Credential(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -26,6 +30,7 @@ class Credential(msgspec.Struct, frozen=True, omit_defaults=True):
     created_at: str
     pack_id: str | None = None
     revoked_at: str | None = None
+    submit_topics: tuple[str, ...] = ()
 
 
 class IssuedCredential(Credential, frozen=True, kw_only=True):
@@ -49,8 +54,8 @@ async def issue_credential(call: Call, body: CredentialBody) -> IssuedCredential
 
     Rotation replaces the allow-lists and clears a revocation. The token is shown only here.
     """
-    pools, topics = body.allowed_pools or (), body.allowed_topics or ()
-    issued = await call.ask(IssueCredential(body.worker_id, pools, topics, actor=call.actor))
+    lists = (body.allowed_pools or (), body.allowed_topics or (), body.submit_topics or ())
+    issued = await call.ask(IssueCredential(body.worker_id, *lists, actor=call.actor))
     call.created = issued.created
     record = load(WorkerCredential, issued.record | {"previous": None})
     return IssuedCredential(**msgspec.structs.asdict(_view(record)), token=issued.token)

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import uuid
-from typing import Final
+from typing import Annotated, Any, Final
 
 import msgspec
 
@@ -16,15 +16,16 @@ from capward.mesh.commands import (
     ReadJob,
     Receipt,
     Submission,
-    SubmitJob,
+    SubmitJobs,
 )
+from capward.mesh.limits import BATCH_ITEMS
 from capward.mesh.names import is_id, quoted
 from capward.mesh.packets import STATUS_OF
 from capward.mesh.times import now_ms, rfc3339
 from capward_gateway import stored, submissions
 from capward_gateway.access import EVERYONE, PUBLISHERS
 from capward_gateway.parsing import Cursor, Filter, Limit, parse_body
-from capward_gateway.problems import JobRefusedError
+from capward_gateway.problems import JobRefusedError, Problem
 from capward_gateway.routing import Call, Routes
 from capward_gateway.submissions import JobBody, StrictJobBody
 
@@ -43,6 +44,18 @@ class Accepted(msgspec.Struct, frozen=True, omit_defaults=True):
     trace_id: str
     state: str
     warnings: tuple[Refusal, ...] = ()
+
+
+class BatchBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Each of `jobs` is what `POST /jobs` takes."""
+
+    jobs: Annotated[list[msgspec.Raw], msgspec.Meta(max_length=BATCH_ITEMS)]
+
+
+class BatchAnswer(msgspec.Struct, frozen=True):
+    """For each job, the body that `POST /jobs` would have answered with, an error's too."""
+
+    items: list[Any]
 
 
 class JobSummary(JobView, frozen=True, omit_defaults=True):
@@ -90,19 +103,46 @@ async def submit_job(call: Call, body: JobBody) -> Accepted:
 
     The answer comes once the job is stored. A repeated idempotency key returns the first job.
     """
+    (receipt,) = await submit(call, [_checked(call, body, call.data)])
+    return accepted(receipt)
+
+
+@routes.add("POST", "/jobs/batch", PUBLISHERS, malformed=Code.PAYLOAD_NOT_JSON)
+async def submit_jobs(call: Call, body: BatchBody) -> BatchAnswer:
+    """Submit several jobs, in order. Each is accepted or refused on its own."""
+    found: list[JobBody | Problem] = []
+    for raw in body.jobs:
+        try:
+            found.append(_checked(call, parse_body(bytes(raw), JobBody), bytes(raw), own_key=True))
+        except RefusedError as error:
+            found.append(Problem.of(error.refusal))
+    receipts = iter(await submit(call, [each for each in found if isinstance(each, JobBody)]))
+
+    def answer(receipt: Receipt) -> Any:
+        return Problem.of(receipt.refusal, receipt.job_id) if receipt.refusal else accepted(receipt)
+
+    return BatchAnswer([e if isinstance(e, Problem) else answer(next(receipts)) for e in found])
+
+
+def _checked(call: Call, body: JobBody, data: bytes, own_key: bool = False) -> JobBody:
     if body.payload:
-        parse_body(call.data, StrictJobBody)
+        parse_body(data, StrictJobBody)
     submissions.check_shape(body)
-    body = submissions.with_headers(
-        body, call.headers.get("x-tenant-id", ""), call.headers.get("idempotency-key", "")
-    )
-    job_id, trace_id = str(uuid.uuid4()), str(uuid.uuid4())
-    key, value = payloads.CONTEXT + job_id, submissions.stored_value(body, rfc3339(now_ms()))
+    key = "" if own_key else call.headers.get("idempotency-key", "")
+    return submissions.with_headers(body, call.headers.get("x-tenant-id", ""), key)
+
+
+async def submit(call: Call, bodies: list[JobBody]) -> list[Receipt]:
     retention = math.ceil(call.gateway.service.settings.retention_seconds)
-    await call.gateway.redis.set(key, value, ex=retention)
-    request = submissions.job_request(body, job_id).SerializeToString()
-    submission = Submission(request, trace_id, call.actor, wrapped=not body.payload)
-    return accepted(await call.ask(SubmitJob(submission)))
+    pipeline, now = call.gateway.redis.pipeline(transaction=False), rfc3339(now_ms())
+    batch = []
+    for body in bodies:
+        job_id, trace_id = str(uuid.uuid4()), str(uuid.uuid4())
+        pipeline.set(payloads.CONTEXT + job_id, submissions.stored_value(body, now), ex=retention)
+        request = submissions.job_request(body, job_id).SerializeToString()
+        batch.append(Submission(request, trace_id, call.actor, wrapped=not body.payload))
+    await pipeline.execute()
+    return await call.ask(SubmitJobs(batch)) if batch else []
 
 
 @routes.add("GET", "/jobs", EVERYONE)

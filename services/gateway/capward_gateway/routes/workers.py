@@ -1,13 +1,16 @@
 """Workers, as the projector sees them."""
 
+from typing import Any
+
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.commands import ListWorkers
+from capward.mesh.authority import DEFAULT, DRAINED
+from capward.mesh.commands import ListWorkers, PatchConfig
 from capward.mesh.names import is_worker_id, quoted
 from capward.mesh.times import now_ms, rfc3339
-from capward.mesh.workers import WorkerSnapshot
-from capward_gateway.access import VIEWERS
+from capward.mesh.workers import DRAINING, STATE_LABEL, WorkerSnapshot
+from capward_gateway.access import ADMINS, VIEWERS
 from capward_gateway.routing import Call, Routes
 
 routes = Routes()
@@ -18,7 +21,10 @@ class WorkerQuery(msgspec.Struct, frozen=True):
 
 
 class Worker(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Telemetry. `topics` are those it can really get; `online` is the same as `liveness`."""
+    """Telemetry. `topics` are those it can really get; `online` is the same as `liveness`.
+
+    `duplicated` means that two processes seem to use the id, and so both run each job.
+    """
 
     worker_id: str
     pool: str
@@ -39,6 +45,8 @@ class Worker(msgspec.Struct, frozen=True, omit_defaults=True):
     capabilities: list[str]
     capability_map: dict[str, bool]
     labels: dict[str, str]
+    draining: bool
+    duplicated: bool
     last_heartbeat: str | None = None
     heartbeat_age_seconds: int | None = None
     last_handshake: str | None = None
@@ -53,7 +61,7 @@ async def list_workers(call: Call, query: WorkerQuery) -> WorkerList:
     """List the fleet by id, or with `refused=true` the workers that are shut out."""
     workers = await call.ask(ListWorkers(refused=query.refused))
     now = now_ms()
-    return WorkerList([_view(worker, now) for worker in workers])
+    return WorkerList([_view(call, worker, now) for worker in workers])
 
 
 @routes.add("GET", "/workers/{worker_id:path}", VIEWERS, 404)
@@ -65,13 +73,36 @@ async def get_worker(call: Call, worker_id: str, query: WorkerQuery) -> Worker:
             Code.NOT_FOUND,
             f"there is no worker {quoted(worker_id)}. A worker appears with its first heartbeat.",
         )
-    return _view(found[0], now_ms())
+    return _view(call, found[0], now_ms())
 
 
-def _view(worker: WorkerSnapshot, now: int) -> Worker:
+@routes.add("GET", "/drains", VIEWERS)
+async def list_drains(call: Call) -> dict[str, Any]:
+    """List the drained worker ids, each with the time when it was drained."""
+    return (await call.gateway.replica.confirmed()).drained
+
+
+@routes.add("PUT", "/drains/{worker_id:path}", ADMINS, 400)
+async def drain_worker(call: Call, worker_id: str) -> None:
+    """Send a worker no new jobs, until it is resumed. Those that it runs go on."""
+    since = (await list_drains(call)).get(worker_id) or rfc3339(now_ms())
+    await call.ask(PatchConfig("system", DEFAULT, {DRAINED: {worker_id: since}}, actor=call.actor))
+
+
+@routes.add("DELETE", "/drains/{worker_id:path}", ADMINS, 404)
+async def resume_worker(call: Call, worker_id: str) -> None:
+    """Send a drained worker jobs again."""
+    if worker_id not in await list_drains(call):
+        raise RefusedError(Code.NOT_FOUND, f"worker {quoted(worker_id)} is not drained")
+    await call.ask(PatchConfig("system", DEFAULT, {DRAINED: {worker_id: None}}, actor=call.actor))
+
+
+def _view(call: Call, worker: WorkerSnapshot, now: int) -> Worker:
     beat, hello = worker.last_heartbeat_ms, worker.last_handshake_ms
     derived = {
         "online": worker.liveness,
+        "draining": worker.worker_id in call.gateway.replica.authority.drained
+        or worker.labels.get(STATE_LABEL) == DRAINING,
         "capabilities": sorted(name for name, offered in worker.capabilities.items() if offered),
         "capability_map": worker.capabilities,
         "last_heartbeat": rfc3339(beat) if beat else None,

@@ -1,0 +1,208 @@
+"""Running the rounds. The relay and the mesh take turns, so that both meet the same machine."""
+
+import asyncio
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import ExitStack
+from statistics import median, quantiles
+from typing import Any, Final
+
+import nats
+from nats.aio.msg import Msg
+
+from capward.client import Client, RefusedError, UnavailableError
+from capward.mesh import packets
+from capward.mesh.connection import Connection
+from capward_cli import output
+from capward_cli.api import Api
+from capward_cli.bench.parts import RELAY_IN, RELAY_OUT, STOCK_TOPIC, TOPIC
+from capward_cli.local import ports, programs, temporary
+
+PAYLOAD_BYTES: Final = 500
+CHUNK: Final = 500  # jobs submitted together
+SUBMITTERS: Final = 6  # each waits for its chunk's results before the next
+RELAY_WINDOW: Final = 4000
+RELAY_SHARE: Final = 4  # packets for each job of a round
+STOCK_SHARE: Final = 4  # the stock Agent gets this fraction of the jobs
+IDLE_TRIPS: Final = 300
+ROUND_SECONDS: Final = 600
+SCHEMA: Final = {
+    "type": "object",
+    "required": ["n", "text"],
+    "properties": {"n": {"type": "integer", "minimum": 0}, "text": {"type": "string"}},
+    "additionalProperties": False,
+}
+
+
+def payload(number: int) -> dict[str, Any]:
+    return {"n": number, "text": "x" * (PAYLOAD_BYTES - len(f'{{"n":{number},"text":""}}'))}
+
+
+class Part:
+    def __init__(self, stack: ExitStack, name: str, environment: Mapping[str, str]) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", "capward_cli.bench.parts", name],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, **environment},
+        )
+        stack.enter_context(self._process)
+        stack.callback(self._process.kill)
+        self._read()
+
+    def _read(self) -> bytes:
+        assert self._process.stdout
+        if not (line := self._process.stdout.readline()):
+            raise UnavailableError("one of the benchmark's processes has ended")
+        return line
+
+    def cpu_seconds(self) -> float:
+        self._process.send_signal(signal.SIGUSR1)
+        return float(self._read())
+
+
+def start_relay(stack: ExitStack) -> str:
+    """On a server of its own, with no accounts and no streams. Returns the URL."""
+    port = ports.free_port()
+    command = [programs.find_servers()["nats"], "-a", ports.LOOPBACK, "-p", str(port)]
+    stack.callback(temporary.stop, subprocess.Popen(command, stderr=subprocess.DEVNULL))
+    while not ports.obstacle(port):
+        time.sleep(0.01)
+    url = f"nats://{ports.LOOPBACK}:{port}"
+    Part(stack, "relay", {"NATS_URL": url})
+    return url
+
+
+async def relay_rate(url: str, count: int) -> float:
+    packet = packets.envelope("bench", "bench")
+    packet.job_request.job_id, packet.job_request.topic = "0" * 32, TOPIC
+    packet.job_request.context_ptr = f"redis://ctx:{'0' * 32}"
+    data, received, moved = packet.SerializeToString(), 0, asyncio.Event()
+
+    async def receive(_: Msg) -> None:
+        nonlocal received
+        received += 1
+        moved.set()
+
+    async with await nats.connect(url) as bus, asyncio.timeout(ROUND_SECONDS):
+        await bus.subscribe(RELAY_OUT, cb=receive)
+        while not received:
+            await bus.publish(RELAY_IN, data)
+            await asyncio.sleep(0.1)
+        received, sent, started = 0, 0, time.perf_counter()
+        while received < count:
+            for _ in range(min(count, received + RELAY_WINDOW) - sent):
+                await bus.publish(RELAY_IN, data)
+                sent += 1
+            moved.clear()
+            await moved.wait()
+        return count / (time.perf_counter() - started)
+
+
+async def job_rate(client: Client, topic: str, count: int) -> float:
+    """Every job's result is read and checked."""
+    starts = iter(range(0, count, CHUNK))
+
+    async def submit() -> None:
+        for start in starts:
+            numbers = range(start, min(count, start + CHUNK))
+            jobs = await client.submit_many(topic, map(payload, numbers))
+            for number, job in zip(numbers, jobs, strict=True):
+                if isinstance(job, RefusedError):
+                    raise job
+                if (result := await job.result()) != {"n": number}:
+                    raise UnavailableError(f"job {job.id} has the wrong result {result!r}")
+
+    started = time.perf_counter()
+    async with asyncio.timeout(ROUND_SECONDS):
+        await asyncio.gather(*(submit() for _ in range(SUBMITTERS)))
+    return count / (time.perf_counter() - started)
+
+
+async def idle_trips(client: Client, topic: str) -> list[float]:
+    trips = []
+    for number in range(IDLE_TRIPS):
+        await asyncio.sleep(0.005)
+        started = time.perf_counter()
+        await (await client.submit(topic, payload(number))).result(timeout=30)
+        trips.append(1000 * (time.perf_counter() - started))
+    return trips
+
+
+def enrol(logins: Connection) -> dict[str, str]:
+    """Register what the benchmark needs, and return its workers' environment."""
+    with Api(logins.api_url, logins.api_key) as api:
+        api.post("/schemas", {"id": "bench/Input", "schema": SCHEMA})
+        for name in (TOPIC, STOCK_TOPIC):
+            api.post("/topics", {"name": name, "pool": "bench", "input_schema_id": "bench/Input"})
+        body = {
+            "worker_id": "bench-*",
+            "allowed_pools": ["bench"],
+            "allowed_topics": ["job.bench.>"],
+        }
+        token = api.post("/workers/credentials", body)["token"]
+    return {
+        "NATS_URL": logins.nats["worker"],
+        "REDIS_URL": logins.redis["worker"],
+        "CAPWARD_WORKER_ID": "bench-*",
+        "CAPWARD_WORKER_TOKEN": token,
+        "CAPWARD_POOL": "bench",
+    }
+
+
+async def _rounds(
+    logins: Connection, relay_url: str, workers: dict[str, Part], jobs: int, rounds: int
+) -> dict[str, float]:
+    found: defaultdict[str, list[float]] = defaultdict(list)
+    async with Client(logins.nats["publisher"], logins.redis["publisher"], name="bench") as client:
+        for topic in workers:
+            await job_rate(client, topic, min(jobs, 2 * CHUNK))  # warms up
+        for number in range(1, rounds + 1):
+            output.note(f"round {number} of {rounds}")
+            relay = await relay_rate(relay_url, RELAY_SHARE * jobs)
+            found["relay_per_second"].append(relay)
+            for topic, part in workers.items():
+                kind, count = ("", jobs) if topic == TOPIC else ("stock_", jobs // STOCK_SHARE)
+                before = part.cpu_seconds()
+                found[f"{kind}jobs_per_second"].append(await job_rate(client, topic, count))
+                found[f"{kind}worker_cpu_us"].append(1e6 * (part.cpu_seconds() - before) / count)
+                await asyncio.sleep(0.5)  # the collector catches up before the next is timed
+        trips = await idle_trips(client, TOPIC)
+    figures = {name: median(values) for name, values in found.items()}
+    figures |= {"idle_p50_ms": median(trips), "idle_p99_ms": quantiles(trips, n=100)[98]}
+    figures["share_of_relay"] = figures["jobs_per_second"] / figures["relay_per_second"]
+    if STOCK_TOPIC in workers:
+        figures["cpu_share_of_stock"] = figures["worker_cpu_us"] / figures["stock_worker_cpu_us"]
+    return {name: round(value, 3) for name, value in figures.items()}
+
+
+def run(jobs: int, rounds: int, stock: bool) -> dict[str, float]:
+    with ExitStack() as stack:
+        logins = stack.enter_context(temporary.temporary_mesh("--enforce"))
+        environment = enrol(logins)
+        workers = {TOPIC: Part(stack, "worker", environment)}
+        if stock:
+            workers[STOCK_TOPIC] = Part(stack, "stock", environment)
+        return asyncio.run(_rounds(logins, start_relay(stack), workers, jobs, rounds))
+
+
+def report(figures: dict[str, float], as_json: bool) -> None:
+    if as_json:
+        return output.json(figures)
+    lines = {
+        "bare relay": "{relay_per_second:,.0f} packets/s",
+        "submit to outcome": "{jobs_per_second:,.0f} jobs/s, {share_of_relay:.1%} of the relay",
+        "idle round trip": "p50 {idle_p50_ms:.1f} ms, p99 {idle_p99_ms:.1f} ms",
+        "worker CPU": "{worker_cpu_us:.0f} us a job",
+    }
+    if "stock_jobs_per_second" in figures:
+        lines["with the SDK Agent"] = (
+            "{stock_jobs_per_second:,.0f} jobs/s, {stock_worker_cpu_us:.0f} us of its CPU a job; "
+            "capward.worker uses {cpu_share_of_stock:.0%} of that"
+        )
+    return output.record({name: text.format_map(figures) for name, text in lines.items()})

@@ -1,0 +1,82 @@
+"""The benchmark's other processes. Each takes its settings from the environment.
+
+On SIGUSR1 a process prints the CPU seconds that it has used.
+"""
+
+import asyncio
+import logging
+import os
+import signal
+import sys
+import time
+from typing import Any, Final
+
+import nats
+from nats.aio.msg import Msg
+
+from capward.wire.packet_pb2 import BusPacket
+
+TOPIC: Final = "job.bench.echo"
+STOCK_TOPIC: Final = "job.bench.stock"
+RELAY_IN: Final = "relay.in"
+RELAY_OUT: Final = "relay.out"
+SLOTS: Final = 1024
+STOCK_SLOTS: Final = 64
+
+
+async def relay() -> None:
+    """Subscribe, parse a BusPacket, publish: the least that any hop can do."""
+    bus = await nats.connect(
+        os.environ["NATS_URL"], max_reconnect_attempts=-1, reconnect_time_wait=0.05
+    )
+
+    async def forward(message: Msg) -> None:
+        if BusPacket.FromString(message.data).job_request.job_id:
+            await bus.publish(RELAY_OUT, message.data)
+
+    await bus.subscribe(RELAY_IN, cb=forward)
+    await asyncio.Event().wait()
+
+
+async def worker() -> None:
+    from capward.worker import Worker
+
+    ours = Worker(concurrency=SLOTS)
+
+    @ours.job(TOPIC)
+    async def echo(payload: dict[str, Any]) -> dict[str, int]:
+        return {"n": payload["n"]}
+
+    await ours.serve()
+
+
+async def stock() -> None:
+    from cap.runtime import Agent
+
+    from capward.sdk import with_token
+
+    agent = Agent(
+        worker_id=f"bench-stock-{os.getpid()}",
+        pool=os.environ["CAPWARD_POOL"],
+        max_parallel=STOCK_SLOTS,
+        heartbeat_interval=1,
+        logger=logging.getLogger("stock"),
+    )
+
+    async def echo(_: Any, payload: dict[str, Any]) -> dict[str, int]:
+        return {"n": payload["n"]}
+
+    agent.job(STOCK_TOPIC)(echo)
+    await with_token(agent).run()
+
+
+async def main(part: str) -> None:
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGUSR1, lambda: print(time.process_time(), flush=True))
+    loop.add_reader(sys.stdin, os._exit, 0)  # the benchmark has gone
+    print("started", flush=True)
+    await {"relay": relay, "worker": worker, "stock": stock}[part]()
+
+
+if __name__ == "__main__":
+    asyncio.run(main(sys.argv[1]))

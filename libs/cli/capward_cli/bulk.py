@@ -1,0 +1,157 @@
+"""Submitting a file of JSON Lines. A bad line costs only itself, and is named."""
+
+import io
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+
+from capward.errors import CapwardError, Code
+from capward.mesh import documents, payloads
+from capward.mesh.documents import DocumentError
+from capward.mesh.limits import MIB, PAYLOAD_BYTES
+from capward_cli import exits, output
+from capward_cli.api import Api
+from capward_cli.exits import InputError
+
+UNDER_WAY: Final = ("PENDING", "DISPATCHED", "RUNNING")
+BATCH_LINES: Final = 250
+BATCH_BYTES: Final = MIB // 2
+LINE_CHARS: Final = PAYLOAD_BYTES + MIB // 4
+PROGRESS_SECONDS: Final = 0.5
+
+Line = dict[str, Any]  # its number, and what became of it
+
+
+class Summary(msgspec.Struct):
+    jobs: list[Line] = []
+    refused: list[Line] = []
+    failed: list[Line] = []
+
+
+def _lines(path: Path, files: ExitStack) -> Iterator[tuple[int, str | None]]:
+    """None for a line that is too long."""
+    try:
+        raw = sys.stdin.buffer if str(path) == "-" else files.enter_context(path.open("rb"))
+    except OSError as error:
+        raise DocumentError(str(path), f"cannot be read ({error.strerror})") from None
+    assert isinstance(raw, io.BufferedReader)
+    encoding = documents.encoding_of(raw.peek(4)[:4])
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
+    text, number = io.TextIOWrapper(raw, encoding, errors), 0
+    try:
+        while line := text.readline(LINE_CHARS):
+            number += 1
+            whole = len(line) < LINE_CHARS
+            while not whole and line and not line.endswith("\n"):
+                line = text.readline(LINE_CHARS)
+            line = line.strip().strip("\ufeff\x1a")
+            if not whole or (line and not line.startswith(("#", "//"))):
+                yield number, line if whole else None
+    except UnicodeError:
+        raise DocumentError(str(path), f"this is not {encoding} text", number + 1) from None
+
+
+def _body(number: int, line: str | None, shared: dict[str, Any]) -> bytes:
+    if line is None:
+        raise payloads.too_large(LINE_CHARS)
+    try:
+        value = documents.strict_json(line.removesuffix(","), "the line").encode()
+    except UnicodeError:
+        raise DocumentError("", "this is not UTF-8 text. Save it as UTF-8.") from None
+    if key := shared.get("idempotency_key"):
+        shared = shared | {"idempotency_key": f"{key}-{number}"}
+    if "topic" in shared:
+        return msgspec.json.encode(shared | {"payload": msgspec.Raw(value)})
+    if not value.startswith(b"{") or "topic" not in json.loads(value):
+        raise DocumentError("", "it names no topic. Add one, or pass TOPIC for the whole file.")
+    return msgspec.json.encode(shared | msgspec.json.decode(value, type=dict[str, msgspec.Raw]))
+
+
+def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool) -> Summary:
+    summary, batch, size, shown_at = Summary(), dict[int, bytes](), 0, 0.0
+
+    def refuse(entry: Line) -> None:
+        summary.refused.append(entry)
+        if not quiet:
+            output.note(f"line {entry['line']}: {entry['code']}: {entry['error']}")
+            for violation in entry.get("violations", ()):
+                output.note(f"  {output.violation(violation)}")
+
+    def send() -> None:
+        nonlocal size, shown_at
+        try:
+            answers = api.post("/jobs/batch", {"jobs": list(map(msgspec.Raw, batch.values()))})
+        except CapwardError:
+            first = min(batch)
+            output.note(f"Stopped at line {first}; the lines before it were dealt with.")
+            raise
+        for number, answer in zip(batch, answers["items"], strict=True):
+            (refuse if "error" in answer else summary.jobs.append)({"line": number} | answer)
+        if time.monotonic() - shown_at > PROGRESS_SECONDS:
+            shown_at = time.monotonic()
+            output.note(f"line {max(batch)}: {len(summary.jobs)} submitted so far")
+        batch.clear()
+        size = 0
+
+    with ExitStack() as files:
+        for number, line in _lines(path, files):
+            try:
+                body = _body(number, line, shared)
+            except DocumentError as error:
+                refuse({"line": number, "code": Code.PAYLOAD_NOT_JSON, "error": error.cause})
+                continue
+            except (CapwardError, msgspec.DecodeError) as error:
+                code = getattr(error, "code", Code.PAYLOAD_NOT_JSON)
+                refuse(
+                    {"line": number, "code": code, "error": getattr(error, "message", str(error))}
+                )
+                continue
+            if batch and (len(batch) >= BATCH_LINES or size + len(body) > BATCH_BYTES):
+                send()
+            batch[number], size = body, size + len(body)
+    if batch:
+        send()
+    if not summary.jobs and not summary.refused:
+        raise InputError(f"{path} has no jobs in it")
+    summary.refused.sort(key=lambda entry: entry["line"])
+    return summary
+
+
+def fate(job: dict[str, Any]) -> str:
+    if job["state"] in UNDER_WAY:
+        return f"still {job['state']}"
+    return f"{job['state']}: {job.get('error_code')}: {job.get('error_message')}"
+
+
+def await_all(summary: Summary, await_job: Callable[[str], dict[str, Any]], quiet: bool) -> None:
+    shown_at = time.monotonic()
+    for count, entry in enumerate(summary.jobs, 1):
+        job = await_job(entry["job_id"])
+        entry |= {name: job[name] for name in ("state", "result", "error_code") if name in job}
+        if job["state"] != "SUCCEEDED":
+            summary.failed.append(entry)
+            if not quiet:
+                output.note(f"line {entry['line']}: job {job['id']} is {fate(job)}")
+        if time.monotonic() - shown_at > PROGRESS_SECONDS:
+            shown_at = time.monotonic()
+            output.note(f"{count} of {len(summary.jobs)} have ended")
+
+
+def report(summary: Summary, as_json: bool) -> int:
+    if as_json:
+        output.json({"submitted": len(summary.jobs)} | msgspec.structs.asdict(summary))
+    else:
+        warned = sum("warnings" in entry for entry in summary.jobs)
+        parts = [f"Submitted {len(summary.jobs)}", *[f"{warned} with warnings"] * bool(warned)]
+        for verb, entries in (("refused", summary.refused), ("did not succeed", summary.failed)):
+            if entries:
+                named = ", ".join(str(entry["line"]) for entry in entries[:20])
+                parts.append(f"{len(entries)} {verb} (line {named}{', ...' * (len(entries) > 20)})")
+        output.say("; ".join(parts) + ".")
+    return exits.REFUSED if summary.refused or summary.failed else exits.DONE

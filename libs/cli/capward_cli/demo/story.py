@@ -1,0 +1,154 @@
+"""The demo's steps. Each returns what it saw, or raises StepFailedError."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack
+from typing import Any, Final
+
+from capward.errors import CapwardError
+from capward.mesh.connection import Connection
+from capward_cli import output
+from capward_cli.demo.stage import POOL, Stage, StepFailedError, expect
+from capward_cli.exits import ApiRefusedError
+from capward_cli.local.temporary import temporary_mesh
+from capward_cli.nouns.evidence import print_records
+
+GREET: Final = "job.demo.greet"
+PAYROLL: Final = "job.demo.payroll"
+RETIRED: Final = "job.demo.retired"
+ADA: Final = {"name": "Ada"}
+GREETED: Final = ("SUCCEEDED", "", {"greeting": "Hello, Ada!"})
+SCHEMA: Final = {"type": "object", "required": ["name"], "properties": {"name": {"type": "string"}}}
+REFUSED: Final = (
+    ("A bad payload", GREET, {"name": 7}, "schema_validation_failed"),
+    ("An unknown topic", "job.demo.nowhere", ADA, "unknown_topic"),
+    ("A disabled topic", RETIRED, ADA, "topic_disabled"),
+)
+
+
+class Story:
+    def __init__(self, stage: Stage) -> None:
+        self._stage = stage
+        self._api = stage.api
+        self._expected: set[tuple[str, str, str]] = set()  # kind, job or worker, code
+        self.records: list[dict[str, Any]] = []
+
+    def _set(self, **flags: str) -> None:
+        self._api.post("/config", {"boundary_hardening": flags})
+
+    async def steps(self) -> AsyncIterator[str]:
+        stage, api = self._stage, self._api
+        api.post("/schemas", {"id": "demo/Person", "schema": SCHEMA})
+        for name, status in ((GREET, "active"), (PAYROLL, "active"), (RETIRED, "disabled")):
+            topic = {"name": name, "pool": POOL, "input_schema_id": "demo/Person", "status": status}
+            api.post("/topics", topic)
+        self._set(schema_enforcement="enforce", worker_attestation="off")
+        tokens = {
+            name: api.post(
+                "/workers/credentials",
+                {"worker_id": name, "allowed_pools": [POOL], "allowed_topics": [topic]},
+            )["token"]
+            for name, topic in (("greeter", GREET), ("payroll", PAYROLL))
+        }
+        greeted = await stage.worker("greeter", GREET, tokens["greeter"])
+        await stage.standing("greeter", "attested")
+        yield "An SDK worker with its token is attested"
+
+        await self._succeeds(GREET)
+        yield "A good job succeeds: Hello, Ada!"
+
+        for what, name, payload, code in REFUSED:
+            await self._refused(name, payload, code)
+            yield f"{what} is refused over HTTP and on the bus alike: {code}"
+        expect(len(greeted), 1, "the number of jobs that reached the worker")
+
+        stolen = await stage.worker("payroll", PAYROLL)
+        for mode, standing, verb in (
+            ("off", "unattested", "passes"),
+            ("warn", "flagged", "is flagged"),
+        ):
+            self._set(worker_attestation=mode)
+            expect(await stage.standing("payroll", standing), "token_missing", "the reason")
+            await self._succeeds(PAYROLL)
+            yield f"Under {mode}, an impostor who claims the id payroll {verb} and gets the job"
+        self._set(worker_attestation="enforce")
+        self._expected.add(
+            ("worker.standing", "payroll", await stage.standing("payroll", "refused"))
+        )
+        await stage.held(await stage.publish(PAYROLL, ADA))
+        expect(len(stolen), 2, "the number of jobs that reached the impostor")
+        await self._succeeds(GREET)
+        yield "Under enforce it is shut out, with no restart; the attested worker carries on"
+
+        api.delete("/workers/credentials/greeter")
+        await stage.standing("greeter", "refused")
+        self._expected.add(("worker.standing", "greeter", "worker_revoked"))
+        await stage.held(await stage.publish(GREET, ADA))
+        expect(len(greeted), 2, "the number of jobs that reached the worker")
+        yield "A revoked worker gets nothing more; its job waits for another"
+
+        self._check_evidence(list(tokens.values()))
+        yield f"The evidence has all of it, in {len(self.records)} records, and no token"
+
+    async def _succeeds(self, topic: str) -> None:
+        job_id = await self._stage.publish(topic, ADA)
+        expect(await self._stage.outcome(job_id), GREETED, "the outcome")
+        self._expected |= {
+            (f"job.{kind}", job_id, "") for kind in ("admitted", "dispatch", "outcome")
+        }
+
+    async def _refused(self, topic: str, payload: object, code: str) -> None:
+        try:
+            self._api.post("/jobs", {"topic": topic, "payload": payload})
+        except ApiRefusedError as error:
+            expect((error.body["status"], error.code), (400, code), "the HTTP answer")
+            self._expected.add(("job.refused", error.body["job_id"], code))
+        else:
+            raise StepFailedError(f"a job that deserves {code} was accepted over HTTP")
+        job_id = await self._stage.publish(topic, payload)
+        expect(await self._stage.outcome(job_id), ("DENIED", code, None), "the outcome")
+        self._expected.add(("job.refused", job_id, code))
+
+    def _check_evidence(self, tokens: list[str]) -> None:
+        self.records = list(self._api.pages("/evidence", 1000))[::-1]
+        found = {
+            (each["kind"], each.get("job") or each.get("worker"), each.get("code", ""))
+            for each in self.records
+        }
+        self._expected |= {(f"registry.{kind}", "greeter", "") for kind in ("intent", "outcome")}
+        expect(self._expected - found, set(), "what the evidence lacks")
+        expect([token for token in tokens if token in str(self.records)], [], "the tokens in it")
+
+
+async def _tell(logins: Connection, as_json: bool) -> bool:
+    steps: list[dict[str, Any]] = []
+
+    def note(ok: bool, text: str) -> None:
+        steps.append({"ok": ok, "step": text})
+        if not as_json:
+            output.say(f"{'ok    ' if ok else 'FAILED'}  {text}")
+
+    async with AsyncExitStack() as stack:
+        stage = Stage(logins, stack)
+        await stage.open()
+        story = Story(stage)
+        try:
+            async for step in story.steps():
+                note(True, step)
+        except CapwardError as error:
+            note(False, str(error))
+    passed = all(step["ok"] for step in steps)
+    if as_json:
+        output.json({"ok": passed, "steps": steps, "evidence": story.records})
+    elif passed:
+        output.say()
+        print_records(story.records)
+        output.say()
+        output.say(f"All {len(steps)} steps passed. `capward up` starts a mesh to keep.")
+    return passed
+
+
+def tell(as_json: bool) -> bool:
+    output.note("Starting NATS, Redis and the services in a temporary folder...")
+    with temporary_mesh() as logins:
+        return asyncio.run(_tell(logins, as_json))

@@ -1,0 +1,103 @@
+"""`capward credential`."""
+
+from typing import Annotated, Any
+
+import typer
+
+from capward.errors import Code, RefusedError
+from capward_cli import output
+from capward_cli.api import Api, segment
+from capward_cli.arguments import several
+from capward_cli.exits import InputError
+from capward_cli.output import AsJson
+
+app = typer.Typer(help="Who may work, in which pools and on which topics.")
+
+Id = Annotated[str, typer.Argument(help="A worker id, or a prefix such as 'ocr-*'.")]
+Pools = Annotated[list[str] | None, typer.Option("--pool", help="An allowed pool. Repeatable.")]
+Topics = Annotated[
+    list[str] | None, typer.Option("--topic", help="An allowed topic; * and > match. Repeatable.")
+]
+SubmitTopics = Annotated[
+    list[str] | None, typer.Option("--submit-topic", help="Allow child jobs there. Repeatable.")
+]
+
+
+def stored(api: Api, worker_id: str) -> dict[str, Any] | None:
+    found = api.get("/workers/credentials")["items"]
+    return next((each for each in found if each["worker_id"] == worker_id), None)
+
+
+def _issue(api: Api, body: dict[str, Any], as_json: bool) -> None:
+    issued = api.post("/workers/credentials", body)
+    if not as_json:
+        output.note(f"The token of {issued['worker_id']}. It is shown only this once:")
+    output.result(issued, as_json, issued["token"])
+
+
+@app.command()
+def create(
+    id: Id,
+    pools: Pools = None,
+    topics: Topics = None,
+    submit_topics: SubmitTopics = None,
+    as_json: AsJson = False,
+) -> None:
+    """Issue a credential and print its token. Without --pool, the topics' pools are allowed."""
+    from capward.mesh.names import topic_matches
+
+    allowed = several(topics)
+    if not allowed:
+        raise InputError("a credential without --topic allows nothing. For all: --topic 'job.>'")
+    with Api.discover() as api:
+        if (old := stored(api, id)) and not old.get("revoked_at"):
+            raise RefusedError(
+                Code.CONFLICT, f"{id} has a credential. `capward credential rotate` replaces it."
+            )
+        in_pools = several(pools) or [
+            pool
+            for topic in api.get("/topics")["items"]
+            if any(topic_matches(pattern, topic["name"]) for pattern in allowed)
+            for pool in topic.get("pools") or [topic["pool"]]
+        ]
+        if not in_pools:
+            raise InputError("no registered topic matches --topic, so name a pool with --pool")
+        body = {"worker_id": id, "allowed_pools": in_pools, "allowed_topics": allowed}
+        _issue(api, body | {"submit_topics": several(submit_topics)}, as_json)
+
+
+@app.command()
+def rotate(
+    id: Id,
+    pools: Pools = None,
+    topics: Topics = None,
+    submit_topics: SubmitTopics = None,
+    as_json: AsJson = False,
+) -> None:
+    """Issue a new token, which ends the old one and any revocation. Lists not given are kept."""
+    given = {"allowed_pools": pools, "allowed_topics": topics, "submit_topics": submit_topics}
+    with Api.discover() as api:
+        if (old := stored(api, id)) is None:
+            raise RefusedError(Code.NOT_FOUND, f"{id} has no credential. Create one.")
+        lists = {
+            name: old.get(name) if new is None else several(new) for name, new in given.items()
+        }
+        _issue(api, {"worker_id": id} | lists, as_json)
+
+
+@app.command("list")
+def list_credentials(as_json: AsJson = False) -> None:
+    """List credentials, revoked ones too."""
+    with Api.discover() as api:
+        found = api.get("/workers/credentials")["items"]
+    columns = ("worker_id", "allowed_pools", "allowed_topics", "submit_topics", "revoked_at")
+    empty = "No credentials yet. Issue one with `capward credential create`."
+    output.listing(found, as_json, columns, empty)
+
+
+@app.command()
+def revoke(id: Id, as_json: AsJson = False) -> None:
+    """Revoke a credential, or one worker under a prefix. Its running jobs move."""
+    with Api.discover() as api:
+        api.delete(f"/workers/credentials/{segment(id)}")
+    output.result({"worker_id": id}, as_json, f"Revoked {id}.")

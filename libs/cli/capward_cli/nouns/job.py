@@ -1,0 +1,180 @@
+"""`capward job`."""
+
+import time
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any, Final
+
+import msgspec
+import typer
+
+from capward.mesh import documents
+from capward_cli import bulk, exits, files, output
+from capward_cli.api import Api, segment
+from capward_cli.arguments import Limit, pairs, several
+from capward_cli.exits import InputError
+from capward_cli.output import AsJson
+
+app = typer.Typer(help="Submit jobs and look at them.")
+
+Id = Annotated[str, typer.Argument(help="A job id.")]
+POLL_SECONDS: Final = (0.01, 0.25)  # at first, and at most
+PATIENCE_SECONDS: Final = 0.3  # a job that waits longer is explained
+
+
+class Priority(StrEnum):
+    CRITICAL = "critical"
+    INTERACTIVE = "interactive"
+    BATCH = "batch"
+
+
+def _payload(text: str | None, file: Path | None) -> Any:
+    if text is not None and file is not None:
+        raise InputError("give the payload as an argument or with --file, not both")
+    if text == "-" or (text and text.startswith("@")):
+        file = Path(text.removeprefix("@"))
+    if file is None:
+        strict = documents.strict_json("{}" if text is None else text, "the payload")
+    elif file.suffix.lower() in (".yaml", ".yml"):
+        return files.load(file)
+    else:
+        data, name = files.read(file)
+        strict = documents.strict_json(documents.decode(data, name), name)
+    return msgspec.Raw(strict.encode(errors="surrogateescape"))
+
+
+@app.command()
+def submit(
+    topic: Annotated[str | None, typer.Argument(help="Such as job.ocr.scan.")] = None,
+    payload: Annotated[str | None, typer.Argument(help="JSON.", show_default="{}")] = None,
+    file: Annotated[
+        Path | None, typer.Option(help="The payload, as JSON or YAML; - for standard input.")
+    ] = None,
+    lines: Annotated[
+        Path | None,
+        typer.Option(
+            "--from",
+            help="JSON Lines: a payload on each, or without TOPIC a whole {topic, payload}.",
+        ),
+    ] = None,
+    priority: Annotated[Priority | None, typer.Option(case_sensitive=False)] = None,
+    deadline: Annotated[float | None, typer.Option(min=0.001, max=1e9, help="In seconds.")] = None,
+    requires: Annotated[list[str] | None, typer.Option(help="A capability. Repeatable.")] = None,
+    label: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE")] = None,
+    idempotency_key: Annotated[
+        str | None, typer.Option(help="A repeat returns the first job. --from adds line numbers.")
+    ] = None,
+    wait: Annotated[bool, typer.Option("--wait", help="Wait, and print the result.")] = False,
+    timeout: Annotated[
+        float | None, typer.Option(min=0, help="Stop waiting after so many seconds, and exit 1.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Submit a job, or a file of them. Exits 1 if one is refused, or with --wait fails."""
+    given = {
+        "topic": topic,
+        "priority": priority,
+        "deadline_ms": deadline and round(deadline * 1000),
+        "requires": several(requires),
+        "labels": pairs(label, "the label"),
+        "idempotency_key": idempotency_key,
+    }
+    shared = {name: value for name, value in given.items() if value}
+    give_up = None if timeout is None else time.monotonic() + timeout
+    if lines is not None:
+        if payload is not None or file is not None:
+            raise InputError("--from has the payloads, so give no other")
+        with Api.discover() as api:
+            summary = bulk.submit(api, lines, shared, quiet=as_json)
+            if wait:
+                bulk.await_all(summary, lambda job_id: await_job(api, job_id, give_up), as_json)
+        raise typer.Exit(bulk.report(summary, as_json))
+    if not topic:
+        raise InputError("name a topic, or a file of jobs with --from")
+    body = shared | {"payload": _payload(payload, file)}
+    with Api.discover() as api:
+        accepted = api.post("/jobs", body)
+        for warning in accepted.get("warnings", ()):
+            output.warning(warning)
+        if not wait:
+            return output.result(accepted, as_json, accepted["job_id"])
+        job = await_job(api, accepted["job_id"], give_up)
+    raise typer.Exit(_conclude(job, as_json))
+
+
+def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
+    """Say on standard error why it waits and how it progresses. Ends early at `give_up`."""
+    started, pause, said = time.monotonic(), POLL_SECONDS[0], None
+    while True:
+        job: dict[str, Any] = api.get(f"/jobs/{segment(job_id)}")
+        if job["state"] not in bulk.UNDER_WAY:
+            return job
+        late = give_up is not None and time.monotonic() >= give_up
+        waiting, progress = job.get("waiting"), job.get("progress")
+        if waiting and (late or time.monotonic() - started > PATIENCE_SECONDS):
+            news = waiting["code"] if waiting["code"] == "retry_delay" else waiting
+            if news != said:
+                output.note(f"job {job_id} waits: {output.refusal(waiting)}")
+            said = news
+        elif progress and progress != said:
+            said = progress
+            output.note(f"{progress['percent']}% {progress['message']}".rstrip())
+        if late:
+            return job
+        time.sleep(pause)
+        pause = min(1.5 * pause, POLL_SECONDS[1])
+
+
+def _conclude(job: dict[str, Any], as_json: bool) -> int:
+    succeeded = job["state"] == "SUCCEEDED"
+    if as_json:
+        output.json(job)
+    elif succeeded:
+        output.say(output.compact(job.get("result")))
+    else:
+        output.note(f"job {job['id']} is {bulk.fate(job)}")
+        for violation in job.get("violations", ()):
+            output.note(f"  {output.violation(violation)}")
+    return exits.DONE if succeeded else exits.REFUSED
+
+
+@app.command()
+def show(id: Id, as_json: AsJson = False) -> None:
+    """Show a job, with its input and its result."""
+    with Api.discover() as api:
+        job = api.get(f"/jobs/{segment(id)}")
+    if as_json:
+        return output.json(job)
+    worded = {
+        "waiting": job.get("waiting") and output.refusal(job["waiting"]),
+        "violations": "; ".join(map(output.violation, job.get("violations", ()))),
+        "warnings": "; ".join(map(output.refusal, job.get("warnings", ()))),
+    }
+    values = {name: output.compact(job[name]) for name in ("context", "result") if name in job}
+    return output.record(job | worded | values)
+
+
+@app.command("list")
+def list_jobs(
+    state: Annotated[str | None, typer.Option(help="Such as pending or failed.")] = None,
+    topic: Annotated[str | None, typer.Option()] = None,
+    limit: Limit = 50,
+    as_json: AsJson = False,
+) -> None:
+    """List jobs, newest first."""
+    with Api.discover() as api:
+        found = list(api.pages("/jobs", limit, {"state": state, "topic": topic}))
+    columns = ("id", "topic", "state", "attempts", "worker_id", "created_at", "reason")
+    if not as_json:
+        for job in found:
+            job["reason"] = job.get("error_code") or job.get("waiting", {}).get("code")
+    output.listing(found, as_json, columns, "No jobs. Submit one with `capward job submit`.")
+
+
+@app.command()
+def cancel(id: Id, reason: Annotated[str, typer.Option()] = "", as_json: AsJson = False) -> None:
+    """Cancel a job. One that has ended keeps its state."""
+    with Api.discover() as api:
+        done = api.post(f"/jobs/{segment(id)}/cancel", query={"reason": reason})
+    line = f"Job {id} had ended as {done['state']}." if "reason" in done else f"Cancelled {id}."
+    output.result(done, as_json, line)

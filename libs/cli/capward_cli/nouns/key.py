@@ -1,0 +1,50 @@
+"""`capward key`."""
+
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from capward_cli import output
+from capward_cli.api import Api, segment
+from capward_cli.output import AsJson
+
+app = typer.Typer(help="Keys for the HTTP API.")
+
+
+class Role(StrEnum):
+    ADMIN = "admin"
+    PUBLISHER = "publisher"
+    VIEWER = "viewer"
+
+
+@app.command()
+def create(
+    name: Annotated[str, typer.Argument(help="How the evidence names it.")],
+    role: Annotated[Role, typer.Option(case_sensitive=False)],
+    as_json: AsJson = False,
+) -> None:
+    """Create a key and print it."""
+    with Api.discover() as api:
+        issued = api.post("/keys", {"name": name, "role": role})
+    if not as_json:
+        output.note(f"The {role} key {name}. It is shown only this once:")
+    output.result(issued, as_json, issued["key"])
+
+
+@app.command("list")
+def list_keys(as_json: AsJson = False) -> None:
+    """List keys, revoked ones too."""
+    with Api.discover() as api:
+        found = api.get("/keys")["items"]
+    output.listing(found, as_json, ("name", "role", "id", "created_at", "revoked_at"))
+
+
+@app.command()
+def revoke(
+    name: Annotated[str, typer.Argument(help="Or its id.")], as_json: AsJson = False
+) -> None:
+    """Revoke a key."""
+    with Api.discover() as api:
+        api.delete(f"/keys/{segment(name)}")
+    output.result({"name": name}, as_json, f"Revoked {name}.")

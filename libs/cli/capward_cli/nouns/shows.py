@@ -1,0 +1,38 @@
+"""`capward demo` and `capward bench`. Each starts a mesh of its own, and removes it."""
+
+import importlib.util
+from typing import Annotated
+
+import typer
+
+from capward_cli import exits
+from capward_cli.exits import InputError
+from capward_cli.output import AsJson
+
+
+def _need_sdk() -> None:
+    if importlib.util.find_spec("cap") is None:
+        raise InputError("this needs the CAP SDK. Run: pip install cap-sdk-python")
+
+
+def demo(as_json: AsJson = False) -> None:
+    """Show the boundary at work with SDK workers, checking each step. Exits 1 if one fails."""
+    _need_sdk()
+    from capward_cli.demo import story
+
+    if not story.tell(as_json):
+        raise typer.Exit(exits.REFUSED)
+
+
+def bench(
+    jobs: Annotated[int, typer.Option(min=100, help="Jobs in each round.")] = 30_000,
+    rounds: Annotated[int, typer.Option(min=1, help="Figures are medians over these.")] = 3,
+    stock: Annotated[bool, typer.Option("--stock", help="Also measure the SDK's Agent.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Measure submit to outcome, with every check on, beside a bare NATS relay."""
+    if stock:
+        _need_sdk()
+    from capward_cli.bench import measure
+
+    measure.report(measure.run(jobs, rounds, stock), as_json)

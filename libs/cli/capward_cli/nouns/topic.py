@@ -1,0 +1,119 @@
+"""`capward topic`."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from capward.mesh.names import DEFAULT_POOL
+from capward_cli import output
+from capward_cli.api import Api, segment
+from capward_cli.arguments import several
+from capward_cli.output import AsJson
+
+app = typer.Typer(help="What may be submitted, and where it runs.")
+
+Name = Annotated[str, typer.Argument(help="Such as job.ocr.scan.")]
+
+
+class Status(StrEnum):
+    ACTIVE = "active"
+    DEPRECATED = "deprecated"
+    DISABLED = "disabled"
+
+
+@app.command()
+def add(
+    name: Name,
+    pool: Annotated[
+        list[str] | None, typer.Option(help="Repeatable.", show_default=DEFAULT_POOL)
+    ] = None,
+    input_schema: Annotated[str | None, typer.Option(help="A schema id; '' unbinds.")] = None,
+    output_schema: Annotated[str | None, typer.Option(help="A schema id; '' unbinds.")] = None,
+    requires: Annotated[list[str] | None, typer.Option(help="A capability. Repeatable.")] = None,
+    risk_tag: Annotated[list[str] | None, typer.Option(help="Repeatable.")] = None,
+    status: Annotated[Status | None, typer.Option(case_sensitive=False)] = None,
+    timeout: Annotated[
+        float | None, typer.Option(help="Seconds for one attempt.", show_default="3600")
+    ] = None,
+    max_retries: Annotated[int | None, typer.Option(show_default="2")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Register a topic. For one that exists, only what is given changes."""
+    given: dict[str, Any] = {
+        "input_schema_id": input_schema,
+        "output_schema_id": output_schema,
+        "requires": several(requires),
+        "risk_tags": several(risk_tag),
+        "status": status,
+        "timeout_seconds": timeout,
+        "max_retries": max_retries,
+    }
+    if pools := several(pool):
+        given |= {"pool": pools[0], "pools": pools}
+    with Api.discover() as api:
+        stored = api.find(f"/topics/{segment(name)}")
+        changes = {field: value for field, value in given.items() if value is not None}
+        topic = api.post("/topics", (stored or {"name": name, "pool": DEFAULT_POOL}) | changes)
+    done = "Updated" if stored else "Registered"
+    output.result(topic, as_json, f"{done} {topic['name']} in pool {topic['pool']}.")
+
+
+@app.command("list")
+def list_topics(as_json: AsJson = False) -> None:
+    """List topics."""
+    with Api.discover() as api:
+        found = api.get("/topics")
+    if as_json:
+        return output.json(found)
+    output.table(
+        ("topic", "status", "pool", "input schema", "workers", "waiting"),
+        (
+            (
+                *(each["name"], each["status"], each.get("pools") or each["pool"]),
+                *map(each.get, ("input_schema_id", "active_worker_count", "waiting_jobs")),
+            )
+            for each in found["items"]
+        ),
+        "No topics yet. Register one with `capward topic add`, or run `capward worker new NAME`.",
+    )
+    return None
+
+
+@app.command()
+def show(name: Name, as_json: AsJson = False) -> None:
+    """Show one topic."""
+    with Api.discover() as api:
+        output.show(api.get(f"/topics/{segment(name)}"), as_json)
+
+
+def _set_status(name: str, status: Status, as_json: bool) -> None:
+    with Api.discover() as api:
+        topic = api.post("/topics", api.get(f"/topics/{segment(name)}") | {"status": status})
+    output.result(topic, as_json, f"{name} is {status}.")
+
+
+@app.command()
+def enable(name: Name, as_json: AsJson = False) -> None:
+    """Make a topic active."""
+    _set_status(name, Status.ACTIVE, as_json)
+
+
+@app.command()
+def deprecate(name: Name, as_json: AsJson = False) -> None:
+    """Keep running its jobs, with a warning that is recorded."""
+    _set_status(name, Status.DEPRECATED, as_json)
+
+
+@app.command()
+def disable(name: Name, as_json: AsJson = False) -> None:
+    """Refuse its jobs. Those that wait become dead letters."""
+    _set_status(name, Status.DISABLED, as_json)
+
+
+@app.command()
+def remove(name: Name, as_json: AsJson = False) -> None:
+    """Remove a topic. Its waiting jobs become dead letters."""
+    with Api.discover() as api:
+        api.delete(f"/topics/{segment(name)}")
+    output.result({"name": name}, as_json, f"Removed {name}.")

@@ -1,0 +1,109 @@
+"""`capward worker`."""
+
+import time
+from pathlib import Path
+from typing import Annotated, Any, Final
+
+import typer
+
+from capward_cli import output
+from capward_cli.api import Api, segment
+from capward_cli.output import AsJson
+
+app = typer.Typer(help="The fleet.")
+
+Id = Annotated[str, typer.Argument(help="A worker id.")]
+POLL_SECONDS: Final = 0.25
+
+
+@app.command()
+def new(
+    name: Annotated[str, typer.Argument(help="Such as ocr, for the topic job.ocr.")],
+    out: Annotated[
+        Path | None, typer.Option(help="The folder to write.", show_default="./NAME")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Register a topic and a credential, and write a runnable worker with its .env."""
+    from capward_cli import scaffold
+
+    with Api.discover() as api:
+        made = scaffold.create(api, name, out)
+    if as_json:
+        output.json(made)
+    else:
+        for line in scaffold.next_steps(made):
+            output.say(line)
+
+
+def _state(worker: dict[str, Any]) -> str:
+    if not worker["online"]:
+        return "offline"
+    return "draining" if worker["draining"] else "online" if worker["ready"] else "not ready"
+
+
+@app.command("list")
+def list_workers(
+    refused: Annotated[bool, typer.Option("--refused", help="List who is shut out.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """List workers, with their standing and the topics that they can really get."""
+    with Api.discover() as api:
+        found = api.get("/workers", {"refused": refused})
+        shut_out = [] if refused or as_json else api.get("/workers", {"refused": True})["items"]
+    if as_json:
+        return output.json(found)
+    output.table(
+        ("worker", "pool", "state", "standing", "reason", "jobs", "topics"),
+        (
+            (
+                *(each["worker_id"], each["pool"], _state(each), each["standing"], each["reason"]),
+                *(f"{each['active_jobs']}/{each['max_parallel_jobs']}", each["topics"]),
+            )
+            for each in found["items"]
+        ),
+        "None is shut out." if refused else "No workers yet. `capward worker new NAME` writes one.",
+    )
+    for each in found["items"]:
+        if each["duplicated"]:
+            output.note(f"warning: two processes use the id {each['worker_id']}; both run each job")
+    if shut_out:
+        output.note(f"{len(shut_out)} more shut out; see `capward worker list --refused`")
+    return None
+
+
+@app.command()
+def show(id: Id, as_json: AsJson = False) -> None:
+    """Show one worker, also one that is shut out."""
+    with Api.discover() as api:
+        path = f"/workers/{segment(id)}"
+        output.show(api.find(path) or api.get(path, {"refused": True}), as_json)
+
+
+@app.command()
+def drain(
+    id: Id,
+    wait: Annotated[bool, typer.Option("--wait", help="Return once it is idle.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Send a worker no new jobs until `worker resume`. Those that it runs go on."""
+    with Api.discover() as api:
+        path = f"/workers/{segment(id)}"
+        api.get(path)
+        api.put(f"/drains/{segment(id)}")
+        beats = set()  # the first that we see may be older than its last job
+        while wait and (worker := api.find(path)) and worker["online"]:
+            beats.add(worker["last_heartbeat"])
+            if len(beats) > 2 and not worker["active_jobs"]:
+                break
+            time.sleep(POLL_SECONDS)
+    done = f"{id} is idle, and gets no new jobs." if wait else f"{id} gets no new jobs."
+    output.result({"worker_id": id, "draining": True}, as_json, done)
+
+
+@app.command()
+def resume(id: Id, as_json: AsJson = False) -> None:
+    """Send a drained worker jobs again."""
+    with Api.discover() as api:
+        api.delete(f"/drains/{segment(id)}")
+    output.result({"worker_id": id, "draining": False}, as_json, f"{id} gets jobs again.")

@@ -1,0 +1,24 @@
+"""Submit jobs, await their results and watch the fleet, with asyncio or without."""
+
+from capward.client._blocking import BlockingClient, BlockingFleet, BlockingJob
+from capward.client._client import Client
+from capward.client._fleet import Fleet
+from capward.client._job import Job, Status
+from capward.errors import JobFailedError, RefusedError, UnavailableError
+from capward.mesh.commands import Progress
+from capward.mesh.workers import WorkerSnapshot
+
+__all__ = [
+    "BlockingClient",
+    "BlockingFleet",
+    "BlockingJob",
+    "Client",
+    "Fleet",
+    "Job",
+    "JobFailedError",
+    "Progress",
+    "RefusedError",
+    "Status",
+    "UnavailableError",
+    "WorkerSnapshot",
+]

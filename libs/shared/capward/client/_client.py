@@ -1,0 +1,166 @@
+"""The asyncio client."""
+
+import asyncio
+import logging
+import secrets
+from collections.abc import Coroutine, Iterable
+from itertools import islice
+from typing import Any, Self, Unpack
+
+from capward.client._fleet import Fleet
+from capward.client._job import Job
+from capward.client._tracker import Tracker
+from capward.errors import Code, RefusedError, UnavailableError
+from capward.mesh import names, packets, subjects, submitting
+from capward.mesh.limits import BATCH_ITEMS
+from capward.mesh.link import Link, Logins
+from capward.mesh.submitting import Options, Submitter
+from capward.wire import cap_pb2, mesh_pb2
+from capward.wire.packet_pb2 import BusPacket
+
+log = logging.getLogger("capward.client")
+
+Sent = tuple[Job, "asyncio.Future[mesh_pb2.Receipt]"]
+
+
+class Client:
+    """Use as `async with Client() as client`.
+
+    The URLs default to NATS_URL and REDIS_URL, and then to the mesh in CAPWARD_DIR or ./.capward.
+    `name` is how the evidence names this publisher. A call that the mesh has not answered after
+    `timeout` seconds raises UnavailableError.
+    """
+
+    def __init__(
+        self,
+        nats_url: str | None = None,
+        redis_url: str | None = None,
+        *,
+        name: str = "capward-client",
+        timeout: float = 30.0,
+    ) -> None:
+        self._name = name
+        self._timeout = timeout
+        self._link = Link(Logins.find("publisher", nats_url, redis_url), name, log)
+        self._tracker = Tracker(self._link, self._envelope, timeout)
+        self._submitter = Submitter(self._link, subjects.SUBMIT_REQUEST, self._envelope, timeout)
+        self._link.on_gap = self._tracker.doubt
+        self._fleet: Fleet | None = None
+        self._tasks: list[asyncio.Task[None]] = []
+
+    async def __aenter__(self) -> Self:
+        try:
+            await self._link.open()
+            await self._tracker.open()
+        except BaseException:
+            await self._link.close()
+            raise
+        self._spawn(self._submitter.run(may_store=True))
+        self._spawn(self._tracker.read_results())
+        self._spawn(self._tracker.review())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        tasks, self._tasks = self._tasks, []
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        self._tracker.close()
+        await self._link.close()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        self._tasks.append(asyncio.create_task(work))
+
+    def _envelope(self) -> BusPacket:
+        self._check_open()
+        return packets.envelope(self._name, secrets.token_hex(8))
+
+    def _check_open(self) -> None:
+        if not self._tasks:
+            raise UnavailableError("the client is not open. Use it in a `with` block.")
+
+    async def submit(self, topic: str, payload: Any, **options: Unpack[Options]) -> Job:
+        """Return once the job is stored, or raise RefusedError.
+
+        After UnavailableError the job may or may not be stored. To try again safely, pass a
+        `job_id` or an `idempotency_key`.
+        """
+        self._check_open()
+        return await self._received(self._send(topic, payload, options))
+
+    async def submit_many(
+        self, topic: str, payloads: Iterable[Any], **options: Unpack[Options]
+    ) -> list[Job | RefusedError]:
+        """A job, or its refusal, for each payload in order.
+
+        A `job_id` or `idempotency_key` gets each payload's position added to it.
+        """
+        self._check_open()
+        answers: list[Job | RefusedError] = []
+        numbered = enumerate(payloads)
+        while chunk := list(islice(numbered, BATCH_ITEMS)):
+            sent: list[Sent | RefusedError] = []
+            for number, payload in chunk:
+                try:
+                    sent.append(self._send(topic, payload, _numbered(options, number)))
+                except RefusedError as error:
+                    sent.append(error)
+            for each in sent:
+                try:
+                    answers.append(
+                        each if isinstance(each, RefusedError) else await self._received(each)
+                    )
+                except RefusedError as error:
+                    answers.append(error)
+        return answers
+
+    def _send(self, topic: str, payload: Any, options: Options) -> Sent:
+        item = submitting.item_for(topic, submitting.encode(payload), options)
+        job = self._tracker.track(item.request.job_id)  # first: the outcome may beat the receipt
+        self._tracker.submitting.add(job.id)
+        return job, self._submitter.submit(item)
+
+    async def _received(self, sent: Sent) -> Job:
+        job, pending = sent
+        try:
+            receipt = await pending
+        finally:
+            self._tracker.submitting.discard(job.id)
+        if receipt.HasField("refusal"):
+            raise packets.refused_from_wire(receipt.refusal)
+        if receipt.job_id != job.id or receipt.status != cap_pb2.JOB_STATUS_PENDING:
+            job = self.job(receipt.job_id) if job._ending is None else job  # it came earlier
+        if receipt.warnings:
+            job.warnings = tuple(packets.refused_from_wire(w).refusal for w in receipt.warnings)
+        return job
+
+    def job(self, job_id: str) -> Job:
+        """A handle on a job, whoever submitted it."""
+        self._check_open()
+        if not names.is_id(job_id):
+            raise RefusedError(Code.INVALID_ID, f"a job id is {names.ID_RULE}")
+        job = self._tracker.track(job_id)
+        self._tracker.doubt(job_id)
+        return job
+
+    async def fleet(self) -> Fleet:
+        """Return once the first snapshot is in."""
+        self._check_open()
+        if self._fleet is None:
+            self._fleet = Fleet(self._link.nats)
+            self._spawn(self._fleet._follow())
+        try:
+            async with asyncio.timeout(self._timeout):
+                while self._fleet.stale:
+                    await asyncio.sleep(0.005)
+        except TimeoutError:
+            raise UnavailableError("no snapshot of the fleet has come") from None
+        return self._fleet
+
+
+def _numbered(options: Options, number: int) -> Options:
+    if "job_id" in options:
+        options = options | {"job_id": f"{options['job_id']}-{number}"}
+    if "idempotency_key" in options:
+        options = options | {"idempotency_key": f"{options['idempotency_key']}-{number}"}
+    return options

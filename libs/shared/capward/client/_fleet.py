@@ -1,0 +1,46 @@
+"""A live view of the fleet."""
+
+import asyncio
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Final
+
+from nats.aio.client import Client
+
+from capward.mesh.fleet import ASK_SECONDS, FleetFollower
+from capward.mesh.workers import WorkerSnapshot
+
+STALE_SECONDS: Final = 5.0  # the mesh says something every second
+
+
+class Fleet:
+    """Made by a client, and kept current for as long as that is open."""
+
+    def __init__(self, nats: Client) -> None:
+        self._follower = FleetFollower(nats, self._on_change)
+        self._changed = asyncio.Event()
+
+    @property
+    def workers(self) -> Mapping[str, WorkerSnapshot]:
+        """By id. Telemetry: it says what workers claim and how the mesh regards them."""
+        return MappingProxyType(self._follower.view.workers)
+
+    @property
+    def stale(self) -> bool:
+        """Whether the mesh has not been heard from lately. The view recovers by itself."""
+        return self._follower.age > STALE_SECONDS
+
+    async def changed(self) -> None:
+        """Wait until a worker comes, goes or reports."""
+        await self._changed.wait()
+
+    def _on_change(self, ids: set[str]) -> None:
+        if ids:
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+    async def _follow(self) -> None:
+        await self._follower.open()
+        while True:
+            await asyncio.sleep(ASK_SECONDS)
+            await self._follower.tend()

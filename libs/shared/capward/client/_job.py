@@ -1,0 +1,115 @@
+"""A handle on one job."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import TYPE_CHECKING, Any, Final, TypeVar, overload
+
+import msgspec
+
+from capward.errors import CapwardError, Refusal
+from capward.mesh import packets
+from capward.mesh.batching import Backlog
+from capward.mesh.commands import Progress
+from capward.wire import cap_pb2, mesh_pb2
+
+if TYPE_CHECKING:
+    from capward.client._tracker import Tracker
+
+T = TypeVar("T")
+
+PROGRESS_KEPT: Final = 1000  # for a reader that has fallen behind
+
+
+class Status(msgspec.Struct, frozen=True):
+    state: str  # PENDING, DISPATCHED, RUNNING, SUCCEEDED, FAILED, CANCELLED, TIMEOUT or DENIED
+    waiting: Refusal | None = None  # why it has no worker yet
+    progress: Progress | None = None
+
+
+def progress_of(message: cap_pb2.JobProgress) -> Progress:
+    return Progress(message.percent, message.message, message.step_id)
+
+
+def _status_of(state: mesh_pb2.JobState) -> Status:
+    return Status(
+        packets.STATE_OF[state.status],
+        packets.refused_from_wire(state.waiting).refusal if state.HasField("waiting") else None,
+        progress_of(state.progress) if state.HasField("progress") else None,
+    )
+
+
+class Job:
+    """Made by a client. `warnings` say what a stricter setting would have refused."""
+
+    __slots__ = ("__weakref__", "_ended", "_ending", "_readers", "_tracker", "id", "warnings")
+
+    def __init__(self, tracker: "Tracker", job_id: str) -> None:
+        self.id = job_id
+        self.warnings: tuple[Refusal, ...] = ()
+        self._tracker = tracker
+        self._ending: bytes | CapwardError | None = None  # the result's JSON, or why there is none
+        self._ended: asyncio.Event | None = None
+        self._readers: tuple[Backlog[Progress], ...] = ()
+
+    def __repr__(self) -> str:
+        return f"Job({self.id!r})"
+
+    @overload
+    async def result(self, *, timeout: float | None = None) -> Any: ...
+    @overload
+    async def result(self, type: type[T], *, timeout: float | None = None) -> T: ...
+    async def result(self, type: Any = Any, *, timeout: float | None = None) -> Any:
+        """Wait for the job's output, decoded as `type`.
+
+        Raise JobFailedError, RefusedError if the job was refused or is unknown, or TimeoutError,
+        after which the job goes on.
+        """
+        if self._ending is None:
+            self._ended = self._ended or asyncio.Event()
+            if timeout is None:
+                await self._ended.wait()
+            else:
+                await asyncio.wait_for(self._ended.wait(), timeout)
+        if isinstance(self._ending, CapwardError):
+            raise self._ending.with_traceback(None)
+        return msgspec.json.decode(self._ending or b"null", type=type)
+
+    async def status(self) -> Status:
+        return _status_of(await self._tracker.state_of(self.id))
+
+    async def cancel(self, reason: str = "") -> Status:
+        """A job that has ended keeps its state."""
+        return _status_of(await self._tracker.withdraw(self.id, reason))
+
+    async def progress(self) -> AsyncIterator[Progress]:
+        """The latest report, and each further one until the job ends."""
+        reports: Backlog[Progress] = Backlog(PROGRESS_KEPT)
+        self._readers += (reports,)
+        try:
+            await self._tracker.hear_progress()
+            last = (await self.status()).progress
+            if len(reports):  # these may be older than what was just read
+                last = None
+            elif last:
+                yield last
+            if self._ending is not None:
+                reports.close()
+            while batch := await reports.take():
+                for report in batch:
+                    if report != last:
+                        last = report
+                        yield report
+        finally:
+            self._readers = tuple(each for each in self._readers if each is not reports)
+
+    def _report(self, progress: Progress) -> None:
+        for reader in self._readers:
+            reader.put(progress)
+
+    def _end(self, ending: bytes | CapwardError) -> None:
+        if self._ending is None:
+            self._ending = ending
+            if self._ended:
+                self._ended.set()
+            for reader in self._readers:
+                reader.close()

@@ -1,0 +1,98 @@
+"""Getting results to the mesh: stored in one Redis call for the lot, then published.
+
+Nothing acknowledges a result. So each is kept until the server has been seen alive well
+after it was sent, and is sent again if the connection breaks before that.
+"""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import Final
+
+from nats.errors import Error as NatsError
+
+from capward.errors import CapwardError, Code
+from capward.mesh import packets, payloads, subjects
+from capward.mesh.batching import Backlog
+from capward.mesh.link import RETRY_SECONDS, Link
+from capward.wire.packet_pb2 import BusPacket
+from capward.worker._handlers import Ending, log
+from capward.worker._job import Job
+
+SETTLE_SECONDS: Final = 2.0  # by then the server has written what it received
+
+Finished = tuple[Job, Ending, int]  # with the milliseconds that it ran
+
+
+class Results:
+    def __init__(
+        self, link: Link, envelope: Callable[[str], BusPacket], on_sent: Callable[[Job], None]
+    ) -> None:
+        self.finished: Backlog[Finished] = Backlog(1 << 24)
+        self.unsettled = False  # the server is not known to have every result
+        self._link = link
+        self._reconnects = 0
+        self._envelope = envelope
+        self._on_sent = on_sent
+        self._recent: deque[tuple[float, list[bytes]]] = deque()
+
+    async def run(self) -> None:
+        while batch := await self.finished.take():
+            outputs = {payloads.RESULT + job.id: end.output for job, end, _ in batch if end.output}
+            try:
+                if outputs:
+                    await self._link.stored(partial(self._link.redis.mset, outputs))
+            except CapwardError as error:
+                log.error("results cannot be stored: %s", error)
+                unstored = Ending("FAILED_RETRYABLE", b"", Code.WORKER_FAILED, str(error))
+                batch = [(job, unstored if end.output else end, ms) for job, end, ms in batch]
+            await self._publish([self._packet(*each) for each in batch])
+            for job, _, _ in batch:
+                self._on_sent(job)
+
+    def _packet(self, job: Job, ending: Ending, execution_ms: int) -> bytes:
+        packet = self._envelope(job._attempt_id)
+        result = packet.job_result
+        result.job_id, result.worker_id = job.id, packet.sender_id
+        result.status, result.execution_ms = packets.STATUS_OF[ending.state], execution_ms
+        if ending.output:
+            result.result_ptr = payloads.pointer(payloads.RESULT + job.id)
+        else:
+            result.error_code, result.error_message = ending.code, ending.message
+        return packet.SerializeToString()
+
+    async def _publish(self, results: list[bytes]) -> None:
+        nats = self._link.nats
+        while True:
+            if nats.is_connected:
+                self.unsettled = True
+                self._recent.append((time.monotonic(), results))
+                try:
+                    for data in results:
+                        await nats.publish(subjects.RESULT, data)
+                    return
+                except NatsError:
+                    pass
+            await asyncio.sleep(RETRY_SECONDS / 5)
+
+    async def catch_up(self) -> None:
+        """After a reconnect, send again what the old connection may have swallowed."""
+        if self._reconnects != (reconnects := self._link.nats.stats["reconnects"]):
+            self._reconnects = reconnects
+            again = [data for _, results in self._recent for data in results]
+            self._recent.clear()
+            if again:
+                await self._publish(again)
+
+    async def settle(self) -> bool:
+        """Whether the server has everything so far. Forgets what is safe by now."""
+        await self.catch_up()
+        asked_at, stats = time.monotonic(), self._link.nats.stats
+        if not await self._link.round_trip() or stats["reconnects"] != self._reconnects:
+            return False
+        while self._recent and self._recent[0][0] < asked_at - SETTLE_SECONDS:
+            self._recent.popleft()
+        self.unsettled = bool(self._recent) and self._recent[-1][0] > asked_at
+        return True

@@ -1,0 +1,214 @@
+"""A running worker: jobs in, handlers run, heartbeats out, and an orderly stop."""
+
+import asyncio
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import partial
+from typing import Any, Final
+
+from nats.aio.msg import Msg
+from nats.errors import Error as NatsError
+
+from capward.errors import CapwardError, Code, RefusedError, UnavailableError
+from capward.mesh import packets, payloads, subjects, submitting
+from capward.mesh.batching import Backlog
+from capward.mesh.link import Link, Logins
+from capward.mesh.submitting import Submitter
+from capward.mesh.workers import DRAINING, STOPPED
+from capward.worker._handlers import Ending, Handler, log
+from capward.worker._job import Job
+from capward.worker._presence import Presence, Profile
+from capward.worker._results import Results
+
+TICK_SECONDS: Final = 0.1  # for deadlines and progress
+DRAIN_NOTICE_SECONDS: Final = 1.0
+CHILD_SECONDS: Final = 30.0
+
+
+class Runtime:
+    def __init__(self, profile: Profile, logins: Logins, handlers: dict[str, Handler]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self._profile = profile
+        self._handlers = handlers
+        self._link = Link(logins, profile.id, log)
+        self._presence = Presence(profile, handlers)
+        self._results = Results(self._link, self._presence.envelope, self._on_sent)
+        self.children = Submitter(
+            self._link, subjects.CHILD_SUBMIT, self._presence.envelope, CHILD_SECONDS
+        )
+        self._threads = ThreadPoolExecutor(profile.concurrency, "capward-job")
+        self._jobs: dict[str, Job] = {}  # by attempt, until the result is on its way
+        self._arrived: Backlog[Job] = Backlog(1 << 24)
+        self._attempts: set[asyncio.Task[None]] = set()
+        self._progress: dict[Job, tuple[int, str, str]] = {}
+        self._beat_now = asyncio.Event()
+        self._link.on_gap = self._on_gap
+
+    async def serve(self, stop: asyncio.Event) -> None:
+        tasks = [asyncio.create_task(self._live(stop))]
+        try:
+            loops = (self._load(), self._results.run(), self._tick(), self.children.run(False))
+            tasks += map(asyncio.create_task, loops)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            for job in self._jobs.values():
+                job._interrupt("CANCELLED")
+            for task in (*tasks, *self._attempts):
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+            self._threads.shutdown(wait=False, cancel_futures=True)
+            await self._link.close()
+
+    async def _live(self, stop: asyncio.Event) -> None:
+        opening, stopped = asyncio.create_task(self._open()), asyncio.create_task(stop.wait())
+        beating = None
+        try:
+            await asyncio.wait([opening, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if not opening.done():
+                return
+            opening.result()
+            beating = asyncio.create_task(self._beat())
+            await asyncio.wait([beating, stopped], return_when=asyncio.FIRST_COMPLETED)
+            if beating.done():
+                beating.result()
+            await self._drain()
+        finally:
+            for task in (opening, stopped, beating):
+                if task:
+                    task.cancel()
+
+    async def _open(self) -> None:
+        link, worker_id = self._link, self._profile.id
+        await link.open(seconds=None)
+        await link.stored(partial(link.redis.get, f"{payloads.INPUT}-"))  # is it our login?
+        self._inbox = await link.nats.subscribe(subjects.worker_jobs(worker_id), cb=self._on_job)
+        await link.nats.subscribe(subjects.worker_control(worker_id), cb=self._on_control)
+        log.info(
+            "%s serves %s in pool %s", worker_id, ", ".join(self._handlers), self._profile.pool
+        )
+
+    async def _drain(self) -> None:
+        """Jobs that were on their way are run. Later ones bounce, which costs them no attempt."""
+        log.info("stopping; %d running", len(self._jobs))
+        self._presence.state = DRAINING
+        self._beat_now.set()
+        patience = time.monotonic() + DRAIN_NOTICE_SECONDS
+        while not self._presence.drain_is_known and time.monotonic() < patience:
+            await asyncio.sleep(0.01)
+        await asyncio.sleep(TICK_SECONDS)  # dispatchers hear of it just after we do
+        if self._link.nats.is_connected:
+            with suppress(NatsError):
+                await self._inbox.drain()
+        while self._jobs or (self._results.unsettled and not await self._results.settle()):
+            await asyncio.sleep(0.02)
+        self._presence.state = STOPPED
+        with suppress(NatsError):
+            await self._link.nats.publish(subjects.HEARTBEAT, self._presence.heartbeat(0))
+            await self._link.round_trip()
+
+    def _on_gap(self) -> None:
+        self._presence.wants_handshake = True
+        self._beat_now.set()
+
+    async def _beat(self) -> None:
+        nats, presence = self._link.nats, self._presence
+        while not nats.is_closed:
+            self._beat_now.clear()
+            if nats.is_connected:
+                with suppress(NatsError):
+                    await self._results.catch_up()
+                    if presence.wants_handshake:
+                        presence.wants_handshake = False
+                        await nats.publish(subjects.HANDSHAKE, presence.handshake())
+                    await nats.publish(subjects.HEARTBEAT, presence.heartbeat(len(self._jobs)))
+                    await self._results.settle()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._beat_now.wait(), self._profile.heartbeat_seconds)
+        raise UnavailableError("NATS closed the connection for good")
+
+    async def _on_job(self, message: Msg) -> None:
+        with suppress(RefusedError):
+            packet = packets.parse(message.data)
+            if packet.job_request.job_id and packet.trace_id not in self._jobs:
+                job = self._jobs[packet.trace_id] = Job(self, packet)
+                self._arrived.put(job)
+
+    async def _on_control(self, message: Msg) -> None:
+        with suppress(RefusedError):
+            packet = packets.parse(message.data)
+            if packet.mesh.HasField("notice"):
+                self._presence.heed(packet.mesh.notice)
+            elif packet.HasField("job_cancel"):
+                await asyncio.sleep(0)  # the job itself may be just ahead, on its own subject
+                if job := self._jobs.get(packet.job_cancel.dispatch.dispatch_id):
+                    job._interrupt("CANCELLED")
+
+    def _on_sent(self, job: Job) -> None:
+        del self._jobs[job._attempt_id]
+
+    async def _load(self) -> None:
+        while jobs := await self._arrived.take():
+            keys = [payloads.key_of(job._packet.job_request.context_ptr) for job in jobs]
+            cause = "the payload is gone"
+            try:
+                found = await self._link.stored(partial(self._link.redis.mget, keys))
+            except CapwardError as error:
+                found, cause = [None] * len(jobs), str(error)
+            for job, data in zip(jobs, found, strict=True):
+                handler = self._handlers.get(job.topic)
+                if handler and data is not None:
+                    task = self.loop.create_task(self._attempt(handler, job, data))
+                    self._attempts.add(task)
+                    continue
+                why = (
+                    (Code.PAYLOAD_MISSING, cause) if handler else (Code.TOPIC_NOT_READY, job.topic)
+                )
+                self._results.finished.put((job, Ending("FAILED_RETRYABLE", b"", *why), 0))
+
+    async def _attempt(self, handler: Handler, job: Job, data: bytes) -> None:
+        started, task = time.monotonic(), asyncio.current_task()
+        try:
+            job.check()
+            arguments = handler.arguments(data, job)
+            if handler.blocks:
+                job._thread = threading.Event()
+                value: Any = await self.loop.run_in_executor(
+                    self._threads, handler.function, *arguments
+                )
+            else:
+                job._task = task
+                value = await handler.function(*arguments)
+            ending = Ending("SUCCEEDED", submitting.encode(value))
+        except BaseException as error:  # a handler's sys.exit() ends its job, not the worker
+            ending = Ending(job._stop) if job._stop else handler.failure(error, job)
+        job._task = None
+        self._attempts.discard(task)
+        if self._progress and job in self._progress:
+            await self._send_progress(job)
+        self._results.finished.put((job, ending, int(1000 * (time.monotonic() - started))))
+
+    def report(self, job: Job, progress: tuple[int, str, str]) -> None:
+        self._progress[job] = progress
+
+    async def _send_progress(self, job: Job) -> None:
+        if (progress := self._progress.pop(job, None)) and self._link.nats.is_connected:
+            with suppress(NatsError, ValueError):
+                packet = self._presence.envelope(job._attempt_id)
+                said = packet.job_progress
+                said.job_id = job.id
+                said.percent, said.message, said.step_id = progress
+                await self._link.nats.publish(subjects.PROGRESS, packet.SerializeToString())
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            now = time.monotonic()
+            for job in self._jobs.values():
+                if job._due <= now:
+                    job._interrupt("TIMEOUT")
+            for job in list(self._progress):
+                await self._send_progress(job)

@@ -1,0 +1,87 @@
+"""Child jobs. A worker may submit them only with its token, in every mode, on named topics."""
+
+import asyncio
+
+from nats.aio.msg import Msg
+
+from capward.errors import Code, Refusal, RefusedError, UnavailableError
+from capward.mesh import receipts, standing
+from capward.mesh.commands import Receipt, Submission, SubmitJobs
+from capward.mesh.intake import Arrival
+from capward.mesh.names import quoted
+from capward.mesh.records import WorkerCredential
+from capward.mesh.replica import Replica
+from capward.mesh.service import Service
+from capward.mesh.times import now_ms
+from capward.mesh.workers import Standing
+from capward.wire.mesh_pb2 import Submissions
+from capward_verifier import reading
+from capward_verifier.reading import Claim
+from capward_verifier.tokens import Tokens, Unchecked
+
+
+class Children:
+    def __init__(self, service: Service, replica: Replica, tokens: Tokens) -> None:
+        self._service = service
+        self._replica = replica
+        self._tokens = tokens
+
+    async def on_request(self, message: Msg) -> None:
+        try:
+            claim = reading.read(Arrival(message.subject, message.data, now_ms()))
+            items = receipts.items_of(claim.packet)
+            credential = await self._credential(claim)
+        except RefusedError as error:
+            self._service.refuse(error.code)
+            raise
+        refusals = [_refusal(credential, item) for item in items]
+        self._service.refusals.update(refusal.code for refusal in refusals if refusal)
+        allowed = [
+            Submission(
+                item.request.SerializeToString(),
+                item.trace_id or claim.packet.trace_id,
+                f"worker:{claim.sender}",
+                payload=item.payload,
+            )
+            for item, refusal in zip(items, refusals, strict=True)
+            if not refusal
+        ]
+        bus = self._service.bus
+        judged = iter(await bus.ask(SubmitJobs(allowed)) if allowed else ())
+        answers = [Receipt("", "", "DENIED", no) if no else next(judged) for no in refusals]
+        if message.reply.startswith("_INBOX."):
+            await bus.nats.publish(
+                message.reply, receipts.reply_to(claim.packet, bus.sender, answers)
+            )
+
+    async def _credential(self, claim: Claim) -> WorkerCredential:
+        authority, at_ms = await self._replica.confirmed(), claim.arrival.at_ms
+        credential = authority.credential_for(claim.sender)
+        hashes = standing.hashes_in_force(credential, at_ms) if credential else []
+        await self._tokens.recall(hashes)
+        while True:
+            try:
+                proof = self._tokens.proof(hashes, claim.tokens)
+                break
+            except Unchecked as unchecked:
+                checked = asyncio.Event()
+                if not self._tokens.check_later(unchecked, checked.set):
+                    raise UnavailableError("the verifier is busy checking tokens") from None
+            await checked.wait()
+        judgement = standing.judge(authority, claim.sender, proof, at_ms)
+        if credential is None or judgement.standing is not Standing.ATTESTED:
+            raise RefusedError(judgement.reason, "only an attested worker may submit child jobs")
+        return credential
+
+
+def _refusal(credential: WorkerCredential, item: Submissions.Item) -> Refusal | None:
+    topic = item.request.topic
+    if not standing.allows(credential.submit_topics, topic):
+        return Refusal(
+            Code.TOPIC_NOT_ALLOWED,
+            f"credential {credential.worker_id} may not submit on {quoted(topic)}. "
+            "Allow it with `capward credential rotate --submit-topic`.",
+        )
+    if not item.payload:  # a pointer could name somebody else's payload
+        return Refusal(Code.INVALID_POINTER, "a child job carries its payload in the request")
+    return None
