@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.support.actors import Scene
 from tests.support.mesh import Mesh, PlainServers
 
 
@@ -29,3 +30,12 @@ def new_mesh(tmp_path_factory):
 def plain_servers(tmp_path_factory):
     with PlainServers(tmp_path_factory.mktemp("plain")) as servers:
         yield servers
+
+
+@pytest.fixture
+async def scene(mesh):
+    async with Scene(mesh) as own:
+        own.flags(
+            schema_enforcement="warn", worker_attestation="off", worker_readiness_required=False
+        )
+        yield own

@@ -11,6 +11,7 @@ import secrets
 import time
 from collections.abc import Iterable
 from functools import partial
+from itertools import islice
 from typing import Any, Final
 
 import msgspec
@@ -29,6 +30,7 @@ from capward_dispatcher.ledger import LEASE_SECONDS, Answer, Entry, Ledger, Op, 
 from capward_dispatcher.roster import Roster
 
 RUN_OPS: Final = 2 * BATCH_ITEMS
+OPEN_RUNS: Final = 2  # Redis works on one while we send for the one before
 ANSWER_SECONDS: Final = REQUEST_SECONDS - 2
 SEND_SECONDS: Final = LEASE_SECONDS - 0.5
 
@@ -37,6 +39,16 @@ class Work(msgspec.Struct):
     ops: list[Op] = []
     lanes: Iterable[str] = ()  # those that the operations may put jobs in
     reply: "asyncio.Future[list[Any]] | None" = None
+
+
+class Run(msgspec.Struct):
+    """One that Redis has made, and that is not yet recorded and announced."""
+
+    id: str
+    entry: Entry | None
+    send_by: float  # monotonic
+    works: list[Work]
+    replies: list[Any]
 
 
 class Engine:
@@ -54,6 +66,8 @@ class Engine:
         self._fleet = fleet
         self._roster = roster
         self._work: Backlog[Work] = Backlog()
+        self._runs: Backlog[Run] = Backlog()
+        self._room = asyncio.Semaphore(OPEN_RUNS)
         self._own: list[Op] = []  # for the next run
         self._lanes: set[str] = set()
         self._published: list[str] = []  # entries whose packets the server may not have yet
@@ -62,6 +76,7 @@ class Engine:
     async def open(self) -> None:
         await self._service.bus.nats.subscribe(f"{self._bounces}.>", cb=self._on_bounce)
         self._service.stage(self._work, self._handle, self._fail)
+        self._service.stage(self._runs, self._conclude_runs)
         self._service.on_reconnect.append(self._on_reconnect)
         self._note_broker(reconnected=False)
 
@@ -117,19 +132,35 @@ class Engine:
     async def close(self) -> None:
         """Leave no entry behind that another replica would have to announce again."""
         if self._own:
-            await self._run([], sending=False)
+            for run in await self._run([], sending=False):
+                await self._conclude(run)
 
     async def _handle(self, batch: list[Work]) -> None:
         for group in packets.split_by_bytes(batch, lambda work: len(work.ops), RUN_OPS):
-            await self._service.persist(self._replica.current)
-            wanted = [work for work in group if not (work.reply and work.reply.done())]
-            for work in wanted:
-                self._lanes.update(work.lanes)
-            replies = await self._run([op for work in wanted for op in work.ops])
-            for work in wanted:
-                own, replies = replies[: len(work.ops)], replies[len(work.ops) :]
-                if work.reply and not work.reply.done():
-                    work.reply.set_result(own)
+            async with self._room:
+                await self._service.persist(self._replica.current)
+                runs = await self._run([w for w in group if not (w.reply and w.reply.done())])
+            for run in runs:
+                await self._room.acquire()
+                self._runs.put(run)
+
+    async def _conclude_runs(self, runs: list[Run]) -> None:
+        for run in runs:
+            try:
+                await self._conclude(run)
+            except Exception:  # not left to the stage, which would send the jobs again
+                self._service.report_bug()
+            finally:
+                self._room.release()
+
+    async def _conclude(self, run: Run) -> None:
+        if run.entry:
+            await self._finish(run.id, run.entry, run.send_by)
+        replies = iter(run.replies)
+        for work in run.works:
+            own = list(islice(replies, len(work.ops)))
+            if work.reply and not work.reply.done():
+                work.reply.set_result(own)
 
     async def _fail(self, batch: list[Work]) -> None:
         for work in batch:
@@ -144,21 +175,26 @@ class Engine:
         knows_fleet = self._fleet.age < self._service.settings.liveness_seconds
         return {lane: p for lane, p in plans.items() if p.refusal or (p.crews and knows_fleet)}
 
-    async def _run(self, ops: list[Op], sending: bool = True) -> list[Any]:
+    async def _run(self, works: list[Work], sending: bool = True) -> list[Run]:
+        """One run; or more, if a reply from Redis was lost. Operations are safe to repeat."""
         persist = self._service.persist
+        for work in works:
+            self._lanes.update(work.lanes)
         plans = await persist(self._plans) if sending else {}
         news = self._roster.take_news(self._replica.revision.number)
         first, self._own = [*news, *self._own], []
+        ops = [*first, *(op for work in works for op in work.ops)]
+        runs: list[Run] = []
         answer = None
         while answer is None:
-            run_id, started = secrets.token_hex(8), time.monotonic()
-            entry, answer = await persist(partial(self._ledger.run, run_id, first + ops, plans))
-            if entry:
-                await self._finish(run_id, entry, started + SEND_SECONDS)
+            run_id, send_by = secrets.token_hex(8), time.monotonic() + SEND_SECONDS
+            entry, answer = await persist(partial(self._ledger.run, run_id, ops, plans))
+            runs.append(Run(run_id, entry, send_by, [], []))
+        runs[-1].works, runs[-1].replies = works, answer.replies[len(first) :]
         outdone = zip(news, answer.replies, strict=False)
         self._roster.postpone(op[1].id for op, reply in outdone if reply)
         self._follow_up(answer)
-        return answer.replies[len(first) :]
+        return runs
 
     def _follow_up(self, answer: Answer) -> None:
         self._service.refusals.update(dict(answer.refusals))

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import sqlite3
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Final
@@ -18,6 +19,9 @@ from capward_evidence.index import Batch, Index
 from capward_evidence.reader import Reader
 
 CATCH_UP_SECONDS: Final = 7.0
+# A commit rewrites pages all over the index, so records share one unless somebody is waiting.
+STORE_SECONDS: Final = 1.0
+STORE_RECORDS: Final = 30_000
 
 
 class Collector:
@@ -28,6 +32,7 @@ class Collector:
         self._reading = False
         self._read = 0  # the last stream sequence that is in the index
         self._writing = asyncio.Lock()
+        self._searches = 0  # that wait for the index to catch up
 
     async def _open(self) -> None:
         bus, index = self._service.bus, self._index
@@ -57,7 +62,12 @@ class Collector:
         if not self._reading:
             await self._open()
         self._reading = False  # until this pull is stored
-        if batches := await self._reader.next():
+        batches, store_at = await self._reader.next(), time.monotonic() + STORE_SECONDS
+        while batches and not self._searches and time.monotonic() < store_at:
+            if sum(len(batch.leaves) for batch in batches) >= STORE_RECORDS:
+                break
+            batches += await self._reader.next()
+        if batches:
             await asyncio.shield(self._store(batches))
             self._read = batches[-1].sequence
         self._service.counts["records"] = self._index.size
@@ -76,12 +86,15 @@ class Collector:
 
     async def search(self, query: SearchEvidence) -> Listing[dict[str, Any]]:
         state = await streams.state_of(self._service.bus, EVIDENCE)
+        self._searches += 1
         try:
             async with asyncio.timeout(CATCH_UP_SECONDS):
                 while self._read < state.last_seq:
                     await asyncio.sleep(0.01)
         except TimeoutError:
             raise UnavailableError("the evidence collector is catching up with the log") from None
+        finally:
+            self._searches -= 1
         return await asyncio.to_thread(self._index.search, query)
 
 

@@ -13,7 +13,7 @@ from capward.mesh.limits import MIB
 from capward.mesh.streams import EVIDENCE, NANOSECONDS
 from capward_evidence.index import Batch
 
-GATHER_SECONDS: Final = 0.1  # what arrives within this shares one fsync
+GATHER_SECONDS: Final = 0.1
 GATHER_MESSAGES: Final = 2048
 IDLE_SECONDS: Final = 10  # the server removes a consumer that is not used for this long
 _PULL: Final = msgspec.json.encode(

@@ -23,6 +23,7 @@ from capward.mesh.commands import (
     WorkersSeen,
 )
 from capward.mesh.intake import Arrival, Intake
+from capward.mesh.limits import BATCH_ITEMS
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward.mesh.times import now_ms
@@ -91,7 +92,7 @@ class Verifier:
         for claim in claims:
             try:
                 if claim.arrival.subject == subjects.PUBLISHER_CANCEL:
-                    batch.reports.append(reading.report(claim, False))
+                    batch.reports += reading.reports(claim, False)
                 elif any(claim.tokens):
                     proof = self._tokens.proof(_hashes(authority, claim), claim.tokens)
                     batch.doubtful |= not proof.credential
@@ -112,8 +113,8 @@ class Verifier:
             await bus.announce(WorkersSeen(marker=True))
         if batch.hellos:
             await bus.ask(StoreHandshakes(batch.hellos))
-        if batch.reports:
-            await bus.ask(ApplyReports(batch.reports))
+        for start in range(0, len(batch.reports), 2 * BATCH_ITEMS):
+            await bus.ask(ApplyReports(batch.reports[start : start + 2 * BATCH_ITEMS]))
         counts["heartbeats"] += len(batch.beats)
         counts["handshakes"] += len(batch.hellos)
         counts["reports"] += len(batch.reports)
@@ -144,7 +145,7 @@ def _file(batch: Sorted, authority: Authority, claim: Claim, proof: Proof) -> No
         batch.refusals[judgement.reason] += 1
         batch.doubtful |= about_a_job
     elif about_a_job:
-        batch.reports.append(reading.report(claim, bool(proof.credential)))
+        batch.reports += reading.reports(claim, bool(proof.credential))
 
 
 async def wire(service: Service) -> None:

@@ -10,6 +10,7 @@ from capward.mesh import names, packets, payloads, subjects
 from capward.mesh.commands import Beat, Hello, Proof, Report
 from capward.mesh.intake import Arrival
 from capward.mesh.limits import (
+    BATCH_ITEMS,
     HANDSHAKE_BYTES,
     HEARTBEAT_BYTES,
     ID_CHARS,
@@ -117,10 +118,19 @@ def hello(claim: Claim, proof: Proof) -> Hello:
     return Hello(claim.sender, claim.arrival.at_ms, proof, topics, dict(said.capabilities))
 
 
-def report(claim: Claim, attested: bool) -> Report:
+def reports(claim: Claim, attested: bool) -> list[Report]:
+    packet = claim.packet
+    if claim.arrival.subject != subjects.RESULT:
+        return [_report(claim, attested)]
+    if not packet.HasField("mesh"):
+        return [_result(claim, packet.job_result, attested)]
+    if len(further := packet.mesh.results.items) >= BATCH_ITEMS:
+        raise RefusedError(Code.PACKET_TOO_LARGE, f"a packet holds up to {BATCH_ITEMS} results")
+    return [_result(claim, said, attested) for said in (packet.job_result, *further)]
+
+
+def _report(claim: Claim, attested: bool) -> Report:
     subject = claim.arrival.subject
-    if subject == subjects.RESULT:
-        return _result(claim, attested)
     if subject == subjects.PROGRESS:
         return _progress(claim, attested)
     said, withdrawn = claim.packet.job_cancel, subject == subjects.PUBLISHER_CANCEL
@@ -154,8 +164,7 @@ def _progress(claim: Claim, attested: bool) -> Report:
     )
 
 
-def _result(claim: Claim, attested: bool) -> Report:
-    said = claim.packet.job_result
+def _result(claim: Claim, said: cap_pb2.JobResult, attested: bool) -> Report:
     _check_sender(claim, said.worker_id)
     job_id, ptr = _job_id(said.job_id), said.result_ptr
     if not said.status or (state := packets.STATE_OF.get(said.status)) is None:

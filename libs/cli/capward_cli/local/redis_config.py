@@ -61,6 +61,7 @@ def render(passwords: Mapping[str, str], store: str) -> str:
         "appendonly yes",
         "appendfsync everysec",
         'save ""',
+        "auto-aof-rewrite-min-size 256mb",  # a rewrite takes a core, and at 64mb runs constantly
         "maxmemory-policy noeviction",
         "databases 1",
         "user default off resetkeys resetchannels -@all",

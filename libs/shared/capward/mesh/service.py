@@ -96,7 +96,7 @@ class Service:
             self._complained_at = time.monotonic()
             self.log.warning("holding work", cause=str(error) or type(error).__name__)
 
-    def _report_bug(self) -> None:
+    def report_bug(self) -> None:
         self.refuse(Code.INTERNAL_ERROR)
         self.log.exception("unexpected error")
 
@@ -136,7 +136,7 @@ class Service:
                 except SetupError:
                     raise
                 except Exception:
-                    self._report_bug()
+                    self.report_bug()
                     await asyncio.sleep(1)
                 await asyncio.sleep(seconds)
 
@@ -161,7 +161,7 @@ class Service:
                     await run(batch[: len(batch) // 2])
                     await run(batch[len(batch) // 2 :])
                     return
-                self._report_bug()
+                self.report_bug()
                 if drop:
                     await self.persist(partial(drop, batch))
 
@@ -223,7 +223,7 @@ class Service:
         if self.is_outage(error):
             self.complain(error)
             return Refusal(Code.UNAVAILABLE, f"the {self.name} service cannot reach its servers")
-        self._report_bug()
+        self.report_bug()
         return Refusal(Code.INTERNAL_ERROR, f"the {self.name} service failed; its log says why")
 
     async def answer(self, kind: type[C], handler: Callable[[C], Awaitable[Any]]) -> None:

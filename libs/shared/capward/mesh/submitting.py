@@ -5,7 +5,7 @@ answer is sent again with the same job ids, which the mesh takes as repeats.
 """
 
 import asyncio
-import secrets
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
@@ -19,6 +19,7 @@ from capward.mesh import packets, payloads
 from capward.mesh.batching import Backlog
 from capward.mesh.limits import KIB, PAGE_BYTES, PAYLOAD_BYTES, REQUEST_BYTES
 from capward.mesh.link import RETRY_SECONDS, Link
+from capward.mesh.times import now_ms
 from capward.wire import mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
@@ -42,6 +43,11 @@ class Options(TypedDict, total=False):
     trace_id: str
 
 
+def new_id() -> str:
+    """It starts with the time, so that jobs lie together in the evidence's index."""
+    return f"{now_ms():011x}{os.urandom(10).hex()}"
+
+
 def encode(value: Any) -> bytes:
     data = msgspec.json.encode(value)
     if len(data) > PAYLOAD_BYTES:
@@ -50,7 +56,7 @@ def encode(value: Any) -> bytes:
 
 
 def item_for(topic: str, payload: bytes, options: Options) -> Item:
-    job_id = options.get("job_id") or secrets.token_hex(16)
+    job_id = options.get("job_id") or new_id()
     item = Item(trace_id=options.get("trace_id") or job_id, payload=payload)
     request = item.request
     request.job_id, request.topic = job_id, topic

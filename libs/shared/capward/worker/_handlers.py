@@ -8,7 +8,7 @@ from typing import Any, Final, get_type_hints
 import msgspec
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh.limits import MESSAGE_CHARS
+from capward.mesh.limits import MESSAGE_CHARS, NAME_CHARS
 from capward.worker._job import FinalError, Job, RetryableError
 
 log = logging.getLogger("capward.worker")
@@ -61,7 +61,7 @@ class Handler:
             log.warning("job %s failed: %s", job.id, error)
             message = error.message if isinstance(error, RefusedError) else str(error)
             text = message[:MESSAGE_CHARS].encode(errors="replace").decode()
-            return Ending(state, b"", str(error.code), text)
+            return Ending(state, b"", str(error.code)[:NAME_CHARS], text)
         # The text of an exception that nobody meant to send may hold anything, so it stays here.
         log.error("job %s failed", job.id, exc_info=error)
         message = f"the handler raised {type(error).__name__}; the worker's log has the details"

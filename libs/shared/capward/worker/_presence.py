@@ -46,6 +46,7 @@ def _memory_percent() -> float:
 class Presence:
     def __init__(self, profile: Profile, topics: Iterable[str]) -> None:
         self.state = ""  # then draining, then stopped
+        self.heard = False  # a notice has come, so the other end is a capward mesh
         self.wants_handshake = True
         self.drain_is_known = False  # to the mesh
         self._profile = profile
@@ -99,6 +100,7 @@ class Presence:
         """Log what has changed in how the mesh sees this process."""
         if notice.instance != self._instance:
             return
+        self.heard = True
         codes = {problem.code for problem in notice.problems}
         # The handshake may only be slower than the heartbeat. If not, it is sent again.
         self.wants_handshake = Code.NOT_READY in codes

@@ -17,24 +17,23 @@ from capward.errors import CapwardError, Code
 from capward.mesh import packets, payloads, subjects
 from capward.mesh.batching import Backlog
 from capward.mesh.link import RETRY_SECONDS, Link
-from capward.wire.packet_pb2 import BusPacket
 from capward.worker._handlers import Ending, log
 from capward.worker._job import Job
+from capward.worker._presence import Presence
 
+PACKET_RESULTS: Final = 64  # they fit even with the longest messages
 SETTLE_SECONDS: Final = 2.0  # by then the server has written what it received
 
 Finished = tuple[Job, Ending, int]  # with the milliseconds that it ran
 
 
 class Results:
-    def __init__(
-        self, link: Link, envelope: Callable[[str], BusPacket], on_sent: Callable[[Job], None]
-    ) -> None:
+    def __init__(self, link: Link, presence: Presence, on_sent: Callable[[Job], None]) -> None:
         self.finished: Backlog[Finished] = Backlog(1 << 24)
         self.unsettled = False  # the server is not known to have every result
         self._link = link
         self._reconnects = 0
-        self._envelope = envelope
+        self._presence = presence
         self._on_sent = on_sent
         self._recent: deque[tuple[float, list[bytes]]] = deque()
 
@@ -48,19 +47,24 @@ class Results:
                 log.error("results cannot be stored: %s", error)
                 unstored = Ending("FAILED_RETRYABLE", b"", Code.WORKER_FAILED, str(error))
                 batch = [(job, unstored if end.output else end, ms) for job, end, ms in batch]
-            await self._publish([self._packet(*each) for each in batch])
+            size = PACKET_RESULTS if self._presence.heard else 1
+            groups = (batch[start : start + size] for start in range(0, len(batch), size))
+            await self._publish([self._packet(group) for group in groups])
             for job, _, _ in batch:
                 self._on_sent(job)
 
-    def _packet(self, job: Job, ending: Ending, execution_ms: int) -> bytes:
-        packet = self._envelope(job._attempt_id)
-        result = packet.job_result
-        result.job_id, result.worker_id = job.id, packet.sender_id
-        result.status, result.execution_ms = packets.STATUS_OF[ending.state], execution_ms
-        if ending.output:
-            result.result_ptr = payloads.pointer(payloads.RESULT + job.id)
-        else:
-            result.error_code, result.error_message = ending.code, ending.message
+    def _packet(self, group: list[Finished]) -> bytes:
+        packet = self._presence.envelope(group[0][0]._attempt_id)
+        sender = packet.sender_id
+        for number, (job, ending, execution_ms) in enumerate(group):
+            result = packet.mesh.results.items.add() if number else packet.job_result
+            result.job_id, result.worker_id = job.id, sender
+            result.status, result.execution_ms = packets.STATUS_OF[ending.state], execution_ms
+            result.dispatch.dispatch_id = job._attempt_id
+            if ending.output:
+                result.result_ptr = payloads.pointer(payloads.RESULT + job.id)
+            else:
+                result.error_code, result.error_message = ending.code, ending.message
         return packet.SerializeToString()
 
     async def _publish(self, results: list[bytes]) -> None:

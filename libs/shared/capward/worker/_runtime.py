@@ -34,7 +34,7 @@ class Runtime:
         self._handlers = handlers
         self._link = Link(logins, profile.id, log)
         self._presence = Presence(profile, handlers)
-        self._results = Results(self._link, self._presence.envelope, self._on_sent)
+        self._results = Results(self._link, self._presence, self._on_sent)
         self.children = Submitter(
             self._link, subjects.CHILD_SUBMIT, self._presence.envelope, CHILD_SECONDS
         )

@@ -21,7 +21,8 @@ local function unstored(new, refusal)
 end
 
 local function again(job, new)
-  local same_payload = not job.digest or not new.digest or job.digest == new.digest
+  local told_by = job.digest and 'digest' or 'input'
+  local same_payload = not job[told_by] or not new[told_by] or job[told_by] == new[told_by]
   if job.fingerprint == new.fingerprint and same_payload then
     if job.ended then tell('repeat', pack(job)) end
     return receipt(job)
@@ -60,6 +61,7 @@ local function store(job, refusal, tombstone)
   if job.idempotency then call('SET', ONCE .. job.idempotency, job.id) end
   if job.retry_of then ops.forget_letter({id = job.retry_of, actor = job.actor}) end
   save(job, 'admitted')
+  job.digest, job.schema_digest = nil, nil -- they are in the evidence; `input` tells repeats apart
   if tombstone then
     job.ended_by = tombstone.actor
     return finish(job, 'CANCELLED', 'cancelled', tombstone.message)

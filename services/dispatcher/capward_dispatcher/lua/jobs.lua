@@ -54,7 +54,7 @@ end
 local function finish(job, final, code, message, kind)
   job.last_state, job.state, job.ended = job.state, final, true
   job.code, job.message = code, message
-  local retention = run.retention_text
+  job.sent, job.timeout, job.retries, job.checked = nil, nil, nil, nil
   if job.original then call('PEXPIRE', job.original, retention) end
   if job.input then call('PEXPIRE', job.input, retention) end
   if job.output then call('PEXPIRE', job.output, retention) end

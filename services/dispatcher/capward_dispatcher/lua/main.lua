@@ -4,7 +4,6 @@
 local earlier = call('HGET', OUTBOX, run.id)
 if earlier then return {earlier, ''} end
 
-run.retention_text = string.format('%d', run.retention)
 local named, replies = {}, {}
 for _, op in ipairs(run.ops) do
   if op[1] == 'admit' or op[1] == 'report' then named[#named + 1] = op[2].id end
@@ -14,8 +13,9 @@ for i, op in ipairs(run.ops) do replies[i] = ops[op[1]](op[2]) or false end
 schedule()
 
 local entry = ''
-if #events > 0 then
-  entry = '\146' .. pack(now) .. struct.pack('>BI4', 0xdd, #events) .. table.concat(events)
+if #events > 1 then
+  events[1] = '\146' .. pack(now) .. struct.pack('>BI4', 0xdd, (#events - 1) / 3)
+  entry = table.concat(events)
   hset(OUTBOX, run.id, entry)
   zset(LEASES, run.id, now + run.lease)
 end

@@ -36,7 +36,8 @@ local function seal(job, report)
   if type(size) == 'table' then
     return {code = 'payload_not_json', message = 'the result is not a Redis string'}
   elseif size > run.payload_bytes then
-    return {code = 'payload_too_large', message = 'the result has ' .. size .. ' bytes; the limit is 2 MiB'}
+    local message = 'the result has ' .. size .. ' bytes; the limit is 2 MiB'
+    return {code = 'payload_too_large', message = message}
   elseif call('COPY', source, sealed, 'REPLACE') == 1 then
     job.output = sealed
   end

@@ -4,7 +4,7 @@
 
 local call, pack, unpack_record = redis.call, cmsgpack.pack, cmsgpack.unpack
 local run = unpack_record(ARGV[1])
-local now = run.now
+local now, retention = run.now, string.format('%d', run.retention)
 
 local JOB, LANE, FREE, HELD = 'job:', 'dispatch:lane:', 'dispatch:free:', 'dispatch:held:'
 local ONCE, LETTER, LETTERS = 'dispatch:once:', 'dlq:entry:', 'dlq:index'
@@ -103,13 +103,17 @@ local function worker_of(id)
   return worker
 end
 
--- What Python must record and announce, each as the MessagePack of {kind, job, code}.
-local events, counts = {}, {}
+-- What Python must record and announce, as pieces of MessagePack: after a header, {kind, job,
+-- code} for each event. Lua hashes every string that it makes, so they are joined only once.
+local events, counts, openings = {''}, {}, {}
+local NO_CODE = pack('')
 
 local function count(code) counts[code] = (counts[code] or 0) + 1 end
 
 local function tell(kind, text, code)
-  events[#events + 1] = '\147' .. pack(kind) .. text .. pack(code or '')
+  openings[kind] = openings[kind] or '\147' .. pack(kind)
+  local n = #events
+  events[n + 1], events[n + 2], events[n + 3] = openings[kind], text, code and pack(code) or NO_CODE
 end
 
 -- Every change to a job ends here. With a kind, it is also told as the job stands now.
@@ -124,7 +128,7 @@ local function write_everything()
   local lasting = {}
   for id, text in pairs(unsaved_jobs) do
     if jobs[id].ended then
-      call('SET', JOB .. id, text, 'PX', run.retention)
+      call('SET', JOB .. id, text, 'PX', retention)
     else
       lasting[#lasting + 1] = JOB .. id
       lasting[#lasting + 1] = text
