@@ -64,7 +64,9 @@ def render(passwords: Mapping[str, str], store: str) -> str:
         "auto-aof-rewrite-min-size 256mb",  # a rewrite takes a core, and at 64mb runs constantly
         "maxmemory-policy noeviction",
         "databases 1",
-        "user default off resetkeys resetchannels -@all",
+        # Nobody can log in as default. It keeps its rights because Redis replays transactions
+        # from its log as that user, and silently drops those that it may not make.
+        "user default off resetpass resetchannels ~* +@all",
     ]
     for user, rules in RULES.items():
         digest = hashlib.sha256(passwords[user].encode()).hexdigest()
