@@ -67,7 +67,9 @@ class Link:
         self._last_error = "no answer"
         self._refused = asyncio.Event()
 
-    async def open(self, seconds: float | None = CONNECT_SECONDS) -> None:
+    async def open(self, patient: bool = False) -> None:
+        """A patient one waits for NATS for as long as it takes."""
+        seconds = None if patient else CONNECT_SECONDS
         connecting = asyncio.create_task(self._connect())
         refused = asyncio.create_task(self._refused.wait())
         try:

@@ -90,6 +90,12 @@ class Results:
             if again:
                 await self._publish(again)
 
+    async def tend(self) -> None:
+        while True:
+            await asyncio.sleep(SETTLE_SECONDS / 2)
+            if self._recent:
+                await self.settle()
+
     async def settle(self) -> bool:
         """Whether the server has everything so far. Forgets what is safe by now."""
         await self.catch_up()

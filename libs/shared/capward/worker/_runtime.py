@@ -49,7 +49,8 @@ class Runtime:
     async def serve(self, stop: asyncio.Event) -> None:
         tasks = [asyncio.create_task(self._live(stop))]
         try:
-            loops = (self._load(), self._results.run(), self._tick(), self.children.run(False))
+            loops = [self._load(), self._results.run(), self._results.tend(), self._tick()]
+            loops.append(self.children.run(may_store=False))
             tasks += map(asyncio.create_task, loops)
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -83,7 +84,7 @@ class Runtime:
 
     async def _open(self) -> None:
         link, worker_id = self._link, self._profile.id
-        await link.open(seconds=None)
+        await link.open(patient=True)
         await link.stored(partial(link.redis.get, f"{payloads.INPUT}-"))  # is it our login?
         self._inbox = await link.nats.subscribe(subjects.worker_jobs(worker_id), cb=self._on_job)
         await link.nats.subscribe(subjects.worker_control(worker_id), cb=self._on_control)
@@ -125,7 +126,6 @@ class Runtime:
                         presence.wants_handshake = False
                         await nats.publish(subjects.HANDSHAKE, presence.handshake())
                     await nats.publish(subjects.HEARTBEAT, presence.heartbeat(len(self._jobs)))
-                    await self._results.settle()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._beat_now.wait(), self._profile.heartbeat_seconds)
         raise UnavailableError("NATS closed the connection for good")
