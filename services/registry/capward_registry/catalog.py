@@ -25,7 +25,7 @@ from capward.mesh.schema_links import (
     outline_of,
     targets,
 )
-from capward.mesh.schemas import compile_schema, digest_of, json_pointer, shortened
+from capward.mesh.schemas import compile_schema, digest_of, fits_draft, json_pointer, shortened
 from capward_registry import topics
 from capward_registry.state import SCHEMA_INDEX, Edit, Plan, State, StoredSchema
 
@@ -85,7 +85,11 @@ def offered(schema_id: str, schema: Any, created_at: int) -> StoredSchema:
 
 
 def _check_against_draft(schema_id: str, schema: Any) -> None:
-    import jsonschema  # slow to import, and most starts never register a schema
+    # `jsonschema` explains a fault better, but takes seconds for a large schema and runs out of
+    # stack within the depth limit. So it sees only those that the fast validator turns down.
+    if fits_draft(schema, draft := draft_of(schema_id, schema)):
+        return
+    import jsonschema  # slow to import, and seldom needed
     from referencing import Registry
 
     kind = {
@@ -94,12 +98,12 @@ def _check_against_draft(schema_id: str, schema: Any) -> None:
         7: jsonschema.Draft7Validator,
         2019: jsonschema.Draft201909Validator,
         2020: jsonschema.Draft202012Validator,
-    }[draft_of(schema_id, schema)]
+    }[draft]
     # Without a format checker: it would judge patterns by Python's dialect, not ECMA's.
     try:
         first = next(kind(kind.META_SCHEMA, registry=Registry()).iter_errors(schema), None)
     except RecursionError:
-        raise invalid(schema_id, "nests too deeply. Move inner parts to $defs.") from None
+        raise invalid(schema_id, "is not valid, and nests too deeply to say where") from None
     if first is not None:
         error = jsonschema.exceptions.best_match([first])
         where = shortened(json_pointer(error.absolute_path))

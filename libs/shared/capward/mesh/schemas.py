@@ -6,6 +6,7 @@ annotations in every draft. A violation may name a property, but never quotes a 
 
 import hashlib
 from collections.abc import Iterable, Mapping
+from functools import cache
 from itertools import islice
 from typing import Any, Final, NoReturn
 
@@ -17,7 +18,7 @@ from capward.mesh import schema_cost
 from capward.mesh.limits import VIOLATIONS
 from capward.mesh.names import quoted
 from capward.mesh.schema_cost import Guards, meter
-from capward.mesh.schema_links import ADDRESS, Linked, invalid
+from capward.mesh.schema_links import ADDRESS, DRAFTS, Linked, invalid
 
 ROOT: Final = "$"
 TEXT_CHARS: Final = 300  # of a violation's path or message
@@ -105,6 +106,17 @@ def _violation(error: jsonschema_rs.ValidationError) -> Violation:
 
 def _never_fetch(uri: str) -> NoReturn:
     raise LookupError("it is not a registered schema")
+
+
+@cache
+def _metaschema(draft: int) -> jsonschema_rs.Validator:
+    schema = {"$schema": DRAFTS[draft], "$ref": DRAFTS[draft]}
+    return jsonschema_rs.validator_for(schema, offline=True, validate_formats=False)
+
+
+def fits_draft(schema: Any, draft: int) -> bool:
+    """Whether the draft's metaschema accepts it."""
+    return _metaschema(draft).is_valid(schema)
 
 
 def compile_schema(schema_id: str, schemas: Mapping[str, Any]) -> CompiledSchema:
