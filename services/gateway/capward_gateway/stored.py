@@ -10,10 +10,12 @@ from capward.errors import RefusedError
 from capward.mesh import payloads, store
 from capward.mesh.limits import PAYLOAD_BYTES
 
-ABSENT: Final = msgspec.Raw()
+ABSENT: Final = msgspec.UNSET
+
+Value = msgspec.Raw | msgspec.UnsetType
 
 
-async def read_json(redis: Redis, pointer: str, prefixes: tuple[str, ...]) -> msgspec.Raw:
+async def read_json(redis: Redis, pointer: str, prefixes: tuple[str, ...]) -> Value:
     """The value as it is stored, or ABSENT if it is elsewhere, gone, too large or not JSON."""
     key = payloads.key_of(pointer)
     if not key.startswith(prefixes):

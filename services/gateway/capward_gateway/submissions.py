@@ -24,13 +24,14 @@ class JobBody(msgspec.Struct, frozen=True):
     """Either `topic` with `payload`, or Cordum's `prompt` with an optional `context`."""
 
     topic: str | None = None
+    # Factories, because the OpenAPI document could not show an empty Raw as a default.
     payload: Annotated[
         msgspec.Raw, msgspec.Meta(description="Any JSON value; stored and validated as it is.")
-    ] = msgspec.Raw()
+    ] = msgspec.field(default_factory=msgspec.Raw)
     prompt: Annotated[str, msgspec.Meta(max_length=PROMPT_CHARS)] | None = None
     context: Annotated[
         msgspec.Raw, msgspec.Meta(description="With `prompt`: the value that is validated.")
-    ] = msgspec.Raw()
+    ] = msgspec.field(default_factory=msgspec.Raw)
     priority: Literal["critical", "interactive", "batch"] | None = None
     labels: dict[str, str] | None = None
     requires: list[str] | None = None

@@ -65,8 +65,8 @@ class JobSummary(JobView, frozen=True, omit_defaults=True):
 class Job(JobSummary, frozen=True):
     """`context` and `result` are the stored values, while they exist and are JSON."""
 
-    context: msgspec.Raw = stored.ABSENT
-    result: msgspec.Raw = stored.ABSENT
+    context: stored.Value = stored.ABSENT
+    result: stored.Value = stored.ABSENT
     error_status: str | None = None
 
 
@@ -115,6 +115,7 @@ async def submit_jobs(call: Call, body: BatchBody) -> BatchAnswer:
         try:
             found.append(_checked(call, parse_body(bytes(raw), JobBody), bytes(raw), own_key=True))
         except RefusedError as error:
+            call.gateway.service.refuse(error.code)
             found.append(Problem.of(error.refusal))
     receipts = iter(await submit(call, [each for each in found if isinstance(each, JobBody)]))
 
