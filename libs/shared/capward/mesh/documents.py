@@ -29,6 +29,7 @@ _MARKS: Final = (
 _STRING: Final = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
 _COMMENTS: Final = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _LAST_COMMAS: Final = re.compile(rf"({_STRING})|(?<![\[{{,]),(?=\s*[\]}}])")
+_FENCED: Final = re.compile(r"(\s*)```\w*[ \t]*(\n.*\n)```\s*", re.DOTALL)
 _KEYS_AND_BRACES: Final = re.compile(rf"({_STRING})(\s*:)?|[{{}}]")
 
 
@@ -59,14 +60,15 @@ def encoding_of(start: bytes) -> str:
 
 
 def decode(data: bytes, name: str) -> str:
-    """Text with plain newlines."""
+    """Text with plain newlines, less a Markdown fence that was pasted around it."""
     encoding = encoding_of(data[:4])
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise DocumentError(name, "this is not UTF-8 text. Save it as UTF-8.", line) from None
-    return text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return fenced[1] + fenced[2] if (fenced := _FENCED.fullmatch(text)) else text
 
 
 def load(data: bytes, name: str, verbatim: Collection[str] = ()) -> Any:
@@ -102,6 +104,11 @@ def _check_json(text: str, name: str, first_line: int) -> None:
         line = first_line + text.count("\n", 0, text.find(word))
         raise DocumentError(name, f"{word} is not a JSON value. Use null or a string.", line)
 
+    def fraction(digits: str) -> None:
+        if not math.isfinite(float(digits)):
+            line = first_line + text.count("\n", 0, text.find(digits))
+            raise DocumentError(name, f"{quoted(digits)} is too large a number", line)
+
     def members(pairs: list[tuple[str, Any]]) -> None:
         if len(dict(pairs)) < len(pairs):
             key, at = next(_repeated_keys(text))
@@ -110,7 +117,7 @@ def _check_json(text: str, name: str, first_line: int) -> None:
     if not text.strip():
         raise DocumentError(name, "is empty")
     try:
-        json.loads(text, parse_constant=constant, object_pairs_hook=members)
+        json.loads(text, parse_constant=constant, parse_float=fraction, object_pairs_hook=members)
     except json.JSONDecodeError as error:
         cause = f"this is not JSON ({error.msg}, column {error.colno})"
         raise DocumentError(name, cause, first_line + error.lineno - 1) from None
@@ -157,9 +164,19 @@ def _yaml(text: str, name: str, verbatim: Collection[str]) -> Any:
         if "'\\t'" in cause:
             cause = "a tab is used for indentation; use spaces"
         line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
+        if (at := text.find(":\xa0")) >= 0 and (first := text.count("\n", 0, at) + 1) <= line:
+            cause, line = "a no-break space follows the colon; use a plain space", first
         raise DocumentError(name, f"this is not YAML: {cause}", line) from None
     except RecursionError:
         raise DocumentError(name, f"nests deeper than {JSON_DEPTH} levels") from None
+    except (ValueError, OverflowError, AssertionError):  # how the parser reports these two
+        raise DocumentError(name, "this is not YAML: a bad escape or %YAML version") from None
+
+
+def _text(node: Any) -> str:
+    """The parser leaves the halves of an escaped surrogate pair apart; JSON joins them."""
+    text: str = node.value
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
 class _Builder:
@@ -184,7 +201,7 @@ class _Builder:
             return self._mapping(node, depth)
         if node.id == "scalar":
             if tag in ("str", "timestamp", "value") or (key in self._verbatim and tag != "null"):
-                return node.value
+                return _text(node)
             if tag in ("null", "bool"):
                 return None if tag == "null" else node.value.lower() in ("true", "yes", "on", "y")
             if tag in ("int", "float"):
@@ -208,11 +225,11 @@ class _Builder:
         for key, item in node.value:
             if key.id != "scalar":
                 raise self._fault(key, "a key must be plain text")
-            if key.value in own:
-                raise _twice(self._name, key.value, key.start_mark.line + 1)
-            value = self.value(item, depth + 1, key.value)
+            if (name := _text(key)) in own:
+                raise _twice(self._name, name, key.start_mark.line + 1)
+            value = self.value(item, depth + 1, name)
             if not str(key.tag).endswith(":merge"):
-                own[key.value] = value
+                own[name] = value
                 continue
             for source in value if isinstance(value, list) else [value]:
                 if not isinstance(source, dict):
