@@ -3,6 +3,7 @@
 import ipaddress
 import json
 import os
+import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, Self
 from urllib.parse import quote, urlsplit
@@ -34,6 +35,8 @@ class Api:
     """Paths are relative to /api/v1. Calls raise RefusedError or UnavailableError."""
 
     def __init__(self, url: str, key: str) -> None:
+        # httpx would load its own command line too, with Rich and Pygments: half its import time.
+        sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
         import httpx
 
         if not (key.isascii() and key.isprintable()):

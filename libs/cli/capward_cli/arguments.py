@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import math
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -8,6 +9,13 @@ import typer
 from capward_cli.exits import InputError
 
 Limit = Annotated[int, typer.Option(min=1, help="The most to list.")]
+
+
+def finite(seconds: float | None) -> float | None:
+    """An option's callback. NaN passes any range check, and JSON would turn it into null."""
+    if seconds is not None and not math.isfinite(seconds):
+        raise typer.BadParameter("give a number of seconds")
+    return seconds
 
 
 def several(values: Iterable[str] | None) -> list[str] | None:

@@ -24,6 +24,10 @@ BATCH_LINES: Final = 250
 BATCH_BYTES: Final = MIB // 2
 LINE_CHARS: Final = PAYLOAD_BYTES + MIB // 4
 PROGRESS_SECONDS: Final = 0.5
+_NOT_LINES: Final = (
+    "this is one JSON document, not JSON Lines. Write one job to a line (`jq -c '.[]'` does), "
+    "or submit it as one payload with --file."
+)
 
 Line = dict[str, Any]  # its number, and what became of it
 
@@ -43,7 +47,7 @@ def _lines(path: Path, files: ExitStack) -> Iterator[tuple[int, str | None]]:
     assert isinstance(raw, io.BufferedReader)
     encoding = documents.encoding_of(raw.peek(4)[:4])
     errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-    text, number = io.TextIOWrapper(raw, encoding, errors), 0
+    text, number, first = io.TextIOWrapper(raw, encoding, errors), 0, True
     try:
         while line := text.readline(LINE_CHARS):
             number += 1
@@ -51,7 +55,10 @@ def _lines(path: Path, files: ExitStack) -> Iterator[tuple[int, str | None]]:
             while not whole and line and not line.endswith("\n"):
                 line = text.readline(LINE_CHARS)
             line = line.strip().strip("\ufeff\x1a")
-            if not whole or (line and not line.startswith(("#", "//"))):
+            if not whole or (line and not line.startswith(("#", "//", "```"))):
+                if first and line in ("[", "{", "[{"):  # some of its lines would pass for jobs
+                    raise DocumentError(str(path), _NOT_LINES, number)
+                first = False
                 yield number, line if whole else None
     except UnicodeError:
         raise DocumentError(str(path), f"this is not {encoding} text", number + 1) from None
@@ -95,7 +102,7 @@ def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool) -> Summary
             (refuse if "error" in answer else summary.jobs.append)({"line": number} | answer)
         if time.monotonic() - shown_at > PROGRESS_SECONDS:
             shown_at = time.monotonic()
-            output.note(f"line {max(batch)}: {len(summary.jobs)} submitted so far")
+            output.note(f"{len(summary.jobs)} submitted so far")
         batch.clear()
         size = 0
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Final
+from typing import Annotated
 
 import msgspec
 import typer
@@ -15,11 +15,8 @@ import typer
 from capward.errors import UnavailableError
 from capward.mesh import connection
 from capward.mesh.connection import Connection
+from capward_cli import exits
 from capward_cli.output import AsJson
-
-EXIT_UNHEALTHY: Final = 1
-EXIT_USAGE: Final = 2
-EXIT_UNREACHABLE: Final = 3
 
 Directory = Annotated[
     Path | None,
@@ -84,7 +81,7 @@ def up(
         ).format_map(places) + f'  Logins  eval "$(capward env{where})"'
         _show({"ready": True, **places}, text, as_json)
 
-    with _reporting(as_json, EXIT_UNHEALTHY):
+    with _reporting(as_json, exits.REFUSED):
         options = supervisor.Options(port, enforce, plan.replicas(scale or ()), parent)
         supervisor.run(folder, options, announce, _notify)
 
@@ -155,15 +152,13 @@ def _notify(message: str) -> None:
 
 
 @contextmanager
-def _reporting(as_json: bool, if_unavailable: int = EXIT_UNREACHABLE) -> Iterator[None]:
+def _reporting(as_json: bool, if_unavailable: int = exits.UNREACHABLE) -> Iterator[None]:
     from capward.mesh.settings import SetupError
 
     try:
         yield
-    except (SetupError, OSError, UnavailableError) as error:
-        unavailable = isinstance(error, UnavailableError)
-        if as_json:
-            code = "unavailable" if unavailable else "invalid_request"
-            _show({"error": str(error), "error_code": code}, "", as_json)
-        _notify(f"error: {error}")
-        raise typer.Exit(if_unavailable if unavailable else EXIT_USAGE) from None
+    except (SetupError, OSError) as error:
+        raise exits.InputError(str(error)) from None
+    except UnavailableError as error:
+        exits.report(error, as_json)
+        raise typer.Exit(if_unavailable) from None

@@ -11,7 +11,7 @@ import typer
 from capward.mesh import documents
 from capward_cli import bulk, exits, files, output
 from capward_cli.api import Api, segment
-from capward_cli.arguments import Limit, pairs, several
+from capward_cli.arguments import Limit, finite, pairs, several
 from capward_cli.exits import InputError
 from capward_cli.output import AsJson
 
@@ -48,7 +48,8 @@ def submit(
     topic: Annotated[str | None, typer.Argument(help="Such as job.ocr.scan.")] = None,
     payload: Annotated[str | None, typer.Argument(help="JSON.", show_default="{}")] = None,
     file: Annotated[
-        Path | None, typer.Option(help="The payload, as JSON or YAML; - for standard input.")
+        Path | None,
+        typer.Option(help="The payload: JSON, *.yaml, or - for JSON on standard input."),
     ] = None,
     lines: Annotated[
         Path | None,
@@ -58,7 +59,9 @@ def submit(
         ),
     ] = None,
     priority: Annotated[Priority | None, typer.Option(case_sensitive=False)] = None,
-    deadline: Annotated[float | None, typer.Option(min=0.001, max=1e9, help="In seconds.")] = None,
+    deadline: Annotated[
+        float | None, typer.Option(min=0.001, max=1e9, callback=finite, help="In seconds.")
+    ] = None,
     requires: Annotated[list[str] | None, typer.Option(help="A capability. Repeatable.")] = None,
     label: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE")] = None,
     idempotency_key: Annotated[
@@ -66,7 +69,8 @@ def submit(
     ] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Wait, and print the result.")] = False,
     timeout: Annotated[
-        float | None, typer.Option(min=0, help="Stop waiting after so many seconds, and exit 1.")
+        float | None,
+        typer.Option(min=0, callback=finite, help="Wait at most so many seconds, then exit 1."),
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -80,6 +84,7 @@ def submit(
         "idempotency_key": idempotency_key,
     }
     shared = {name: value for name, value in given.items() if value}
+    wait = wait or timeout is not None
     give_up = None if timeout is None else time.monotonic() + timeout
     if lines is not None:
         if payload is not None or file is not None:

@@ -8,7 +8,7 @@ import typer
 from capward.mesh.names import DEFAULT_POOL
 from capward_cli import output
 from capward_cli.api import Api, segment
-from capward_cli.arguments import several
+from capward_cli.arguments import finite, several
 from capward_cli.output import AsJson
 
 app = typer.Typer(help="What may be submitted, and where it runs.")
@@ -34,7 +34,8 @@ def add(
     risk_tag: Annotated[list[str] | None, typer.Option(help="Repeatable.")] = None,
     status: Annotated[Status | None, typer.Option(case_sensitive=False)] = None,
     timeout: Annotated[
-        float | None, typer.Option(help="Seconds for one attempt.", show_default="3600")
+        float | None,
+        typer.Option(callback=finite, help="Seconds for one attempt.", show_default="3600"),
     ] = None,
     max_retries: Annotated[int | None, typer.Option(show_default="2")] = None,
     as_json: AsJson = False,
