@@ -203,7 +203,7 @@ async def test_every_page_of_a_snapshot_reaches_the_requester(login):
         *REQUESTS,
     ],
 )
-async def test_a_public_reply_subject_reaches_nothing_in_the_mesh(login, target):
+async def test_a_public_reply_subject_reaches_nothing_private(login, target):
     observer, publisher = await login("observer"), await login("publisher")
     heard = await observer.hear(">")
     for subject, name in REQUESTS.items():
@@ -217,7 +217,10 @@ async def test_a_public_reply_subject_reaches_nothing_in_the_mesh(login, target)
     await observer.settle()
     answered_on = {message.subject for message in heard if message.data == b"answer"}
     assert answered_on
-    assert [subject for subject in answered_on if not subject.startswith("_R_.")] == []
+    # An exported subject does get the answer. test_up.py shows that nothing comes of it.
+    exported = {name: name for name in (subjects.SUBMIT, *REQUESTS)}
+    exported[subjects.CANCEL] = subjects.PUBLISHER_CANCEL
+    assert {name for name in answered_on if not name.startswith("_R_.")} <= {exported.get(target)}
 
 
 async def test_a_stored_worker_packet_is_encrypted_and_draws_no_reply(login, servers):

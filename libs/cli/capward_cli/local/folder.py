@@ -97,7 +97,9 @@ class Folder:
     @contextmanager
     def lock(self, name: str = "up", seconds: float = 0) -> Iterator[int]:
         """Yield the locked descriptor. A process that inherits it holds the lock too."""
-        make_private(self.path)
+        if not self.path.exists():  # one that exists may hold files that are not ours
+            make_private(self.path)
+            (self.path / ".gitignore").write_text("*\n")
         descriptor = os.open(self.path / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
             deadline = time.monotonic() + seconds

@@ -3,6 +3,8 @@
 Worker packets carry tokens, so they stay in the mesh account. Publishers and dashboards
 live in the public one and get only what is exported. A reply crosses back into the account
 that asked, so a reply subject named there reaches no subject that the mesh keeps to itself.
+It can name an exported one, which the server cannot prevent. That is harmless only because
+no answer holds a request: a submission, a cancel or a query.
 """
 
 import json
