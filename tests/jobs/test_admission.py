@@ -5,6 +5,7 @@ import json
 import pytest
 
 from capward.mesh import packets, subjects
+from capward.mesh.limits import REQUEST_BYTES
 from capward.wire.packet_pb2 import BusPacket
 from tests.support.actors import packet, stays, unique
 from tests.support.mesh import eventually
@@ -251,3 +252,26 @@ async def test_a_request_is_answered_once_the_job_is_stored(scene):
     reply = await ask(packet("p", job_request=request | {"topic": "job.other"}))
     assert reply.job_result.error_code == "duplicate_job_id"
     assert (await ask(b"\xff")).mesh.refusal.code == "malformed_packet"
+
+
+async def test_no_job_id_reaches_another_jobs_sealed_output(scene):
+    checked = scene.put_topic(name=f"{scene.topic}.c", output_schema_id=scene.put_schema(PERSON))
+    worker = await scene.worker()
+    first = await scene.submit(topic=checked)
+    await worker.work(output={"name": "Ada"})
+    await scene.outcome(first)
+    second = await scene.submit(
+        job_id=scene.job(first)["result_ptr"].removeprefix("redis://output:")
+    )
+    await worker.work(output={"name": 666})
+    assert [await scene.output(each) for each in (second, first)] == [
+        {"name": 666},
+        {"name": "Ada"},
+    ]
+
+
+async def test_the_largest_request_can_still_be_dispatched(scene):
+    worker, job_id = await scene.worker(unique("w") + "\U0001f600" * 100), "\U0001f600" * 250
+    await scene.submit(job_id=job_id, labels={"big": "x" * (REQUEST_BYTES - 2200)})
+    assert await worker.work() == job_id
+    assert await scene.outcome(job_id) == ("SUCCEEDED", "")

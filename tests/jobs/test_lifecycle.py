@@ -237,5 +237,14 @@ async def test_what_is_stored_is_kept_while_the_job_waits_and_expires_after_it(s
     assert [await scene.store.ttl(key) for key in (f"ctx:{job_id}", sealed)] == [-1, -1]
     await (await scene.worker()).work()
     await scene.outcome(job_id)
-    for key in (f"ctx:{job_id}", sealed, f"res:{job_id}", f"output:{job_id}"):
+    for key in (f"ctx:{job_id}", sealed, f"res:{job_id}", f"output:{job_id}:raw"):
         assert 86000 < await scene.store.ttl(key) <= 86400
+
+
+async def test_a_process_that_names_itself_loses_its_jobs_when_another_takes_its_id(scene):
+    worker = await scene.worker(hello={}, labels={"capward.instance": "first"})
+    job_id = await scene.submit()
+    await worker.take()
+    worker.beat["labels"] = {"capward.instance": "second"}  # and it never reports idle
+    assert await worker.work() == job_id
+    assert await scene.outcome(job_id) == ("SUCCEEDED", "")

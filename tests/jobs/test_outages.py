@@ -3,6 +3,7 @@
 import asyncio
 import signal
 
+import msgspec
 import pytest
 from redis import Redis
 
@@ -121,3 +122,21 @@ async def test_overload_is_refused_and_finished_jobs_leave_nothing_behind(new_me
             per_job = (b"job:", b"ctx:", b"res:", b"output:", b"dlq:", b"dispatch:index")
             await eventually(lambda: not [k for k in redis.scan_iter() if k.startswith(per_job)])
             assert not redis.exists("dispatch:outbox", "dispatch:expiries", "dispatch:timeouts")
+
+
+async def test_a_job_that_is_sent_during_a_stall_gets_its_timeout_and_no_more(scene, mesh):
+    scene.put_topic(max_retries=0, timeout_seconds=1)
+    worker = await scene.worker()
+    mesh.kill("verifier", signal.SIGSTOP)
+    try:
+        await worker.bus.publish("sys.job.result", b"holds the watermark back")
+        await asyncio.sleep(2.5)
+        job_id = await scene.submit()
+        await worker.take()
+        with Redis.from_url(mesh.service_env("dispatcher")["CAPWARD_REDIS_URL"]) as redis:
+            clock = msgspec.msgpack.decode(redis.get("dispatch:state"))
+            due = redis.zscore("dispatch:timeouts", job_id)
+    finally:
+        mesh.kill("verifier", signal.SIGCONT)
+    assert due == clock["mark"] - clock["paused"] + 1000
+    assert await scene.outcome(job_id) == ("TIMEOUT", "timeout")

@@ -219,3 +219,28 @@ def test_mistakes_in_a_workers_code_are_named_at_once():
         Worker().job("job.*")
     with pytest.raises(TypeError, match=r"\(payload, job\)"):
         Worker().job("job.a")(lambda: None)
+
+
+async def test_slips_in_a_handler_cost_only_its_job(scene, client, serve):
+    def slip(empty, job):
+        job.progress(50.5, "\ud800", step=3)
+        return next(iter(empty))
+
+    serve(slip)
+    assert (await failure(await client.submit(scene.topic, []))).code == "worker_failed"
+    assert await (await client.submit(scene.topic, [1])).result(timeout=15) == 1
+
+
+async def test_an_attempt_that_ran_out_of_time_stores_no_output(scene, client, serve):
+    scene.put_topic(timeout_seconds=0.3, max_retries=0)
+
+    def ignores_it(wait, job):
+        while wait and not job.cancelled:
+            threading.Event().wait(0.01)
+        return "late"
+
+    serve(ignores_it, concurrency=1)
+    job = await client.submit(scene.topic, True)
+    assert (await failure(job)).code == "timeout"
+    await (await client.submit(scene.topic, False)).result(timeout=15)
+    assert await scene.store.get(f"res:{job.id}") is None

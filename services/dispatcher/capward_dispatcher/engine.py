@@ -10,12 +10,14 @@ import asyncio
 import secrets
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, Final
 
 import msgspec
 from nats.aio.msg import Msg
+from nats.errors import MaxPayloadError
 
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh import evidence, packets, subjects
@@ -217,7 +219,8 @@ class Engine:
             if able and self._roster.may_send(job):
                 bounce = f"{self._bounces}.{job.nonce}.{job.worker}"
                 data = effects.dispatch(job, bus.sender)
-                await bus.nats.publish(subjects.worker_jobs(job.worker), data, bounce)
+                with suppress(MaxPayloadError):  # on a server with a lower limit; it times out
+                    await bus.nats.publish(subjects.worker_jobs(job.worker), data, bounce)
             else:
                 self._roster.update([job.worker])
                 self.later(("unsent", {"worker": job.worker, "nonce": job.nonce}))

@@ -18,7 +18,7 @@ from capward.mesh.commands import Report
 from capward.mesh.fleet import FleetView
 from capward.mesh.standing import NOTHING, Reach, Reaches
 from capward.mesh.times import now_ms
-from capward.mesh.workers import Standing
+from capward.mesh.workers import INSTANCE_LABEL, Standing
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.ledger import Op, Plan
 
@@ -39,6 +39,7 @@ class News(msgspec.Struct, frozen=True):
     hello: int = 0
     idle: bool = False
     idle_before: int = 0
+    instance: str = ""  # the process, if it is known to be the only one
 
 
 class Roster:
@@ -124,6 +125,7 @@ class Roster:
             worker.last_handshake_ms,
             not worker.active_jobs,
             worker.idle_before_ms,
+            "" if worker.duplicated else worker.labels.get(INSTANCE_LABEL, ""),
         )
 
     def _is_revoked(self, worker_id: str) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, Final
 
 import msgspec
 
+from capward.errors import UnavailableError
 from capward.mesh import packets, streams, subjects
 from capward.mesh.bus import Bus
 from capward.wire.mesh_pb2 import EvidenceBatch, Mesh
@@ -59,4 +60,8 @@ async def append(bus: Bus, records: Sequence[Record], batch_id: str = "") -> Non
     for number, group in enumerate(packets.split_by_bytes(leaves, len)):
         batch = EvidenceBatch(id=f"{batch_id}.{number}", records=group)
         data = packets.wrap(bus.sender, Mesh(evidence=batch))
-        streams.checked(await bus.jetstream(subjects.EVIDENCE, data, {"Nats-Msg-Id": batch.id}))
+        try:
+            streams.checked(await bus.jetstream(subjects.EVIDENCE, data, {"Nats-Msg-Id": batch.id}))
+        except UnavailableError as error:
+            hint = "The evidence service makes its stream when it first starts."
+            raise UnavailableError(f"evidence cannot be stored: {error} {hint}") from None

@@ -9,7 +9,7 @@ import msgspec
 
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.limits import MESSAGE_CHARS, NAME_CHARS
-from capward.worker._job import FinalError, Job, RetryableError
+from capward.worker._job import FinalError, Job, RetryableError, sendable
 
 log = logging.getLogger("capward.worker")
 
@@ -55,13 +55,20 @@ class Handler:
             ) from None
         return (payload, job) if self._takes_job else (payload,)
 
+    def call_blocking(self, arguments: tuple[Any, ...]) -> Any:
+        try:
+            return self.function(*arguments)
+        except StopIteration as error:  # a future cannot carry it, and would never complete
+            raise RuntimeError("the handler raised StopIteration") from error
+
     def failure(self, error: BaseException, job: Job) -> Ending:
         state = "FAILED_RETRYABLE" if isinstance(error, self._retry_on) else "FAILED"
         if isinstance(error, RetryableError | FinalError | RefusedError):
             log.warning("job %s failed: %s", job.id, error)
             message = error.message if isinstance(error, RefusedError) else str(error)
-            text = message[:MESSAGE_CHARS].encode(errors="replace").decode()
-            return Ending(state, b"", str(error.code)[:NAME_CHARS], text)
+            return Ending(
+                state, b"", sendable(error.code, NAME_CHARS), sendable(message, MESSAGE_CHARS)
+            )
         # The text of an exception that nobody meant to send may hold anything, so it stays here.
         log.error("job %s failed", job.id, exc_info=error)
         message = f"the handler raised {type(error).__name__}; the worker's log has the details"

@@ -10,12 +10,16 @@ from typing import TYPE_CHECKING, Any, Unpack
 
 from capward.errors import CapwardError, Code, RefusedError
 from capward.mesh import packets, submitting
-from capward.mesh.limits import INLINE_BYTES, KIB, MESSAGE_CHARS
+from capward.mesh.limits import INLINE_BYTES, KIB, MESSAGE_CHARS, NAME_CHARS
 from capward.mesh.submitting import Options
 from capward.wire.packet_pb2 import BusPacket
 
 if TYPE_CHECKING:
     from capward.worker._runtime import Runtime
+
+
+def sendable(value: object, limit: int) -> str:
+    return str(value)[:limit].encode(errors="replace").decode()
 
 
 class _Failure(CapwardError):
@@ -93,7 +97,8 @@ class Job:
 
     def progress(self, percent: float, message: str = "", step: str = "") -> None:
         """Report progress, from any thread. Reports in quick succession are thinned out."""
-        self._runtime.report(self, (max(0, min(100, int(percent))), message[:MESSAGE_CHARS], step))
+        words = sendable(message, MESSAGE_CHARS), sendable(step, NAME_CHARS)
+        self._runtime.report(self, (max(0, min(100, int(percent))), *words))
 
     async def submit(self, topic: str, payload: Any, **options: Unpack[Options]) -> str:
         """Submit a child job and return its id, or raise RefusedError.

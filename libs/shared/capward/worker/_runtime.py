@@ -177,12 +177,15 @@ class Runtime:
             if handler.blocks:
                 job._thread = threading.Event()
                 value: Any = await self.loop.run_in_executor(
-                    self._threads, handler.function, *arguments
+                    self._threads, handler.call_blocking, arguments
                 )
             else:
                 job._task = task
                 value = await handler.function(*arguments)
-            ending = Ending("SUCCEEDED", submitting.encode(value))
+            # Output that no longer counts must not overwrite a later attempt's.
+            ending = (
+                Ending(job._stop) if job._stop else Ending("SUCCEEDED", submitting.encode(value))
+            )
         except BaseException as error:  # a handler's sys.exit() ends its job, not the worker
             ending = Ending(job._stop) if job._stop else handler.failure(error, job)
         job._task = None
@@ -196,7 +199,7 @@ class Runtime:
 
     async def _send_progress(self, job: Job) -> None:
         if (progress := self._progress.pop(job, None)) and self._link.nats.is_connected:
-            with suppress(NatsError, ValueError):
+            with suppress(NatsError):
                 packet = self._presence.envelope(job._attempt_id)
                 said = packet.job_progress
                 said.job_id = job.id

@@ -31,7 +31,7 @@ local function seal(job, report)
     return verdict.refusal
   end
   if not report.stored then return nil end
-  local source, sealed = 'res:' .. job.id, 'output:' .. job.id
+  local source, sealed = 'res:' .. job.id, 'output:' .. job.id .. ':raw' -- no digest ends so
   local size = redis.pcall('STRLEN', source)
   if type(size) == 'table' then
     return {code = 'payload_not_json', message = 'the result is not a Redis string'}
@@ -40,6 +40,8 @@ local function seal(job, report)
     return {code = 'payload_too_large', message = message}
   elseif call('COPY', source, sealed, 'REPLACE') == 1 then
     job.output = sealed
+  else
+    job.output_warning = {code = 'payload_missing', message = 'nothing was stored at its result_ptr'}
   end
 end
 

@@ -73,7 +73,7 @@ local function send(job, plan, heap, number)
   job.state, job.worker, job.sent = 'DISPATCHED', worker.id, now
   job.nonce, job.attempts = run.id .. '-' .. number, job.attempts + 1
   job.timeout, job.retries, job.checked = plan.timeout, plan.retries, plan.checked or nil
-  zset(TIMEOUTS, job.id, now - state.paused + plan.timeout)
+  zset(TIMEOUTS, job.id, working_time() + plan.timeout)
   take_slot(worker, job)
   if worker.listed then push(heap, rank_of(worker), worker.id) end
   save(job, 'send')

@@ -26,6 +26,12 @@ local function past_deadline(job)
   abort(job, 'TIMEOUT', 'deadline_exceeded', 'the deadline passed')
 end
 
+-- The clock that timeouts follow, now. An outage that is under way will be taken off it whole.
+local function working_time()
+  local stalled = state.mark and now - state.mark > OUTAGE_MS
+  return (stalled and state.mark or now) - state.paused
+end
+
 local function follow(mark)
   local step = mark - (state.mark or mark)
   if step < 0 then return end
@@ -33,6 +39,8 @@ local function follow(mark)
   state.mark = mark
   each_due_job(DEADLINES, mark, past_deadline)
   each_due_job(TIMEOUTS, mark - state.paused, function(job)
+    local left = job.sent + job.timeout - mark -- it was sent in what turned out to be no outage
+    if left > 0 then return zset(TIMEOUTS, job.id, mark - state.paused + left) end
     close_attempt(job, false)
     retry_or_end(job, 'timeout')
   end)

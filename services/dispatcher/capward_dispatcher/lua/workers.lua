@@ -29,35 +29,39 @@ local function suspect(worker, why, sent_by)
   zset(SUSPECTS, worker.id, now)
 end
 
+local function free_closed_before(worker, moment)
+  if worker.closed == 0 then return end
+  local _, closed = held_by(worker)
+  for nonce, closed_at in pairs(closed) do
+    if closed_at < moment then
+      worker.closed = worker.closed - 1
+      free_slot(worker, nonce)
+    end
+  end
+end
+
 local function convict(worker)
   local charge = worker.suspect
   worker.suspect = nil
   if charge then
     local code = charge.why == 'idle' and 'delivery_unknown' or 'worker_lost'
     lose_attempts(worker, charge.sent_by, code, charge.why == 'dead')
+    if charge.why == 'restarted' then free_closed_before(worker, charge.sent_by) end
   end
   if charge and charge.why == 'absent' then forget(worker) else place(worker) end
 end
 
 local function when_idle(worker, op)
-  if worker.closed > 0 then
-    local _, closed = held_by(worker)
-    for nonce, closed_at in pairs(closed) do
-      if closed_at < op.beat then
-        worker.closed = worker.closed - 1
-        free_slot(worker, nonce)
-      end
-    end
-  end
+  free_closed_before(worker, op.beat)
   local doubt = math.max(worker.doubt, state.doubt)
   if doubt > worker.settled and op.idle_before > doubt then
     worker.settled = doubt
-    if worker.load > 0 then suspect(worker, 'idle', doubt) end
+    if worker.load > 0 and not worker.suspect then suspect(worker, 'idle', doubt) end
   end
 end
 
 local function when_live(worker, op)
-  if worker.suspect and worker.suspect.why ~= 'idle' then
+  if worker.suspect and (worker.suspect.why == 'dead' or worker.suspect.why == 'absent') then
     worker.suspect, worker.settled = nil, 0
     zset(SUSPECTS, worker.id, false)
   end
@@ -65,6 +69,11 @@ local function when_live(worker, op)
   worker.doubt = math.max(worker.doubt, op.hello)
   if worker.deaf and op.beat > worker.deaf then worker.deaf = nil end
   if op.idle then when_idle(worker, op) end
+  if op.instance ~= '' then
+    local restarted = worker.instance and worker.instance ~= op.instance
+    worker.instance = op.instance
+    if restarted and worker.load > 0 then suspect(worker, 'restarted', op.beat) end
+  end
 end
 
 -- op.state is live, dead, revoked or absent.
