@@ -62,6 +62,7 @@ services:
       - --port=${CAPWARD_PORT:-8081}
       - --nats-port=${CAPWARD_NATS_PORT:-4222}
       - --redis-port=${CAPWARD_REDIS_PORT:-6379}
+      - --grpc-port=${CAPWARD_GRPC_PORT:-9080}
     volumes:
       - state:/var/lib/capward
       - nats-data:/var/lib/capward/data/nats
@@ -179,7 +180,8 @@ services:
       CAPWARD_REDIS_URL_FILE: /var/lib/capward/secrets/gateway/redis_url
       CAPWARD_HTTP_HOST: 0.0.0.0
       CAPWARD_HTTP_PORT: "8081"
-    ports: ["127.0.0.1:${CAPWARD_PORT:-8081}:8081"]
+      CAPWARD_GRPC_PORT: "9080"
+    ports: ["127.0.0.1:${CAPWARD_PORT:-8081}:8081", "127.0.0.1:${CAPWARD_GRPC_PORT:-9080}:9080"]
     volumes:
       - gateway-secrets:/var/lib/capward/secrets/gateway:ro
 

@@ -153,7 +153,7 @@ def test_usual_ports_that_are_taken_give_way(monkeypatch):
     monkeypatch.setattr(ports, "STANDARD", usual)
     with occupied(usual.http), occupied(usual.redis):
         chosen = ports.choose(None, None, said.append)
-    assert chosen == Ports(chosen.http, usual.nats, chosen.redis)
+    assert chosen == Ports(chosen.http, usual.nats, chosen.redis, usual.grpc)
     assert not {chosen.http, chosen.redis} & {usual.http, usual.redis}
     assert len(said) == 2
 

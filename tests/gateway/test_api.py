@@ -25,7 +25,20 @@ ALLOWED = {
     "DELETE /workers/credentials/x, GET /keys, POST /keys, DELETE /keys/x, PUT /drains/x, "
     "DELETE /drains/x, POST /dlq/x/retry, DELETE /dlq/x",
 }
-ROLES_OF = {route: roles.split() for roles, row in ALLOWED.items() for route in row.split(", ")}
+ADOPTING = {
+    "admin publisher viewer worker": "GET /memory",
+    "admin publisher viewer": "GET /schema-versions/x",
+    "admin viewer": "GET /packs, GET /packs/x, GET /export, GET /rollout, GET /config/effective, "
+    "GET /explain/job/x, GET /explain/worker/x, GET /explain/topic/x",
+    "admin": "POST /packs/install, POST /packs/x/uninstall, POST /apply, POST /import/cordum, "
+    "POST /import/pools, POST /schema-checks, POST /rollout/advance, POST /rollout/back",
+}
+ROLES_OF = {
+    route: roles.split()
+    for table in (ALLOWED, ADOPTING)
+    for roles, row in table.items()
+    for route in row.split(", ")
+}
 
 
 @pytest.fixture(scope="module")
@@ -80,11 +93,12 @@ def pages(http, path, field, **query):
         query["cursor"] = page["next_cursor"]
 
 
-@pytest.mark.parametrize("role", ["admin", "publisher", "viewer", "nobody"])
+@pytest.mark.parametrize("role", ["admin", "publisher", "viewer", "worker", "nobody"])
 def test_each_route_admits_only_its_roles(http, role):
     key = "" if role == "nobody" else new_key(http, role)["key"]
     for route, roles in ROLES_OF.items():
-        answer = http.request(*route.split(), headers={"X-API-Key": key})
+        body = b"[]" if "/rollout/" in route else b""  # without one, these would act
+        answer = http.request(*route.split(), headers={"X-API-Key": key}, content=body)
         if role in roles:
             assert answer.status_code in (200, 204, 400, 404), route
         else:
@@ -152,12 +166,13 @@ def test_open_document_describes_every_route(mesh):
 def test_answers_fit_their_description(http, topic):
     document = http.get("/openapi.json").json()
     for name in (topic, "job.absent"):
-        http.post("/jobs", json={"topic": name, "payload": {}})
+        sent = http.post("/jobs", json={"topic": name, "payload": {}}).json()
+    queries = {"/api/v1/memory": {"key": f"ctx:{sent['job_id']}"}}
     for path, operations in document["paths"].items():
         if "get" in operations and "{" not in path and path != "/health":
             content = operations["get"]["responses"]["200"]["content"]["application/json"]
             schema = content["schema"] | {"components": document["components"]}
-            answer = http.get(path.removeprefix("/api/v1")).json()
+            answer = http.get(path.removeprefix("/api/v1"), params=queries.get(path)).json()
             jsonschema.Draft202012Validator(schema).validate(answer)
 
 

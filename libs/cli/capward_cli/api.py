@@ -16,7 +16,7 @@ from capward_cli.exits import ApiRefusedError, InputError
 
 PREFIX: Final = "/api/v1"
 CONNECT_SECONDS: Final = 3.0
-ANSWER_SECONDS: Final = 30.0  # the gateway gives up on a service well before this
+ANSWER_SECONDS: Final = 90.0  # the gateway gives up on a service well before this
 PAGE_ITEMS: Final = 1000  # the most that the gateway lists at once
 
 Query = Mapping[str, Any]
@@ -84,6 +84,10 @@ class Api:
         """The body may hold `msgspec.Raw`, which is sent as it is."""
         return self._request("POST", path, query, body)
 
+    def upload(self, path: str, files: Mapping[str, bytes], fields: Query) -> Any:
+        named = {name: (name, data) for name, data in files.items()}
+        return self._request("POST", path, files=named, data=fields)
+
     def put(self, path: str) -> Any:
         return self._request("PUT", path)
 
@@ -113,7 +117,9 @@ class Api:
             if not (cursor := page["next_cursor"]):
                 return
 
-    def _request(self, method: str, path: str, query: Query | None = None, body: Any = None) -> Any:
+    def _request(
+        self, method: str, path: str, query: Query | None = None, body: Any = None, **form: Any
+    ) -> Any:
         import httpx
 
         try:
@@ -123,6 +129,7 @@ class Api:
                 params={name: value for name, value in (query or {}).items() if value is not None},
                 content=None if body is None else msgspec.json.encode(body),
                 headers={} if body is None else {"Content-Type": "application/json"},
+                **form,
             )
         except UnicodeError:
             raise InputError("an argument is not UTF-8 text") from None

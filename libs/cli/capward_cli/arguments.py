@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -9,6 +10,14 @@ import typer
 from capward_cli.exits import InputError
 
 Limit = Annotated[int, typer.Option(min=1, help="The most to list.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen; change nothing.")]
+Force = Annotated[
+    bool, typer.Option("--force", help="Replace a schema even if recent payloads fail it.")
+]
+WithoutPolicy = Annotated[
+    bool,
+    typer.Option("--without-policy", help="Open the topics that the safety policy would stop."),
+]
 
 
 def finite(seconds: float | None) -> float | None:
@@ -16,6 +25,13 @@ def finite(seconds: float | None) -> float | None:
     if seconds is not None and not math.isfinite(seconds):
         raise typer.BadParameter("give a number of seconds")
     return seconds
+
+
+def seconds_of(text: str, what: str) -> float:
+    """A duration such as 90, 10m, 1.5h or 7d."""
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([smhd]?)", text.strip().lower())):
+        raise InputError(f"{what} {text!r} is not a duration such as 30s, 10m, 1h or 7d")
+    return float(match[1]) * {"m": 60, "h": 3600, "d": 86400}.get(match[2], 1)
 
 
 def several(values: Iterable[str] | None) -> list[str] | None:

@@ -33,6 +33,7 @@ Line = dict[str, Any]  # its number, and what became of it
 
 
 class Summary(msgspec.Struct):
+    dry_run: bool
     jobs: list[Line] = []
     refused: list[Line] = []
     failed: list[Line] = []
@@ -80,8 +81,8 @@ def _body(number: int, line: str | None, shared: dict[str, Any]) -> bytes:
     return msgspec.json.encode(shared | msgspec.json.decode(value, type=dict[str, msgspec.Raw]))
 
 
-def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool) -> Summary:
-    summary, batch, size, shown_at = Summary(), dict[int, bytes](), 0, 0.0
+def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool, dry_run: bool) -> Summary:
+    summary, batch, size, shown_at = Summary(dry_run), dict[int, bytes](), 0, 0.0
 
     def refuse(entry: Line) -> None:
         summary.refused.append(entry)
@@ -93,7 +94,11 @@ def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool) -> Summary
     def send() -> None:
         nonlocal size, shown_at
         try:
-            answers = api.post("/jobs/batch", {"jobs": list(map(msgspec.Raw, batch.values()))})
+            answers = api.post(
+                "/jobs/batch",
+                {"jobs": list(map(msgspec.Raw, batch.values()))},
+                {"dry_run": dry_run},
+            )
         except CapwardError:
             first = min(batch)
             output.note(f"Stopped at line {first}; the lines before it were dealt with.")
@@ -155,7 +160,10 @@ def report(summary: Summary, as_json: bool) -> int:
         output.json({"submitted": len(summary.jobs)} | msgspec.structs.asdict(summary))
     else:
         warned = sum("warnings" in entry for entry in summary.jobs)
-        parts = [f"Submitted {len(summary.jobs)}", *[f"{warned} with warnings"] * bool(warned)]
+        parts = [
+            f"{'Would submit' if summary.dry_run else 'Submitted'} {len(summary.jobs)}",
+            *[f"{warned} with warnings"] * bool(warned),
+        ]
         for verb, entries in (("refused", summary.refused), ("did not succeed", summary.failed)):
             if entries:
                 named = ", ".join(str(entry["line"]) for entry in entries[:20])

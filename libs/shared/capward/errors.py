@@ -81,6 +81,7 @@ class Code(StrEnum):
     SCHEMA_INVALID = "schema_invalid"
     SCHEMA_TOO_LARGE = "schema_too_large"
     SCHEMA_IN_USE = "schema_in_use"
+    PACK_INVALID = "pack_invalid"
     UNAUTHENTICATED = "unauthenticated"
     FORBIDDEN = "forbidden"
     UNAVAILABLE = "unavailable"

@@ -22,6 +22,7 @@ Op = tuple[str, Any]  # a function in the script's `ops`, and its argument
 FORMAT_VERSION: Final = 1
 LEASE_SECONDS: Final = 3.0  # then another replica finishes an outbox entry
 SCAN_ITEMS: Final = 10_000  # looked at for one page of a filtered listing
+SAMPLES: Final = 100
 READ_ITEMS: Final = 200
 _PARTS: Final = (
     *("store", "slots", "jobs", "admission", "reports", "workers", "time", "schedule", "main"),
@@ -56,6 +57,13 @@ class Answer(msgspec.Struct, frozen=True, array_like=True):
     lanes: list[str]  # those in which jobs still wait
     refusals: list[tuple[str, int]]
     more: bool  # it stopped at a limit
+
+
+class Slots(msgspec.Struct, frozen=True):
+    slots: int
+    load: int
+    closed: int
+    deaf: int = 0
 
 
 _ENTRY: Final = msgspec.msgpack.Decoder(Entry)
@@ -100,11 +108,19 @@ class Ledger:
         decoded = (_JOB.decode(data) if data else None for data in found)
         return [job if job and job.state else None for job in decoded]
 
+    async def slots(self, ids: Sequence[str]) -> list[Slots | None]:
+        found = await self._redis.hmget("dispatch:workers", ids) if ids else []
+        return [msgspec.msgpack.decode(data, type=Slots) if data else None for data in found]
+
+    async def recent(self, topic: str) -> list[Job]:
+        ids = await self._redis.lrange(f"dispatch:recent:{topic}", 0, SAMPLES - 1)
+        return [job for job in await self.jobs([each.decode() for each in ids]) if job]
+
     async def list_jobs(self, query: ListJobs) -> Listing[Job]:
         def wanted(data: bytes) -> Job | None:
             job = _JOB.decode(data)
             fits = query.state in ("", job.state) and query.topic in ("", job.topic)
-            return job if job.state and fits else None
+            return job if job.state and fits and query.worker in ("", job.worker) else None
 
         return await self._page("dispatch:index", b"job:", query.limit, query.cursor, wanted)
 

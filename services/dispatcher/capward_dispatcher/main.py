@@ -12,6 +12,7 @@ from nats.aio.msg import Msg
 from capward.errors import Code, RefusedError
 from capward.mesh import commands, packets, subjects
 from capward.mesh.authority import Change
+from capward.mesh.changes import Explain, ListSamples, Sample
 from capward.mesh.commands import Cancellation, DeadLetter, JobView, Listing, Receipt, Report
 from capward.mesh.fleet import FleetFollower
 from capward.mesh.limits import BATCH_ITEMS, MESSAGE_CHARS
@@ -22,6 +23,7 @@ from capward.wire import mesh_pb2
 from capward_dispatcher import jobs
 from capward_dispatcher.clock import TICK_SECONDS, Clock
 from capward_dispatcher.engine import Engine
+from capward_dispatcher.explaining import Explainer
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.ledger import Ledger, Op
 from capward_dispatcher.roster import Roster
@@ -101,6 +103,10 @@ class Dispatcher:
     async def list_jobs(self, command: commands.ListJobs) -> Listing[JobView]:
         page = await self._ledger.list_jobs(command)
         return Listing([self._view(job) for job in page.items], page.next_cursor)
+
+    async def list_samples(self, command: ListSamples) -> list[Sample]:
+        found = await self._ledger.recent(command.topic)
+        return [Sample(job.id, job.input, job.output, job.wrapped) for job in found]
 
     async def count_waiting(self, _: commands.CountWaiting) -> dict[str, int]:
         return await self._ledger.count_waiting()
@@ -196,6 +202,8 @@ async def wire(service: Service) -> None:
     await service.answer(commands.ListDeadLetters, dispatcher.list_letters)
     await service.answer(commands.RetryDeadLetter, dispatcher.retry_letter)
     await service.answer(commands.DeleteDeadLetter, dispatcher.delete_letter)
+    await service.answer(ListSamples, dispatcher.list_samples)
+    await service.answer(Explain, Explainer(service.bus, replica, ledger, roster).explain)
     await service.serve(subjects.JOB_GET, dispatcher.on_query)
     await service.serve(subjects.JOB_WITHDRAW, dispatcher.on_withdrawal)
     while not fleet.view.epoch:  # a report cannot be weighed without knowing who is pinned

@@ -149,7 +149,7 @@ class Roster:
             [crew for crew, reach in crews.items() if reach.offers.issuperset(requires)],
             max(1, int(limits.timeout_seconds * 1000)),
             max(0, limits.max_retries),
-            bool(topic.output_schema_id) and authority.flags.schema_enforcement != "off",
+            bool(topic.output_schema_id) and authority.schema_mode(topic) != "off",
         )
 
     def may_send(self, job: Job) -> bool:

@@ -16,6 +16,7 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError
+from capward.mesh.changes import Tally
 from capward.mesh.commands import Listing, SearchEvidence
 from capward.mesh.names import quoted
 from capward.mesh.settings import SetupError
@@ -25,9 +26,10 @@ FORMAT_VERSION: Final = 1
 _SCHEMA: Final = f"""
 BEGIN;
 CREATE TABLE records (
-    idx INTEGER PRIMARY KEY, kind TEXT NOT NULL, job TEXT NOT NULL, leaf BLOB NOT NULL
+    idx INTEGER PRIMARY KEY, kind TEXT NOT NULL, job TEXT NOT NULL, fault TEXT, leaf BLOB NOT NULL
 );
 CREATE INDEX by_job ON records (job);
+CREATE INDEX faults ON records (fault) WHERE fault IS NOT NULL;
 CREATE TABLE batches (id TEXT PRIMARY KEY) WITHOUT ROWID;
 CREATE TABLE position (sequence INTEGER NOT NULL, batch TEXT NOT NULL);
 INSERT INTO position VALUES (0, '');
@@ -44,20 +46,39 @@ class Batch(msgspec.Struct, frozen=True):
     leaves: Sequence[bytes]
 
 
+class _Detail(msgspec.Struct, gc=False):
+    warnings: tuple[str, ...] = ()
+
+
 class _Keys(msgspec.Struct, gc=False):
     kind: str
+    time: str = ""
     job: str = ""
+    code: str = ""
+    detail: _Detail | None = None
 
 
 _KEYS: Final = msgspec.json.Decoder(_Keys)
+_FAULTS: Final = (Code.SCHEMA_VALIDATION_FAILED, Code.UNKNOWN_TOPIC)
+_NO_KEYS: Final = (_HIDDEN, "", None)
+_TALLY: Final = """
+SELECT kind, iif(json_extract(leaf, '$.code') = ?, ?, ?),
+    coalesce(json_extract(leaf, '$.topic'), ''),
+    coalesce(json_extract(leaf, '$.detail.schema'), ''), count(*), max(fault), job,
+    coalesce(json_extract(leaf, '$.actor'), 'worker:' || json_extract(leaf, '$.worker'), '')
+FROM (SELECT kind, job, fault, CAST(leaf AS TEXT) AS leaf FROM records WHERE fault >= ?)
+GROUP BY 1, 2, 3, 4 ORDER BY 5 DESC LIMIT 10000
+"""
 
 
-def _keys(leaf: bytes) -> tuple[str, str]:
+def _keys(leaf: bytes) -> tuple[str, str, str | None]:
+    """Its kind, its job, and its time if it tells of a fault that a rollout should know of."""
     try:
         keys = _KEYS.decode(leaf)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
-        return _HIDDEN, ""
-    return keys.kind, keys.job
+        return _NO_KEYS
+    warned = keys.detail and Code.SCHEMA_VALIDATION_FAILED in keys.detail.warnings
+    return keys.kind, keys.job, keys.time if warned or keys.code in _FAULTS else None
 
 
 def _free_slot(directory: Path) -> Path:
@@ -109,19 +130,24 @@ class Index:
 
     def add(self, batches: list[Batch]) -> None:
         """On disk on return."""
-        rows: list[tuple[int, str, str, bytes]] = []
+        rows: list[tuple[int, str, str, str | None, bytes]] = []
         last = batches[-1]
         with self._db as db:
             for batch in batches:
                 fresh = db.execute("INSERT OR IGNORE INTO batches VALUES (?)", [batch.id]).rowcount
                 rows += [
-                    (index, *(_keys(leaf) if fresh else (_HIDDEN, "")), leaf)
+                    (index, *(_keys(leaf) if fresh else _NO_KEYS), leaf)
                     for index, leaf in enumerate(batch.leaves, self.size + len(rows))
                 ]
-            db.executemany("INSERT INTO records VALUES (?, ?, ?, ?)", rows)
+            db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?)", rows)
             db.execute("UPDATE position SET sequence = ?, batch = ?", [last.sequence, last.id])
         self.size += len(rows)
         self.sequence, self.batch = last.sequence, last.id
+
+    def tally(self, since: str) -> list[Tally]:
+        codes = (Code.UNKNOWN_TOPIC, Code.UNKNOWN_TOPIC, Code.SCHEMA_VALIDATION_FAILED)
+        with closing(sqlite3.connect(self._path)) as db:
+            return [Tally(*row) for row in db.execute(_TALLY, [*codes, since])]
 
     def search(self, query: SearchEvidence) -> Listing[dict[str, Any]]:
         where, values = _conditions(query)

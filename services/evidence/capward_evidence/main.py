@@ -12,6 +12,7 @@ import msgspec
 
 from capward.errors import RefusedError, UnavailableError
 from capward.mesh import packets, streams
+from capward.mesh.changes import Tally, TallyFaults
 from capward.mesh.commands import Listing, SearchEvidence
 from capward.mesh.service import Service
 from capward.mesh.streams import EVIDENCE
@@ -85,6 +86,14 @@ class Collector:
             self._index.close()
 
     async def search(self, query: SearchEvidence) -> Listing[dict[str, Any]]:
+        await self._catch_up()
+        return await asyncio.to_thread(self._index.search, query)
+
+    async def tally(self, command: TallyFaults) -> list[Tally]:
+        await self._catch_up()
+        return await asyncio.to_thread(self._index.tally, command.since)
+
+    async def _catch_up(self) -> None:
         state = await streams.state_of(self._service.bus, EVIDENCE)
         self._searches += 1
         try:
@@ -95,7 +104,6 @@ class Collector:
             raise UnavailableError("the evidence collector is catching up with the log") from None
         finally:
             self._searches -= 1
-        return await asyncio.to_thread(self._index.search, query)
 
 
 async def wire(service: Service) -> None:
@@ -104,3 +112,4 @@ async def wire(service: Service) -> None:
     await service.persist(collector.fold)
     service.repeat(collector.fold, 0)
     await service.answer(SearchEvidence, collector.search)
+    await service.answer(TallyFaults, collector.tally)

@@ -13,7 +13,7 @@ Roles = tuple[Role, ...]
 ADMINS: Final[Roles] = ("admin",)
 PUBLISHERS: Final[Roles] = ("admin", "publisher")
 VIEWERS: Final[Roles] = ("admin", "viewer")
-EVERYONE: Final[Roles] = ("admin", "publisher", "viewer")
+EVERYONE: Final[Roles] = ("admin", "publisher", "viewer")  # a worker's key only reads payloads
 
 
 class Keyring:

@@ -13,11 +13,11 @@ from litestar.exceptions import HTTPException
 from litestar.handlers import HTTPRouteHandler
 from litestar.types import ASGIApp, Receive, Scope, Send
 
-from capward.errors import Code, Refusal, RefusedError, UnavailableError
+from capward.errors import Code, Refusal, RefusedError
 from capward.mesh.names import quoted
 from capward_gateway import openapi, parsing
 from capward_gateway.access import Keyring, require
-from capward_gateway.problems import JobRefusedError, Problem
+from capward_gateway.problems import Problem, problem_for
 from capward_gateway.routes import ROUTES
 from capward_gateway.routing import PREFIX, Call, Gateway, Route
 
@@ -27,8 +27,7 @@ _REQUEST_ID: Final = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 _HEADERS: Final = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
-def create_app(gateway: Gateway) -> ASGIApp:
-    keyring = Keyring(gateway.replica)
+def create_app(gateway: Gateway, keyring: Keyring) -> ASGIApp:
     document = cache(lambda: msgspec.Raw(msgspec.json.encode(openapi.describe(ROUTES))))
 
     async def health(request: HttpRequest) -> Response[bytes]:
@@ -73,10 +72,15 @@ def _endpoint(gateway: Gateway, keyring: Keyring, route: Route) -> HTTPRouteHand
         }
         if route.query:
             arguments["query"] = parsing.parse_query(request.scope["query_string"], route.query)
-        if route.body:
+        if route.body or route.form:
             declared = request.headers.get("content-length", "")
-            call.data = await parsing.read_body(request.stream(), declared, route.oversized)
-            arguments["body"] = parsing.parse_body(call.data, route.body, route.malformed)
+            call.data = await parsing.read_body(
+                request.stream(), declared, route.oversized, route.body_bytes
+            )
+        if route.body:
+            arguments["body"] = parsing.parse_body(
+                call.data or route.empty_body, route.body, route.malformed
+            )
         answer = await route.handler(call, **arguments)
         return _respond(request, 201 if call.created else route.success, answer)
 
@@ -99,25 +103,10 @@ def _respond(
 
 
 def _problem(gateway: Gateway, request: HttpRequest, error: Exception) -> Problem:
-    service = gateway.service
-    if isinstance(error, JobRefusedError):
-        return Problem.of(error.refusal, error.job_id)
-    if isinstance(error, UnavailableError):
-        return Problem.of(Refusal(Code.UNAVAILABLE, f"{error}. Try again shortly."))
-    if service.is_outage(error):
-        service.complain(error)
-        message = "the gateway cannot reach NATS or Redis. Try again shortly."
-        return Problem.of(Refusal(Code.UNAVAILABLE, message))
-    if isinstance(error, RefusedError):
-        refusal = error.refusal
-    elif isinstance(error, HTTPException):
+    if isinstance(error, HTTPException):
         refusal = _unrouted(request, error.status_code)
-    else:
-        service.log.error("unexpected error", exc_info=error)
-        refusal = Refusal(Code.INTERNAL_ERROR, "the gateway failed; its log says why")
-    if refusal.code != Code.NOT_FOUND:  # asking for something that is absent is no fault
-        service.refuse(refusal.code)
-    return Problem.of(refusal)
+        error = RefusedError(refusal.code, refusal.message)
+    return problem_for(gateway.service, error)
 
 
 def _unrouted(request: HttpRequest, status: int) -> Refusal:

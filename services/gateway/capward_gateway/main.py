@@ -8,6 +8,8 @@ import uvicorn
 from capward.mesh.replica import Replica
 from capward.mesh.service import DRAIN_SECONDS, Service
 from capward.mesh.settings import SetupError
+from capward_gateway import rpc
+from capward_gateway.access import Keyring
 from capward_gateway.app import create_app
 from capward_gateway.routing import Gateway
 
@@ -20,8 +22,11 @@ async def wire(service: Service) -> None:
     listener = _bind(service.settings.http_host, service.settings.http_port)
     service.cleanup.callback(listener.close)
     gateway = Gateway(service, await Replica.start(service), service.redis())
+    keyring = Keyring(gateway.replica)
+    if service.settings.grpc_port:
+        await rpc.serve(gateway, keyring)
     config = uvicorn.Config(
-        create_app(gateway),
+        create_app(gateway, keyring),
         interface="asgi3",
         lifespan="off",
         ws="none",

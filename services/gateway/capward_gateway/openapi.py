@@ -31,7 +31,10 @@ _MEANING: Final = {
 
 
 def describe(routes: Sequence[Route]) -> dict[str, Any]:
-    kinds = [Problem, *(kind for route in routes for kind in (route.body, route.answer) if kind)]
+    kinds = [
+        Problem,
+        *(kind for route in routes for kind in (route.body, route.form, route.answer) if kind),
+    ]
     found, components = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
     schemas = dict(zip(kinds, found, strict=True))
     paths: dict[str, dict[str, Any]] = {
@@ -71,7 +74,7 @@ def _operation(route: Route, schemas: dict[Any, dict[str, Any]]) -> dict[str, An
     summary, _, more = (inspect.getdoc(route.handler) or "").partition("\n\n")
     statuses = {route.success, 401, 403, 503, *route.statuses}
     statuses |= {400} if route.query else set()
-    statuses |= {400, 413} if route.body else set()
+    statuses |= {400, 413} if route.body or route.form else set()
     responses: dict[str, Any] = {}
     for status in sorted(statuses):
         content = {} if status == 204 else _json(schemas[Problem if status > 299 else route.answer])
@@ -85,7 +88,10 @@ def _operation(route: Route, schemas: dict[Any, dict[str, Any]]) -> dict[str, An
         "responses": responses,
     }
     if route.body:
-        operation["requestBody"] = {"required": True, **_json(schemas[route.body])}
+        operation["requestBody"] = {"required": not route.empty_body, **_json(schemas[route.body])}
+    if route.form:
+        content = {"multipart/form-data": {"schema": schemas[route.form]}}
+        operation["requestBody"] = {"required": True, "content": content}
     return operation
 
 

@@ -26,19 +26,22 @@ Cursor = Annotated[
 Filter = Annotated[str, msgspec.Meta(max_length=1024)]
 
 
-async def read_body(chunks: AsyncIterator[bytes], declared: str, oversized: Code) -> bytes:
+class DryRun(msgspec.Struct, frozen=True):
+    dry_run: bool = False
+
+
+async def read_body(
+    chunks: AsyncIterator[bytes], declared: str, oversized: Code, limit: int
+) -> bytes:
     """Refuse as soon as the body is known to be too large, without waiting for its end."""
-    refusal = RefusedError(
-        oversized,
-        f"the body is larger than {BODY_BYTES // MIB} MiB. A payload may have "
-        f"{PAYLOAD_BYTES // MIB} MiB; store large data elsewhere and send a reference.",
-    )
-    if declared.isdecimal() and int(declared) > BODY_BYTES:
+    advice = f" A payload may have {PAYLOAD_BYTES // MIB} MiB." * (limit == BODY_BYTES)
+    refusal = RefusedError(oversized, f"the body is larger than {limit // MIB} MiB.{advice}")
+    if declared.isdecimal() and int(declared) > limit:
         raise refusal
     data = bytearray()
     async for chunk in chunks:
         data += chunk
-        if len(data) > BODY_BYTES:
+        if len(data) > limit:
             raise refusal
     return bytes(data).removeprefix(codecs.BOM_UTF8)
 
@@ -64,6 +67,40 @@ def parse_query(query: bytes, kind: type[T]) -> T:
         return msgspec.convert(dict(parse_qsl(query.decode("latin-1"))), kind, strict=False)
     except msgspec.ValidationError as error:
         raise _invalid("the query", error, kind) from None
+
+
+def parse_form(data: bytes, content_type: str, kind: type[T]) -> T:
+    """A multipart body. A field of type `bytes` is a file."""
+    from multipart import (
+        MultipartError,
+        MultipartSegment,
+        PushMultipartParser,
+        parse_options_header,
+    )
+
+    media, options = parse_options_header(content_type)
+    parts: dict[str, bytes] = {}
+    try:
+        if media != "multipart/form-data":
+            raise MultipartError("it has another Content-Type")
+        with PushMultipartParser(options.get("boundary", ""), max_segment_count=32) as parser:
+            for event in parser.parse(data):
+                if isinstance(event, MultipartSegment):
+                    parts[name := event.name or ""] = b""
+                elif event:
+                    parts[name] += bytes(event)
+    except MultipartError as error:
+        raise RefusedError(
+            Code.INVALID_REQUEST, f"the body is not multipart/form-data: {error}"
+        ) from None
+    files = {field.name for field in msgspec.structs.fields(kind) if field.type is bytes}  # type: ignore[arg-type]
+    fields = {
+        n: v if n in files else v.decode(errors="replace").lower() for n, v in parts.items() if v
+    }
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _invalid("the form", error, kind) from None
 
 
 def _invalid(what: str, error: msgspec.ValidationError, kind: Any) -> RefusedError:

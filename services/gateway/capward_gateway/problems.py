@@ -4,7 +4,8 @@ from typing import Final
 
 import msgspec
 
-from capward.errors import Code, Refusal, RefusedError, Violation
+from capward.errors import Code, Refusal, RefusedError, UnavailableError, Violation
+from capward.mesh.service import Service
 
 RETRY_AFTER_SECONDS: Final = 1
 
@@ -51,6 +52,26 @@ class Problem(msgspec.Struct, frozen=True, omit_defaults=True):
 class JobRefusedError(RefusedError):
     """The validator's decision, which it has counted and recorded under the job's id."""
 
-    def __init__(self, refusal: Refusal, job_id: str) -> None:
+    def __init__(self, refusal: Refusal, job_id: str | None) -> None:
         super().__init__(refusal.code, refusal.message, refusal.violations)
         self.job_id = job_id
+
+
+def problem_for(service: Service, error: Exception) -> Problem:
+    """Also counts or logs it."""
+    if isinstance(error, JobRefusedError):
+        return Problem.of(error.refusal, error.job_id)
+    if isinstance(error, UnavailableError):
+        return Problem.of(Refusal(Code.UNAVAILABLE, f"{error}. Try again shortly."))
+    if service.is_outage(error):
+        service.complain(error)
+        message = "the gateway cannot reach NATS or Redis. Try again shortly."
+        return Problem.of(Refusal(Code.UNAVAILABLE, message))
+    if isinstance(error, RefusedError):
+        refusal = error.refusal
+    else:
+        service.log.error("unexpected error", exc_info=error)
+        refusal = Refusal(Code.INTERNAL_ERROR, "the gateway failed; its log says why")
+    if refusal.code != Code.NOT_FOUND:  # asking for something that is absent is no fault
+        service.refuse(refusal.code)
+    return Problem.of(refusal)

@@ -11,16 +11,19 @@ from typing import Any, Final, TypeVar, get_type_hints
 from redis.asyncio import Redis
 
 from capward.errors import Code
+from capward.mesh.bus import REQUEST_SECONDS
 from capward.mesh.commands import Command
 from capward.mesh.records import ApiKey
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward_gateway.access import Roles
+from capward_gateway.parsing import BODY_BYTES
 
 R = TypeVar("R")
 H = TypeVar("H", bound=Callable[..., Awaitable[Any]])
 
 PREFIX: Final = "/api/v1"
+LARGE_SECONDS: Final = 60.0  # for a change that may hold thousands of records
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,8 @@ class Call:
     def actor(self) -> str:
         return f"key:{self.key.name}"
 
-    async def ask(self, command: Command[R]) -> R:
-        return await self.gateway.service.bus.ask(command)
+    async def ask(self, command: Command[R], seconds: float = REQUEST_SECONDS) -> R:
+        return await self.gateway.service.bus.ask(command, seconds)
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,9 @@ class Route:
     malformed: Code  # for a body that is not JSON
     oversized: Code
     stale_ok: bool  # served on the last known keys while the registry is down
+    body_bytes: int
+    empty_body: bytes  # what no body at all stands for
+    form: Any  # the fields of a multipart body, which the handler parses from `Call.data`
 
 
 class Routes(list[Route]):
@@ -77,6 +83,9 @@ class Routes(list[Route]):
         malformed: Code = Code.INVALID_REQUEST,
         oversized: Code = Code.PAYLOAD_TOO_LARGE,
         stale_ok: bool = False,
+        body_bytes: int = BODY_BYTES,
+        form: Any = None,
+        body_optional: bool = False,
     ) -> Callable[[H], H]:
         def declare(handler: H) -> H:
             hints = get_type_hints(handler)
@@ -95,6 +104,9 @@ class Routes(list[Route]):
                     malformed,
                     oversized,
                     stale_ok,
+                    body_bytes,
+                    b"{}" if body_optional else b"",
+                    form,
                 )
             )
             return handler

@@ -15,21 +15,27 @@ ABSENT: Final = msgspec.UNSET
 Value = msgspec.Raw | msgspec.UnsetType
 
 
-async def read_json(redis: Redis, pointer: str, prefixes: tuple[str, ...]) -> Value:
-    """The value as it is stored, or ABSENT if it is elsewhere, gone, too large or not JSON."""
+async def read(redis: Redis, pointer: str, prefixes: tuple[str, ...]) -> bytes:
+    """Nothing if it is elsewhere, gone or too large."""
     key = payloads.key_of(pointer)
     if not key.startswith(prefixes):
-        return ABSENT
+        return b""
     try:
         data = await redis.getrange(key, 0, PAYLOAD_BYTES)  # one byte more than the limit
     except ResponseError as error:
         if store.is_outage(error):
             raise
-        return ABSENT  # not a string
-    if not isinstance(data, bytes) or len(data) > PAYLOAD_BYTES:
-        return ABSENT
+        return b""  # not a string
+    return data if isinstance(data, bytes) and len(data) <= PAYLOAD_BYTES else b""
+
+
+def as_json(data: bytes) -> Value:
     try:
         payloads.parse_json(data)
     except RefusedError:
         return ABSENT
     return msgspec.Raw(data)
+
+
+async def read_json(redis: Redis, pointer: str, prefixes: tuple[str, ...]) -> Value:
+    return as_json(await read(redis, pointer, prefixes))

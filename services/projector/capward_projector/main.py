@@ -7,6 +7,7 @@ import msgspec
 
 from capward.mesh import packets, subjects
 from capward.mesh.authority import Change
+from capward.mesh.changes import PreviewWorkers, WorkerPreview
 from capward.mesh.commands import (
     HandshakesStored,
     Hello,
@@ -47,6 +48,8 @@ class Projector:
     async def on_seen(self, seen: WorkersSeen) -> None:
         for beat in seen.beats:
             self.table.hear(beat)
+        for report in seen.reports:
+            self.table.note_reports(*report)
         if seen.marker:
             last, self._marked_at = self._marked_at, time.monotonic()
             self.publisher.forget(self.table.advance(self._marked_at - last))
@@ -71,6 +74,11 @@ class Projector:
         wanted = (worker for worker in found if command.worker_id in ("", worker.worker_id))
         return sorted(wanted, key=lambda worker: worker.worker_id)
 
+    async def preview(self, command: PreviewWorkers) -> list[WorkerPreview]:
+        await self._replica.confirmed()
+        self.table.refresh(now_ms())
+        return list(self.table.preview(command.flags, now_ms()))
+
     async def send_marker(self) -> None:
         if self.publisher.leading and self._bus.nats.is_connected:
             await self._bus.announce(MarkerSent())
@@ -85,6 +93,7 @@ async def wire(service: Service) -> None:
     projector.table.take_changes()  # they were recorded when they happened
     await service.bus.listen(WorkersSeen, projector.on_seen)
     await service.answer(StoreHandshakes, projector.store_handshakes)
+    await service.answer(PreviewWorkers, projector.preview)
     await service.answer(ListWorkers, projector.list_workers)
     await service.subscribe(subjects.SNAPSHOT_REQUEST, projector.publisher.on_request, shared=False)
     service.repeat(projector.publisher.step, 0)

@@ -5,6 +5,7 @@ those and from authority, so a flag, a rotation or a revocation applies without 
 Silence is measured on a clock that only markers advance.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Final
@@ -15,7 +16,9 @@ from msgspec.structs import replace
 from capward.errors import Code
 from capward.mesh import standing
 from capward.mesh.authority import Authority, Change
+from capward.mesh.changes import WorkerPreview
 from capward.mesh.commands import Beat, Hello, Proof
+from capward.mesh.records import Flags
 from capward.mesh.settings import Settings
 from capward.mesh.standing import Reaches
 from capward.mesh.workers import INSTANCE_LABEL, STATE_LABEL, STOPPED, Standing, WorkerSnapshot
@@ -38,6 +41,9 @@ class Track(msgspec.Struct):
     rival_heard: float = NEVER
     twins: Twins = msgspec.field(default_factory=Twins)
     twins_heard: float = NEVER
+    heartbeats: int = 0
+    bare_reports: int = 0
+    reports_attested: bool | None = None  # whether the latest had its token
     view: WorkerSnapshot | None = None
 
 
@@ -126,6 +132,7 @@ class Table:
         both_idle = last is not None and not last.active_jobs and not beat.active_jobs
         track.idle_before_ms = last.at_ms if last and both_idle else 0
         track.beat, track.heard = beat, self.clock
+        track.heartbeats += 1
         if beat.labels.get(STATE_LABEL) == STOPPED:
             track.heard = NEVER
         self._stale.add(beat.worker_id)
@@ -145,6 +152,29 @@ class Table:
         track.hello = hello
         self._touch([hello.worker_id])
         return True
+
+    def note_reports(self, worker_id: str, attested: bool, count: int) -> None:
+        if track := self.tracks.get(worker_id):
+            track.reports_attested = attested
+            track.bare_reports += 0 if attested else count
+
+    def preview(self, flags: Flags, now_ms: int) -> Iterator[WorkerPreview]:
+        """Each worker as it stands, and as it would with these flags."""
+        then = copy.copy(self)
+        then._authority, then._reaches = copy.copy(self._authority), Reaches()
+        then._authority.flags = flags
+        for track in self.tracks.values():
+            if track.beat and track.view:
+                proven = track.view.pinned or track.reports_attested
+                inner_only = bool(track.beat.proof.credential) and not track.beat.proof.enveloped
+                yield WorkerPreview(
+                    track.view,
+                    then._view(track, track.beat, now_ms),
+                    track.heartbeats,
+                    track.bare_reports,
+                    inner_only and not proven,
+                    track.hello is not None,
+                )
 
     def restore(self, beat: Beat, live: bool) -> None:
         """Take up a worker that was stored. One that was live gets a whole period to speak."""

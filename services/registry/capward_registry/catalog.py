@@ -5,7 +5,8 @@ compiled, and the write goes through only if they are still the ones that matter
 """
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, Final
 
 import msgspec
@@ -140,46 +141,81 @@ def _users(links: Links) -> dict[str, set[str]]:
     return users
 
 
-def _affected(schemas: Schemas, schema_id: str, new: StoredSchema) -> tuple[set[str], Schemas]:
-    """Those that refer to the schema, directly or not, and every text that they are built from."""
-    after = {**schemas, schema_id: new}
+class Checked(msgspec.Struct, frozen=True):
+    schemas: dict[str, StoredSchema]
+    refused: dict[str, str]  # why, if the check was lenient
+    basis: dict[str, str]
+
+
+def _changed(schemas: Schemas, offered: Schemas) -> dict[str, StoredSchema]:
+    return {n: s for n, s in offered.items() if n not in schemas or schemas[n].digest != s.digest}
+
+
+def _affected(schemas: Schemas, new: Schemas) -> tuple[set[str], Schemas]:
+    """Those that refer to the new ones, directly or not, and every text that all are built from."""
+    if not new:
+        return set(), {}
+    after = {**schemas, **new}
     links = _links(after)
     for owner, references in _links(schemas).items():
         for reference, meant in references.items():
-            if owner != schema_id and len(meant) == 1 and links[owner][reference] != meant:
+            if owner not in new and len(meant) == 1 and links[owner][reference] != meant:
                 raise RefusedError(
                     Code.SCHEMA_IN_USE,
                     f"schema {quoted(owner)} refers to {quoted(meant[0])} as "
                     f"{quoted(reference.written)}, and this would change what that means. "
                     f"Change {quoted(owner)} first, or use another id or $id here.",
                 )
-    users = _reach([schema_id], _users(links))
-    return users - {schema_id}, {name: after[name] for name in _reach(users, _uses(links))}
+    users = _reach(new, _users(links))
+    return users - new.keys(), {name: after[name] for name in _reach(users, _uses(links))}
 
 
 def _digests(schemas: Schemas) -> dict[str, str]:
     return {name: schema.digest for name, schema in schemas.items()}
 
 
-def check(schemas: Schemas, schema_id: str, new: StoredSchema) -> dict[str, str]:
-    """Compile the schema and its users, and return the basis for `put`. Slow."""
-    users, needed = _affected(schemas, schema_id, new)
-    values = {name: value_of(schema) for name, schema in needed.items()}
-    compile_schema(schema_id, values)
+def check(schemas: Schemas, given: Mapping[str, Any], created_at: int, lenient: bool) -> Checked:
+    """Compile the schemas and their users. Slow. Leniently, those that fail are left out."""
+    fit: dict[str, StoredSchema] = {}
+    refused: dict[str, str] = {}
+
+    @contextmanager
+    def judging(name: str) -> Iterator[None]:
+        try:
+            yield
+        except RefusedError as error:
+            if not lenient:
+                raise
+            refused[name] = error.message
+            fit.pop(name, None)
+
+    for name, schema in given.items():
+        with judging(name):
+            stored = schemas.get(name)
+            known = stored and stored.digest == digest_of(schema)
+            fit[name] = stored if stored and known else offered(name, schema, created_at)
+    count = None
+    while count != len(fit):  # leaving one out may break another
+        count, new = len(fit), _changed(schemas, fit)
+        users, needed = _affected(schemas, new)
+        values = {name: value_of(schema) for name, schema in needed.items()}
+        for name in new:
+            with judging(name):
+                compile_schema(name, values)
     for user in sorted(users):
         try:
             compile_schema(user, values)
         except RefusedError as error:
-            if _compiles(schemas, user):
+            if compiles(schemas, user):
                 raise RefusedError(
                     Code.SCHEMA_IN_USE,
-                    f"this would break {quoted(user)}, which refers to {quoted(schema_id)}: "
+                    f"this would break {quoted(user)}, which refers to {_some(sorted(new))}: "
                     f"{error.message}. Change that schema first, or use a new id.",
                 ) from None
-    return _digests(needed)
+    return Checked(fit, refused, _digests(needed))
 
 
-def _compiles(schemas: Schemas, schema_id: str) -> bool:
+def compiles(schemas: Schemas, schema_id: str) -> bool:
     try:
         compile_schema(schema_id, bundle(schemas, schema_id).schemas)
     except RefusedError:
@@ -187,29 +223,42 @@ def _compiles(schemas: Schemas, schema_id: str) -> bool:
     return True
 
 
-def put(state: State, schema_id: str, new: StoredSchema, basis: dict[str, str]) -> Plan:
-    if (stored := state.schemas.get(schema_id)) and stored.digest == new.digest:
-        return Plan([])
-    if _digests(_affected(state.schemas, schema_id, new)[1]) != basis:
+def put(state: State, checked: Checked) -> Plan:
+    new = _changed(state.schemas, checked.schemas)
+    if new and _digests(_affected(state.schemas, new)[1]) != checked.basis:
         raise StaleCheckError
-    return Plan([Edit(SCHEMA_INDEX, schema_id, new)])
+    return Plan([Edit(SCHEMA_INDEX, name, schema) for name, schema in new.items()])
 
 
-def delete(state: State, schema_id: str) -> Plan:
-    if schema_id not in state.schemas:
-        raise RefusedError(Code.NOT_FOUND, f"no schema has the id {quoted(schema_id)}")
-    if bound := topics.bound_to(state, schema_id):
-        raise RefusedError(
-            Code.SCHEMA_IN_USE,
-            f"schema {quoted(schema_id)} is bound to {_some(bound)}. Unbind it first.",
-        )
-    if users := _users(_links(state.schemas)).get(schema_id, set()) - {schema_id}:
-        raise RefusedError(
-            Code.SCHEMA_IN_USE,
-            f"schema {quoted(schema_id)} is referred to by {_some(sorted(users))}. "
-            "Remove those references first.",
-        )
-    return Plan([Edit(SCHEMA_INDEX, schema_id, None)])
+def delete(state: State, *ids: str) -> Plan:
+    users_of = _users(_links(state.schemas))
+    for schema_id in ids:
+        if schema_id not in state.schemas:
+            raise RefusedError(Code.NOT_FOUND, f"no schema has the id {quoted(schema_id)}")
+        if bound := topics.bound_to(state, schema_id):
+            raise RefusedError(
+                Code.SCHEMA_IN_USE,
+                f"schema {quoted(schema_id)} is bound to {_some(bound)}. Unbind it first.",
+            )
+        if users := users_of.get(schema_id, set()).difference(ids):
+            raise RefusedError(
+                Code.SCHEMA_IN_USE,
+                f"schema {quoted(schema_id)} is referred to by {_some(sorted(users))}. "
+                "Remove those references first.",
+            )
+    return Plan([Edit(SCHEMA_INDEX, schema_id, None) for schema_id in ids])
+
+
+def in_order(schemas: Schemas) -> list[str]:
+    """Each after those that it refers to."""
+    uses = _uses(_links(schemas))
+    return sorted(schemas, key=lambda name: (len(_reach([name], uses)), name))
+
+
+def needs_first(schemas: Schemas, schema_id: str) -> set[str]:
+    """What it refers to, less those that refer back: no order can put these first."""
+    links = _links(schemas)
+    return _reach([schema_id], _uses(links)) - _reach([schema_id], _users(links))
 
 
 def bundle(schemas: Schemas, schema_id: str) -> SchemaBundle:

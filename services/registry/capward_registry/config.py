@@ -16,6 +16,7 @@ from capward_registry import credentials, defaults, keys, topics
 from capward_registry.state import (
     DEFAULT_KEY,
     KEYS_KEY,
+    OWN_KEYS,
     TEXT_RULE,
     TOPICS_KEY,
     WORKERS_KEY,
@@ -61,6 +62,8 @@ def patch(state: State, command: PatchConfig, now: str) -> Plan:
     key = key_of(command.scope, command.scope_id)
     if key == KEYS_KEY:
         raise RefusedError(Code.FORBIDDEN, "API keys cannot be patched. Issue or revoke a key.")
+    if key in OWN_KEYS:
+        raise RefusedError(Code.FORBIDDEN, f"{key} is kept by the registry, and cannot be patched")
     meta, stored = command.meta or {}, state.data(key)
     parse_json(msgspec.json.encode(command.data), "the document")
     edits = [Edit(key, name, value, meta=True) for name, value in meta.items()]

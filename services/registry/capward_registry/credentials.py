@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from capward.errors import Code, RefusedError
 from capward.mesh import names
-from capward.mesh.authority import fingerprint
+from capward.mesh.authority import WORKERS, Authority, Change, fingerprint
 from capward.mesh.commands import CredentialIssued, IssueCredential
 from capward.mesh.names import quoted
 from capward.mesh.records import WorkerCredential
@@ -123,20 +123,34 @@ def issue(state: State, command: IssueCredential, token: str, hashed: str, now: 
     return state.plan([_edit(command.worker_id, record)], answer)
 
 
+def for_pack(state: State, wanted: WorkerCredential, hashed: str | None, now: str) -> Edit:
+    """Without a new hash, only the allow-lists change."""
+    stored, record = _stored(state, wanted.worker_id), _record(wanted)
+    if hashed:
+        return _edit(
+            wanted.worker_id, _replacing(stored, record | {"credential_hash": hashed}, now)
+        )
+    lists = {name: record[name] for name in ("allowed_pools", "allowed_topics")}
+    return _edit(wanted.worker_id, stored | lists)
+
+
 def revoke(state: State, worker_id: str, actor: str, now: str) -> Plan:
     records = state.data(WORKERS_KEY)
     if stored := _stored(state, worker_id):
         revoked_at = stored.get("revoked_at") or now
         return state.plan([_edit(worker_id, stored | {"revoked_at": revoked_at})])
     _check_id(worker_id)
-    covering = (worker_id[:end] + "*" for end in range(len(worker_id), 0, -1))
-    if worker_id not in records and not any(prefix in records for prefix in covering):
+    if not Authority(Change(WORKERS, *entry) for entry in records.items()).credential_for(
+        worker_id
+    ):
         raise RefusedError(Code.NOT_FOUND, f"no credential covers the worker {quoted(worker_id)}")
     exact = WorkerCredential(worker_id, created_by=_creator(actor), created_at=now, revoked_at=now)
     return Plan([_edit(worker_id, _record(exact))])
 
 
-def patched(state: State, worker_id: str, fields: Any, actor: str, now: str) -> Edit:
+def patched(
+    state: State, worker_id: str, fields: Any, actor: str, now: str, imported: bool = False
+) -> Edit:
     """One entry of a patch to the workers document. Without a hash, the stored one stays."""
     what = f"credential {quoted(worker_id)}"
     if fields is None:
@@ -150,6 +164,8 @@ def patched(state: State, worker_id: str, fields: Any, actor: str, now: str) -> 
     fixed = {"worker_id": worker_id, "previous": None}
     credential = parsed(WorkerCredential, defaults | given | fixed, what)
     _check_patched(credential, stored, what)
+    if not imported and credential.created_by not in (*CREATORS, stored.get("created_by")):
+        raise invalid(f"created_by of {what} must be one of {', '.join(CREATORS)}")
     if stored.get("revoked_at") and credential.revoked_at:
         credential = replace(credential, revoked_at=stored["revoked_at"])
     record = _replacing(stored, _record(credential), now)
@@ -166,8 +182,6 @@ def _check_patched(credential: WorkerCredential, stored: dict[str, Any], what: s
         )
     if not credential.credential_hash and not credential.revoked_at:
         raise invalid(f"{what} has no credential_hash. Give one, or issue the credential.")
-    if credential.created_by not in (*CREATORS, stored.get("created_by")):
-        raise invalid(f"created_by of {what} must be one of {', '.join(CREATORS)}")
     if credential.pack_id and not is_text(credential.pack_id):
         raise invalid(f"pack_id of {what} must be {TEXT_RULE}")
     try:

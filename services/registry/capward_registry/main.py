@@ -1,60 +1,33 @@
-"""The registry's wiring, and its answer to each command."""
+"""The registry's wiring, and its answer to each plain command."""
 
-import asyncio
-import hashlib
 import secrets
-import time
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import partial
 from typing import Any, Final
 
-from capward.errors import CapwardError, RefusedError
 from capward.mesh import commands
 from capward.mesh.authority import Revision
-from capward.mesh.bus import REQUEST_SECONDS
 from capward.mesh.records import Role
 from capward.mesh.service import Service
-from capward.mesh.settings import SetupError
-from capward.mesh.times import now_ms, rfc3339
-from capward_registry import catalog, config, credentials, keys, topics
+from capward_registry import catalog, config, credentials, keys, migration, topics
+from capward_registry.desk import Desk, deadline, now
 from capward_registry.keeper import Keeper
-from capward_registry.state import Plan, Rule, State, invalid
+from capward_registry.operations import Operations
+from capward_registry.state import DEFAULT_KEY, PACKS_KEY, Plan, Rule, State
 from capward_registry.storage import Storage
-from capward_registry.tokens import TOKEN_BYTES, Mint
-from capward_registry.writer import Writer
+from capward_registry.tokens import TOKEN_BYTES
 
 ANNOUNCE_SECONDS: Final = 0.5
-WRITE_SECONDS: Final = REQUEST_SECONDS - 0.5  # a write that has not begun by then never does
-PRIME_SECONDS: Final = 0.5
-
-
-def _now() -> str:
-    return rfc3339(now_ms())
-
-
-def _deadline() -> float:
-    return time.monotonic() + WRITE_SECONDS
 
 
 def _new_key(name: str, role: Role, key: str) -> commands.KeyIssued:
-    return commands.KeyIssued(key, secrets.token_hex(8), name, role, _now())
+    return commands.KeyIssued(key, secrets.token_hex(8), name, role, now())
 
 
 class Registry:
-    def __init__(self, service: Service, keeper: Keeper) -> None:
-        self._service = service
+    def __init__(self, desk: Desk, keeper: Keeper) -> None:
+        self._desk = desk
+        self._write = desk.write
         self._keeper = keeper
-        self._writer = Writer(service, keeper)
-        self._mint = Mint()
-        self._compiler = ThreadPoolExecutor(2, "schemas")
-        service.cleanup.callback(self._mint.close)
-        service.cleanup.callback(self._compiler.shutdown, wait=False, cancel_futures=True)
-
-    async def _write(
-        self, action: str, actor: str, rule: Rule, deadline: float = 0, document: str = ""
-    ) -> Any:
-        return await self._writer.write(action, actor, rule, deadline or _deadline(), document)
 
     async def read_revision(self, command: commands.ReadRevision) -> Revision:
         return (await self._keeper.current()).head.revision
@@ -64,40 +37,32 @@ class Registry:
         return commands.AuthorityCopy(copy.head.revision, copy.state.entries())
 
     async def read_bundle(self, command: commands.ReadSchemaBundle) -> commands.SchemaBundle:
-        return catalog.bundle((await self._keeper.current()).state.schemas, command.id)
+        return catalog.bundle((await self._desk.state()).schemas, command.id)
 
     async def read_schemas(self, command: commands.ReadSchemas) -> dict[str, Any]:
-        schemas = (await self._keeper.current()).state.schemas
+        schemas = (await self._desk.state()).schemas
         return {name: catalog.value_of(schemas[name]) for name in command.ids if name in schemas}
 
     async def read_config(self, command: commands.ReadConfig) -> dict[str, Any]:
         key = config.key_of(command.scope, command.scope_id)
-        return config.read(await self._state_with(key), key)
-
-    async def _state_with(self, key: str) -> State:
-        try:
-            return (await self._keeper.current([key])).state
-        except SetupError as error:
-            raise invalid(str(error)) from None
+        return config.read(await self._desk.state([key]), key)
 
     async def patch_config(self, command: commands.PatchConfig) -> None:
-        key, now, deadline = config.key_of(command.scope, command.scope_id), _now(), _deadline()
-        await self._state_with(key)  # a document that cannot be read must not fail a batch
-        await self._write(
-            "config.patch", command.actor, lambda s: config.patch(s, command, now), deadline, key
-        )
+        key, at = config.key_of(command.scope, command.scope_id), now()
+        maps_pools = key == DEFAULT_KEY and "pools" in command.data
+
+        def rule(state: State) -> Plan:
+            plan = config.patch(state, command, at)
+            return migration.then_fill(state, plan, at) if maps_pools else plan
+
+        await self._write("config.patch", command.actor, rule, [PACKS_KEY if maps_pools else key])
 
     async def put_schema(self, command: commands.PutSchema) -> None:
-        name, deadline = command.id, _deadline()
-        run = asyncio.get_running_loop().run_in_executor
-        new = await run(self._compiler, catalog.offered, name, command.schema, now_ms() // 1000)
-        while True:
-            schemas = (await self._keeper.current()).state.schemas
-            basis = await run(self._compiler, catalog.check, schemas, name, new)
-            with suppress(catalog.StaleCheckError):
-                rule = partial(catalog.put, schema_id=name, new=new, basis=basis)
-                await self._write("schema.put", command.actor, rule, deadline)
-                return
+        async def rule_for(checked: catalog.Checked) -> Rule:
+            return partial(catalog.put, checked=checked)
+
+        given = {command.id: command.schema}
+        await self._desk.write_with_schemas("schema.put", command.actor, given, rule_for)
 
     async def delete_schema(self, command: commands.DeleteSchema) -> None:
         await self._write("schema.delete", command.actor, lambda s: catalog.delete(s, command.id))
@@ -110,22 +75,15 @@ class Registry:
 
     async def issue_credential(self, command: commands.IssueCredential) -> Any:
         credentials.requested(command)
-        deadline = _deadline()
-        token, hashed = await self._mint.issue(deadline)
-        with suppress(CapwardError):  # without it, the token's first use costs the verifier a hash
-            prime = commands.PrimeToken(hashed, hashlib.sha256(token.encode()).hexdigest())
-            await self._service.bus.ask(prime, PRIME_SECONDS)
-        now = _now()
-
-        def rule(state: State) -> Plan:
-            return credentials.issue(state, command, token, hashed, now)
-
-        return await self._write("credential.issue", command.actor, rule, deadline)
+        until = deadline()
+        token, hashed = await self._desk.new_token(until)
+        rule = partial(credentials.issue, command=command, token=token, hashed=hashed, now=now())
+        return await self._write("credential.issue", command.actor, rule, until=until)
 
     async def revoke_credential(self, command: commands.RevokeCredential) -> None:
-        worker_id, actor, now = command.worker_id, command.actor, _now()
+        worker_id, actor, at = command.worker_id, command.actor, now()
         await self._write(
-            "credential.revoke", actor, lambda s: credentials.revoke(s, worker_id, actor, now)
+            "credential.revoke", actor, lambda s: credentials.revoke(s, worker_id, actor, at)
         )
 
     async def issue_key(self, command: commands.IssueKey) -> Any:
@@ -133,8 +91,8 @@ class Registry:
         return await self._write("key.issue", command.actor, lambda s: keys.issue(s, issued))
 
     async def revoke_key(self, command: commands.RevokeKey) -> None:
-        now = _now()
-        await self._write("key.revoke", command.actor, lambda s: keys.revoke(s, command.id, now))
+        at = now()
+        await self._write("key.revoke", command.actor, lambda s: keys.revoke(s, command.id, at))
 
 
 async def wire(service: Service) -> None:
@@ -144,9 +102,12 @@ async def wire(service: Service) -> None:
         admin = _new_key(keys.ADMIN, "admin", settings.api_key)
         return config.seed(state, settings.seed_flags, admin)
 
-    keeper = Keeper(service, Storage(service.redis()), seed)
+    storage = Storage(service.redis())
+    keeper = Keeper(service, storage, seed)
     await service.persist(keeper.current)
-    registry = Registry(service, keeper)
+    desk = Desk(service, keeper, storage)
+    registry, operations = Registry(desk, keeper), Operations(service, desk)
+    await service.persist(operations.migrate)
     handlers: dict[type[Any], Any] = {
         commands.ReadRevision: registry.read_revision,
         commands.ReadAuthority: registry.read_authority,
@@ -162,17 +123,9 @@ async def wire(service: Service) -> None:
         commands.RevokeCredential: registry.revoke_credential,
         commands.IssueKey: registry.issue_key,
         commands.RevokeKey: registry.revoke_key,
-    }
+    } | operations.handlers()
 
-    async def handle(command: Any) -> Any:
-        try:
-            return await handlers[type(command)](command)
-        except RefusedError as error:
-            if isinstance(command, commands.Write):
-                service.refuse(error.code)
-            raise
-
-    for kind in handlers:
-        await service.answer(kind, handle)
+    for kind, handler in handlers.items():
+        await service.answer(kind, handler)
     service.repeat(keeper.announce, ANNOUNCE_SECONDS)
     service.ready_when("redis", lambda: keeper.in_touch)

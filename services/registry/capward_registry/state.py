@@ -29,6 +29,10 @@ TOPICS_KEY: Final = config_key(SYSTEM, TOPICS)
 WORKERS_KEY: Final = config_key(SYSTEM, WORKERS)
 DEFAULT_KEY: Final = config_key(SYSTEM, DEFAULT)
 KEYS_KEY: Final = config_key(SYSTEM, KEYS)
+PACKS_KEY: Final = config_key(SYSTEM, "packs")
+OWNERS_KEY: Final = config_key(SYSTEM, "owners")  # what each declaration has made
+IMPORTS_KEY: Final = config_key(SYSTEM, "imports")
+OWN_KEYS: Final = (KEYS_KEY, PACKS_KEY, OWNERS_KEY, IMPORTS_KEY)  # no patch may change these
 SECTIONS: Final = {TOPICS_KEY: TOPICS, WORKERS_KEY: WORKERS, DEFAULT_KEY: DEFAULT, KEYS_KEY: KEYS}
 
 
@@ -139,6 +143,12 @@ def parsed(kind: type[R], fields: Any, what: str) -> R:
         return load(kind, fields)
     except msgspec.ValidationError as error:
         raise invalid(f"{what} is not valid: {str(error)[:200]}") from None
+
+
+def in_lower_case(fields: dict[str, Any]) -> dict[str, Any]:
+    """People write `Enforce` and `Active`."""
+    words = {name: fields.get(name) for name in ("status", "schema_enforcement")}
+    return fields | {name: w.strip().lower() for name, w in words.items() if isinstance(w, str)}
 
 
 def is_text(text: str) -> bool:

@@ -15,6 +15,7 @@ from redis.asyncio import Redis
 
 from capward.mesh import names
 from capward.mesh.authority import Revision
+from capward.mesh.changes import SchemaVersion
 from capward.mesh.settings import SetupError
 from capward_registry import catalog
 from capward_registry.state import SCHEMA_INDEX, SECTIONS, Edit, State, StoredSchema
@@ -23,6 +24,7 @@ FORMAT_VERSION: Final = 1
 HEAD_KEY: Final = "cfg:registry:head"  # `registry` is no scope, so no patch reaches it
 RECENT_WRITES: Final = 32  # remembered, to settle a write whose reply was lost
 _SCHEMA: Final = "schema:"
+_VERSIONS: Final = "schema:versions:"  # no schema id has a colon
 
 # KEYS: the head, the schema index, documents, then schemas. ARGV: the old and new head and
 # the number of documents, then two for each further key: a document's old SHA-1 and new text,
@@ -173,6 +175,14 @@ class Storage:
 
         return await asyncio.to_thread(parse)
 
+    async def earlier_versions(self, schema_id: str) -> list[SchemaVersion]:
+        versions = []
+        for digest, data in (await self._redis.hgetall(_VERSIONS + schema_id)).items():
+            created_at, text = msgspec.json.decode(data)
+            schema = catalog.value_of(catalog.found(schema_id, text.encode(), created_at))
+            versions.append(SchemaVersion(digest.decode(), created_at, schema))
+        return sorted(versions, key=lambda version: -version.created_at)
+
     async def index_strays(self) -> None:
         """List the schemas that an earlier writer trimmed from the index, as the oldest."""
         async for key in self._redis.scan_iter(f"{_SCHEMA}*", count=10_000):
@@ -196,6 +206,9 @@ class Storage:
             checksums[key] = _checksum(text)
         for name in {edit.name for edit in edits if edit.key == SCHEMA_INDEX}:
             keys.append(_SCHEMA + name)
+            if old := base.state.schemas.get(name):  # kept first; harmless if the swap fails
+                version = msgspec.json.encode([old.created_at, old.text.decode(errors="replace")])
+                await self._redis.hset(_VERSIONS + name, old.digest, version)
             schema = state.schemas.get(name)
             arguments += [schema.created_at, schema.text] if schema else [0, b""]
         verdict: bytes = await self._swap([HEAD_KEY, SCHEMA_INDEX, *keys], arguments)

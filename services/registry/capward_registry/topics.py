@@ -15,6 +15,7 @@ from capward_registry.state import (
     Edit,
     Plan,
     State,
+    in_lower_case,
     invalid,
     is_text,
     parsed,
@@ -24,6 +25,7 @@ from capward_registry.state import (
 
 TIMEOUT_SECONDS: Final = (0.001, 30 * 86400)  # deadlines are kept in milliseconds
 MAX_RETRIES: Final = 100
+REASON_CHARS: Final = 500
 BINDINGS: Final = ("input_schema_id", "output_schema_id")
 
 
@@ -74,6 +76,9 @@ def _edit(state: State, topic: TopicRegistration, extras: dict[str, Any]) -> Edi
         "pools": pools or None,
         "timeout_seconds": int(seconds) if seconds and seconds % 1 == 0 else seconds,
         "max_retries": topic.max_retries,
+        "schema_enforcement": topic.schema_enforcement,
+        "status_reason": (topic.status == "disabled" and (topic.status_reason or "")[:REASON_CHARS])
+        or None,
     }
     record = (
         {"name": topic.name, "pool": pool}
@@ -111,7 +116,7 @@ def patched(state: State, name: str, fields: Any) -> Edit:
     what = f"topic {quoted(name)}"
     if not isinstance(fields, dict) or fields.get("name") not in (None, name):
         raise invalid(f"{what} must be an object whose name is the key that it stands under")
-    topic = parsed(TopicRegistration, fields | {"name": name}, what)
+    topic = parsed(TopicRegistration, in_lower_case(fields) | {"name": name}, what)
     return _edit(state, topic, unknown_fields(TopicRegistration, fields))
 
 

@@ -9,6 +9,7 @@ import asyncio
 import random
 import secrets
 import time
+from collections.abc import Collection
 from typing import Any, Final
 
 import msgspec
@@ -32,7 +33,7 @@ OUTCOME_SECONDS: Final = 5.0  # a reply waits this long for the outcome to be re
 class Pending(msgspec.Struct, eq=False):
     origin: journal.Origin
     rule: Rule
-    document: str  # one that the rule reads beside those of authority, or ""
+    documents: Collection[str]  # those that the rule reads beside authority
     deadline: float  # monotonic
     reply: "asyncio.Future[Any]"
     intents: dict[str, Record] = {}  # by target: the last that may be in the evidence
@@ -99,12 +100,12 @@ class Writer:
         service.stage(self._endings, self._conclude)
 
     async def write(
-        self, action: str, actor: str, rule: Rule, deadline: float, document: str = ""
+        self, action: str, actor: str, rule: Rule, deadline: float, documents: Collection[str] = ()
     ) -> Any:
         """Return the plan's answer once the change is stored, announced and in the evidence."""
         origin = journal.Origin(action, actor, secrets.token_hex(12))
         reply = asyncio.get_running_loop().create_future()
-        if not self._writes.put(Pending(origin, rule, document, deadline, reply)):
+        if not self._writes.put(Pending(origin, rule, documents, deadline, reply)):
             raise UnavailableError("the registry is busy, and changed nothing. Try again.")
         try:
             return await asyncio.wait_for(reply, deadline + OUTCOME_SECONDS - time.monotonic())
@@ -141,7 +142,7 @@ class Writer:
         self, writes: list[Pending], sent: dict[str, tuple[list[Verdict], Head]]
     ) -> tuple[list[Verdict], Head | None] | None:
         """The verdicts, and the head that stored them if any; None after a conflict."""
-        base = await self._keeper.current({write.document for write in writes} - {""})
+        base = await self._keeper.current({key for write in writes for key in write.documents})
         for write_id in sent.keys() & base.head.writes:
             await self._keeper.announce()
             return sent[write_id]

@@ -1,14 +1,17 @@
 """Judging batches of inputs and outputs against their topics' rules."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Final, TypeVar
 
 from capward.errors import Refusal, RefusedError
 from capward.mesh import payloads
 from capward.mesh.authority import Authority
+from capward.mesh.changes import Trial, TrySchema
 from capward.mesh.commands import Admission, JudgeOutputs, OutputVerdict
 from capward.mesh.payloads import sealed_key
 from capward.mesh.replica import Replica
+from capward.mesh.schemas import compile_schema
 from capward_validator.requests import Candidate
 from capward_validator.rules import Rule, Rules
 from capward_validator.vault import Vault
@@ -27,6 +30,10 @@ def _value(data: bytes | Refusal, what: str) -> tuple[Any, Refusal | None]:
         return None, error.refusal
 
 
+def _unwrapped(value: Any) -> Any:
+    return value.get("context", value) if isinstance(value, dict) else value
+
+
 def _admission(
     candidate: Candidate, rule: Rule, data: bytes | Refusal, copies: dict[str, bytes]
 ) -> Admission:
@@ -38,9 +45,7 @@ def _admission(
     if not fault:
         value, fault = _value(data, "the payload")
     if not fault:
-        if fields.get("wrapped") and isinstance(value, dict):
-            value = value.get("context", value)
-        fault = rule.breach(value, "the payload")
+        fault = rule.breach(_unwrapped(value) if fields.get("wrapped") else value, "the payload")
         if fault and rule.mode == "warn":
             warnings += (fault,)
             fault = None
@@ -78,12 +83,30 @@ class Judge:
         self._rules = rules
         self._vault = vault
 
-    async def inputs(self, candidates: list[Candidate]) -> list[Admission]:
+    async def inputs(self, candidates: list[Candidate], seal: bool = True) -> list[Admission]:
         """In order. The payloads of those that pass are sealed on return."""
-        return await self._surely(lambda authority: self._inputs(authority, candidates))
+        return await self._surely(lambda authority: self._inputs(authority, candidates, seal))
 
     async def outputs(self, command: JudgeOutputs) -> list[OutputVerdict]:
         return await self._surely(lambda authority: self._outputs(authority, command.jobs))
+
+    async def try_schema(self, command: TrySchema) -> Trial:
+        """Payloads that have expired are not counted."""
+        binding, tried, failures = command.binding, 0, {}
+        schema = await asyncio.to_thread(compile_schema, binding.schema_id, command.bundle.schemas)
+        samples = [each for each in command.samples if getattr(each, binding.side)]
+        waiting = iter(samples)
+        async for values in self._vault.read([getattr(each, binding.side) for each in samples]):
+            for data, sample in zip(values, waiting, strict=False):
+                if isinstance(data, bytes):
+                    tried += 1
+                    value, _ = _value(data, "the payload")
+                    value = (
+                        _unwrapped(value) if sample.wrapped and binding.side == "input" else value
+                    )
+                    if violations := await asyncio.to_thread(schema.violations, value):
+                        failures[sample.job_id] = violations
+        return Trial(tried, failures)
 
     async def _surely(self, judge: Callable[[Authority], Awaitable[list[V]]]) -> list[V]:
         """A refusal stands only if no acknowledged write was missing when it was made."""
@@ -96,7 +119,9 @@ class Judge:
                 return await judge(authority)
         return verdicts
 
-    async def _inputs(self, authority: Authority, candidates: list[Candidate]) -> list[Admission]:
+    async def _inputs(
+        self, authority: Authority, candidates: list[Candidate], seal: bool
+    ) -> list[Admission]:
         topics = {each.topic for each in candidates if not each.fault}
         rules = {name: await self._rules.for_input(authority, name) for name in topics}
         admissions: dict[int, Admission] = {}
@@ -108,7 +133,7 @@ class Judge:
                 admissions[number] = _admission(each, rule, data, copies)
             else:
                 stored.append((number, each, rule))
-        await self._vault.seal(copies)
+        await self._vault.seal(copies if seal else {})
         judged = await self._each(
             (each.source for _, each, _ in stored),
             lambda n, data, copies: _admission(*stored[n][1:], data, copies),

@@ -11,6 +11,7 @@ from capward.errors import Code, Refusal, RefusedError, UnavailableError
 from capward.mesh import packets, receipts, streams, subjects
 from capward.mesh.batching import Backlog
 from capward.mesh.bus import REQUEST_SECONDS
+from capward.mesh.changes import TrySchema
 from capward.mesh.commands import AdmitJobs, JudgeOutputs, Receipt, SubmitJobs
 from capward.mesh.intake import Arrival, Intake
 from capward.mesh.limits import BATCH_ITEMS
@@ -118,6 +119,14 @@ class Validator:
 
     async def submit(self, command: SubmitJobs) -> list[Receipt]:
         now = now_ms()
+        if command.dry_run:
+            candidates = [requests.from_submission(each, now) for each in command.submissions]
+            return [
+                Receipt(
+                    "", "", "DENIED" if each.refusal else "PENDING", each.refusal, each.warnings
+                )
+                for each in await self._judge.inputs(candidates, seal=False)
+            ]
         return await self._receipts(command.submissions, lambda s: requests.from_submission(s, now))
 
     async def on_request(self, message: Msg) -> None:
@@ -145,6 +154,7 @@ async def wire(service: Service) -> None:
     judge = Judge(await Replica.start(service), Rules(service.bus), vault)
     validator = Validator(service, judge)
     await service.answer(JudgeOutputs, judge.outputs)
+    await service.answer(TrySchema, judge.try_schema)
     await service.answer(SubmitJobs, validator.submit)
     await service.serve(subjects.SUBMIT_REQUEST, validator.on_request)
     await service.consume(streams.SUBMISSIONS, validator.on_stream)

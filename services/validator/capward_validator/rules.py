@@ -10,7 +10,7 @@ from capward.mesh.authority import Authority
 from capward.mesh.bus import Bus
 from capward.mesh.commands import ReadSchemaBundle
 from capward.mesh.names import quoted
-from capward.mesh.records import Mode
+from capward.mesh.records import Mode, TopicRegistration
 from capward.mesh.schemas import CompiledSchema, compile_schema
 
 
@@ -52,16 +52,20 @@ class Rules:
         if topic.status == "deprecated":
             message = f"{name} is deprecated. It still runs; move to another topic."
             warnings.append(Refusal(Code.TOPIC_DEPRECATED, message))
-        return await self._rule(authority, topic.input_schema_id, tuple(warnings))
+        return await self._rule(authority, topic, topic.input_schema_id, tuple(warnings))
 
     async def for_output(self, authority: Authority, name: str) -> Rule:
         topic = authority.topics.get(name)
-        return await self._rule(authority, topic.output_schema_id if topic else None, ())
+        return await self._rule(authority, topic, topic.output_schema_id, ()) if topic else Rule()
 
     async def _rule(
-        self, authority: Authority, schema_id: str | None, warnings: tuple[Refusal, ...]
+        self,
+        authority: Authority,
+        topic: TopicRegistration,
+        schema_id: str | None,
+        warnings: tuple[Refusal, ...],
     ) -> Rule:
-        mode = authority.flags.schema_enforcement
+        mode = authority.schema_mode(topic)
         if not schema_id or mode == "off":
             return Rule(None, warnings)
         return Rule(None, warnings, mode, schema_id, await self._schema(authority, schema_id))

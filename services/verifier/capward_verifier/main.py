@@ -34,6 +34,7 @@ from capward_verifier.reading import Claim
 from capward_verifier.tokens import NO_TOKEN, Tokens, Unchecked
 
 MARKER: Final = Arrival("", b"", 0)
+REPORTERS: Final = 1000  # counted between two markers, for the rollout's sake
 
 
 class Sorted(msgspec.Struct):
@@ -44,6 +45,7 @@ class Sorted(msgspec.Struct):
     reports: list[Report] = []
     unchecked: list[tuple[Arrival, Unchecked]] = []
     refusals: Counter[str] = msgspec.field(default_factory=Counter)
+    reporters: Counter[tuple[str, bool]] = msgspec.field(default_factory=Counter)
     doubtful: bool = False  # newer authority might have given another verdict
 
 
@@ -52,6 +54,7 @@ class Verifier:
         self._service = service
         self._replica = replica
         self._tokens = tokens
+        self._reporters: Counter[tuple[str, bool]] = Counter()  # since the last marker
 
     async def on_stream(self, intake: Intake, arrivals: list[Arrival]) -> None:
         parked, dropped = await self.handle(intake.backlog, arrivals)
@@ -110,11 +113,15 @@ class Verifier:
         for beats in packets.split_by_bytes(batch.beats, _size):
             await bus.announce(WorkersSeen(beats))
         if marker:
-            await bus.announce(WorkersSeen(marker=True))
+            reports = [(*who, count) for who, count in self._reporters.most_common(REPORTERS)]
+            self._reporters.clear()
+            await bus.announce(WorkersSeen(marker=True, reports=reports))
         if batch.hellos:
             await bus.ask(StoreHandshakes(batch.hellos))
         for start in range(0, len(batch.reports), 2 * BATCH_ITEMS):
             await bus.ask(ApplyReports(batch.reports[start : start + 2 * BATCH_ITEMS]))
+        if len(self._reporters) < REPORTERS:
+            self._reporters.update(batch.reporters)
         counts["heartbeats"] += len(batch.beats)
         counts["handshakes"] += len(batch.hellos)
         counts["reports"] += len(batch.reports)
@@ -141,6 +148,8 @@ def _file(batch: Sorted, authority: Authority, claim: Claim, proof: Proof) -> No
         batch.hellos.append(reading.hello(claim, proof))
     judgement = standing.judge(authority, claim.sender, proof, claim.arrival.at_ms, pool)
     about_a_job = subject not in (subjects.HEARTBEAT, subjects.HANDSHAKE)
+    if about_a_job:
+        batch.reporters[claim.sender, bool(proof.credential)] += 1
     if judgement.standing is Standing.REFUSED:
         batch.refusals[judgement.reason] += 1
         batch.doubtful |= about_a_job

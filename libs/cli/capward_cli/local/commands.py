@@ -13,7 +13,7 @@ import msgspec
 import typer
 
 from capward.errors import UnavailableError
-from capward.mesh import connection
+from capward.mesh import connection, documents
 from capward.mesh.connection import Connection
 from capward_cli import exits
 from capward_cli.output import AsJson
@@ -53,6 +53,9 @@ def up(
     scale: Annotated[
         list[str] | None, typer.Option(metavar="SERVICE=N", help="Run N replicas. Repeatable.")
     ] = None,
+    pools: Annotated[
+        Path | None, typer.Option(help="A pools.yaml that fills an empty topic registry, once.")
+    ] = None,
     tied: Annotated[
         bool, typer.Option("--tied", help="Stop when the process that started this one ends.")
     ] = False,
@@ -64,10 +67,14 @@ def up(
     from capward_cli.local.folder import Folder
 
     folder = Folder(directory or connection.default_directory())
+    if pools:
+        documents.load_file(pools)  # a fault is told now, not in the registry's log
+        os.environ["CAPWARD_POOLS_PATH"] = str(pools.absolute())
 
     def announce(logins: Connection) -> None:
         places = {
             "api_url": logins.api_url,
+            "grpc": logins.grpc_address,
             "nats": _without_login(logins.nats["worker"]),
             "redis": _without_login(logins.redis["worker"]),
             "directory": str(folder.path),
@@ -76,7 +83,7 @@ def up(
         where = f" --dir {shlex.quote(str(directory))}" if directory else ""
         text = (
             "capward is ready. Ctrl-C stops it.\n"
-            "  API     {api_url}\n  NATS    {nats}\n  Redis   {redis}\n"
+            "  API     {api_url}\n  gRPC    {grpc}\n  NATS    {nats}\n  Redis   {redis}\n"
             "  Data    {directory}\n  Logs    {logs}\n"
         ).format_map(places) + f'  Logins  eval "$(capward env{where})"'
         _show({"ready": True, **places}, text, as_json)
@@ -123,6 +130,7 @@ def init(
     port: Annotated[int, typer.Option(min=1, max=65535, help="The published HTTP port.")] = 8081,
     nats_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for NATS.")] = 4222,
     redis_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for Redis.")] = 6379,
+    grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for gRPC.")] = 9080,
     as_json: AsJson = False,
 ) -> None:
     """Write secrets and server configuration for containers. Existing secrets are kept."""
@@ -132,7 +140,7 @@ def init(
 
     folder = Folder(directory or connection.default_directory())
     with _reporting(as_json):
-        published = Ports(port, nats_port, redis_port)
+        published = Ports(port, nats_port, redis_port, grpc_port)
         provision.for_containers(folder, provision.Addresses(nats, redis), published)
     _show({"directory": str(folder.path)}, f"Secrets are in {folder.path}.", as_json)
 

@@ -11,7 +11,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
-from capward.mesh import commands, streams, subjects
+from capward.mesh import changes, commands, streams, subjects
 from capward.mesh.limits import MIB, PACKET_BYTES
 from capward.mesh.settings import SERVICES
 
@@ -36,6 +36,9 @@ _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
     commands.StoreHandshakes: ("verifier",),
     commands.PrimeToken: ("registry",),
     commands.JudgeOutputs: ("dispatcher",),
+    commands.ListWorkers: ("gateway", "dispatcher"),
+    changes.PreviewWorkers: ("registry",),
+    changes.TallyFaults: ("registry",),
 }
 # Who announces each event, and who hears it.
 _EVENTS: Final[Mapping[type, tuple[str, tuple[str, ...]]]] = {

@@ -27,6 +27,7 @@ _NOT_INHERITED: Final = (
     "CAPWARD_TOKEN_KEY",
     "CAPWARD_HTTP_HOST",
     "CAPWARD_HTTP_PORT",
+    "CAPWARD_GRPC_PORT",
     "CAPWARD_HEALTH_PORT",
     "NATS_URL",
     "REDIS_URL",
@@ -85,7 +86,11 @@ def services(
     environment: Mapping[str, str],
 ) -> Iterator[Child]:
     places = {
-        "gateway": {"CAPWARD_HTTP_HOST": LOOPBACK, "CAPWARD_HTTP_PORT": str(ports.http)},
+        "gateway": {
+            "CAPWARD_HTTP_HOST": LOOPBACK,
+            "CAPWARD_HTTP_PORT": str(ports.http),
+            "CAPWARD_GRPC_PORT": str(ports.grpc),
+        },
         "evidence": {"CAPWARD_DATA_DIR": str(folder.data("evidence"))},
     }
     for name in reversed(SERVICES):  # the gateway has the most to import

@@ -1,4 +1,4 @@
-"""Choosing the three loopback ports."""
+"""Choosing the loopback ports."""
 
 import errno
 import random
@@ -21,9 +21,10 @@ class Ports(msgspec.Struct, frozen=True):
     http: Port = 0  # 0 for any
     nats: Port = 0
     redis: Port = 0
+    grpc: Port = 0
 
 
-STANDARD: Final = Ports(http=8081, nats=4222, redis=6379)
+STANDARD: Final = Ports(http=8081, nats=4222, redis=6379, grpc=9080)
 
 
 def choose(requested: int | None, kept: Ports | None, notify: Callable[[str], None]) -> Ports:

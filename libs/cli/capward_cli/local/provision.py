@@ -83,6 +83,7 @@ def logins(state: State, ports: Ports) -> Connection:
     return Connection(
         api_url=f"http://{LOOPBACK}:{ports.http}",
         api_key=state.api_key,
+        grpc_address=f"{LOOPBACK}:{ports.grpc}",
         nats={role: _nats_url(role, state, servers) for role in ROLES},
         redis={
             role: _redis_url(role, state, servers) for role in ROLES if role in redis_config.RULES

@@ -4,11 +4,16 @@ import typer
 
 from capward_cli.nouns import (
     credential,
+    declarations,
     dlq,
     evidence,
+    explain,
     flags,
+    import_,
     job,
     key,
+    pack,
+    rollout,
     schema,
     shows,
     status,
@@ -20,5 +25,9 @@ from capward_cli.nouns import (
 def register(app: typer.Typer) -> None:
     for command in (status.status, shows.demo, shows.bench):
         app.command()(command)
-    for noun in (topic, schema, credential, key, flags, worker, job, dlq, evidence):
-        app.add_typer(noun.app, name=noun.__name__.rpartition(".")[2], no_args_is_help=True)
+    for declaring in (declarations.plan, declarations.apply, declarations.export):
+        app.command()(declaring)
+    records = (topic, schema, credential, key, flags, pack, import_, rollout)
+    for noun in (*records, worker, job, dlq, explain, evidence):
+        name = noun.__name__.rpartition(".")[2].removesuffix("_")
+        app.add_typer(noun.app, name=name, no_args_is_help=True)

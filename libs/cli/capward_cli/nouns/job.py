@@ -11,7 +11,7 @@ import typer
 from capward.mesh import documents
 from capward_cli import bulk, exits, files, output
 from capward_cli.api import Api, segment
-from capward_cli.arguments import Limit, finite, pairs, several
+from capward_cli.arguments import DryRun, Limit, finite, pairs, several
 from capward_cli.exits import InputError
 from capward_cli.output import AsJson
 
@@ -72,6 +72,7 @@ def submit(
         float | None,
         typer.Option(min=0, callback=finite, help="Wait at most so many seconds, then exit 1."),
     ] = None,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
     """Submit a job, or a file of them. Exits 1 if one is refused, or with --wait fails."""
@@ -85,12 +86,14 @@ def submit(
     }
     shared = {name: value for name, value in given.items() if value}
     wait = wait or timeout is not None
+    if wait and dry_run:
+        raise InputError("a dry run makes no job to wait for")
     give_up = None if timeout is None else time.monotonic() + timeout
     if lines is not None:
         if payload is not None or file is not None:
             raise InputError("--from has the payloads, so give no other")
         with Api.discover() as api:
-            summary = bulk.submit(api, lines, shared, quiet=as_json)
+            summary = bulk.submit(api, lines, shared, as_json, dry_run)
             if wait:
                 bulk.await_all(summary, lambda job_id: await_job(api, job_id, give_up), as_json)
         raise typer.Exit(bulk.report(summary, as_json))
@@ -98,9 +101,12 @@ def submit(
         raise InputError("name a topic, or a file of jobs with --from")
     body = shared | {"payload": _payload(payload, file)}
     with Api.discover() as api:
-        accepted = api.post("/jobs", body)
+        accepted = api.post("/jobs", body, {"dry_run": dry_run})
         for warning in accepted.get("warnings", ()):
             output.warning(warning)
+        if dry_run:
+            verdict = {"admitted": True, "warnings": accepted.get("warnings", [])}
+            return output.result(verdict, as_json, "It would be admitted. Nothing was submitted.")
         if not wait:
             return output.result(accepted, as_json, accepted["job_id"])
         job = await_job(api, accepted["job_id"], give_up)

@@ -16,6 +16,7 @@ class Role(StrEnum):
     ADMIN = "admin"
     PUBLISHER = "publisher"
     VIEWER = "viewer"
+    WORKER = "worker"
 
 
 @app.command()

@@ -6,9 +6,10 @@ from typing import Annotated
 
 import typer
 
-from capward_cli import files, output
+from capward.errors import Code, RefusedError
+from capward_cli import files, output, schema_changes
 from capward_cli.api import Api, segment
-from capward_cli.arguments import Limit
+from capward_cli.arguments import DryRun, Force, Limit
 from capward_cli.output import AsJson
 
 app = typer.Typer(help="JSON Schemas for topics' inputs and outputs.")
@@ -20,14 +21,28 @@ Id = Annotated[str, typer.Argument(help="Such as ocr/ScanInput.")]
 def add(
     id: Id,
     file: Annotated[Path, typer.Argument(help="JSON or YAML; - for standard input.")],
+    force: Force = False,
+    dry_run: DryRun = False,
     as_json: AsJson = False,
 ) -> None:
-    """Register a schema, or replace it."""
+    """Register a schema, or replace it. A replacement is first tried on recent payloads."""
     schema = files.load(file)
     with Api.discover() as api:
+        check = schema_changes.guard(api, {id: schema}, force, as_json)
+        if dry_run:
+            return output.result(check, as_json, f"{id} can be registered. Nothing was changed.")
         api.post("/schemas", {"id": id, "schema": schema})
         stored = api.get(f"/schemas/{segment(id)}")
-    output.result(stored, as_json, f"Registered {id} with digest {stored['digest'][:16]}.")
+    done = f"Registered {id} with digest {stored['digest'][:16]}."
+    return output.result(stored | check, as_json, done)
+
+
+@app.command()
+def history(id: Id, as_json: AsJson = False) -> None:
+    """List a schema's versions, newest first."""
+    with Api.discover() as api:
+        found = api.get(f"/schema-versions/{segment(id)}")["items"]
+    output.listing(found, as_json, ("digest", "created_at"))
 
 
 @app.command("list")
@@ -40,10 +55,20 @@ def list_schemas(limit: Limit = 1000, as_json: AsJson = False) -> None:
 
 
 @app.command()
-def show(id: Id, as_json: AsJson = False) -> None:
+def show(
+    id: Id,
+    digest: Annotated[str, typer.Option(help="An earlier version, by its digest's start.")] = "",
+    as_json: AsJson = False,
+) -> None:
     """Print a schema."""
     with Api.discover() as api:
-        found = api.get(f"/schemas/{segment(id)}")
+        if digest:
+            versions = api.get(f"/schema-versions/{segment(id)}")["items"]
+            found = next((each for each in versions if each["digest"].startswith(digest)), None)
+        else:
+            found = api.get(f"/schemas/{segment(id)}")
+    if found is None:
+        raise RefusedError(Code.NOT_FOUND, f"{id} has had no such digest. See `schema history`.")
     if as_json:
         output.json(found)
     else:

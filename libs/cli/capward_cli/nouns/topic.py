@@ -22,6 +22,13 @@ class Status(StrEnum):
     DISABLED = "disabled"
 
 
+class SchemaMode(StrEnum):
+    OFF = "off"
+    WARN = "warn"
+    ENFORCE = "enforce"
+    INHERIT = "inherit"
+
+
 @app.command()
 def add(
     name: Name,
@@ -38,6 +45,10 @@ def add(
         typer.Option(callback=finite, help="Seconds for one attempt.", show_default="3600"),
     ] = None,
     max_retries: Annotated[int | None, typer.Option(show_default="2")] = None,
+    schema_mode: Annotated[
+        SchemaMode | None,
+        typer.Option(case_sensitive=False, help="In place of the flag schema_enforcement."),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Register a topic. For one that exists, only what is given changes."""
@@ -55,6 +66,10 @@ def add(
     with Api.discover() as api:
         stored = api.find(f"/topics/{segment(name)}")
         changes = {field: value for field, value in given.items() if value is not None}
+        if schema_mode:
+            changes["schema_enforcement"] = (
+                None if schema_mode is SchemaMode.INHERIT else schema_mode
+            )
         topic = api.post("/topics", (stored or {"name": name, "pool": DEFAULT_POOL}) | changes)
     done = "Updated" if stored else "Registered"
     output.result(topic, as_json, f"{done} {topic['name']} in pool {topic['pool']}.")

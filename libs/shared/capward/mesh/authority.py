@@ -16,11 +16,13 @@ from capward.mesh.names import quoted
 from capward.mesh.records import (
     ApiKey,
     Flags,
+    Mode,
     Pool,
     SchemaEntry,
     TopicLimits,
     TopicRegistration,
     WorkerCredential,
+    covered_prefix,
     load,
 )
 
@@ -100,8 +102,8 @@ class Authority:
             elif change.section == WORKERS:
                 revoked = WorkerCredential(name, revoked_at="unreadable")
                 _store(self.credentials, change, revoked, {"worker_id": name})
-                if name.endswith("*"):
-                    lengths = {*self._prefix_lengths, len(name) - 1}
+                if name in self.credentials and (prefix := covered_prefix(self.credentials[name])):
+                    lengths = {*self._prefix_lengths, len(prefix)}
                     self._prefix_lengths = sorted(lengths, reverse=True)
             elif change.section == KEYS:
                 unusable = ApiKey(name, name, "viewer", "", revoked_at="unreadable")
@@ -130,9 +132,9 @@ class Authority:
         if credential := self.credentials.get(worker_id):
             return credential
         for length in self._prefix_lengths:
-            if length <= len(worker_id) and (
-                credential := self.credentials.get(worker_id[:length] + "*")
-            ):
+            prefix = worker_id[:length]
+            credential = self.credentials.get(f"{prefix}*") or self.credentials.get(prefix[:-1])
+            if credential and len(prefix) == length and covered_prefix(credential) == prefix:
                 return credential
         return None
 
@@ -145,10 +147,13 @@ class Authority:
                 f"no topic is called {quoted(name)}. Register it with `capward topic add`.",
             )
         if topic.status == "disabled":
-            return Refusal(
-                Code.TOPIC_DISABLED, f"{name} is disabled. Enable it or choose another topic."
-            )
+            why = f": {topic.status_reason.rstrip('.')}" if topic.status_reason else ""
+            message = f"{name} is disabled{why}. Enable it or choose another topic."
+            return Refusal(Code.TOPIC_DISABLED, message)
         return None
+
+    def schema_mode(self, topic: TopicRegistration) -> Mode:
+        return topic.schema_enforcement or self.flags.schema_enforcement
 
     def limits_of(self, topic: TopicRegistration) -> TopicLimits:
         shared = self._limits.get(topic.name) or TopicLimits()

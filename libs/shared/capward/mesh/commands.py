@@ -218,6 +218,7 @@ class Hello(Value, frozen=True, array_like=True):
 class WorkersSeen(Event, frozen=True):
     beats: list[Beat] = []
     marker: bool = False
+    reports: list[tuple[str, bool, int]] = []  # worker, whether attested, how many
 
 
 # The projector.
@@ -271,6 +272,7 @@ class SubmitJobs(ToValidator[list[Receipt]], frozen=True):
     """Answered once each job, or its refusal, is stored and in the evidence."""
 
     submissions: list[Submission]
+    dry_run: bool = False  # only judge them; nothing is stored, counted or recorded
 
 
 class OutputVerdict(Value, frozen=True):
@@ -391,6 +393,7 @@ class ListJobs(ToDispatcher[Listing[JobView]], frozen=True):
     cursor: int | None = None
     state: str = ""
     topic: str = ""
+    worker: str = ""
 
 
 class Cancellation(Value, frozen=True):

@@ -18,6 +18,7 @@ class Connection(msgspec.Struct, frozen=True):
     nats: dict[str, str]  # worker, publisher, dashboard: URLs with credentials
     redis: dict[str, str]  # worker, publisher
     pids: dict[str, list[int]] = {}  # nats, redis and each service; empty under compose
+    grpc_address: str = ""
 
     def __repr__(self) -> str:
         return f"Connection({self.api_url!r}, ...)"  # the rest is secret

@@ -10,7 +10,7 @@ import msgspec
 
 Mode = Literal["off", "warn", "enforce"]
 TopicStatus = Literal["active", "deprecated", "disabled"]
-Role = Literal["admin", "publisher", "viewer"]
+Role = Literal["admin", "publisher", "viewer", "worker"]
 
 R = TypeVar("R", bound=msgspec.Struct)
 
@@ -31,6 +31,8 @@ class TopicRegistration(msgspec.Struct, frozen=True):
     pools: tuple[str, ...] = ()  # all of its pools, when there are several
     timeout_seconds: float | None = None
     max_retries: int | None = None
+    schema_enforcement: Mode | None = None  # in place of the flag
+    status_reason: str | None = None  # why it is disabled
 
     @property
     def all_pools(self) -> tuple[str, ...]:
@@ -56,6 +58,13 @@ class WorkerCredential(msgspec.Struct, frozen=True):
     # Added by capward, and stored only when set.
     previous: RetiredToken | None = None
     submit_topics: tuple[str, ...] = ()  # where its worker may submit child jobs
+
+
+def covered_prefix(credential: WorkerCredential) -> str:
+    """The start of the other ids that it covers, or "". A pack's own covers `<pack id>-*`."""
+    if credential.worker_id.endswith("*"):
+        return credential.worker_id[:-1]
+    return f"{credential.worker_id}-" if credential.worker_id == credential.pack_id else ""
 
 
 class Flags(msgspec.Struct, frozen=True):

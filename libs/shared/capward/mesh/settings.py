@@ -35,8 +35,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     data_dir: str = ".capward/evidence"  # evidence: where the index is kept
     api_key: str = ""  # registry: the first admin key, stored on first start
     token_key: str = ""  # verifier: keys the digests in its cache
+    pools_path: str = ""  # registry: a pools.yaml that fills an empty topic registry
     http_host: str = "127.0.0.1"  # gateway
     http_port: Port = 8081
+    grpc_port: Port = 0  # gateway; 0 for none
     health_port: Port = 0  # serves /healthz and /readyz on http_host; 0 for none
     authority_seconds: Seconds = 5  # an unconfirmed replica holds its work after this
     liveness_seconds: Seconds = 30  # a silent worker is dead after this

@@ -169,9 +169,8 @@ class Reaches:
             self._known, self._by_pool = {}, None
             return list(ids)
         names = [change.name for change in changes if change.section == WORKERS]
-        prefixes = tuple(name[:-1] for name in names if name.endswith("*"))
-        covered = {each for each in ids if each.startswith(prefixes)} if prefixes else set()
-        return covered | {name for name in names if name in ids}
+        prefixes = tuple(name.removesuffix("*") for name in names)  # a pack's id is one too
+        return [each for each in ids if each.startswith(prefixes)] if prefixes else []
 
     def of(self, authority: Authority, worker: WorkerSnapshot, at_ms: int) -> Reach:
         if any(worker_obstacles(authority, worker, at_ms)):

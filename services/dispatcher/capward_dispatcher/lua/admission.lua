@@ -48,6 +48,18 @@ local function has_room(new)
   return lane_count <= LANE_LIMIT
 end
 
+-- The latest jobs of each topic, on which a new schema can be tried.
+local SAMPLES, samples = 100, {}
+
+local function keep_samples()
+  for topic, ids in pairs(samples) do
+    local key = 'dispatch:recent:' .. topic
+    if call('LPUSH', key, unpack(ids, math.max(1, #ids - SAMPLES + 1))) > 2 * SAMPLES then
+      call('LTRIM', key, 0, SAMPLES - 1)
+    end
+  end
+end
+
 local function store(job, refusal, tombstone)
   state.seq = state.seq + 1
   job.seq, job.created, job.attempts, job.state = state.seq, now, 0, 'PENDING'
@@ -66,6 +78,8 @@ local function store(job, refusal, tombstone)
     job.ended_by = tombstone.actor
     return finish(job, 'CANCELLED', 'cancelled', tombstone.message)
   end
+  samples[job.topic] = samples[job.topic] or {}
+  table.insert(samples[job.topic], job.id)
   call('PERSIST', job.input)
   if job.original then call('PERSIST', job.original) end
   if job.deadline then zset(DEADLINES, job.id, job.deadline) end

@@ -10,6 +10,7 @@ for _, op in ipairs(run.ops) do
 end
 prefetch(named)
 for i, op in ipairs(run.ops) do replies[i] = ops[op[1]](op[2]) or false end
+keep_samples()
 schedule()
 
 local entry = ''

@@ -5,10 +5,14 @@ from typing import Final
 from capward_gateway.routes import (
     config,
     credentials,
+    declarations,
     dlq,
     evidence,
     jobs,
     keys,
+    memory,
+    packs,
+    rollout,
     schemas,
     status,
     topics,
@@ -26,4 +30,8 @@ ROUTES: Final = (
     *dlq.routes,
     *evidence.routes,
     *keys.routes,
+    *memory.routes,
+    *packs.routes,
+    *declarations.routes,
+    *rollout.routes,
 )

@@ -1,9 +1,11 @@
 """Config documents, the three flags among them."""
 
+import hashlib
 from typing import Any, Final, Literal
 
 import msgspec
 
+from capward.errors import Code, RefusedError
 from capward.mesh import authority
 from capward.mesh.commands import PatchConfig, ReadConfig
 from capward.mesh.payloads import parse_json
@@ -22,6 +24,13 @@ class ConfigQuery(msgspec.Struct, frozen=True):
     scope: Scope = "system"
     scope_id: Filter = authority.DEFAULT
     envelope: bool = False
+
+
+class EffectiveQuery(msgspec.Struct, frozen=True):
+    org_id: Filter = ""
+    team_id: Filter = ""
+    workflow_id: Filter = ""
+    step_id: Filter = ""
 
 
 class ConfigBody(msgspec.Struct, frozen=True):
@@ -47,6 +56,32 @@ async def get_config(call: Call, query: ConfigQuery) -> dict[str, Any]:
         require(call.key, ADMINS)
     document = await call.ask(ReadConfig(query.scope, query.scope_id))
     return document if query.envelope else document.get("data") or {}
+
+
+@routes.add("GET", "/config/effective", VIEWERS)
+async def get_effective_config(call: Call, query: EffectiveQuery) -> dict[str, Any]:
+    """Read system/default, with the named scopes' top-level keys laid over it."""
+    scopes = {"system": authority.DEFAULT} | {
+        name.removesuffix("_id"): value
+        for name, value in msgspec.structs.asdict(query).items()
+        if value
+    }
+    data, revisions = dict[str, Any](), []
+    for scope, scope_id in scopes.items():
+        document = await document_or_empty(call, scope, scope_id)
+        data |= document.get("data") or {}
+        revisions.append(f"{scope}:{document.get('revision', 0)}")
+    digest = hashlib.sha256(msgspec.json.encode(data, order="sorted")).hexdigest()
+    return {"version": "|".join(revisions), "hash": digest, "data": data}
+
+
+async def document_or_empty(call: Call, scope: str, scope_id: str) -> dict[str, Any]:
+    try:
+        return await call.ask(ReadConfig(scope, scope_id))
+    except RefusedError as error:
+        if error.code != Code.NOT_FOUND:
+            raise
+    return {}
 
 
 @routes.add("POST", "/config", ADMINS, 409)

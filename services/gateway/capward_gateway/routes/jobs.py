@@ -18,13 +18,13 @@ from capward.mesh.commands import (
     Submission,
     SubmitJobs,
 )
-from capward.mesh.limits import BATCH_ITEMS
+from capward.mesh.limits import BATCH_ITEMS, PAYLOAD_BYTES
 from capward.mesh.names import is_id, quoted
 from capward.mesh.packets import STATUS_OF
 from capward.mesh.times import now_ms, rfc3339
 from capward_gateway import stored, submissions
 from capward_gateway.access import EVERYONE, PUBLISHERS
-from capward_gateway.parsing import Cursor, Filter, Limit, parse_body
+from capward_gateway.parsing import Cursor, DryRun, Filter, Limit, parse_body
 from capward_gateway.problems import JobRefusedError, Problem
 from capward_gateway.routing import Call, Routes
 from capward_gateway.submissions import JobBody, StrictJobBody
@@ -76,6 +76,7 @@ class JobQuery(msgspec.Struct, frozen=True):
     state: Filter = ""
     topic: Filter = ""
     tenant: Filter = ""
+    worker: Filter = ""
 
 
 class JobList(msgspec.Struct, frozen=True):
@@ -98,52 +99,64 @@ class Cancelled(msgspec.Struct, frozen=True, omit_defaults=True):
 @routes.add(
     "POST", "/jobs", PUBLISHERS, 429, headers=_SUBMIT_HEADERS, malformed=Code.PAYLOAD_NOT_JSON
 )
-async def submit_job(call: Call, body: JobBody) -> Accepted:
+async def submit_job(call: Call, query: DryRun, body: JobBody) -> Accepted:
     """Submit a job.
 
     The answer comes once the job is stored. A repeated idempotency key returns the first job.
+    With `dry_run` it is only judged, and the answer has no ids.
     """
-    (receipt,) = await submit(call, [_checked(call, body, call.data)])
+    (receipt,) = await submit(call, [checked(call, body, call.data)], query.dry_run)
     return accepted(receipt)
 
 
 @routes.add("POST", "/jobs/batch", PUBLISHERS, malformed=Code.PAYLOAD_NOT_JSON)
-async def submit_jobs(call: Call, body: BatchBody) -> BatchAnswer:
+async def submit_jobs(call: Call, query: DryRun, body: BatchBody) -> BatchAnswer:
     """Submit several jobs, in order. Each is accepted or refused on its own."""
     found: list[JobBody | Problem] = []
     for raw in body.jobs:
         try:
-            found.append(_checked(call, parse_body(bytes(raw), JobBody), bytes(raw), own_key=True))
+            found.append(checked(call, parse_body(bytes(raw), JobBody), bytes(raw), own_key=True))
         except RefusedError as error:
             call.gateway.service.refuse(error.code)
             found.append(Problem.of(error.refusal))
-    receipts = iter(await submit(call, [each for each in found if isinstance(each, JobBody)]))
+    receipts = iter(
+        await submit(call, [each for each in found if isinstance(each, JobBody)], query.dry_run)
+    )
 
     def answer(receipt: Receipt) -> Any:
-        return Problem.of(receipt.refusal, receipt.job_id) if receipt.refusal else accepted(receipt)
+        return (
+            Problem.of(receipt.refusal, receipt.job_id or None)
+            if receipt.refusal
+            else accepted(receipt)
+        )
 
     return BatchAnswer([e if isinstance(e, Problem) else answer(next(receipts)) for e in found])
 
 
-def _checked(call: Call, body: JobBody, data: bytes, own_key: bool = False) -> JobBody:
+def checked(call: Call, body: JobBody, data: bytes, own_key: bool = False) -> JobBody:
     if body.payload:
         parse_body(data, StrictJobBody)
     submissions.check_shape(body)
     key = "" if own_key else call.headers.get("idempotency-key", "")
-    return submissions.with_headers(body, call.headers.get("x-tenant-id", ""), key)
+    tenant = call.headers.get("x-tenant-id") or call.headers.get("x-cordum-tenant", "")
+    return submissions.with_headers(body, tenant, key)
 
 
-async def submit(call: Call, bodies: list[JobBody]) -> list[Receipt]:
+async def submit(call: Call, bodies: list[JobBody], dry_run: bool = False) -> list[Receipt]:
     retention = math.ceil(call.gateway.service.settings.retention_seconds)
     pipeline, now = call.gateway.redis.pipeline(transaction=False), rfc3339(now_ms())
     batch = []
     for body in bodies:
         job_id, trace_id = str(uuid.uuid4()), str(uuid.uuid4())
-        pipeline.set(payloads.CONTEXT + job_id, submissions.stored_value(body, now), ex=retention)
-        request = submissions.job_request(body, job_id).SerializeToString()
-        batch.append(Submission(request, trace_id, call.actor, wrapped=not body.payload))
+        value, request = submissions.stored_value(body, now), submissions.job_request(body, job_id)
+        if not dry_run:
+            pipeline.set(payloads.CONTEXT + job_id, value, ex=retention)
+        elif len(value) > PAYLOAD_BYTES:
+            raise payloads.too_large(len(value))
+        parts = (request.SerializeToString(), trace_id, call.actor, not body.payload)
+        batch.append(Submission(*parts, payload=value if dry_run else b""))
     await pipeline.execute()
-    return await call.ask(SubmitJobs(batch)) if batch else []
+    return await call.ask(SubmitJobs(batch, dry_run)) if batch else []
 
 
 @routes.add("GET", "/jobs", EVERYONE)
@@ -159,7 +172,7 @@ async def list_jobs(call: Call, query: JobQuery) -> JobList:
             f"{quoted(query.state)} is not a job state. Use PENDING, DISPATCHED, RUNNING, "
             "SUCCEEDED, FAILED, CANCELLED, TIMEOUT or DENIED.",
         )
-    page = await call.ask(ListJobs(query.limit, query.cursor, state, query.topic))
+    page = await call.ask(ListJobs(query.limit, query.cursor, state, query.topic, query.worker))
     return JobList(
         [
             JobSummary(**msgspec.structs.asdict(job))
@@ -198,7 +211,7 @@ async def cancel_job(call: Call, job_id: str, query: CancelQuery) -> Cancelled:
 
 def accepted(receipt: Receipt) -> Accepted:
     if receipt.refusal:
-        raise JobRefusedError(receipt.refusal, receipt.job_id)
+        raise JobRefusedError(receipt.refusal, receipt.job_id or None)
     return Accepted(receipt.job_id, receipt.trace_id, receipt.state, receipt.warnings)
 
 

@@ -1,17 +1,27 @@
 """JSON Schemas. An id holds slashes, which may arrive raw or encoded."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 import msgspec
 
-from capward.errors import Code, RefusedError
+from capward.errors import Code, RefusedError, Violation
+from capward.mesh.changes import (
+    Incompatibility,
+    ListSamples,
+    PreviewSchemas,
+    ReadSchemaVersions,
+    TrySchema,
+)
 from capward.mesh.commands import DeleteSchema, PutSchema, ReadSchemas
+from capward.mesh.limits import MIB
 from capward.mesh.names import quoted
 from capward.mesh.payloads import parse_json
 from capward.mesh.times import rfc3339
 from capward_gateway.access import ADMINS, EVERYONE
 from capward_gateway.parsing import Cursor, Limit
-from capward_gateway.routing import Call, Routes
+from capward_gateway.routing import LARGE_SECONDS, Call, Routes
+
+CHECK_BYTES: Final = 32 * MIB
 
 routes = Routes()
 
@@ -40,6 +50,35 @@ class SchemaList(msgspec.Struct, frozen=True):
     next_cursor: str | None
 
 
+class VersionList(msgspec.Struct, frozen=True):
+    items: list[Schema]
+
+
+class CheckBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    schemas: dict[str, Any]
+
+
+class Failure(msgspec.Struct, frozen=True):
+    job_id: str
+    violations: tuple[Violation, ...]
+
+
+class TopicTrial(msgspec.Struct, frozen=True):
+    topic: str
+    side: str
+    schema_id: str
+    tried: int
+    failures: list[Failure]
+
+
+class Check(msgspec.Struct, frozen=True):
+    """`changes` may break submitters. `passed` means that no recent payload fails."""
+
+    changes: list[Incompatibility]
+    trials: list[TopicTrial]
+    passed: bool
+
+
 @routes.add("GET", "/schemas", EVERYONE)
 async def list_schemas(call: Call, query: SchemaQuery) -> SchemaList:
     """List schemas, newest first."""
@@ -61,6 +100,34 @@ async def get_schema(call: Call, schema_id: str) -> Schema:
             f"there is no schema {quoted(schema_id)}. `capward schema list` names them.",
         )
     return found[0]
+
+
+@routes.add("GET", "/schema-versions/{schema_id:path}", EVERYONE, 404)
+async def list_schema_versions(call: Call, schema_id: str) -> VersionList:
+    """List every text that a schema has had, newest first, also after it was removed."""
+    if not (versions := await call.ask(ReadSchemaVersions(schema_id))):
+        raise RefusedError(Code.NOT_FOUND, f"there has never been a schema {quoted(schema_id)}")
+    return VersionList(
+        [Schema(schema_id, v.schema, v.digest, rfc3339(v.created_at * 1000)) for v in versions]
+    )
+
+
+@routes.add("POST", "/schema-checks", ADMINS, 409, body_bytes=CHECK_BYTES)
+async def check_schemas(call: Call, body: CheckBody) -> Check:
+    """Say what replacing these schemas would do, and change nothing.
+
+    They are compared with the registered ones, and tried on each bound topic's latest payloads.
+    """
+    preview = await call.ask(PreviewSchemas(body.schemas), LARGE_SECONDS)
+    trials = []
+    for binding in preview.bindings:
+        samples = await call.ask(ListSamples(binding.topic))
+        trial = await call.ask(TrySchema(binding, preview.bundles[binding.schema_id], samples))
+        failures = [Failure(*each) for each in trial.failures.items()]
+        trials.append(
+            TopicTrial(binding.topic, binding.side, binding.schema_id, trial.tried, failures)
+        )
+    return Check(preview.changes, trials, not any(trial.failures for trial in trials))
 
 
 @routes.add("POST", "/schemas", ADMINS, 409, oversized=Code.SCHEMA_TOO_LARGE)

@@ -10,7 +10,7 @@ import msgspec
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.commands import Command, CountWaiting, DeleteTopic, ListWorkers, PutTopic
 from capward.mesh.names import quoted
-from capward.mesh.records import TopicRegistration, TopicStatus, load
+from capward.mesh.records import Mode, TopicRegistration, TopicStatus, load
 from capward_gateway.access import ADMINS, EVERYONE
 from capward_gateway.routing import Call, Routes
 
@@ -35,6 +35,8 @@ class TopicBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     pools: tuple[str, ...] | None = None
     timeout_seconds: float | None = None
     max_retries: int | None = None
+    schema_enforcement: Mode | None = None
+    status_reason: str | None = None
     active_worker_count: int | None = None
     waiting_jobs: int | None = None
 
@@ -53,6 +55,8 @@ class Topic(msgspec.Struct, frozen=True, omit_defaults=True):
     pools: tuple[str, ...] = ()
     timeout_seconds: float | None = None
     max_retries: int | None = None
+    schema_enforcement: Mode | None = None
+    status_reason: str | None = None
     active_worker_count: int | None = None
     waiting_jobs: int | None = None
 

@@ -11,6 +11,8 @@ from capward.mesh.names import is_worker_id, quoted
 from capward.mesh.times import now_ms, rfc3339
 from capward.mesh.workers import DRAINING, STATE_LABEL, WorkerSnapshot
 from capward_gateway.access import ADMINS, VIEWERS
+from capward_gateway.parsing import Limit
+from capward_gateway.routes.jobs import JobQuery, list_jobs
 from capward_gateway.routing import Call, Routes
 
 routes = Routes()
@@ -18,6 +20,7 @@ routes = Routes()
 
 class WorkerQuery(msgspec.Struct, frozen=True):
     refused: bool = False
+    limit: Limit = 50  # of a worker's jobs
 
 
 class Worker(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -65,8 +68,13 @@ async def list_workers(call: Call, query: WorkerQuery) -> WorkerList:
 
 
 @routes.add("GET", "/workers/{worker_id:path}", VIEWERS, 404)
-async def get_worker(call: Call, worker_id: str, query: WorkerQuery) -> Worker:
-    """Read one worker of the fleet, or with `refused=true` one that is shut out."""
+async def get_worker(call: Call, worker_id: str, query: WorkerQuery) -> Any:
+    """Read one worker of the fleet, or with `refused=true` one that is shut out.
+
+    With `/jobs` after the id, list that worker's latest jobs.
+    """
+    if worker_id.endswith("/jobs") and not await call.ask(ListWorkers(worker_id)):
+        return await list_jobs(call, JobQuery(query.limit, worker=worker_id.removesuffix("/jobs")))
     found = await call.ask(ListWorkers(worker_id, query.refused)) if is_worker_id(worker_id) else []
     if not found:
         raise RefusedError(

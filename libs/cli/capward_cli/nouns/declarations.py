@@ -1,0 +1,80 @@
+"""`capward plan`, `apply` and `export`."""
+
+import io
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from capward.mesh import documents
+from capward_cli import files, output, schema_changes, steps
+from capward_cli.api import Api
+from capward_cli.arguments import DryRun, Force
+from capward_cli.exits import InputError
+from capward_cli.output import AsJson
+
+File = Annotated[
+    Path,
+    typer.Option("--file", "-f", help="YAML or JSON; - for standard input.", show_default=False),
+]
+
+
+def _declaration(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """With each schema's `file` read in, and those schemas by name."""
+    declaration = documents.load(*files.read(file), verbatim=("id", "owner"))
+    if not isinstance(declaration, dict):
+        raise InputError(f"{file} must be a mapping with version, owner and resources")
+    schemas, listed = {}, declaration.get("resources")
+    for resource in listed if isinstance(listed, list) else ():
+        if isinstance(resource, dict) and resource.get("type") == "schema":
+            if isinstance(resource.get("file"), str) and "schema" not in resource:
+                resource["schema"] = documents.load_file(file.parent / resource.pop("file"))
+            schemas[str(resource.get("name"))] = resource.get("schema")
+    return declaration, schemas
+
+
+def plan(file: File, as_json: AsJson = False) -> None:
+    """Say what `apply` would do."""
+    apply(file, force=True, dry_run=True, as_json=as_json)
+
+
+def apply(
+    file: File, force: Force = False, dry_run: DryRun = False, as_json: AsJson = False
+) -> None:
+    """Make schemas, pools, topics and flags match a file, whole or not at all."""
+    declaration, schemas = _declaration(file)
+    with Api.discover() as api:
+        answer = api.post("/apply", declaration, {"dry_run": True})
+        if any((step["action"], step["type"]) == ("update", "schema") for step in answer["steps"]):
+            answer["schema_check"] = schema_changes.guard(api, schemas, force, as_json)
+        if not dry_run:
+            answer |= api.post("/apply", declaration)
+    steps.show(answer, dry_run, as_json)
+
+
+def export(
+    owner: Annotated[str, typer.Option(help="Who the file says it belongs to.")] = "export",
+    out: Annotated[Path | None, typer.Option("--out", "-o", help="A file to write.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Print the schemas, pools, topics and flags as a file for `apply`."""
+    from ruamel.yaml import YAML
+
+    with Api.discover() as api:
+        declaration = api.get("/export", {"owner": owner})
+    if as_json and out is None:
+        return output.json(declaration)
+    text, yaml = io.StringIO(), YAML(typ="rt")
+    yaml.allow_unicode, yaml.width = False, 1 << 20
+    yaml.dump(declaration, text)
+    if out is None:
+        for line in text.getvalue().splitlines():
+            output.say(line)
+        return None
+    try:
+        out.write_text(
+            output.compact(declaration) if out.suffix == ".json" else text.getvalue(), "utf-8"
+        )
+    except OSError as error:
+        raise InputError(f"{out} cannot be written: {error.strerror}") from None
+    return output.result({"file": str(out)}, as_json, f"Wrote {out}.")

@@ -1,0 +1,58 @@
+"""`capward import`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from capward_cli import files, output, steps
+from capward_cli.api import Api
+from capward_cli.arguments import DryRun, WithoutPolicy
+from capward_cli.exits import InputError
+from capward_cli.output import AsJson
+
+app = typer.Typer(help="Bring an existing fleet's configuration in.")
+
+
+@app.command()
+def pools(
+    file: Annotated[Path, typer.Argument(help="A pools.yaml.")],
+    add_missing: Annotated[
+        bool, typer.Option("--add-missing", help="Register its topics in a filled registry too.")
+    ] = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fill an empty topic registry from a map of topics to pools."""
+    if not isinstance(content := files.load(file), dict):
+        raise InputError(f"{file} must be a mapping with topics and pools")
+    with Api.discover() as api:
+        body = {"map": content, "add_missing": add_missing}
+        steps.show(api.post("/import/pools", body, {"dry_run": dry_run}), dry_run, as_json)
+
+
+@app.command()
+def cordum(
+    redis: Annotated[
+        str, typer.Option(envvar="CORDUM_REDIS_URL", help="Cordum's Redis. It is only read.")
+    ],
+    without_policy: WithoutPolicy = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Copy a Cordum deployment's documents and schemas. Its workers' tokens keep working."""
+    from capward_cli import cordum_source
+
+    source = cordum_source.read(redis)
+    body = {"documents": source.documents, "schemas": source.schemas}
+    with Api.discover() as api:
+        answer = api.post(
+            "/import/cordum", body | {"without_policy": without_policy}, {"dry_run": dry_run}
+        )
+    left: dict[str, Any] = {"not_copied": source.not_copied, "stops_working": source.stops_working}
+    steps.show(answer | left, dry_run, as_json)
+    for heading, lines in () if as_json else left.items():
+        if lines:
+            output.say(f"{heading.replace('_', ' ').capitalize()}:")
+        for line in lines:
+            output.say(f"  {line}")

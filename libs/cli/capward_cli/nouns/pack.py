@@ -1,0 +1,133 @@
+"""`capward pack`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from capward_cli import files, output, schema_changes
+from capward_cli.api import Api, segment
+from capward_cli.arguments import DryRun, Force, WithoutPolicy
+from capward_cli.output import AsJson
+
+if TYPE_CHECKING:
+    from capward.mesh.changes import Pack
+
+app = typer.Typer(help="Packs in Cordum's format: topics, schemas and pools that come together.")
+
+Source = Annotated[Path, typer.Argument(help="A folder, or a tar or tar.gz archive.")]
+Id = Annotated[str, typer.Argument(help="A pack's id.")]
+
+
+def _read(source: Path) -> tuple["Pack", bytes]:
+    """The pack, and an archive of those of its files that matter."""
+    from capward.mesh.packs import files as pack_files
+    from capward.mesh.packs import reading
+
+    if source.name in pack_files.MANIFESTS:
+        source = source.parent
+    if source.is_dir():
+        found = pack_files.from_folder(source)
+    else:
+        found = pack_files.from_archive(files.read(source, pack_files.UPLOAD_BYTES)[0])
+    return reading.read(found), found.archive_of_used()
+
+
+def _remarks(record: dict[str, Any]) -> None:
+    for topic, reason in record.get("disabled_topics", {}).items():
+        output.say(f"disabled: {topic}: {reason}")
+    for part in record.get("not_run", ()):
+        output.say(f"not run: {part}")
+    for offer in record.get("offered_bindings", ()):
+        output.say(
+            "offered: workflow {workflow} binds {schema_id}. To do the same: "
+            "capward topic add {topic} --{side}-schema {schema_id}".format_map(offer)
+        )
+
+
+@app.command()
+def validate(source: Source, as_json: AsJson = False) -> None:
+    """Check a pack without a mesh, and say what an install would leave out."""
+    from capward_registry import packs
+
+    pack, _ = _read(source)
+    record = packs.rehearse(pack)
+    output.result(
+        record, as_json, f"{pack.id} {pack.version} is valid, with {len(pack.topics)} topics."
+    )
+    if not as_json:
+        _remarks(record)
+
+
+@app.command()
+def install(
+    source: Source,
+    upgrade: Annotated[
+        bool, typer.Option("--upgrade", help="Replace another version. The token stays.")
+    ] = False,
+    inactive: Annotated[bool, typer.Option("--inactive", help="With its topics disabled.")] = False,
+    without_policy: WithoutPolicy = False,
+    bind_workflow_schemas: Annotated[
+        bool, typer.Option("--bind-workflow-schemas", help="Take the bindings that are offered.")
+    ] = False,
+    force: Force = False,
+    dry_run: DryRun = False,
+    as_json: AsJson = False,
+) -> None:
+    """Install a pack, whole or not at all, and print its workers' token."""
+    pack, archive = _read(source)
+    fields = {"upgrade": upgrade, "inactive": inactive, "without_policy": without_policy}
+    fields |= {"bind_workflow_schemas": bind_workflow_schemas, "dry_run": dry_run}
+    with Api.discover() as api:
+        if upgrade:
+            schema_changes.guard(api, pack.schemas, force, as_json)
+        record = api.upload("/packs/install", {"bundle": archive}, fields)
+    done = "Would install" if dry_run else "Installed"
+    output.result(
+        record, as_json, f"{done} {pack.id} {pack.version}, with {len(pack.topics)} topics."
+    )
+    if as_json:
+        return
+    _remarks(record)
+    if token := record["worker_credential"].get("token"):
+        output.say(f"The token for the worker ids {pack.id} and {pack.id}-*, shown only this once:")
+        output.say(token)
+    elif not dry_run:
+        output.say("Its workers keep their token.")
+
+
+@app.command("list")
+def list_packs(as_json: AsJson = False) -> None:
+    """List packs."""
+    with Api.discover() as api:
+        found = api.get("/packs")["items"]
+    empty = "No packs. Install one with `capward pack install FOLDER`."
+    output.listing(found, as_json, ("id", "version", "status", "installed_at"), empty)
+
+
+@app.command()
+def show(id: Id, as_json: AsJson = False) -> None:
+    """Show a pack, and what its install left out."""
+    with Api.discover() as api:
+        record = api.get(f"/packs/{segment(id)}")
+    if as_json:
+        return output.json(record)
+    listed = {
+        "topics": [topic.get("name") for topic in record.get("manifest", {}).get("topics") or ()],
+        "schemas": list(record.get("resources", {}).get("schemas") or ()),
+    }
+    plain = ("id", "version", "status", "installed_at", "installed_by")
+    output.record({name: record.get(name) for name in plain} | listed)
+    return _remarks(record)
+
+
+@app.command()
+def uninstall(
+    id: Id,
+    purge: Annotated[bool, typer.Option("--purge", help="Remove its schemas too.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Disable a pack's topics and revoke its credentials."""
+    with Api.discover() as api:
+        record = api.post(f"/packs/{segment(id)}/uninstall", {"purge": purge})
+    output.result(record, as_json, f"Uninstalled {id}: its topics are disabled, its token revoked.")

@@ -1,0 +1,154 @@
+"""Every reason why work is not flowing, from the functions that decide and the slots as counted."""
+
+from collections.abc import Iterable, Iterator
+from typing import Final
+
+from capward.errors import Code, Refusal, RefusedError
+from capward.mesh import advice, standing
+from capward.mesh.authority import Authority
+from capward.mesh.bus import Bus
+from capward.mesh.changes import Explain, Explanation, Reasons
+from capward.mesh.commands import ListWorkers
+from capward.mesh.names import quoted
+from capward.mesh.replica import Replica
+from capward.mesh.times import now_ms
+from capward.mesh.workers import Standing, WorkerSnapshot
+from capward_dispatcher.ledger import Ledger, Slots
+from capward_dispatcher.roster import Roster
+
+SHOWN: Final = 200
+
+
+def _own_reasons(
+    authority: Authority, worker: WorkerSnapshot, slots: Slots | None
+) -> Iterator[Refusal]:
+    codes = [worker.reason] if worker.standing == Standing.REFUSED else []
+    for code in dict.fromkeys([*codes, *standing.worker_obstacles(authority, worker, now_ms())]):
+        yield advice.worded(code, authority, worker)
+    if slots and slots.load >= slots.slots:
+        held = (
+            f", {slots.closed} by closed attempts that it has not answered" if slots.closed else ""
+        )
+        yield Refusal(Code.WORKERS_BUSY, f"all its {slots.slots} slots are taken{held}")
+    if slots and slots.deaf:
+        yield Refusal(Code.NOT_DELIVERED, f"nobody listens on worker.{worker.worker_id}.jobs")
+
+
+def _topic_reasons(
+    authority: Authority, worker: WorkerSnapshot, name: str, requires: Iterable[str] = ()
+) -> list[Refusal]:
+    if (topic := authority.topics.get(name)) is None:
+        return list(filter(None, [authority.refusal_for(name)]))
+    codes = standing.topic_obstacles(authority, worker, topic, requires)
+    return [advice.worded(code, authority, worker, topic, requires) for code in codes]
+
+
+def _nearest(parts: list[Reasons]) -> list[Reasons]:
+    def distance(part: Reasons) -> tuple[bool, int, str]:
+        return any(r.code == Code.WRONG_POOL for r in part.reasons), len(part.reasons), part.name
+
+    return sorted(parts, key=distance)[:SHOWN]
+
+
+class Explainer:
+    def __init__(self, bus: Bus, replica: Replica, ledger: Ledger, roster: Roster) -> None:
+        self._bus = bus
+        self._replica = replica
+        self._ledger = ledger
+        self._roster = roster
+
+    async def explain(self, command: Explain) -> Explanation:
+        authority = await self._replica.confirmed()
+        explain = {"job": self._job, "worker": self._worker, "topic": self._topic}[command.kind]
+        return await explain(authority, command.name)
+
+    async def _workers(self, worker_id: str = "") -> list[tuple[WorkerSnapshot, Slots | None]]:
+        members = await self._bus.ask(ListWorkers(worker_id))
+        slots = await self._ledger.slots([worker.worker_id for worker in members])
+        refused = await self._bus.ask(ListWorkers(worker_id, refused=True))
+        return [*zip(members, slots, strict=True), *((worker, None) for worker in refused)]
+
+    async def _topic(
+        self, authority: Authority, name: str, requires: Iterable[str] = ()
+    ) -> Explanation:
+        refusal = authority.refusal_for(name)
+        if name not in authority.topics and refusal:
+            return Explanation(name, "its jobs are refused", [refusal])
+        parts = [
+            Reasons(
+                worker.worker_id,
+                [
+                    *_own_reasons(authority, worker, slots),
+                    *_topic_reasons(authority, worker, name, requires),
+                ],
+            )
+            for worker, slots in await self._workers()
+        ]
+        free = sum(not part.reasons for part in parts)
+        busy = sum([r.code for r in part.reasons] == [Code.WORKERS_BUSY] for part in parts)
+        if refusal is None and not free:
+            pools = " or ".join(authority.topics[name].all_pools)
+            refusal = (
+                Refusal(Code.WORKERS_BUSY, f"every worker for {name} is busy. Add more.")
+                if busy
+                else Refusal(
+                    Code.NO_WORKERS, f"no worker can take {name}. Start one in pool {pools}."
+                )
+            )
+        waiting = (await self._ledger.count_waiting()).get(name, 0)
+        summary = f"{waiting} waiting; of {len(parts)} workers {free} can take a job, {busy} busy"
+        shown = _nearest(parts)
+        return Explanation(
+            name, summary, [refusal] if refusal else [], shown, [], len(parts) - len(shown)
+        )
+
+    async def _job(self, authority: Authority, job_id: str) -> Explanation:
+        (job,) = await self._ledger.jobs([job_id])
+        if job is None:
+            raise RefusedError(
+                Code.NOT_FOUND, f"there is no job {quoted(job_id)}, or it has expired"
+            )
+        if job.ended:
+            reasons = [Refusal(job.code, job.message, job.violations)] if job.code else []
+            return Explanation(job_id, f"it has ended as {job.state}", reasons)
+        if job.state != "PENDING":
+            left = max(0, job.sent + job.timeout - now_ms()) // 1000
+            summary = f"attempt {job.attempts} is with {job.worker}, and times out in {left} s"
+            return Explanation(job_id, summary, [])
+        found = await self._topic(authority, job.topic, job.requires)
+        delay = self._roster.why_waiting(job) if job.retry_at else None
+        reasons = [delay, *found.reasons] if delay else found.reasons
+        summary = f"it waits on {job.topic}: {found.summary}"
+        return Explanation(job_id, summary, reasons, found.workers, [], found.left_out)
+
+    async def _worker(self, authority: Authority, worker_id: str) -> Explanation:
+        if not worker_id or not (found := await self._workers(worker_id)):
+            credential = authority.credential_for(worker_id)
+            if credential is None:
+                raise RefusedError(
+                    Code.NOT_FOUND, f"no worker {quoted(worker_id)} has been heard from"
+                )
+            unheard = WorkerSnapshot(worker_id)
+            codes = [Code.NOT_LIVE, *[Code.WORKER_REVOKED] * bool(credential.revoked_at)]
+            reasons = [advice.worded(code, authority, unheard) for code in codes]
+            return Explanation(
+                worker_id, "it has a credential, and has not been heard from", reasons
+            )
+        worker, slots = found[0]
+        in_pool = (
+            name for name, topic in authority.topics.items() if worker.pool in topic.all_pools
+        )
+        parts = [
+            Reasons(name, _topic_reasons(authority, worker, name))
+            for name in {*worker.ready_topics, *in_pool}
+        ]
+        reasons = list(_own_reasons(authority, worker, slots))
+        if not parts:
+            reasons.append(Refusal(Code.WRONG_POOL, f"no topic runs in pool {quoted(worker.pool)}"))
+        if worker.duplicated:
+            reasons.append(advice.worded(Code.DUPLICATE_WORKER, authority, worker))
+        why = f" ({worker.reason})" if worker.reason else ""
+        used = f"{slots.load if slots else 0} of {worker.max_parallel_jobs} slots taken"
+        shown = _nearest(parts)
+        summary = f"it is {worker.standing}{why}, with {used}"
+        return Explanation(worker_id, summary, reasons, [], shown, len(parts) - len(shown))

@@ -1,0 +1,57 @@
+"""Jobs' inputs and results by pointer, for workers that have no Redis login."""
+
+import base64
+from typing import Final
+
+import msgspec
+
+from capward.errors import Code, RefusedError
+from capward.mesh import payloads
+from capward.mesh.names import quoted
+from capward_gateway import stored
+from capward_gateway.access import EVERYONE
+from capward_gateway.parsing import Filter
+from capward_gateway.routing import Call, Routes
+
+_KINDS: Final = {
+    payloads.CONTEXT: "context",
+    payloads.INPUT: "context",
+    payloads.RESULT: "result",
+    payloads.OUTPUT: "result",
+}
+
+routes = Routes()
+
+
+class MemoryQuery(msgspec.Struct, frozen=True):
+    ptr: Filter = ""
+    key: Filter = ""
+
+
+class Memory(msgspec.Struct, frozen=True, omit_defaults=True):
+    pointer: str
+    key: str
+    kind: str
+    size_bytes: int
+    base64: str
+    text: str | None = None
+    json: stored.Value = stored.ABSENT
+
+
+@routes.add("GET", "/memory", (*EVERYONE, "worker"), 404)
+async def get_memory(call: Call, query: MemoryQuery) -> Memory:
+    """Read a job's input or result. No other key is served."""
+    pointer = query.ptr or payloads.pointer(query.key)
+    if not (key := payloads.key_of(pointer)):
+        raise RefusedError(Code.INVALID_POINTER, f"ptr must be {payloads.SCHEME} and a key")
+    if (kind := _KINDS.get(key[: key.find(":") + 1])) is None:
+        raise RefusedError(Code.FORBIDDEN, f"{quoted(key)} is no job's input or result")
+    if not (data := await stored.read(call.gateway.redis, pointer, tuple(_KINDS))):
+        raise RefusedError(Code.NOT_FOUND, f"nothing is stored at {quoted(key)}, or it has expired")
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        text = None
+    return Memory(
+        pointer, key, kind, len(data), base64.b64encode(data).decode(), text, stored.as_json(data)
+    )

@@ -1,0 +1,95 @@
+"""Packs. The archive is read here, in memory; the registry installs what was read."""
+
+import asyncio
+from typing import Any
+
+import msgspec
+
+from capward.errors import Code, RefusedError
+from capward.mesh.authority import member
+from capward.mesh.changes import InstallPack, Pack, UninstallPack
+from capward.mesh.limits import KIB
+from capward.mesh.names import quoted
+from capward.mesh.packs import files
+from capward_gateway.access import ADMINS, VIEWERS
+from capward_gateway.parsing import parse_form
+from capward_gateway.routes.config import document_or_empty
+from capward_gateway.routing import LARGE_SECONDS, Call, Routes
+
+routes = Routes()
+
+
+class InstallForm(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`bundle` is a tar or tar.gz. `force` does nothing, as minCoreVersion is not checked."""
+
+    bundle: bytes
+    upgrade: bool = False
+    inactive: bool = False
+    force: bool = False
+    without_policy: bool = False
+    bind_workflow_schemas: bool = False
+    dry_run: bool = False
+
+
+class UninstallBody(msgspec.Struct, frozen=True):
+    purge: bool = False
+
+
+class PackList(msgspec.Struct, frozen=True):
+    items: list[dict[str, Any]]
+
+
+def _view(record: dict[str, Any]) -> dict[str, Any]:
+    """Cordum's client knows no status DISABLED."""
+    return record | {"status": "UNINSTALLED"} if record.get("status") == "DISABLED" else record
+
+
+async def _installed(call: Call) -> dict[str, Any]:
+    return member((await document_or_empty(call, "system", "packs")).get("data"), "installed")
+
+
+def _read(archive: bytes) -> Pack:
+    from capward.mesh.packs import reading  # it brings the schema compiler, which is slow to import
+
+    return reading.read(files.from_archive(archive))
+
+
+@routes.add("GET", "/packs", VIEWERS)
+async def list_packs(call: Call) -> PackList:
+    """List packs by id, uninstalled ones too."""
+    return PackList([_view(record) for _, record in sorted((await _installed(call)).items())])
+
+
+@routes.add("GET", "/packs/{pack_id:str}", VIEWERS, 404)
+async def get_pack(call: Call, pack_id: str) -> dict[str, Any]:
+    """Read a pack's record."""
+    if (record := (await _installed(call)).get(pack_id)) is None:
+        raise RefusedError(Code.NOT_FOUND, f"no pack is called {quoted(pack_id)}")
+    return _view(record)
+
+
+@routes.add(
+    "POST",
+    "/packs/install",
+    ADMINS,
+    409,
+    form=InstallForm,
+    body_bytes=files.UPLOAD_BYTES + 64 * KIB,
+)
+async def install_pack(call: Call) -> dict[str, Any]:
+    """Install a pack, whole or not at all.
+
+    The answer is its record with `worker_credential`, which has a token only if that is new.
+    """
+    form = parse_form(call.data, call.headers.get("content-type", ""), InstallForm)
+    pack = await asyncio.to_thread(_read, form.bundle)
+    options = (form.upgrade, form.inactive, form.without_policy, form.bind_workflow_schemas)
+    return await call.ask(
+        InstallPack(pack, *options, form.dry_run, actor=call.actor), LARGE_SECONDS
+    )
+
+
+@routes.add("POST", "/packs/{pack_id:str}/uninstall", ADMINS, 404, 409, body_optional=True)
+async def uninstall_pack(call: Call, pack_id: str, body: UninstallBody) -> dict[str, Any]:
+    """Disable a pack's topics and revoke its credentials. `purge` also removes its schemas."""
+    return _view(await call.ask(UninstallPack(pack_id, body.purge, actor=call.actor)))

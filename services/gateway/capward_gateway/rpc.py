@@ -1,0 +1,86 @@
+"""The gRPC API: Cordum's two calls, with the same keys, checks and codes as over HTTP."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Final
+
+import msgspec
+
+from capward.mesh import payloads
+from capward.mesh.commands import ReadJob
+from capward.mesh.service import DRAIN_SECONDS
+from capward.mesh.settings import SetupError
+from capward.wire import api_pb2
+from capward_gateway import parsing
+from capward_gateway.access import EVERYONE, PUBLISHERS, Keyring, Roles, require
+from capward_gateway.problems import problem_for
+from capward_gateway.routes import jobs
+from capward_gateway.routing import Call, Gateway
+from capward_gateway.submissions import JobBody
+
+SERVICE: Final = "cordum.v1.CordumApi"
+_CODES: Final = {
+    401: "UNAUTHENTICATED",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    409: "ALREADY_EXISTS",
+    429: "RESOURCE_EXHAUSTED",
+    500: "INTERNAL",
+    503: "UNAVAILABLE",
+}
+
+
+async def _submit(call: Call, request: api_pb2.SubmitJobRequest) -> api_pb2.SubmitJobResponse:
+    fields: dict[str, Any] = {field.name: value for field, value in request.ListFields()}
+    for name, plain in (("labels", dict), ("risk_tags", list), ("requires", list)):
+        fields[name] = plain(getattr(request, name))
+    if "priority" in fields:
+        fields["priority"] = request.priority.lower()
+    if text := fields.pop("payload_json", "").encode():
+        payloads.parse_json(text)  # so that it cannot reach out of its field
+        fields["context" if request.prompt else "payload"] = msgspec.Raw(text)
+    data = msgspec.json.encode(fields)
+    (receipt,) = await jobs.submit(
+        call, [jobs.checked(call, parsing.parse_body(data, JobBody), data)]
+    )
+    accepted = jobs.accepted(receipt)
+    return api_pb2.SubmitJobResponse(job_id=accepted.job_id, trace_id=accepted.trace_id)
+
+
+async def _status(call: Call, request: api_pb2.GetJobStatusRequest) -> api_pb2.GetJobStatusResponse:
+    job = await call.ask(ReadJob(jobs.known_id(request.job_id)))
+    return api_pb2.GetJobStatusResponse(job_id=job.id, status=job.state, result_ptr=job.result_ptr)
+
+
+async def serve(gateway: Gateway, keyring: Keyring) -> None:
+    import grpc  # slow to import, and not needed without a port
+
+    def method(roles: Roles, handler: Callable[[Call, Any], Awaitable[Any]], kind: Any) -> Any:
+        async def handle(request: Any, context: Any) -> Any:
+            headers = {name: v for name, v in context.invocation_metadata() if isinstance(v, str)}
+            try:
+                key = await keyring.identify(headers)
+                require(key, roles)
+                return await handler(Call(gateway, key, headers), request)
+            except Exception as error:
+                problem = problem_for(gateway.service, error)
+            status = grpc.StatusCode[_CODES.get(problem.status, "INVALID_ARGUMENT")]
+            faults = "".join(f"; {v.path} ({v.rule}): {v.message}" for v in problem.violations[:3])
+            details = f"{problem.code}: {problem.error}{faults}"[:1500]
+            return await context.abort(status, details, (("error-code", problem.code),))
+
+        return grpc.unary_unary_rpc_method_handler(
+            handle, kind.FromString, lambda reply: reply.SerializeToString()
+        )
+
+    methods = {
+        "SubmitJob": method(PUBLISHERS, _submit, api_pb2.SubmitJobRequest),
+        "GetJobStatus": method(EVERYONE, _status, api_pb2.GetJobStatusRequest),
+    }
+    server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(SERVICE, methods)])
+    host, port = gateway.service.settings.http_host, gateway.service.settings.grpc_port
+    try:
+        server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+    except RuntimeError:
+        raise SetupError(f"the gateway cannot listen on CAPWARD_GRPC_PORT {port}") from None
+    await server.start()
+    gateway.service.cleanup.push_async_callback(server.stop, DRAIN_SECONDS)

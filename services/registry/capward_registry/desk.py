@@ -1,0 +1,98 @@
+"""What every handler works with: the current state, writes, and the slow work before them."""
+
+import asyncio
+import hashlib
+import time
+from collections.abc import Awaitable, Callable, Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Final
+
+from capward.errors import CapwardError
+from capward.mesh.bus import REQUEST_SECONDS
+from capward.mesh.commands import PrimeToken
+from capward.mesh.service import Service
+from capward.mesh.settings import SetupError
+from capward.mesh.times import now_ms, rfc3339
+from capward_registry import catalog
+from capward_registry.catalog import Checked
+from capward_registry.keeper import Keeper
+from capward_registry.state import Rule, State, invalid
+from capward_registry.storage import Storage
+from capward_registry.tokens import Mint
+from capward_registry.writer import Writer
+
+WRITE_SECONDS: Final = REQUEST_SECONDS - 0.5  # a write that has not begun by then never does
+PRIME_SECONDS: Final = 0.5
+
+
+def now() -> str:
+    return rfc3339(now_ms())
+
+
+def deadline() -> float:
+    return time.monotonic() + WRITE_SECONDS
+
+
+class Desk:
+    def __init__(self, service: Service, keeper: Keeper, storage: Storage) -> None:
+        self.storage = storage
+        self._service = service
+        self._keeper = keeper
+        self._writer = Writer(service, keeper)
+        self._mint = Mint()
+        self._compiler = ThreadPoolExecutor(2, "schemas")
+        service.cleanup.callback(self._mint.close)
+        service.cleanup.callback(self._compiler.shutdown, wait=False, cancel_futures=True)
+
+    async def state(self, documents: Collection[str] = ()) -> State:
+        try:
+            return (await self._keeper.current(documents)).state
+        except SetupError as error:
+            raise invalid(str(error)) from None
+
+    async def write(
+        self,
+        action: str,
+        actor: str,
+        rule: Rule,
+        documents: Collection[str] = (),
+        dry_run: bool = False,
+        until: float = 0,
+    ) -> Any:
+        """`documents` are those that the rule reads beside authority."""
+        until = until or deadline()
+        if documents or dry_run:  # a document that cannot be read must not fail a whole batch
+            state = await self.state(documents)
+            if dry_run:
+                return rule(state).answer
+        return await self._writer.write(action, actor, rule, until, documents)
+
+    async def check(self, schemas: Mapping[str, Any], lenient: bool = False) -> Checked:
+        stored = (await self.state()).schemas
+        run = asyncio.get_running_loop().run_in_executor
+        return await run(self._compiler, catalog.check, stored, schemas, now_ms() // 1000, lenient)
+
+    async def write_with_schemas(
+        self,
+        action: str,
+        actor: str,
+        schemas: Mapping[str, Any],
+        rule_for: Callable[[Checked], Awaitable[Rule]],
+        documents: Collection[str] = (),
+        dry_run: bool = False,
+        lenient: bool = False,
+    ) -> Any:
+        """Compile the schemas, then write; and again if what they rest on changed meanwhile."""
+        while True:
+            rule = await rule_for(await self.check(schemas, lenient))
+            with suppress(catalog.StaleCheckError):
+                return await self.write(action, actor, rule, documents, dry_run)
+
+    async def new_token(self, until: float = 0) -> tuple[str, str]:
+        """A token and its hash."""
+        token, hashed = await self._mint.issue(until or deadline())
+        with suppress(CapwardError):  # without it, the token's first use costs the verifier a hash
+            prime = PrimeToken(hashed, hashlib.sha256(token.encode()).hexdigest())
+            await self._service.bus.ask(prime, PRIME_SECONDS)
+        return token, hashed

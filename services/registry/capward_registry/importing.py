@@ -1,0 +1,254 @@
+"""Copying a Cordum deployment's documents. What cannot be copied is named, and the rest goes on.
+
+The digest of each entry as it was imported is kept. A repeat therefore takes what has changed
+at the source, and leaves alone what has been changed here since.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, Final
+
+from capward.errors import RefusedError
+from capward.mesh import documents
+from capward.mesh.authority import member
+from capward.mesh.changes import ImportCordum, Step
+from capward.mesh.names import DEFAULT_POOL
+from capward.mesh.packs import policy
+from capward.mesh.packs.reading import expanded
+from capward.mesh.schemas import digest_of
+from capward_registry import catalog, config, credentials, defaults, migration, topics
+from capward_registry.catalog import Checked
+from capward_registry.draft import Draft
+from capward_registry.state import (
+    DEFAULT_KEY,
+    IMPORTS_KEY,
+    OWN_KEYS,
+    PACKS_KEY,
+    SCHEMA_INDEX,
+    TOPICS_KEY,
+    WORKERS_KEY,
+    Edit,
+    Plan,
+    State,
+    StoredSchema,
+)
+
+POLICY_KEY: Final = "cfg:system:policy"
+_SETTINGS: Final = ("requires", "status", "description", "timeout_seconds", "max_retries")
+_BY_RULES: Final = (TOPICS_KEY, WORKERS_KEY, DEFAULT_KEY, PACKS_KEY)
+
+
+def other_keys(command: ImportCordum) -> Iterator[str]:
+    """Documents that are copied as they are."""
+    for key in command.documents:
+        parts = key.split(":", 2)
+        try:
+            if len(parts) == 3 and config.key_of(*parts[1:]) == key not in (*_BY_RULES, *OWN_KEYS):
+                yield key
+        except RefusedError:
+            continue
+
+
+def policies(command: ImportCordum) -> list[Any]:
+    """Slow. One that cannot be parsed is None, which stops every topic."""
+    found = []
+    for name, bundle in member(
+        member(command.documents.get(POLICY_KEY), "data"), "bundles"
+    ).items():
+        fields = bundle if isinstance(bundle, dict) else {"content": bundle}
+        text = fields.get("content") or fields.get("policy")
+        if text and str(fields.get("enabled", True)).lower() != "false":
+            try:
+                found.append(documents.load(text.encode(), name) if isinstance(text, str) else text)
+            except RefusedError:
+                found.append(None)
+    return found
+
+
+def _digest(value: Any) -> str:
+    if isinstance(value, StoredSchema):
+        return value.digest[:16]
+    if isinstance(value, dict):
+        value = {name: item for name, item in value.items() if name != "previous"}
+    return digest_of(value)[:16]
+
+
+class Importer:
+    def __init__(self, state: State, command: ImportCordum, rules: list[Any], now: str) -> None:
+        self._draft = Draft(state)
+        self._command = command
+        self._policies = [] if command.without_policy else rules
+        self._now = now
+        self._last: dict[str, str] = dict(member(state.data(IMPORTS_KEY), "cordum"))
+        self._steps: list[Step] = []
+
+    def _source(self, key: str) -> dict[str, Any]:
+        return member(self._command.documents.get(key), "data")
+
+    def _wanted(self, kind: str, name: str, new: Any, here: Any, note: str = "") -> bool:
+        """Whether to write it."""
+        mark, digest = f"{kind} {name}", _digest(new)
+        last, local = self._last.get(mark), None if here is None else _digest(here)
+        if digest == local:
+            action = "unchanged"
+        elif local == last:
+            action = "create" if here is None else "update"
+        else:
+            action, note = "keep", "it differs here, and was not changed last by an import"
+        if action != "keep":
+            self._last[mark] = digest
+        self._steps.append(Step(action, kind, name, note=note))
+        return action in ("create", "update")
+
+    def _copy(self, kind: str, name: str, make: Callable[[], Edit], note: str = "") -> None:
+        try:
+            edit = make()
+        except RefusedError as error:
+            self._steps.append(Step("skip", kind, name, note=error.message))
+            return
+        if self._wanted(kind, name, edit.value, self._draft.state.value_before(edit), note):
+            self._draft.add([edit])
+
+    def plan(self, schemas: Checked) -> Plan:
+        catalog.put(self._draft.state, schemas)  # raises if what they were checked with has changed
+        self._steps += [Step("skip", "schema", n, note=why) for n, why in schemas.refused.items()]
+        for name, schema in schemas.schemas.items():
+            self._copy("schema", name, partial(Edit, SCHEMA_INDEX, name, schema))
+        self._settings()
+        self._topics()
+        self._credentials()
+        self._documents()
+        migration.close(self._draft, self._now)
+        self._draft.add([Edit(IMPORTS_KEY, "cordum", self._last)])
+        return self._draft.plan(self._steps)
+
+    def _settings(self) -> None:
+        draft = self._draft
+        for name, value in self._source(DEFAULT_KEY).items():
+            if name not in ("pools", "timeouts") or not isinstance(value, dict):
+                self._copy("setting", name, partial(defaults.patched, draft.state, name, value))
+                continue
+            for written, part in value.items():
+                section = written.lower()
+                if not isinstance(part, dict):
+                    draft.merge(name, {written: part})
+                    continue
+                entries = self._entries(name, section, part)
+                taken = {k: e for k, e in entries.items() if self._takes(name, section, k, e)}
+                draft.merge(name, {section: dict.fromkeys(taken)})
+                draft.merge(name, {section: taken})
+
+    def _entries(self, name: str, section: str, part: dict[str, Any]) -> dict[str, Any]:
+        if section == "topics":
+            named = [*self._source(TOPICS_KEY), *(key for key in part if "*" not in key)]
+            part = part | expanded(part, named)[0]
+        return {key: _tidied(entry) for key, entry in part.items()}
+
+    def _takes(self, name: str, section: str, key: str, entry: Any) -> bool:
+        kind = f"{name}.{section}"
+        try:
+            Draft(State()).merge(name, {section: {key: entry}})
+        except RefusedError as error:
+            self._steps.append(Step("skip", kind, key, note=error.message))
+            return False
+        return self._wanted(kind, key, entry, self._draft.section(name, section).get(key))
+
+    def _topics(self) -> None:
+        mapping = member(self._source(DEFAULT_KEY).get("pools"), "topics")
+        owners = migration.pack_topics(self._source(PACKS_KEY))
+        records = self._source(TOPICS_KEY) or {
+            name: {"pack_id": owners[name][0] if name in owners else None} for name in mapping
+        }
+        mapping = expanded(mapping, list(records))[0]
+        for name, record in records.items():
+            if name.startswith("tenant:"):
+                note = "topics of one tenant are not supported"
+                self._steps.append(Step("skip", "topic", name, note=note))
+                continue
+            if isinstance(record, dict):
+                record = self._topic(name, record, mapping.get(name), owners.get(name, ("", {}))[1])
+            reason = record.get("status_reason") if isinstance(record, dict) else None
+            make = partial(topics.patched, self._draft.state, name, record)
+            self._copy("topic", name, make, f"disabled: {reason}" if reason else "")
+
+    def _topic(
+        self, name: str, record: dict[str, Any], mapped: Any, manifest: dict[str, Any]
+    ) -> dict[str, Any]:
+        record = {field: value for field, value in record.items() if value != ""}
+        pools = migration.pools_of(mapped)
+        if pools and record.get("pool", pools[0]) in pools:
+            record["pools"] = pools
+        tags = migration.pools_of(record.get("risk_tags") or manifest.get("riskTags"))
+        capability, pack_id = (
+            str(manifest.get("capability") or ""),
+            str(record.get("pack_id") or ""),
+        )
+        traits = policy.Traits(name, tags, capability, pack_id)
+        reason = next(filter(None, (policy.stops(each, traits) for each in self._policies)), "")
+        for field in topics.BINDINGS:
+            if record.get(field) and str(record[field]) not in self._draft.state.schemas:
+                reason = f"its schema {record.pop(field)} could not be copied"
+        return record | ({"status": "disabled", "status_reason": reason} if reason else {})
+
+    def _credentials(self) -> None:
+        draft, actor = self._draft, self._command.actor
+        served = {
+            name: topic.get("pools") or [topic["pool"]]
+            for name in (self._source(TOPICS_KEY) or draft.section("pools", "topics"))
+            if (topic := draft.state.data(TOPICS_KEY).get(name)) and topic.get("pool")
+        }
+        defined = member(self._source(DEFAULT_KEY).get("pools"), "pools")
+        every_pool = sorted({*defined, *(p for pools in served.values() for p in pools)})
+        for name, record in self._source(WORKERS_KEY).items():
+            notes = []
+            if isinstance(record, dict):
+                record = dict(record)
+                if not record.get("allowed_pools"):
+                    record["allowed_pools"] = every_pool or [DEFAULT_POOL]
+                    notes.append("its empty allowed_pools now lists every pool")
+                if not record.get("allowed_topics"):
+                    own = set(migration.pools_of(record["allowed_pools"]))
+                    record["allowed_topics"] = [
+                        t for t, pools in served.items() if own & set(pools)
+                    ]
+                    notes.append("its empty allowed_topics now lists its pools' topics")
+            if name.endswith("*"):
+                self._steps.append(
+                    Step("skip", "credential", name, note="here it would be a prefix")
+                )
+                continue
+            make = partial(credentials.patched, draft.state, name, record, actor, self._now, True)
+            self._copy("credential", name, make, "; ".join(notes))
+            here = draft.state.data(WORKERS_KEY).get(name)
+            if (
+                here and isinstance(record, dict) and record.get("revoked_at")
+            ):  # whatever else differs
+                draft.add(credentials.revoke(draft.state, name, actor, self._now).edits)
+
+    def _documents(self) -> None:
+        draft, plain = self._draft, set(other_keys(self._command))
+        for pack_id, record in member(self._source(PACKS_KEY), "installed").items():
+            installed = member(draft.state.data(PACKS_KEY), "installed")
+            if isinstance(record, dict) and self._wanted(
+                "pack", pack_id, record, installed.get(pack_id)
+            ):
+                draft.add([Edit(PACKS_KEY, "installed", installed | {pack_id: record})])
+        for key, document in self._command.documents.items():
+            if key not in plain and key not in _BY_RULES:
+                self._steps.append(
+                    Step("skip", "document", key, note="its key is no scope's, or ours")
+                )
+                continue
+            meta = member(document, "meta").items()
+            draft.add(Edit(key, name, value, meta=True) for name, value in meta)
+            for name, value in self._source(key).items() if key in plain else ():
+                if value is not None:
+                    self._copy("document", f"{key}/{name}", partial(Edit, key, name, value))
+
+
+def _tidied(entry: Any) -> Any:
+    """Cordum writes some names with capitals, and unset fields as null or empty."""
+    if not isinstance(entry, dict):
+        return {} if entry is None else entry
+    known = {name.replace("_", ""): name for name in _SETTINGS}
+    return {known.get(f.lower(), f): value for f, value in entry.items() if value not in (None, "")}

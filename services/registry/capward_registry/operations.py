@@ -1,0 +1,219 @@
+"""The registry's answers to the commands that change much at once, or preview a change."""
+
+import asyncio
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from capward.errors import Code, RefusedError, UnavailableError
+from capward.mesh import changes, documents
+from capward.mesh.authority import Authority
+from capward.mesh.changes import Binding, Incompatibility, Rollout, SchemaVersion, Target
+from capward.mesh.commands import SchemaBundle
+from capward.mesh.records import Flags
+from capward.mesh.service import Service
+from capward.mesh.settings import SetupError
+from capward.mesh.times import now_ms, rfc3339
+from capward_registry import catalog, declarations, importing, migration, packs, rollout
+from capward_registry.compatibility import incompatibilities
+from capward_registry.desk import Desk, now
+from capward_registry.state import IMPORTS_KEY, OWNERS_KEY, PACKS_KEY, Plan, State
+
+
+class Operations:
+    def __init__(self, service: Service, desk: Desk) -> None:
+        self._service = service
+        self._desk = desk
+
+    def handlers(self) -> dict[type[Any], Callable[[Any], Any]]:
+        return {
+            changes.InstallPack: self.install,
+            changes.UninstallPack: self.uninstall,
+            changes.ImportCordum: self.import_cordum,
+            changes.ImportPools: self.import_pools,
+            changes.ApplyDeclaration: self.apply,
+            changes.ExportDeclaration: self.export,
+            changes.PreviewSchemas: self.preview_schemas,
+            changes.ReadSchemaVersions: self.schema_versions,
+            changes.CheckRollout: self.check_rollout,
+            changes.AdvanceRollout: self.advance,
+            changes.ReverseRollout: self.reverse,
+        }
+
+    async def migrate(self) -> None:
+        path = self._service.settings.pools_path
+        try:
+            file = documents.load_file(Path(path)) if path else None
+            rule = partial(migration.at_start, file=file, now=now())
+            steps = await self._desk.write("topics.migrate", self._service.name, rule, [PACKS_KEY])
+        except RefusedError as error:
+            raise SetupError(f"CAPWARD_POOLS_PATH: {error.message}") from None
+        for step in steps:
+            if step.note:
+                self._service.log.warning("not migrated", topic=step.name, cause=step.note)
+
+    async def install(self, command: changes.InstallPack) -> Any:
+        desk, token = self._desk, packs.NO_TOKEN if command.dry_run else None
+
+        async def rule_for(schemas: catalog.Checked) -> Callable[[State], Plan]:
+            nonlocal token
+            if token is None and packs.needs_token(await desk.state(), command.pack.id):
+                token = await desk.new_token()
+            return partial(packs.install, command=command, schemas=schemas, token=token, now=now())
+
+        return await desk.write_with_schemas(
+            "pack.install",
+            command.actor,
+            command.pack.schemas,
+            rule_for,
+            [PACKS_KEY],
+            command.dry_run,
+        )
+
+    async def uninstall(self, command: changes.UninstallPack) -> Any:
+        actor, at = command.actor, now()
+        return await self._desk.write(
+            "pack.uninstall",
+            actor,
+            lambda state: packs.uninstall(state, command.id, command.purge, actor, at),
+            [PACKS_KEY],
+        )
+
+    async def import_cordum(self, command: changes.ImportCordum) -> Any:
+        policies = await asyncio.to_thread(importing.policies, command)
+
+        async def rule_for(schemas: catalog.Checked) -> Callable[[State], Plan]:
+            at = now()
+            return lambda state: importing.Importer(state, command, policies, at).plan(schemas)
+
+        read = [PACKS_KEY, IMPORTS_KEY, *importing.other_keys(command)]
+        return await self._desk.write_with_schemas(
+            "import.cordum", command.actor, command.schemas, rule_for, read, command.dry_run, True
+        )
+
+    async def import_pools(self, command: changes.ImportPools) -> Any:
+        rule = partial(
+            migration.import_pools, pools=command.pools, add_missing=command.add_missing, now=now()
+        )
+        return await self._desk.write(
+            "import.pools", command.actor, rule, [PACKS_KEY], command.dry_run
+        )
+
+    async def apply(self, command: changes.ApplyDeclaration) -> Any:
+        declaration = declarations.parse(command.declaration)
+
+        async def rule_for(schemas: catalog.Checked) -> Callable[[State], Plan]:
+            return partial(declarations.apply, declaration=declaration, schemas=schemas, now=now())
+
+        return await self._desk.write_with_schemas(
+            "apply",
+            command.actor,
+            declaration.schemas,
+            rule_for,
+            [OWNERS_KEY],
+            command.dry_run,
+            True,
+        )
+
+    async def export(self, command: changes.ExportDeclaration) -> dict[str, Any]:
+        return declarations.export(await self._desk.state([OWNERS_KEY]), command.owner)
+
+    async def preview_schemas(self, command: changes.PreviewSchemas) -> changes.SchemaPreview:
+        state = await self._desk.state()
+        offered = (await self._desk.check(command.schemas)).schemas
+        old = {name: state.schemas[name] for name in offered.keys() & state.schemas}
+        replaced = {name for name in old if old[name].digest != offered[name].digest}
+        after, bindings = {**state.schemas, **offered}, []
+        bundles: dict[str, SchemaBundle] = {}
+        for topic in Authority(state.entries()).topics.values():
+            for side, schema_id in (
+                ("input", topic.input_schema_id),
+                ("output", topic.output_schema_id),
+            ):
+                if schema_id in after and replaced:
+                    bundles[schema_id] = bundles.get(schema_id) or catalog.bundle(after, schema_id)
+                    if replaced & bundles[schema_id].digests.keys():
+                        bindings.append(Binding(topic.name, side, schema_id))
+        found = [
+            Incompatibility(name, *each)
+            for name in sorted(replaced)
+            if catalog.compiles(state.schemas, name)
+            for each in incompatibilities(
+                catalog.value_of(old[name]), catalog.value_of(offered[name])
+            )
+        ]
+        return changes.SchemaPreview(
+            found, bindings, {b.schema_id: bundles[b.schema_id] for b in bindings}
+        )
+
+    async def schema_versions(self, command: changes.ReadSchemaVersions) -> list[SchemaVersion]:
+        earlier = await self._desk.storage.earlier_versions(command.id)
+        current = (await self._desk.state()).schemas.get(command.id)
+        if current is None:
+            return earlier
+        newest = SchemaVersion(current.digest, current.created_at, catalog.value_of(current))
+        return [newest, *(each for each in earlier if each.digest != current.digest)]
+
+    async def _survey(self, target: Target, phase: int | None) -> tuple[Rollout, Flags]:
+        ask, entries = self._service.bus.ask, (await self._desk.state()).entries()
+        current, then = Authority(entries), Authority(entries)
+        flags, reached = current.flags, rollout.phase_of(current.flags)
+        phase = phase or min(reached + 1, rollout.LAST_PHASE)
+        if target.grandfather and phase != 2:
+            raise RefusedError(Code.INVALID_REQUEST, "only phase 2 grandfathers workers")
+        seen = await ask(changes.PreviewWorkers(flags)) if target.grandfather else []
+        strangers = (
+            each.now.worker_id
+            for each in seen
+            if each.now.standing != "refused" and not current.credential_for(each.now.worker_id)
+        )
+        then.flags = rollout.flags_for(phase, flags, target, strangers)
+        since = rfc3339(max(0, now_ms() - 1000 * target.window_seconds))
+        previews, tallies = await asyncio.gather(
+            ask(changes.PreviewWorkers(then.flags)), ask(changes.TallyFaults(since))
+        )
+        findings = [f for each in previews for f in rollout.worker_findings(then, each)]
+        findings += rollout.topic_findings(current, then, tallies)
+        findings.sort(key=lambda each: (not each.breaks, each.kind, each.subject))
+        return Rollout(
+            reached, phase, flags, not any(f.breaks for f in findings), findings
+        ), then.flags
+
+    async def check_rollout(self, command: changes.CheckRollout) -> Rollout:
+        target = command.target
+        phase = target.phase or (2 if target.grandfather else rollout.LAST_PHASE)
+        return (await self._survey(target, phase))[0]
+
+    async def advance(self, command: changes.AdvanceRollout) -> Rollout:
+        target = command.target
+        try:
+            found, then = await self._survey(target, target.phase)
+        except UnavailableError:
+            if not command.force or target.grandfather:
+                raise
+            flags = Authority((await self._desk.state()).entries()).flags
+            phase = target.phase or min(rollout.phase_of(flags) + 1, rollout.LAST_PHASE)
+            found = Rollout(rollout.phase_of(flags), phase, flags, False, [])
+            then = rollout.flags_for(phase, flags, target)
+        if found.target < found.phase:
+            raise RefusedError(Code.CONFLICT, f"this is phase {found.phase}. Use `rollout back`.")
+        if not found.safe and not command.force:
+            return found
+
+        def rule(state: State) -> Plan:
+            if Authority(state.entries()).flags != found.flags:
+                raise RefusedError(Code.CONFLICT, "the flags changed meanwhile. Check again.")
+            return rollout.advance(state, found.flags, then)
+
+        await self._desk.write(
+            "rollout.advance" if found.safe else "rollout.force", command.actor, rule
+        )
+        return Rollout(rollout.phase_of(then), found.target, then, found.safe, found.findings)
+
+    async def reverse(self, command: changes.ReverseRollout) -> Rollout:
+        def rule(state: State) -> Plan:
+            return rollout.reverse(state, Authority(state.entries()).flags, command.phase)
+
+        flags = await self._desk.write("rollout.back", command.actor, rule)
+        return Rollout(rollout.phase_of(flags), rollout.phase_of(flags), flags, True, [])
