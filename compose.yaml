@@ -63,6 +63,7 @@ services:
       - --nats-port=${CAPWARD_NATS_PORT:-4222}
       - --redis-port=${CAPWARD_REDIS_PORT:-6379}
       - --grpc-port=${CAPWARD_GRPC_PORT:-9080}
+      - --worker-identities
     volumes:
       - state:/var/lib/capward
       - nats-data:/var/lib/capward/data/nats
@@ -127,6 +128,8 @@ services:
       CAPWARD_NATS_URL_FILE: /var/lib/capward/secrets/verifier/nats_url
       CAPWARD_REDIS_URL_FILE: /var/lib/capward/secrets/verifier/redis_url
       CAPWARD_TOKEN_KEY_FILE: /var/lib/capward/secrets/verifier/token_key
+      CAPWARD_CALLOUT_KEY_FILE: /var/lib/capward/secrets/verifier/callout_key
+      CAPWARD_SYSTEM_URL_FILE: /var/lib/capward/secrets/verifier/system_url
     volumes:
       - verifier-secrets:/var/lib/capward/secrets/verifier:ro
 

@@ -16,7 +16,7 @@ from capward.mesh.settings import SERVICES
 from capward_cli.local import ports, programs, temporary
 from capward_cli.local.ports import LOOPBACK
 from tests.deploy.first_job import double
-from tests.support.mesh import CAPWARD, listens, until
+from tests.support.mesh import CAPWARD, listens, new_nats, until
 
 ROOT = Path(__file__).parents[2]
 HOME = "/var/lib/capward"
@@ -81,7 +81,7 @@ class Engine:
     def __init__(self, directory, containers, published):
         self.directory, self.containers, self.published = directory, containers, published
         self.taken = [published.http, published.nats, published.redis]
-        servers = programs.find_servers()
+        servers = programs.find_servers() | {"nats": new_nats()}
         self.programs = {f"{name}-server": program for name, program in servers.items()}
 
     def create(self, name):

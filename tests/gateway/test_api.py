@@ -26,12 +26,13 @@ ALLOWED = {
     "DELETE /drains/x, POST /dlq/x/retry, DELETE /dlq/x",
 }
 ADOPTING = {
-    "admin publisher viewer worker": "GET /memory",
+    "admin publisher viewer worker": "GET /memory, GET /trust",
     "admin publisher viewer": "GET /schema-versions/x",
     "admin viewer": "GET /packs, GET /packs/x, GET /export, GET /rollout, GET /config/effective, "
     "GET /explain/job/x, GET /explain/worker/x, GET /explain/topic/x",
     "admin": "POST /packs/install, POST /packs/x/uninstall, POST /apply, POST /import/cordum, "
-    "POST /import/pools, POST /schema-checks, POST /rollout/advance, POST /rollout/back",
+    "POST /import/pools, POST /schema-checks, POST /rollout/advance, POST /rollout/back, "
+    "POST /trust/rotate",
 }
 ROLES_OF = {
     route: roles.split()

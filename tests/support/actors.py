@@ -70,9 +70,10 @@ class Scene:
     async def __aexit__(self, *_):
         await self.stack.aclose()
 
-    async def connect(self, role):
+    async def connect(self, role, **options):
         bus = await nats.connect(
             self.logins.nats[role],
+            **options,
             error_cb=_ignore,
             reconnect_time_wait=0.1,
             max_reconnect_attempts=-1,

@@ -53,6 +53,14 @@ def _describe(predicate):
         return repr(predicate)
 
 
+def new_nats():
+    """A nats-server that has auth callout. `deploy/dev test` fetches one if need be."""
+    fetched = Path(sys.prefix) / "nats" / "usr" / "sbin" / "nats-server"
+    program = str(fetched) if fetched.exists() else programs.find_servers()["nats"]
+    assert programs.has_callout(program), "this needs NATS 2.10 or later; run deploy/dev test"
+    return program
+
+
 def listens(port):
     with suppress(OSError), socket.create_connection((LOOPBACK, port), 1):
         return True

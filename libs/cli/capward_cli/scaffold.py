@@ -1,4 +1,4 @@
-"""What `capward worker new` registers and writes."""
+"""What `capward worker new` and `worker enrol` register and write."""
 
 import os
 import re
@@ -7,13 +7,13 @@ import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import connection, names
+from capward.mesh import connection, documents, names
 from capward_cli.api import Api, segment
 from capward_cli.exits import InputError
-from capward_cli.local.folder import write_secret
+from capward_cli.local.folder import write_json, write_secret
 from capward_cli.nouns import credential
 
 NAME_CHARS: Final = 60
@@ -51,8 +51,58 @@ def _server_logins(api: Api) -> dict[str, str]:
     except UnavailableError:
         local = None
     if local and local.api_url == api.url:
-        return {"NATS_URL": local.nats["worker"], "REDIS_URL": local.redis["worker"]}
+        scheme, _, rest = local.nats["worker"].partition("://")
+        address = rest.rpartition("@")[2] if local.worker_identities else rest
+        return {"NATS_URL": f"{scheme}://{address}", "REDIS_URL": local.redis["worker"]}
     return {"NATS_URL": "", "REDIS_URL": ""}
+
+
+def _write_settings(folder: Path, settings: dict[str, str], *secret_files: str) -> None:
+    lines = (
+        f"{name}={shlex.quote(value) if '#' in value else value}\n"
+        for name, value in settings.items()
+    )
+    write_secret(folder / ".env", "".join(lines))
+    ignore = folder / ".gitignore"
+    listed = ignore.read_text().splitlines() if ignore.exists() else []
+    ignore.write_text(
+        "".join(f"{line}\n" for line in (*listed, *(f for f in secret_files if f not in listed)))
+    )
+
+
+def enrol(api: Api, body: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The private key is made here, and is on disk before the mesh learns of the public one."""
+    from capward.mesh import enrolment, signing
+
+    key, worker_id = signing.new_key(), body["worker_id"]
+    draft, env = folder / f"{enrolment.KEY_NAME}.new", folder / ".env"
+    kept = documents.load_env(env) if env.exists() else {}
+    if kept.get("CAPWARD_WORKER_ID", worker_id) != worker_id:
+        raise InputError(f"{env} is another worker's. Choose another folder with --out.")
+    trust, logins = api.get("/trust"), _server_logins(api)
+    try:
+        write_secret(draft, signing.private_pem(key))
+        public = {"proof_public_key": signing.public_pem(key.public_key())}
+        issued = api.post("/workers/credentials", body | public)
+        draft.replace(folder / enrolment.KEY_NAME)
+        who = (worker_id, issued["agent_id"], issued["tenant_id"], issued["proof_key_id"])
+        pins = (enrolment.KEY_NAME, trust["scheduler_id"], trust["keys"])
+        write_json(
+            folder / enrolment.FILE_NAME, enrolment.Enrolment(enrolment.FORMAT_VERSION, *who, *pins)
+        )
+        settings = {"CAPWARD_POOL": next(iter(issued["allowed_pools"]), "")} | logins | kept
+        settings |= {"CAPWARD_WORKER_ID": worker_id, "CAPWARD_TRUST_FILE": enrolment.FILE_NAME}
+        settings["CAPWARD_WORKER_TOKEN"] = issued["token"]
+        if "@" in settings["NATS_URL"]:  # only the broker would ever need the token
+            del settings["CAPWARD_WORKER_TOKEN"]
+        _write_settings(folder, settings, ".env", enrolment.KEY_NAME)
+    except OSError as error:
+        raise InputError(f"{folder} cannot be written to: {error.strerror}") from None
+    except RefusedError:
+        draft.unlink()
+        raise
+    unset = [name for name in logins if not settings[name]]
+    return {"worker_id": worker_id, "proof_key_id": who[3], "env": str(env), "unset": unset}
 
 
 def create(api: Api, name: str, out: Path | None) -> dict[str, object]:
@@ -82,10 +132,8 @@ def create(api: Api, name: str, out: Path | None) -> dict[str, object]:
         token = api.post("/workers/credentials", body)["token"]
         logins = _server_logins(api)
         own = {"CAPWARD_WORKER_ID": prefix, "CAPWARD_WORKER_TOKEN": token, "CAPWARD_POOL": pool}
-        write_secret(settings, "".join(f"{key}={value}\n" for key, value in (own | logins).items()))
+        _write_settings(folder, own | logins, ".env")
         script.write_text(_WORKER.format(topic=topic))
-        with (folder / ".gitignore").open("a") as ignored:
-            ignored.write("\n.env\n" if ignored.tell() else ".env\n")
     except OSError as error:
         raise InputError(f"{folder} cannot be written to: {error.strerror}") from None
     return {

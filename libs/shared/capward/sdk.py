@@ -1,9 +1,12 @@
-"""For workers written with the CAP SDK (`cap-sdk-python`), which this module does not import."""
+"""For workers written with the CAP SDK (`cap-sdk-python`)."""
 
 import os
-from typing import TypeVar
+from functools import partial
+from typing import Any, TypeVar
 
-__all__ = ["with_token"]
+from capward.mesh import identity
+
+__all__ = ["trust_options", "with_token"]
 
 A = TypeVar("A")
 
@@ -13,7 +16,7 @@ def with_token(agent: A, token: str | None = None) -> A:
 
     The token defaults to CAPWARD_WORKER_TOKEN. Call this before the agent starts.
     """
-    secret = (os.environ.get("CAPWARD_WORKER_TOKEN", "") if token is None else token).strip()
+    secret = identity.token_in(dict(os.environ)) if token is None else token.strip()
     if not secret:
         raise ValueError("there is no token. Pass one, or set CAPWARD_WORKER_TOKEN.")
     kind = type(agent)
@@ -21,3 +24,43 @@ def with_token(agent: A, token: str | None = None) -> A:
         raise TypeError(f"with_token takes a cap.runtime.Agent, not a {kind.__name__}")
     agent.__class__ = type(kind.__name__, (kind,), {"session_token": property(lambda _: secret)})
     return agent
+
+
+def trust_options(env_file: str | os.PathLike[str] | None = None) -> dict[str, Any]:
+    """Arguments for an `Agent` in CAP's trust mode, from what `capward worker enrol` wrote."""
+    import nats
+    from cap.worker_trust import WorkerTrustConfig
+
+    from capward.mesh import signing
+    from capward.mesh.link import Logins
+
+    environment = identity.environment_with(env_file)
+    if (trust := identity.trust_in(environment)) is None:
+        raise ValueError(
+            "CAPWARD_TRUST_FILE is not set. `capward worker enrol` writes a .env with it."
+        )
+    enrolment, logins = trust.enrolment, Logins.find("worker", None, None, environment)
+    worker_id = identity.own_id(environment.get("CAPWARD_WORKER_ID") or enrolment.worker_id)
+    login: dict[str, Any] = identity.broker_login(
+        logins.nats, worker_id, identity.token_in(environment)
+    )
+    return {
+        "nats_url": logins.nats,
+        "redis_url": logins.redis,
+        "worker_id": worker_id,
+        "pool": environment.get("CAPWARD_POOL", ""),
+        "connect_fn": partial(nats.connect, **login),
+        "private_key": trust.key,
+        "worker_trust_mode": "enforce",
+        "worker_trust": WorkerTrustConfig(
+            worker_id=worker_id,
+            expected_agent_id=enrolment.agent_id,
+            tenant_id=enrolment.tenant_id,
+            audience=signing.AUDIENCE,
+            proof_key_id=enrolment.proof_key_id,
+            proof_private_key=trust.key,
+            expected_scheduler_id=enrolment.scheduler_id,
+            scheduler_public_keys=trust.mesh_keys,
+            sdk_version="cap-python/v2",
+        ),
+    }

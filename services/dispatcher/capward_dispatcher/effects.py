@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from capward.mesh import packets, payloads, subjects
+from capward.mesh import packets, payloads, signing, subjects
+from capward.mesh.authority import SCHEDULER_ID
 from capward.mesh.evidence import FORMAT_VERSION, Kind, Record
+from capward.mesh.signing import PrivateKey
 from capward.mesh.times import rfc3339
 from capward_dispatcher import jobs
 from capward_dispatcher.jobs import Job
@@ -84,10 +86,10 @@ def announcements(entry: Entry, sender: str) -> Iterator[tuple[str, bytes]]:
             yield subjects.worker_control(job.worker), packet.SerializeToString()
 
 
-def dispatch(job: Job, sender: str) -> bytes:
+def dispatch(job: Job, key: PrivateKey | None) -> bytes:
     """A fresh envelope around the request, which now points at the sealed payload."""
     attempt_id = job.attempt_id
-    packet = packets.envelope(sender, attempt_id, job.sent)
+    packet = packets.envelope(SCHEDULER_ID, attempt_id, job.sent)
     request = packet.job_request
     request.CopyFrom(job.job_request())
     request.context_ptr = payloads.pointer(job.input)
@@ -100,4 +102,4 @@ def dispatch(job: Job, sender: str) -> bytes:
     attempt.time_left_ms = (
         min(job.timeout, job.deadline - job.sent) if job.deadline else job.timeout
     )
-    return packet.SerializeToString()
+    return signing.signed(packet, key) if key else packet.SerializeToString()

@@ -27,6 +27,7 @@ from capward.mesh.fleet import FleetFollower
 from capward.mesh.limits import BATCH_ITEMS
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
+from capward.mesh.signer import Signer
 from capward_dispatcher import effects
 from capward_dispatcher.ledger import LEASE_SECONDS, Answer, Entry, Ledger, Op, Plan
 from capward_dispatcher.roster import Roster
@@ -68,6 +69,7 @@ class Engine:
         self._fleet = fleet
         self._roster = roster
         self._work: Backlog[Work] = Backlog()
+        self._signer = Signer(service.bus)
         self._runs: Backlog[Run] = Backlog()
         self._room = asyncio.Semaphore(OPEN_RUNS)
         self._own: list[Op] = []  # for the next run
@@ -209,6 +211,10 @@ class Engine:
         bus, counts = self._service.bus, self._service.counts
         records = list(effects.records(entry))
         await self._service.persist(partial(evidence.append, bus, records, run_id))
+        sent_to = {event.job.worker for event in entry.events if event.kind == "send"}
+        key = None
+        if enrolled := set(filter(self._roster.is_enrolled, sent_to)):
+            _, key = await self._service.persist(lambda: self._signer.key(self._replica.authority))
         published = self._published
         for event in entry.events:
             counts[event.kind] += 1
@@ -218,7 +224,7 @@ class Engine:
             able = bus.nats.is_connected and self._replica.usable and time.monotonic() < send_by
             if able and self._roster.may_send(job):
                 bounce = f"{self._bounces}.{job.nonce}.{job.worker}"
-                data = effects.dispatch(job, bus.sender)
+                data = effects.dispatch(job, key if job.worker in enrolled else None)
                 with suppress(MaxPayloadError):  # on a server with a lower limit; it times out
                     await bus.nats.publish(subjects.worker_jobs(job.worker), data, bounce)
             else:

@@ -132,6 +132,12 @@ class Roster:
         credential = self._authority.credential_for(worker_id)
         return credential is not None and bool(credential.revoked_at)
 
+    def is_enrolled(self, worker_id: str) -> bool:
+        """Whether its jobs have to be signed."""
+        credential = self._authority.credential_for(worker_id)
+        found = standing.secrets_in_force(credential, now_ms()) if credential else ()
+        return any(secret.proof_public_key for secret in found)
+
     def plan(self, lane: str) -> Plan:
         if (plan := self._plans.get(lane)) is None:
             if len(self._plans) > standing.KINDS_KEPT:

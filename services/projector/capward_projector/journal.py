@@ -7,6 +7,7 @@ from typing import Final
 
 from capward.errors import Code
 from capward.mesh import evidence
+from capward.mesh.authority import Authority
 from capward.mesh.batching import Backlog
 from capward.mesh.evidence import Kind, Record
 from capward.mesh.limits import NAME_CHARS
@@ -14,9 +15,9 @@ from capward.mesh.service import Service
 from capward.mesh.times import now_ms, rfc3339
 from capward.mesh.workers import WorkerSnapshot
 
-WINDOW_SECONDS: Final = 60
-PER_WORKER: Final = 30  # records in a window, for one that showed its token
-FOR_STRANGERS: Final = 500  # for all the others together
+WINDOW_SECONDS: Final = 3600
+PER_WORKER: Final = 100  # records in a window, for one with a token or a credential of its own
+FOR_STRANGERS: Final = 1000  # for all the others together
 
 
 class Journal:
@@ -24,21 +25,22 @@ class Journal:
         self._service = service
         self._batches: Backlog[tuple[str, list[Record]]] = Backlog(1000)
         self._used: Counter[str] = Counter()
-        self._window = 0
+        self._opened_at = time.monotonic()
         service.stage(self._batches, self._append)
 
-    def note(self, moves: list[WorkerSnapshot]) -> None:
-        if (window := int(time.monotonic() / WINDOW_SECONDS)) != self._window:
-            self._window, self._used = window, Counter()
+    def note(self, moves: list[WorkerSnapshot], authority: Authority) -> None:
+        if time.monotonic() - self._opened_at > WINDOW_SECONDS:
+            self._opened_at, self._used = time.monotonic(), Counter()
         now = rfc3339(now_ms())
-        records = [_record(worker, now) for worker in moves if self._has_room(worker)]
+        records = [_record(worker, now) for worker in moves if self._has_room(worker, authority)]
         if records and not self._batches.put((secrets.token_hex(12), records)):
             records = []
         if len(records) < len(moves):
             self._service.refuse(Code.STANDING_NOT_LOGGED, len(moves) - len(records))
 
-    def _has_room(self, worker: WorkerSnapshot) -> bool:
-        key, limit = (worker.worker_id, PER_WORKER) if worker.credential else ("", FOR_STRANGERS)
+    def _has_room(self, worker: WorkerSnapshot, authority: Authority) -> bool:
+        known = worker.credential or worker.worker_id in authority.credentials
+        key, limit = (worker.worker_id, PER_WORKER) if known else ("", FOR_STRANGERS)
         self._used[key] += 1
         return self._used[key] <= limit
 

@@ -79,7 +79,7 @@ class Publisher:
         changed, moves = self._table.take_changes()
         notable, self._table.notable = self._table.notable, set()
         if self.leading:
-            self._journal.note(moves)
+            self._journal.note(moves, self._replica.authority)
             self._unsaved |= changed
             self._outdated |= urgent
             await self._lead(changed, urgent)

@@ -18,6 +18,7 @@ from capward.mesh import standing
 from capward.mesh.authority import Authority, Change
 from capward.mesh.changes import WorkerPreview
 from capward.mesh.commands import Beat, Hello, Proof
+from capward.mesh.limits import MIB
 from capward.mesh.records import Flags
 from capward.mesh.settings import Settings
 from capward.mesh.standing import Reaches
@@ -26,6 +27,7 @@ from capward_projector.twins import Twins
 
 MARKER_CAP_SECONDS: Final = 1.0  # a longer gap between markers was an outage
 REFUSED_KEPT: Final = 1000  # ids that are tracked only to show that they are shut out
+STRANGER_BYTES: Final = 16 * MIB  # of packets without a valid token, all workers together
 NEVER: Final = float("-inf")
 
 
@@ -41,6 +43,7 @@ class Track(msgspec.Struct):
     rival_heard: float = NEVER
     twins: Twins = msgspec.field(default_factory=Twins)
     twins_heard: float = NEVER
+    weight: int = 0  # the bytes of its largest packet without a valid token
     heartbeats: int = 0
     bare_reports: int = 0
     reports_attested: bool | None = None  # whether the latest had its token
@@ -61,6 +64,7 @@ class Table:
         self._reaches = Reaches()
         self._stale: set[str] = set()
         self._strangers: set[str] = set()  # tracked without ever having shown a valid token
+        self._stranger_bytes = 0
 
     def on_authority(self, authority: Authority, changes: list[Change] | None) -> None:
         self._authority = authority
@@ -95,8 +99,17 @@ class Table:
             ):
                 self._refusals[Code.TOO_MANY_WORKERS] += 1
                 return None
-            self._strangers.add(worker_id)
-        if track is None:
+        if not packet.proof.credential:
+            growth = max(0, len(msgspec.json.encode(packet)) - (track.weight if track else 0))
+            if growth and self._stranger_bytes + growth > STRANGER_BYTES:
+                self._refusals[Code.TOO_MANY_WORKERS] += 1
+                return None
+            if track is None:
+                self._strangers.add(worker_id)
+            track = self.tracks.setdefault(worker_id, track or Track())
+            track.weight += growth
+            self._stranger_bytes += growth
+        elif track is None:
             track = self.tracks[worker_id] = Track()
         track.touched = self.clock
         return track
@@ -193,7 +206,7 @@ class Table:
         self._touch(name for name, track in quiet if track.view and track.view.liveness)
         forgotten = [name for name, track in quiet if track.touched < forget_since]
         for worker_id in forgotten:
-            del self.tracks[worker_id]
+            self._stranger_bytes -= self.tracks.pop(worker_id).weight
             self._strangers.discard(worker_id)
         self._touch(forgotten)
         return forgotten

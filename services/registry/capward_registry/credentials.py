@@ -9,12 +9,12 @@ from typing import Any, Final
 from msgspec.structs import replace
 
 from capward.errors import Code, RefusedError
-from capward.mesh import names
+from capward.mesh import names, signing
 from capward.mesh.authority import WORKERS, Authority, Change, fingerprint
 from capward.mesh.commands import CredentialIssued, IssueCredential
 from capward.mesh.names import quoted
 from capward.mesh.records import WorkerCredential
-from capward.mesh.times import parse_rfc3339
+from capward.mesh.times import parse_rfc3339, rfc3339
 from capward_registry.keys import ADMIN
 from capward_registry.state import (
     TEXT_RULE,
@@ -35,6 +35,10 @@ SECRET_FIELDS: Final = frozenset({"credential_hash", "previous", "key_hash"})
 _HASH: Final = re.compile(
     r"\$argon2id\$v=19\$m=\d{1,9},t=\d{1,3},p=\d{1,3}\$[A-Za-z0-9+/$.]{1,256}"
 )
+ENROLMENT: Final = ("proof_public_key", "proof_key_id", "agent_id", "tenant_id")
+DEFAULT_TENANT: Final = "default"
+PEM_CHARS: Final = 1024
+OVERLAP_SECONDS: Final = 90 * 86400
 _PATTERN_RULE: Final = "a topic name, in which '*' may stand for one part and a final '>' for more"
 
 
@@ -59,6 +63,26 @@ def _check_id(worker_id: str) -> None:
         )
 
 
+def _enrolment(credential: WorkerCredential, what: str) -> dict[str, Any]:
+    fields = {name: getattr(credential, name) for name in (*ENROLMENT, "expires_at")}
+    if credential.expires_at:
+        try:
+            fields["expires_at"] = rfc3339(parse_rfc3339(credential.expires_at))
+        except (ValueError, OverflowError):
+            raise invalid(f"expires_at of {what} must be an RFC 3339 time") from None
+    if pem := credential.proof_public_key:
+        if len(pem) > PEM_CHARS or (key := signing.public_key(pem)) is None:
+            raise invalid(f"proof_public_key of {what} must be a P-256 public key in PEM")
+        fields["proof_public_key"] = signing.public_pem(key)
+        defaults = (signing.key_id(key), credential.worker_id, DEFAULT_TENANT)
+        for name, default in zip(ENROLMENT[1:], defaults, strict=True):
+            fields[name] = fields[name] or default
+    for name in ENROLMENT[1:]:
+        if fields[name] and not is_text(fields[name]):
+            raise invalid(f"{name} of {what} must be {TEXT_RULE}")
+    return fields
+
+
 def _record(credential: WorkerCredential) -> dict[str, Any]:
     _check_id(credential.worker_id)
     what = f"credential {quoted(credential.worker_id)}"
@@ -66,6 +90,7 @@ def _record(credential: WorkerCredential) -> dict[str, Any]:
     children = tidy(
         credential.submit_topics, f"submit_topics of {what}", names.is_topic_pattern, _PATTERN_RULE
     )
+    added = {"submit_topics": children} | _enrolment(credential, what)
     return {
         "worker_id": credential.worker_id,
         "credential_hash": credential.credential_hash or None,
@@ -77,7 +102,7 @@ def _record(credential: WorkerCredential) -> dict[str, Any]:
         "created_by": credential.created_by,
         "created_at": credential.created_at,
         "revoked_at": credential.revoked_at or None,
-    } | ({"submit_topics": children} if children else {})
+    } | {name: value for name, value in added.items() if value}
 
 
 def _edit(worker_id: str, record: dict[str, Any]) -> Edit:
@@ -87,10 +112,15 @@ def _edit(worker_id: str, record: dict[str, Any]) -> Edit:
     return Edit(WORKERS_KEY, worker_id, record, shown)
 
 
-def _replacing(stored: dict[str, Any], record: dict[str, Any], now: str) -> dict[str, Any]:
+def _replacing(stored: dict[str, Any], record: dict[str, Any], until: str) -> dict[str, Any]:
+    """The token that is replaced counts up to `until`, or to its own expiry."""
     old_hash, previous = stored.get("credential_hash"), stored.get("previous")
     if old_hash != record["credential_hash"]:
-        retired = {"credential_hash": old_hash, "valid_until": now}
+        retired = {
+            "credential_hash": old_hash,
+            "valid_until": min(until, stored.get("expires_at") or until),
+        }
+        retired |= {name: stored[name] for name in ENROLMENT[:2] if stored.get(name)}
         in_force = old_hash and isinstance(old_hash, str) and not stored.get("revoked_at")
         previous = retired if in_force else None
     kept = unknown_fields(WorkerCredential, stored)
@@ -101,8 +131,16 @@ def _creator(actor: str) -> str:
     return "admin" if actor == f"key:{ADMIN}" else "api"
 
 
-def requested(command: IssueCredential) -> dict[str, Any]:
+def requested(command: IssueCredential, stored: dict[str, Any]) -> dict[str, Any]:
     """The record that a command asks for. Cheap, so that bad input never costs a hash."""
+    if not 0 <= command.overlap_seconds <= OVERLAP_SECONDS:
+        raise invalid(f"the overlap must be from 0 to {OVERLAP_SECONDS // 86400} days")
+    # A revoked key is not carried over, and neither is the id of a key that is replaced.
+    stale = stored.get("revoked_at") or command.proof_public_key is not None
+    kept: dict[str, Any] = {
+        name: stored.get(name) for name in (ENROLMENT[2:] if stale else ENROLMENT)
+    }
+    given = {name: value for name in ENROLMENT if (value := getattr(command, name)) is not None}
     return _record(
         WorkerCredential(
             command.worker_id,
@@ -110,15 +148,21 @@ def requested(command: IssueCredential) -> dict[str, Any]:
             allowed_topics=command.allowed_topics,
             submit_topics=command.submit_topics,
             created_by=_creator(command.actor),
+            expires_at=command.expires_at,
+            **kept | given,
         )
     )
 
 
 def issue(state: State, command: IssueCredential, token: str, hashed: str, now: str) -> Plan:
     stored = _stored(state, command.worker_id)
+    wanted = requested(command, stored)
+    if "expires_at" in wanted and wanted["expires_at"] <= now:
+        raise invalid(f"expires_at is {wanted['expires_at']}, which has passed")
     # A pack still owns a credential that was rotated, and revokes it when it is uninstalled.
     issued = {"credential_hash": hashed, "pack_id": stored.get("pack_id"), "created_at": now}
-    record = _replacing(stored, requested(command) | issued, now)
+    until = rfc3339(parse_rfc3339(now) + int(1000 * command.overlap_seconds))
+    record = _replacing(stored, wanted | issued, until)
     answer = CredentialIssued(token, redacted(record), created=not stored)
     return state.plan([_edit(command.worker_id, record)], answer)
 

@@ -8,7 +8,7 @@ from capward.mesh import commands
 from capward.mesh.authority import Revision
 from capward.mesh.records import Role
 from capward.mesh.service import Service
-from capward_registry import catalog, config, credentials, keys, migration, topics
+from capward_registry import catalog, config, credentials, keys, migration, topics, trust
 from capward_registry.desk import Desk, deadline, now
 from capward_registry.keeper import Keeper
 from capward_registry.operations import Operations
@@ -74,7 +74,7 @@ class Registry:
         await self._write("topic.delete", command.actor, lambda s: topics.delete(s, command.name))
 
     async def issue_credential(self, command: commands.IssueCredential) -> Any:
-        credentials.requested(command)
+        credentials.requested(command, {})
         until = deadline()
         token, hashed = await self._desk.new_token(until)
         rule = partial(credentials.issue, command=command, token=token, hashed=hashed, now=now())
@@ -85,6 +85,13 @@ class Registry:
         await self._write(
             "credential.revoke", actor, lambda s: credentials.revoke(s, worker_id, actor, at)
         )
+
+    async def read_signing_key(self, command: commands.ReadSigningKey) -> tuple[str, str]:
+        return trust.current(await self._desk.state([trust.PRIVATE_KEY]))
+
+    async def rotate_signing_key(self, command: commands.RotateSigningKey) -> None:
+        rule = partial(trust.rotate, now=now())
+        await self._write("trust.rotate", command.actor, rule, [trust.PRIVATE_KEY])
 
     async def issue_key(self, command: commands.IssueKey) -> Any:
         issued = _new_key(command.name, command.role, secrets.token_hex(TOKEN_BYTES))
@@ -108,6 +115,10 @@ async def wire(service: Service) -> None:
     desk = Desk(service, keeper, storage)
     registry, operations = Registry(desk, keeper), Operations(service, desk)
     await service.persist(operations.migrate)
+    first_keys = partial(trust.rotate, now=now(), only_if_missing=True)
+    await service.persist(
+        lambda: desk.write("trust.seed", service.name, first_keys, [trust.PRIVATE_KEY])
+    )
     handlers: dict[type[Any], Any] = {
         commands.ReadRevision: registry.read_revision,
         commands.ReadAuthority: registry.read_authority,
@@ -121,6 +132,8 @@ async def wire(service: Service) -> None:
         commands.DeleteTopic: registry.delete_topic,
         commands.IssueCredential: registry.issue_credential,
         commands.RevokeCredential: registry.revoke_credential,
+        commands.ReadSigningKey: registry.read_signing_key,
+        commands.RotateSigningKey: registry.rotate_signing_key,
         commands.IssueKey: registry.issue_key,
         commands.RevokeKey: registry.revoke_key,
     } | operations.handlers()

@@ -21,7 +21,12 @@ from capward_registry.state import DEFAULT_KEY, Edit, Plan, State
 LAST_PHASE: Final = 3
 HISTORY: Final = "rollout"  # in the default document: the flags with which each phase was left
 
-_TOKEN_FAULTS: Final = (Code.UNKNOWN_WORKER, Code.TOKEN_MISSING, Code.TOKEN_INVALID)
+_TOKEN_FAULTS: Final = (
+    Code.UNKNOWN_WORKER,
+    Code.TOKEN_MISSING,
+    Code.TOKEN_INVALID,
+    Code.TOKEN_EXPIRED,
+)
 
 
 def phase_of(flags: Flags) -> int:

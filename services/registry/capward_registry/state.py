@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from capward.errors import Code, RefusedError
-from capward.mesh.authority import DEFAULT, KEYS, SCHEMAS, TOPICS, WORKERS, Change
+from capward.mesh.authority import DEFAULT, KEYS, SCHEMAS, TOPICS, TRUST, WORKERS, Change
 from capward.mesh.limits import LIST_ITEMS, NAME_CHARS
 from capward.mesh.names import quoted
 from capward.mesh.records import R, load
@@ -29,11 +29,24 @@ TOPICS_KEY: Final = config_key(SYSTEM, TOPICS)
 WORKERS_KEY: Final = config_key(SYSTEM, WORKERS)
 DEFAULT_KEY: Final = config_key(SYSTEM, DEFAULT)
 KEYS_KEY: Final = config_key(SYSTEM, KEYS)
+TRUST_KEY: Final = config_key(SYSTEM, TRUST)
 PACKS_KEY: Final = config_key(SYSTEM, "packs")
 OWNERS_KEY: Final = config_key(SYSTEM, "owners")  # what each declaration has made
 IMPORTS_KEY: Final = config_key(SYSTEM, "imports")
-OWN_KEYS: Final = (KEYS_KEY, PACKS_KEY, OWNERS_KEY, IMPORTS_KEY)  # no patch may change these
-SECTIONS: Final = {TOPICS_KEY: TOPICS, WORKERS_KEY: WORKERS, DEFAULT_KEY: DEFAULT, KEYS_KEY: KEYS}
+OWN_KEYS: Final = (
+    KEYS_KEY,
+    TRUST_KEY,
+    PACKS_KEY,
+    OWNERS_KEY,
+    IMPORTS_KEY,
+)  # no patch may change these
+SECTIONS: Final = {
+    TOPICS_KEY: TOPICS,
+    WORKERS_KEY: WORKERS,
+    DEFAULT_KEY: DEFAULT,
+    KEYS_KEY: KEYS,
+    TRUST_KEY: TRUST,
+}
 
 
 class StoredSchema(msgspec.Struct, frozen=True):

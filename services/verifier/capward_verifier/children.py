@@ -1,10 +1,8 @@
 """Child jobs. A worker may submit them only with its token, in every mode, on named topics."""
 
-import asyncio
-
 from nats.aio.msg import Msg
 
-from capward.errors import Code, Refusal, RefusedError, UnavailableError
+from capward.errors import Code, Refusal, RefusedError
 from capward.mesh import receipts, standing
 from capward.mesh.commands import Receipt, Submission, SubmitJobs
 from capward.mesh.intake import Arrival
@@ -16,15 +14,15 @@ from capward.mesh.times import now_ms
 from capward.mesh.workers import Standing
 from capward.wire.mesh_pb2 import Submissions
 from capward_verifier import reading
+from capward_verifier.proofs import Proofs
 from capward_verifier.reading import Claim
-from capward_verifier.tokens import Tokens, Unchecked
 
 
 class Children:
-    def __init__(self, service: Service, replica: Replica, tokens: Tokens) -> None:
+    def __init__(self, service: Service, replica: Replica, proofs: Proofs) -> None:
         self._service = service
         self._replica = replica
-        self._tokens = tokens
+        self._proofs = proofs
 
     async def on_request(self, message: Msg) -> None:
         try:
@@ -49,25 +47,12 @@ class Children:
         bus = self._service.bus
         judged = iter(await bus.ask(SubmitJobs(allowed)) if allowed else ())
         answers = [Receipt("", "", "DENIED", no) if no else next(judged) for no in refusals]
-        if message.reply.startswith("_INBOX."):
-            await bus.nats.publish(
-                message.reply, receipts.reply_to(claim.packet, bus.sender, answers)
-            )
+        await bus.nats.publish(message.reply, receipts.reply_to(claim.packet, bus.sender, answers))
 
     async def _credential(self, claim: Claim) -> WorkerCredential:
         authority, at_ms = await self._replica.confirmed(), claim.arrival.at_ms
         credential = authority.credential_for(claim.sender)
-        hashes = standing.hashes_in_force(credential, at_ms) if credential else []
-        await self._tokens.recall(hashes)
-        while True:
-            try:
-                proof = self._tokens.proof(hashes, claim.tokens)
-                break
-            except Unchecked as unchecked:
-                checked = asyncio.Event()
-                if not self._tokens.check_later(unchecked, checked.set):
-                    raise UnavailableError("the verifier is busy checking tokens") from None
-            await checked.wait()
+        proof = await self._proofs.awaited(authority, claim)
         judgement = standing.judge(authority, claim.sender, proof, at_ms)
         if credential is None or judgement.standing is not Standing.ATTESTED:
             raise RefusedError(judgement.reason, "only an attested worker may submit child jobs")

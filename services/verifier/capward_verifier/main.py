@@ -5,10 +5,11 @@ from functools import partial
 from typing import Final
 
 import msgspec
+from msgspec.structs import replace
 from nats.aio.msg import Msg
 
 from capward.errors import Code, RefusedError
-from capward.mesh import packets, standing, streams, subjects
+from capward.mesh import packets, process, standing, streams, subjects
 from capward.mesh.authority import Authority
 from capward.mesh.batching import Backlog
 from capward.mesh.commands import (
@@ -18,22 +19,29 @@ from capward.mesh.commands import (
     MarkerSent,
     PrimeToken,
     Proof,
+    ReadLastUses,
     Report,
     StoreHandshakes,
     WorkersSeen,
 )
 from capward.mesh.intake import Arrival, Intake
-from capward.mesh.limits import BATCH_ITEMS
+from capward.mesh.limits import BATCH_ITEMS, HEARTBEAT_BYTES
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward.mesh.times import now_ms
 from capward.mesh.workers import Standing
 from capward_verifier import reading
 from capward_verifier.children import Children
+from capward_verifier.doorman import Doorman
+from capward_verifier.exchange import Exchange
+from capward_verifier.proofs import Proofs
 from capward_verifier.reading import Claim
-from capward_verifier.tokens import NO_TOKEN, Tokens, Unchecked
+from capward_verifier.sessions import Session, Sessions
+from capward_verifier.tokens import Tokens, Unchecked
 
 MARKER: Final = Arrival("", b"", 0)
+USES_SECONDS: Final = 5.0
+WAITING_PACKETS: Final = 8192  # heartbeats, and as many progress reports, of 16 KiB at most
 REPORTERS: Final = 1000  # counted between two markers, for the rollout's sake
 
 
@@ -50,10 +58,10 @@ class Sorted(msgspec.Struct):
 
 
 class Verifier:
-    def __init__(self, service: Service, replica: Replica, tokens: Tokens) -> None:
+    def __init__(self, service: Service, replica: Replica, proofs: Proofs) -> None:
         self._service = service
         self._replica = replica
-        self._tokens = tokens
+        self._proofs = proofs
         self._reporters: Counter[tuple[str, bool]] = Counter()  # since the last marker
 
     async def on_stream(self, intake: Intake, arrivals: list[Arrival]) -> None:
@@ -74,17 +82,19 @@ class Verifier:
                     claims.append(reading.read(arrival))
             except RefusedError as error:
                 faults[error.code] += 1
-        batch = self._sort(await self._replica.current(), claims)
+        authority = await self._replica.current()
+        await self._proofs.load_sessions(authority, claims)
+        batch = self._sort(authority, claims)
         if batch.doubtful or batch.unchecked:
             authority = await self._replica.confirmed()
-            await self._tokens.recall({h for claim in claims for h in _hashes(authority, claim)})
+            await self._proofs.recall(authority, claims)
             batch = self._sort(authority, claims)
         await self._pass_on(batch, marker=len(claims) + faults.total() < len(arrivals))
         self._service.refusals.update(faults + batch.refusals)
         parked: list[Arrival] = []
         dropped: list[Arrival] = []
         for arrival, unchecked in batch.unchecked:
-            waits = self._tokens.check_later(unchecked, partial(backlog.put, arrival))
+            waits = self._proofs.tokens.check_later(unchecked, partial(backlog.put, arrival))
             (parked if waits else dropped).append(arrival)
         if dropped:
             self._service.refuse(Code.OVERLOADED, len(dropped))
@@ -96,12 +106,10 @@ class Verifier:
             try:
                 if claim.arrival.subject == subjects.PUBLISHER_CANCEL:
                     batch.reports += reading.reports(claim, False)
-                elif any(claim.tokens):
-                    proof = self._tokens.proof(_hashes(authority, claim), claim.tokens)
-                    batch.doubtful |= not proof.credential
-                    _file(batch, authority, claim, proof)
                 else:
-                    _file(batch, authority, claim, NO_TOKEN)
+                    proof = self._proofs.of(authority, claim)
+                    batch.doubtful |= proof.offered and not proof.credential
+                    _file(batch, authority, claim, proof, self._proofs.session_of(claim))
             except RefusedError as error:
                 batch.refusals[error.code] += 1
             except Unchecked as unchecked:
@@ -131,21 +139,20 @@ def _size(beat: Beat) -> int:
     return len(msgspec.json.encode(beat)) + 1
 
 
-def _hashes(authority: Authority, claim: Claim) -> list[str]:
-    credential = authority.credential_for(claim.sender)
-    if credential is None or not any(claim.tokens):
-        return []
-    return standing.hashes_in_force(credential, claim.arrival.at_ms)
-
-
-def _file(batch: Sorted, authority: Authority, claim: Claim, proof: Proof) -> None:
+def _file(
+    batch: Sorted, authority: Authority, claim: Claim, proof: Proof, session: Session | None
+) -> None:
     """Refused heartbeats and handshakes go on too, so that operators see who is shut out."""
     subject, pool = claim.arrival.subject, None
     if subject == subjects.HEARTBEAT:
         batch.beats.append(reading.beat(claim, proof))
         pool = batch.beats[-1].pool
     elif subject == subjects.HANDSHAKE:
-        batch.hellos.append(reading.hello(claim, proof))
+        hello = reading.hello(claim, proof)
+        # What was agreed in the exchange cannot be widened by a broadcast.
+        agreed = session.ready_topics if session else ()
+        narrowed = tuple(name for name in hello.ready_topics if name in agreed) or agreed
+        batch.hellos.append(replace(hello, ready_topics=narrowed) if agreed else hello)
     judgement = standing.judge(authority, claim.sender, proof, claim.arrival.at_ms, pool)
     about_a_job = subject not in (subjects.HEARTBEAT, subjects.HANDSHAKE)
     if about_a_job:
@@ -158,17 +165,27 @@ def _file(batch: Sorted, authority: Authority, claim: Claim, proof: Proof) -> No
 
 
 async def wire(service: Service) -> None:
-    tokens = Tokens(service)
+    redis = service.redis()
+    tokens, sessions = Tokens(service, redis), Sessions(redis)
     await service.answer(PrimeToken, tokens.prime)
-    replica = await Replica.start(service)
-    verifier = Verifier(service, replica, tokens)
-    await service.serve(subjects.CHILD_SUBMIT, Children(service, replica, tokens).on_request)
+    await service.answer(ReadLastUses, tokens.last_uses)
+    service.repeat(tokens.store_uses, USES_SECONDS)
+    replica, proofs = await Replica.start(service), Proofs(tokens, sessions)
+    verifier = Verifier(service, replica, proofs)
+    await service.serve(subjects.CHILD_SUBMIT, Children(service, replica, proofs).on_request)
+    exchange = Exchange(service, replica, sessions, redis)
+    for subject in (subjects.CHALLENGE, subjects.AUTHENTICATE):
+        await service.serve(subject, exchange.on_message)
+    if service.settings.callout_key:
+        await Doorman(service, replica, proofs, await process.connect_beside(service)).start()
 
     async def listen(subject: str) -> Backlog[Arrival]:
-        backlog: Backlog[Arrival] = Backlog()
+        backlog: Backlog[Arrival] = Backlog(WAITING_PACKETS)
 
         async def receive(message: Msg) -> None:
-            if not backlog.put(Arrival(subject, message.data, now_ms())):
+            if len(message.data) > HEARTBEAT_BYTES:
+                service.refuse(Code.PACKET_TOO_LARGE)
+            elif not backlog.put(Arrival(subject, message.data, now_ms())):
                 service.refuse(Code.OVERLOADED)
 
         async def handle(arrivals: list[Arrival]) -> None:

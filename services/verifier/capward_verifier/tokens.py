@@ -16,7 +16,7 @@ from typing import Any, Final
 import argon2
 
 from capward.mesh.authority import fingerprint
-from capward.mesh.commands import PrimeToken, Proof
+from capward.mesh.commands import PrimeToken, Proof, ReadLastUses
 from capward.mesh.service import Service
 
 FORMAT_VERSION: Final = 1
@@ -29,6 +29,7 @@ GUESSES: Final = 4  # different tokens waiting on one hash
 WAITING_PACKETS: Final = 20_000
 WRONG_KEPT: Final = 50_000
 
+_USES: Final = f"verifier:uses:v{FORMAT_VERSION}"
 NO_TOKEN: Final = Proof()
 WRONG_TOKEN: Final = Proof(offered=True)
 
@@ -56,9 +57,10 @@ class Unchecked(Exception):
 
 
 class Tokens:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, redis: Any) -> None:
         self._service = service
-        self._redis: Any = service.redis()
+        self._redis = redis
+        self._used: dict[str, int] = {}  # by fingerprint, since the last `store_uses`
         self._key = hashlib.sha256(service.settings.token_key.encode()).digest()
         # Named for the key, so that digests made with another are never compared with ours.
         key_id = hashlib.blake2b(b"name", key=self._key, digest_size=8).hexdigest()
@@ -107,6 +109,19 @@ class Tokens:
         if unchecked:
             raise unchecked
         return WRONG_TOKEN if any(tokens) else NO_TOKEN
+
+    def note_use(self, name: str, at_ms: int) -> None:
+        self._used[name] = at_ms
+
+    async def store_uses(self) -> None:
+        if used := dict(self._used):
+            await self._redis.zadd(_USES, used, gt=True)
+            self._used = {name: at for name, at in self._used.items() if used.get(name) != at}
+
+    async def last_uses(self, _: ReadLastUses) -> dict[str, int]:
+        await self.store_uses()
+        found = await self._redis.zrange(_USES, 0, -1, withscores=True)
+        return {name.decode(): int(at_ms) for name, at_ms in found}
 
     def check_later(self, unchecked: Unchecked, then: Callable[[], object]) -> bool:
         """Call `then` once `proof` can tell. False if too much is waiting already."""

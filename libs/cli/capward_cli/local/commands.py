@@ -24,6 +24,14 @@ Directory = Annotated[
 ]
 
 
+SharedLogin = Annotated[
+    bool, typer.Option(help="Keep the NATS login that all workers share. Without it: NATS 2.10.")
+]
+Identities = Annotated[
+    bool, typer.Option(help="Let workers log in to NATS with their id and token. Needs NATS 2.10.")
+]
+
+
 class Role(StrEnum):
     ADMIN = "admin"
     WORKER = "worker"
@@ -56,6 +64,7 @@ def up(
     pools: Annotated[
         Path | None, typer.Option(help="A pools.yaml that fills an empty topic registry, once.")
     ] = None,
+    shared_worker_login: SharedLogin = True,
     tied: Annotated[
         bool, typer.Option("--tied", help="Stop when the process that started this one ends.")
     ] = False,
@@ -89,7 +98,9 @@ def up(
         _show({"ready": True, **places}, text, as_json)
 
     with _reporting(as_json, exits.REFUSED):
-        options = supervisor.Options(port, enforce, plan.replicas(scale or ()), parent)
+        options = supervisor.Options(
+            port, enforce, plan.replicas(scale or ()), parent, shared_worker_login
+        )
         supervisor.run(folder, options, announce, _notify)
 
 
@@ -131,6 +142,8 @@ def init(
     nats_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for NATS.")] = 4222,
     redis_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for Redis.")] = 6379,
     grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for gRPC.")] = 9080,
+    worker_identities: Identities = False,
+    shared_worker_login: SharedLogin = True,
     as_json: AsJson = False,
 ) -> None:
     """Write secrets and server configuration for containers. Existing secrets are kept."""
@@ -141,7 +154,13 @@ def init(
     folder = Folder(directory or connection.default_directory())
     with _reporting(as_json):
         published = Ports(port, nats_port, redis_port, grpc_port)
-        provision.for_containers(folder, provision.Addresses(nats, redis), published)
+        provision.for_containers(
+            folder,
+            provision.Addresses(nats, redis),
+            published,
+            worker_identities,
+            shared_worker_login,
+        )
     _show({"directory": str(folder.path)}, f"Secrets are in {folder.path}.", as_json)
 
 

@@ -17,6 +17,7 @@ from capward_cli.local.ports import Ports
 
 FORMAT_VERSION: Final = 1
 ROLES: Final = ("worker", "publisher", "dashboard")
+DOORMAN: Final = "capward-doorman"  # the verifier, in the NATS system account
 SECRET_BYTES: Final = 32
 DATA_OWNERS: Final = ("nats", "redis", "evidence")
 
@@ -31,6 +32,10 @@ class State(msgspec.Struct, frozen=True):
     nats: dict[str, str]  # user to password
     redis: dict[str, str]
     ports: Ports | None = None
+    callout_key: str = ""
+    # Chosen anew at each start.
+    worker_identities: bool = False
+    shared_worker_login: bool = True
 
     def __repr__(self) -> str:
         return "State(...)"
@@ -73,7 +78,8 @@ class Folder:
         users = (*SERVICES, *ROLES)
         return msgspec.structs.replace(
             state,
-            nats={user: _secret() for user in users} | state.nats,
+            callout_key=state.callout_key or _secret(),
+            nats={user: _secret() for user in (*users, DOORMAN)} | state.nats,
             redis={user: _secret() for user in users} | state.redis,
         )
 

@@ -14,9 +14,12 @@ from typing import Any, Final
 from capward.mesh import changes, commands, streams, subjects
 from capward.mesh.limits import MIB, PACKET_BYTES
 from capward.mesh.settings import SERVICES
+from capward_cli.local.folder import DOORMAN
 
 MESH: Final = "MESH"
 PUBLIC: Final = "PUBLIC"
+SYSTEM: Final = "SYSTEM"
+CALLOUT_SECONDS: Final = 5
 # Left out, the limit follows the free disk space at start, and streams may fail to load.
 FILE_STORE_BYTES: Final = 1024 * 1024 * MIB
 REPLY_WINDOW: Final = "30s"  # how long the server keeps the way back to a public requester
@@ -34,6 +37,7 @@ _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
     commands.AdmitJobs: ("validator",),
     commands.ApplyReports: ("verifier",),
     commands.StoreHandshakes: ("verifier",),
+    commands.ReadSigningKey: ("verifier", "dispatcher"),
     commands.PrimeToken: ("registry",),
     commands.JudgeOutputs: ("dispatcher",),
     commands.ListWorkers: ("gateway", "dispatcher"),
@@ -57,23 +61,21 @@ _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
         f"$JS.API.STREAM.INFO.{streams.RESULTS.name}",
     ),
     "gateway": (_DISCOVERY,),
-    "verifier": (_INBOXES,),
+    "verifier": (_INBOXES, f"{subjects.WORKER_INBOX}.>"),
 }
 _SUBSCRIBES: Final[Mapping[str, tuple[str, ...]]] = {
-    "verifier": (subjects.HEARTBEAT, subjects.PROGRESS, subjects.CHILD_SUBMIT),
+    "verifier": (
+        subjects.HEARTBEAT,
+        subjects.PROGRESS,
+        subjects.CHILD_SUBMIT,
+        subjects.CHALLENGE,
+        subjects.AUTHENTICATE,
+    ),
     "validator": (subjects.SUBMIT_REQUEST,),
     "projector": (subjects.SNAPSHOT_REQUEST,),
     "dispatcher": (subjects.JOB_GET, subjects.JOB_WITHDRAW, subjects.SNAPSHOT, subjects.CHANGED),
 }
 
-_WORKER_PUBLISHES: Final = (
-    subjects.HEARTBEAT,
-    subjects.HANDSHAKE,
-    subjects.RESULT,
-    subjects.PROGRESS,
-    subjects.CANCEL,
-    subjects.CHILD_SUBMIT,
-)
 # Stock Agents also subscribe to their topics. No service has an inbox under _INBOX.
 _WORKER_SUBSCRIBES: Final = (_WORKERS, "job.>", _INBOXES)
 _PUBLIC_READS: Final = (subjects.JOB_GET, subjects.SNAPSHOT_REQUEST)
@@ -117,8 +119,17 @@ _EXPORTED_SERVICES: Final = {
 _PAGED_REPLIES: Final = (subjects.SNAPSHOT_REQUEST,)
 
 
-def render(passwords: Mapping[str, str], stream_key: str, store: str) -> str:
-    """The whole file, less the address. `store` is the folder for the streams."""
+def render(
+    passwords: Mapping[str, str],
+    stream_key: str,
+    store: str,
+    callout_key: str = "",
+    shared_worker: bool = True,
+) -> str:
+    """The whole file, less the address. `store` is the folder for the streams.
+
+    With a `callout_key`, which needs NATS 2.10, the verifier lets workers in by their own tokens.
+    """
 
     def user(name: str, publish: Any, subscribe: Any) -> dict[str, Any]:
         allowed = {"publish": {"allow": list(publish)}, "subscribe": {"allow": list(subscribe)}}
@@ -128,7 +139,7 @@ def render(passwords: Mapping[str, str], stream_key: str, store: str) -> str:
         "jetstream": "enabled",
         "users": [
             *(user(name, _publishes(name), _subscribes(name)) for name in SERVICES),
-            user("worker", _WORKER_PUBLISHES, _WORKER_SUBSCRIBES),
+            *[user("worker", subjects.FROM_WORKERS, _WORKER_SUBSCRIBES)] * shared_worker,
         ],
         "exports": list(_exports()),
     }
@@ -142,7 +153,7 @@ def render(passwords: Mapping[str, str], stream_key: str, store: str) -> str:
             *_imports("service", _EXPORTED_SERVICES),
         ],
     }
-    config = {
+    config: dict[str, Any] = {
         "max_payload": PACKET_BYTES,
         "jetstream": {
             "store_dir": store,
@@ -152,6 +163,23 @@ def render(passwords: Mapping[str, str], stream_key: str, store: str) -> str:
         },
         "accounts": {MESH: mesh, PUBLIC: public},
     }
+    if callout_key:
+        from capward.mesh import callout  # cryptography is slow to import
+
+        doorman = user(
+            DOORMAN, (callout.LIST, callout.KICK, "$SYS._INBOX.>"), (callout.AUTH, _INBOXES)
+        )
+        config["accounts"][SYSTEM] = {"users": [doorman]}
+        known = [
+            each["user"] for account in config["accounts"].values() for each in account["users"]
+        ]
+        asking = {
+            "issuer": callout.Issuer(callout_key).nkey,
+            "account": SYSTEM,
+            "auth_users": known,
+        }
+        config["system_account"] = SYSTEM
+        config["authorization"] = {"timeout": CALLOUT_SECONDS, "auth_callout": asking}
     return json.dumps(config, indent=2) + "\n"
 
 

@@ -1,7 +1,9 @@
 """Finding the servers' programs, and the command line of each process."""
 
 import os
+import re
 import shutil
+import subprocess
 import sys
 from typing import Final
 
@@ -25,6 +27,12 @@ def find_servers(search_path: str | None = None) -> dict[str, str]:
     if missing := [names[0] for server, names in _NAMES.items() if server not in found]:
         raise SetupError(f"cannot find {' or '.join(missing)}. Run: {_install_command(missing)}")
     return found
+
+
+def has_callout(nats_server: str) -> bool:
+    said = subprocess.run([nats_server, "--version"], capture_output=True, text=True).stdout
+    version = re.search(r"(\d+)\.(\d+)", said)
+    return version is not None and tuple(map(int, version.groups())) >= (2, 10)
 
 
 def _install_command(programs: list[str]) -> str:

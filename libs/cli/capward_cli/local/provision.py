@@ -9,6 +9,7 @@ from capward.mesh.settings import SERVICES, SetupError
 from capward_cli.local import nats_config, redis_config
 from capward_cli.local.folder import (
     DATA_OWNERS,
+    DOORMAN,
     ROLES,
     Folder,
     State,
@@ -44,6 +45,8 @@ def secrets_of(service: str, state: State, servers: Addresses) -> dict[str, str]
         values["CAPWARD_API_KEY"] = state.api_key
     if service == "verifier":
         values["CAPWARD_TOKEN_KEY"] = state.token_key
+        values["CAPWARD_CALLOUT_KEY"] = state.callout_key if state.worker_identities else ""
+        values["CAPWARD_SYSTEM_URL"] = _nats_url(DOORMAN, state, servers)
     return values
 
 
@@ -57,7 +60,14 @@ def write_files(folder: Folder, state: State, servers: Addresses) -> dict[str, d
     for owner in DATA_OWNERS:
         make_private(folder.data(owner))
     write_secret(
-        folder.nats_config, nats_config.render(state.nats, state.stream_key, store("nats"))
+        folder.nats_config,
+        nats_config.render(
+            state.nats,
+            state.stream_key,
+            store("nats"),
+            state.callout_key if state.worker_identities else "",
+            state.shared_worker_login,
+        ),
     )
     write_secret(folder.redis_config, redis_config.render(state.redis, store("redis")))
     variables: dict[str, dict[str, str]] = {service: {} for service in SERVICES}
@@ -69,11 +79,25 @@ def write_files(folder: Folder, state: State, servers: Addresses) -> dict[str, d
     return variables
 
 
-def for_containers(folder: Folder, servers: Addresses, published: Ports) -> None:
+def with_worker_logins(state: State, identities: bool, shared: bool) -> State:
+    if not identities and not shared:
+        raise SetupError(
+            "without the shared login, workers need identities of their own, and so NATS 2.10"
+        )
+    return msgspec.structs.replace(state, worker_identities=identities, shared_worker_login=shared)
+
+
+def for_containers(
+    folder: Folder,
+    servers: Addresses,
+    published: Ports,
+    identities: bool = False,
+    shared: bool = True,
+) -> None:
     """Prepare a folder whose processes something else runs. Doing so again changes no secret."""
     folder.load()  # refuses another format before a lock file is made
     with folder.lock():
-        state = folder.load()
+        state = with_worker_logins(folder.load(), identities, shared)
         write_files(folder, state, servers)
         write_json(folder.connection_file, logins(state, published))
 
@@ -83,6 +107,7 @@ def logins(state: State, ports: Ports) -> Connection:
     return Connection(
         api_url=f"http://{LOOPBACK}:{ports.http}",
         api_key=state.api_key,
+        worker_identities=state.worker_identities,
         grpc_address=f"{LOOPBACK}:{ports.grpc}",
         nats={role: _nats_url(role, state, servers) for role in ROLES},
         redis={
@@ -92,7 +117,8 @@ def logins(state: State, ports: Ports) -> Connection:
 
 
 def _nats_url(user: str, state: State, servers: Addresses) -> str:
-    return f"nats://{user}:{state.nats[user]}@{servers.nats}"
+    login = f"{user}:{state.nats[user]}@" if user != "worker" or state.shared_worker_login else ""
+    return f"nats://{login}{servers.nats}"
 
 
 def _redis_url(user: str, state: State, servers: Addresses) -> str:

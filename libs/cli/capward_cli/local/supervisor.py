@@ -33,6 +33,7 @@ class Options(msgspec.Struct, frozen=True):
     enforce: bool
     replicas: Mapping[str, int]
     parent: int | None = None  # stop when this is no longer our parent process
+    shared_worker_login: bool = True
 
 
 def run(
@@ -46,6 +47,8 @@ def run(
         state, seeded = folder.load(), folder.has_data()
         chosen = ports.choose(options.port, state.ports, notify)
         state = msgspec.structs.replace(state, ports=chosen)
+        identities = programs.has_callout(server_programs["nats"])
+        state = provision.with_worker_logins(state, identities, options.shared_worker_login)
         secrets = provision.write_files(folder, state, provision.Addresses.on_loopback(chosen))
         logins = provision.logins(state, chosen)
         gateway = Gateway(chosen.http, state.api_key)

@@ -18,6 +18,7 @@ from capward_cli.nouns import (
     shows,
     status,
     topic,
+    trust,
     worker,
 )
 
@@ -27,7 +28,7 @@ def register(app: typer.Typer) -> None:
         app.command()(command)
     for declaring in (declarations.plan, declarations.apply, declarations.export):
         app.command()(declaring)
-    records = (topic, schema, credential, key, flags, pack, import_, rollout)
+    records = (topic, schema, credential, key, trust, flags, pack, import_, rollout)
     for noun in (*records, worker, job, dlq, explain, evidence):
         name = noun.__name__.rpartition(".")[2].removesuffix("_")
         app.add_typer(noun.app, name=name, no_args_is_help=True)

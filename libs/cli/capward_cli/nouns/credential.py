@@ -5,9 +5,11 @@ from typing import Annotated, Any
 import typer
 
 from capward.errors import Code, RefusedError
+from capward.mesh.names import topic_matches
+from capward.mesh.times import now_ms, parse_rfc3339, rfc3339
 from capward_cli import output
 from capward_cli.api import Api, segment
-from capward_cli.arguments import several
+from capward_cli.arguments import seconds_of, several
 from capward_cli.exits import InputError
 from capward_cli.output import AsJson
 
@@ -21,6 +23,46 @@ Topics = Annotated[
 SubmitTopics = Annotated[
     list[str] | None, typer.Option("--submit-topic", help="Allow child jobs there. Repeatable.")
 ]
+
+
+Expires = Annotated[
+    str | None, typer.Option(help="A duration such as 30d, an RFC 3339 time, or never.")
+]
+Overlap = Annotated[str, typer.Option(help="How long the old token still counts, such as 1h.")]
+
+
+def expiry(text: str | None) -> str | None:
+    if text is None or text.lower() == "never":
+        return None
+    return text if "-" in text else rfc3339(now_ms() + round(1000 * seconds_of(text, "--expires")))
+
+
+def grants(api: Api, pools: list[str] | None, topics: list[str] | None) -> dict[str, Any]:
+    """Without pools, those of the topics."""
+    if not (allowed := several(topics)):
+        raise InputError("a credential without --topic allows nothing. For all: --topic 'job.>'")
+    in_pools = several(pools) or [
+        pool
+        for topic in api.get("/topics")["items"]
+        if any(topic_matches(pattern, topic["name"]) for pattern in allowed)
+        for pool in (topic["pool"], *topic.get("pools", ()))
+    ]
+    if not in_pools:
+        raise InputError("no registered topic matches --topic, so name a pool with --pool")
+    return {"allowed_pools": in_pools, "allowed_topics": allowed}
+
+
+def replacement(
+    old: dict[str, Any], given: dict[str, list[str] | None], expires: str | None, overlap: str
+) -> dict[str, Any]:
+    """Lists that are not given are kept, and so is the length of its life."""
+    body = {name: old.get(name) if new is None else several(new) for name, new in given.items()}
+    ends = expiry(expires)
+    if expires is None and old.get("expires_at"):
+        ends = rfc3339(
+            now_ms() + parse_rfc3339(old["expires_at"]) - parse_rfc3339(old["created_at"])
+        )
+    return body | {"expires_at": ends, "overlap_seconds": seconds_of(overlap, "--overlap")}
 
 
 def stored(api: Api, worker_id: str) -> dict[str, Any] | None:
@@ -41,28 +83,16 @@ def create(
     pools: Pools = None,
     topics: Topics = None,
     submit_topics: SubmitTopics = None,
+    expires: Expires = None,
     as_json: AsJson = False,
 ) -> None:
     """Issue a credential and print its token. Without --pool, the topics' pools are allowed."""
-    from capward.mesh.names import topic_matches
-
-    allowed = several(topics)
-    if not allowed:
-        raise InputError("a credential without --topic allows nothing. For all: --topic 'job.>'")
     with Api.discover() as api:
+        body = {"worker_id": id, **grants(api, pools, topics), "expires_at": expiry(expires)}
         if (old := stored(api, id)) and not old.get("revoked_at"):
             raise RefusedError(
                 Code.CONFLICT, f"{id} has a credential. `capward credential rotate` replaces it."
             )
-        in_pools = several(pools) or [
-            pool
-            for topic in api.get("/topics")["items"]
-            if any(topic_matches(pattern, topic["name"]) for pattern in allowed)
-            for pool in topic.get("pools") or [topic["pool"]]
-        ]
-        if not in_pools:
-            raise InputError("no registered topic matches --topic, so name a pool with --pool")
-        body = {"worker_id": id, "allowed_pools": in_pools, "allowed_topics": allowed}
         _issue(api, body | {"submit_topics": several(submit_topics)}, as_json)
 
 
@@ -72,6 +102,8 @@ def rotate(
     pools: Pools = None,
     topics: Topics = None,
     submit_topics: SubmitTopics = None,
+    overlap: Overlap = "0",
+    expires: Expires = None,
     as_json: AsJson = False,
 ) -> None:
     """Issue a new token, which ends the old one and any revocation. Lists not given are kept."""
@@ -79,10 +111,7 @@ def rotate(
     with Api.discover() as api:
         if (old := stored(api, id)) is None:
             raise RefusedError(Code.NOT_FOUND, f"{id} has no credential. Create one.")
-        lists = {
-            name: old.get(name) if new is None else several(new) for name, new in given.items()
-        }
-        _issue(api, {"worker_id": id} | lists, as_json)
+        _issue(api, {"worker_id": id} | replacement(old, given, expires, overlap), as_json)
 
 
 @app.command("list")
@@ -90,7 +119,19 @@ def list_credentials(as_json: AsJson = False) -> None:
     """List credentials, revoked ones too."""
     with Api.discover() as api:
         found = api.get("/workers/credentials")["items"]
-    columns = ("worker_id", "allowed_pools", "allowed_topics", "submit_topics", "revoked_at")
+    for each in () if as_json else found:
+        if (old := each.get("previous_token")) and parse_rfc3339(old["valid_until"]) > now_ms():
+            each["old_token"] = (
+                f"until {old['valid_until']}, last used {old.get('last_used_at', 'never')}"
+            )
+    columns: tuple[str, ...] = (
+        "worker_id",
+        "allowed_pools",
+        "allowed_topics",
+        "submit_topics",
+        "last_used_at",
+    )
+    columns += ("expires_at", "revoked_at", "old_token")
     empty = "No credentials yet. Issue one with `capward credential create`."
     output.listing(found, as_json, columns, empty)
 

@@ -28,9 +28,18 @@ def bench(
     jobs: Annotated[int, typer.Option(min=100, help="Jobs in each round.")] = 30_000,
     rounds: Annotated[int, typer.Option(min=1, help="Figures are medians over these.")] = 3,
     stock: Annotated[bool, typer.Option("--stock", help="Also measure the SDK's Agent.")] = False,
+    flood: Annotated[
+        int,
+        typer.Option(min=0, metavar="SECONDS", help="Instead, measure a flood of forged packets."),
+    ] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Measure submit to outcome, with every check on, beside a bare NATS relay."""
+    if flood:
+        from capward_cli.bench import flood as flooding
+
+        flooding.run(flood, as_json)
+        return
     if stock:
         _need_sdk()
     from capward_cli.bench import measure

@@ -6,8 +6,10 @@ from typing import Annotated, Any, Final
 
 import typer
 
+from capward.errors import Code, RefusedError
 from capward_cli import output
 from capward_cli.api import Api, segment
+from capward_cli.nouns import credential
 from capward_cli.output import AsJson
 
 app = typer.Typer(help="The fleet.")
@@ -34,6 +36,40 @@ def new(
     else:
         for line in scaffold.next_steps(made):
             output.say(line)
+
+
+@app.command("enroll", hidden=True)
+@app.command()
+def enrol(
+    id: credential.Id,
+    out: Annotated[Path, typer.Option(help="The folder for its key and settings.")] = Path(),
+    pools: credential.Pools = None,
+    topics: credential.Topics = None,
+    tenant: Annotated[str | None, typer.Option(show_default="default")] = None,
+    overlap: credential.Overlap = "0",
+    expires: credential.Expires = None,
+    replace: Annotated[
+        bool, typer.Option("--replace", help="Give a credential that exists a new key and token.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Enrol a worker for CAP's trust exchange, and write its key, trust.json and .env."""
+    from capward_cli import scaffold
+
+    with Api.discover() as api:
+        if (old := credential.stored(api, id)) is None:
+            body = credential.grants(api, pools, topics) | {
+                "expires_at": credential.expiry(expires)
+            }
+        elif replace or old.get("revoked_at"):
+            given = {"allowed_pools": pools, "allowed_topics": topics, "submit_topics": None}
+            body = credential.replacement(old, given, expires, overlap)
+        else:
+            raise RefusedError(Code.CONFLICT, f"{id} has a credential. --replace ends its token.")
+        made = scaffold.enrol(api, body | {"worker_id": id, "tenant_id": tenant}, out)
+    output.result(made, as_json, f"Enrolled {id}. Its key and settings are beside {made['env']}.")
+    if made["unset"] and not as_json:
+        output.say("Fill in NATS_URL and REDIS_URL there; `capward env --role worker` prints them.")
 
 
 def _state(worker: dict[str, Any]) -> str:

@@ -130,7 +130,9 @@ class Tracker:
     async def _ask(self, ids: Sequence[str]) -> Sequence[mesh_pb2.JobState]:
         packet = self._envelope()
         packet.mesh.job_query.job_ids.extend(ids)
-        mesh = await submitting.request(self._link, subjects.JOB_GET, packet, self._seconds)
+        mesh = await submitting.request(
+            self._link, subjects.JOB_GET, packet.SerializeToString(), self._seconds
+        )
         return mesh.job_states.items
 
     async def state_of(self, job_id: str) -> mesh_pb2.JobState:
@@ -143,7 +145,9 @@ class Tracker:
         packet = self._envelope()
         cancel = packet.job_cancel
         cancel.job_id, cancel.reason, cancel.requested_by = job_id, reason, packet.sender_id
-        mesh = await submitting.request(self._link, subjects.JOB_WITHDRAW, packet, self._seconds)
+        mesh = await submitting.request(
+            self._link, subjects.JOB_WITHDRAW, packet.SerializeToString(), self._seconds
+        )
         return mesh.job_states.items[0]
 
     async def hear_progress(self) -> None:

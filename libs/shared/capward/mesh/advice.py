@@ -14,8 +14,10 @@ _WORDS: Final[dict[str, str]] = {
     Code.UNKNOWN_WORKER: "no credential covers {worker}. "
     "Issue one with `capward credential create`.",
     Code.TOKEN_MISSING: "{worker} sends no token. Give it the token of credential {credential}.",
-    Code.TOKEN_INVALID: "the token of {worker} is not that of credential {credential}. "
+    Code.TOKEN_INVALID: "the token or signature of {worker} does not fit credential {credential}. "
     "Copy it again, or issue another with `capward credential rotate`.",
+    Code.TOKEN_EXPIRED: "credential {credential} has expired. "
+    "`capward credential rotate` renews it.",
     Code.WORKER_REVOKED: "credential {credential} is revoked. "
     "`capward credential rotate` issues a new token.",
     Code.POOL_NOT_ALLOWED: "credential {credential} does not allow pool {pool}. "

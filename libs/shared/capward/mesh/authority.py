@@ -19,6 +19,7 @@ from capward.mesh.records import (
     Mode,
     Pool,
     SchemaEntry,
+    SigningKeys,
     TopicLimits,
     TopicRegistration,
     WorkerCredential,
@@ -33,10 +34,13 @@ TOPICS: Final = "topics"
 WORKERS: Final = "workers"
 DEFAULT: Final = "default"
 KEYS: Final = "api_keys"
+TRUST: Final = "trust"
 SCHEMAS: Final = "schemas"
 
 FLAGS: Final = "boundary_hardening"
 DRAINED: Final = "drained_workers"  # worker id to the time when it was drained
+KEYRING: Final = "signing_keys"  # the one entry of TRUST
+SCHEDULER_ID: Final = "capward"  # the sender of all that the mesh signs
 STRICTEST: Final = Flags("enforce", "enforce", True)
 
 
@@ -86,6 +90,7 @@ class Authority:
         self.schemas: dict[str, SchemaEntry] = {}
         self.keys: dict[str, ApiKey] = {}
         self.pools: dict[str, Pool] = {}
+        self.signing_keys = SigningKeys()
         self.drained: dict[str, Any] = {}
         self._limits: dict[str, TopicLimits] = {}
         self._prefix_lengths: list[int] = []  # longest first
@@ -108,6 +113,8 @@ class Authority:
             elif change.section == KEYS:
                 unusable = ApiKey(name, name, "viewer", "", revoked_at="unreadable")
                 _store(self.keys, change, unusable, {"id": name})
+            elif (change.section, name) == (TRUST, KEYRING):
+                self.signing_keys = _read(SigningKeys, value, SigningKeys())
             elif change.section == SCHEMAS:
                 _store(self.schemas, change, SchemaEntry(""), {})
 

@@ -129,10 +129,24 @@ class IssueCredential(Write[CredentialIssued], frozen=True):
     allowed_pools: tuple[str, ...] = ()
     allowed_topics: tuple[str, ...] = ()
     submit_topics: tuple[str, ...] = ()
+    expires_at: str | None = None
+    overlap_seconds: float = 0  # for which the token before still counts
+    proof_public_key: str | None = None  # these four stay as they are unless given; "" clears
+    proof_key_id: str | None = None
+    agent_id: str | None = None
+    tenant_id: str | None = None
 
 
 class RevokeCredential(Write[None], frozen=True):
     worker_id: str
+
+
+class ReadSigningKey(ToRegistry[tuple[str, str]], frozen=True):
+    """The current one's id and private PEM."""
+
+
+class RotateSigningKey(Write[None], frozen=True):
+    pass
 
 
 class KeyIssued(Value, frozen=True):
@@ -175,6 +189,12 @@ class PrimeToken(Command[None], frozen=True):
     service: ClassVar[str] = "verifier"
     credential_hash: str
     token_sha256: str  # hex
+
+
+class ReadLastUses(Command[dict[str, int]], frozen=True):
+    """When each token last attested something, by fingerprint."""
+
+    service: ClassVar[str] = "verifier"
 
 
 class MarkerSent(Event, frozen=True):

@@ -19,6 +19,7 @@ class Connection(msgspec.Struct, frozen=True):
     redis: dict[str, str]  # worker, publisher
     pids: dict[str, list[int]] = {}  # nats, redis and each service; empty under compose
     grpc_address: str = ""
+    worker_identities: bool = False  # a worker may log in to NATS with its own id and token
 
     def __repr__(self) -> str:
         return f"Connection({self.api_url!r}, ...)"  # the rest is secret

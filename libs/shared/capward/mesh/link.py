@@ -57,7 +57,8 @@ class Logins(msgspec.Struct, frozen=True):
 class Link:
     """Reconnects for as long as it is open."""
 
-    def __init__(self, logins: Logins, name: str, log: logging.Logger) -> None:
+    def __init__(self, logins: Logins, name: str, log: logging.Logger, **login: Any) -> None:
+        self._login = login
         self.nats = Client()
         self.redis: Any = store.connect(logins.redis, "REDIS_URL")
         self.on_gap: Callable[[], None] = lambda: None  # messages may have been missed
@@ -96,6 +97,7 @@ class Link:
                 pending_size=8 * MIB,
                 error_cb=self._on_error,
                 reconnected_cb=self._on_reconnect,
+                **self._login,
             )
         except (NatsError, ValueError):
             raise RefusedError(Code.INVALID_REQUEST, "NATS_URL is not a nats:// URL") from None
@@ -105,7 +107,10 @@ class Link:
         if isinstance(error, SlowConsumerError):
             self.on_gap()
         elif "authorization violation" in text.lower():
-            self._refused.set()
+            if self._login:  # NATS says the same while no verifier answers, so go on trying
+                text += ": the token is wrong, revoked or expired, or the mesh is down"
+            else:
+                self._refused.set()
         if "permissions violation" in text:
             text += ". NATS_URL has another role's login; see `capward env --role`"
         if text != self._last_error:

@@ -26,6 +26,8 @@ from capward.mesh.times import now_ms, rfc3339
 Wiring = Callable[[Service], Awaitable[None]]
 
 TALLY_SECONDS: Final = 2.0
+FLOOD_COUNT: Final = 100  # refusals in one record, past which the next waits longer
+FLOOD_SECONDS: Final = 60.0
 EXIT_SETUP: Final = 2
 
 
@@ -131,20 +133,49 @@ async def _connect(service: Service) -> None:
     await service.bus.open()
 
 
+async def connect_beside(service: Service) -> Client:
+    """A second connection, in the NATS system account."""
+
+    async def failed(error: Exception) -> None:
+        service.complain(UnavailableError(f"NATS system account: {error or type(error).__name__}"))
+
+    nats = Client()
+    try:
+        await nats.connect(
+            service.settings.system_url.split(","),
+            name=service.bus.sender,
+            max_reconnect_attempts=-1,
+            reconnect_time_wait=0.2,  # type: ignore[arg-type]
+            ping_interval=5,
+            error_cb=failed,
+        )
+    except (NatsError, ValueError):
+        raise SetupError("CAPWARD_SYSTEM_URL is not a nats:// URL that lets us in") from None
+    service.ready_when("the NATS system account", lambda: nats.is_connected)
+    service.cleanup.push_async_callback(nats.close)
+    return nats
+
+
 def _tally(service: Service) -> Callable[[], Awaitable[None]]:
-    """Put refusals in the evidence as counts, so that a flood costs one record."""
+    """Put refusals in the evidence as counts, and ever more seldom while they go on."""
     recorded: Counter[str] = Counter()
+    pause = 0.0
 
     async def flush() -> None:
-        if fresh := service.refusals - recorded:
-            record = evidence.record(
-                evidence.Kind.REFUSALS_COUNTED,
-                rfc3339(now_ms()),
-                actor=service.name,
-                detail={str(code): count for code, count in fresh.items()},
-            )
-            batch_id = f"{service.id}-{recorded.total()}-{fresh.total()}"
-            await evidence.append(service.bus, [record], batch_id)
-            recorded.update(fresh)
+        nonlocal pause
+        if not (fresh := service.refusals - recorded):
+            pause = 0
+            return
+        record = evidence.record(
+            evidence.Kind.REFUSALS_COUNTED,
+            rfc3339(now_ms()),
+            actor=service.name,
+            detail={str(code): count for code, count in fresh.items()},
+        )
+        batch_id = f"{service.id}-{recorded.total()}-{fresh.total()}"
+        await evidence.append(service.bus, [record], batch_id)
+        recorded.update(fresh)
+        await asyncio.sleep(pause)
+        pause = min(2 * pause + 1, FLOOD_SECONDS) if fresh.total() > FLOOD_COUNT else 0
 
     return flush

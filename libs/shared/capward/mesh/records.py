@@ -40,10 +40,12 @@ class TopicRegistration(msgspec.Struct, frozen=True):
 
 
 class RetiredToken(msgspec.Struct, frozen=True):
-    """The token before a rotation. It still attests packets sent up to `valid_until`."""
+    """The token and key before a rotation. They still attest packets sent up to `valid_until`."""
 
     credential_hash: str
     valid_until: str
+    proof_public_key: str = ""
+    proof_key_id: str = ""
 
 
 class WorkerCredential(msgspec.Struct, frozen=True):
@@ -58,6 +60,11 @@ class WorkerCredential(msgspec.Struct, frozen=True):
     # Added by capward, and stored only when set.
     previous: RetiredToken | None = None
     submit_topics: tuple[str, ...] = ()  # where its worker may submit child jobs
+    expires_at: str | None = None
+    proof_public_key: str | None = None  # PEM; with the next three, for CAP's trust exchange
+    proof_key_id: str | None = None
+    agent_id: str | None = None
+    tenant_id: str | None = None
 
 
 def covered_prefix(credential: WorkerCredential) -> str:
@@ -98,6 +105,14 @@ class ApiKey(msgspec.Struct, frozen=True):
     key_hash: str  # SHA-256 in hex: keys are random, so a slow hash would add nothing
     created_at: str = ""
     revoked_at: str | None = None
+
+
+class SigningKeys(msgspec.Struct, frozen=True):
+    """The public half of the mesh's keys."""
+
+    current: str = ""
+    public: dict[str, str] = {}  # by id
+    rotated_at: str = ""
 
 
 class SchemaEntry(msgspec.Struct, frozen=True):

@@ -28,6 +28,8 @@ class Replica:
         self._confirmed_at = float("-inf")
         self._behind = asyncio.Event()
         self._reading = asyncio.Lock()
+        self._asking = asyncio.Lock()
+        self._answer = float("-inf"), Revision()
         self._listeners: list[Listener] = []
 
     @classmethod
@@ -53,7 +55,17 @@ class Replica:
 
     async def confirmed(self) -> Authority:
         """Authority with every write that was acknowledged before this call."""
-        revision = await self._bus.ask(ReadRevision(), CONFIRM_SECONDS)
+        called_at = time.monotonic()
+        async with (
+            asyncio.timeout(CONFIRM_SECONDS + 0.5),
+            self._asking,
+        ):  # callers share a question that was asked after they came
+            if self._answer[0] <= called_at:
+                self._answer = (
+                    time.monotonic(),
+                    await self._bus.ask(ReadRevision(), CONFIRM_SECONDS),
+                )
+        revision = self._answer[1]
         if self._has(revision) and not self._behind.is_set():
             self._confirmed_at = time.monotonic()
         else:

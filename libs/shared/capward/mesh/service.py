@@ -205,6 +205,9 @@ class Service:
                     await self.bus.reply(message.reply, answer)
 
         async def receive(message: Msg) -> None:
+            if subject in subjects.FROM_WORKERS and not subjects.is_worker_inbox(message.reply):
+                self.refuse(Code.INVALID_REQUEST)
+                return
             if len(self._requests) >= OPEN_REQUESTS:
                 busy = Refusal(Code.UNAVAILABLE, f"the {self.name} service is busy")
                 await self.bus.reply(message.reply, Mesh(refusal=packets.refusal_to_wire(busy)))

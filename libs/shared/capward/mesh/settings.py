@@ -35,6 +35,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     data_dir: str = ".capward/evidence"  # evidence: where the index is kept
     api_key: str = ""  # registry: the first admin key, stored on first start
     token_key: str = ""  # verifier: keys the digests in its cache
+    callout_key: str = ""  # verifier: signs its answers to NATS auth callout
+    system_url: str = ""  # verifier: its login in the NATS system account, with callout_key
     pools_path: str = ""  # registry: a pools.yaml that fills an empty topic registry
     http_host: str = "127.0.0.1"  # gateway
     http_port: Port = 8081
@@ -43,6 +45,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     authority_seconds: Seconds = 5  # an unconfirmed replica holds its work after this
     liveness_seconds: Seconds = 30  # a silent worker is dead after this
     forget_seconds: Seconds = 600  # and leaves the snapshot after this
+    session_seconds: Seconds = 3600  # the life of a token from the trust exchange
     snapshot_seconds: Seconds = 5
     retention_seconds: Seconds = 86400  # how long a job is kept after its outcome
     max_workers: Count = 20_000  # workers without a credential are not tracked past this
@@ -58,18 +61,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         values = {
             field.name: _convert(f"CAPWARD_{field.name.upper()}", text, field.type)
             for field in msgspec.structs.fields(cls)
-            if (text := _lookup(environment, f"CAPWARD_{field.name.upper()}"))
+            if (text := lookup(environment, f"CAPWARD_{field.name.upper()}"))
         }
         types = {field.name: field.type for field in msgspec.structs.fields(Flags)}
         values["seed_flags"] = {
             name.lower(): _convert(name, text.lower(), types[name.lower()])
             for name in FLAG_VARIABLES
-            if (text := _lookup(environment, name))
+            if (text := lookup(environment, name))
         }
         return msgspec.convert(values, cls)
 
 
-def _lookup(environment: Mapping[str, str], name: str) -> str:
+def lookup(environment: Mapping[str, str], name: str) -> str:
     if path := environment.get(f"{name}_FILE"):
         try:
             return Path(path).read_text(encoding="utf-8-sig").strip()

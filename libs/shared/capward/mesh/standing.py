@@ -14,7 +14,7 @@ from capward.errors import Code
 from capward.mesh.authority import DEFAULT, TOPICS, WORKERS, Authority, Change, fingerprint
 from capward.mesh.commands import Proof
 from capward.mesh.names import topic_matches
-from capward.mesh.records import Mode, TopicRegistration, WorkerCredential
+from capward.mesh.records import Mode, RetiredToken, TopicRegistration, WorkerCredential
 from capward.mesh.times import parse_rfc3339
 from capward.mesh.workers import INSTANCE_LABEL, STATE_LABEL, Standing, WorkerSnapshot
 
@@ -29,24 +29,31 @@ class Judgement(msgspec.Struct, frozen=True):
 _ATTESTED: Final = Judgement(Standing.ATTESTED)
 
 
-def hashes_in_force(credential: WorkerCredential, at_ms: int) -> list[str]:
-    """The hashes whose tokens attest a packet sent at that time."""
-    hashes = [credential.credential_hash] if credential.credential_hash else []
-    if previous := credential.previous:
-        try:
-            if at_ms <= parse_rfc3339(previous.valid_until):
-                hashes.append(previous.credential_hash)
-        except ValueError:
-            pass
-    return hashes
+def _is_past(moment: str | None, at_ms: int) -> bool:
+    try:
+        return moment is not None and at_ms > parse_rfc3339(moment)
+    except (ValueError, OverflowError):
+        return True
+
+
+def secrets_in_force(credential: WorkerCredential, at_ms: int) -> list[RetiredToken]:
+    """The tokens' hashes, each with its enrolled key, that attest a packet sent at that time."""
+    found = []
+    if credential.credential_hash and not _is_past(credential.expires_at, at_ms):
+        key = (credential.proof_public_key or "", credential.proof_key_id or "")
+        found.append(RetiredToken(credential.credential_hash, credential.expires_at or "", *key))
+    if credential.previous and not _is_past(credential.previous.valid_until, at_ms):
+        found.append(credential.previous)
+    return found
 
 
 def proves(credential: WorkerCredential | None, proof: Proof, at_ms: int) -> bool:
     if credential is None or not proof.credential:
         return False
-    return proof.credential == fingerprint(credential.credential_hash) or (
-        proof.credential in map(fingerprint, hashes_in_force(credential, at_ms))
-    )
+    for secret in secrets_in_force(credential, at_ms):
+        if proof.credential == fingerprint(secret.credential_hash):
+            return True
+    return False
 
 
 def judge(
@@ -70,6 +77,7 @@ def judge(
     fault = ""
     if not proves(credential, proof, at_ms):
         fault = Code.TOKEN_INVALID if proof.offered else Code.TOKEN_MISSING
+        fault = Code.TOKEN_EXPIRED if _is_past(credential.expires_at, at_ms) else fault
         if mode == "enforce":
             return Judgement(Standing.REFUSED, fault)
     if pool is not None and pool not in credential.allowed_pools:

@@ -1,5 +1,6 @@
 """Every NATS subject, defined once."""
 
+import hashlib
 from typing import Final
 
 # CAP's own.
@@ -9,6 +10,8 @@ PROGRESS: Final = "sys.job.progress"
 CANCEL: Final = "sys.job.cancel"
 HEARTBEAT: Final = "sys.heartbeat"
 HANDSHAKE: Final = "sys.handshake"
+CHALLENGE: Final = "sys.worker.handshake.challenge"
+AUTHENTICATE: Final = "sys.worker.handshake.authenticate"
 
 # Public, ours.
 SUBMIT_REQUEST: Final = "capward.job.submit"
@@ -22,11 +25,16 @@ SNAPSHOT: Final = "sys.workers.snapshot"
 SNAPSHOT_REQUEST: Final = "sys.workers.snapshot.get"
 CHANGED: Final = "sys.workers.changed"
 
+FROM_WORKERS: Final = (
+    *(HEARTBEAT, HANDSHAKE, RESULT, PROGRESS, CANCEL, CHILD_SUBMIT, CHALLENGE, AUTHENTICATE),
+)
+WORKER_INBOX: Final = "_INBOX_WORKER"
+
 # Between services.
 EVIDENCE: Final = "capward.mesh.evidence"
 MESH_INBOX: Final = "_INBOX_MESH"
 
-_INBOXES: Final = ("_INBOX.", f"{MESH_INBOX}.", "_R_.")
+_INBOXES: Final = ("_INBOX.", f"{MESH_INBOX}.", f"{WORKER_INBOX}.", "_R_.")
 
 
 def command(service: str, name: str) -> str:
@@ -49,6 +57,16 @@ def worker_jobs(worker_id: str) -> str:
 def worker_control(worker_id: str) -> str:
     """Cancels and notices for one worker. Stock SDK workers do not listen here."""
     return f"worker.{worker_id}.control"
+
+
+def worker_inbox(worker_id: str) -> str:
+    """The inbox prefix of a worker's own broker identity. A digest, since ids may have dots."""
+    return f"{WORKER_INBOX}.{hashlib.sha256(worker_id.encode()).hexdigest()[:32]}"
+
+
+def is_worker_inbox(subject: str) -> bool:
+    """Workers share the services' account, so they must not get an answer sent to a service."""
+    return subject.startswith(("_INBOX.", f"{WORKER_INBOX}."))
 
 
 def is_inbox(subject: str) -> bool:

@@ -81,9 +81,9 @@ def item_for(topic: str, payload: bytes, options: Options) -> Item:
     return item
 
 
-async def request(link: Link, subject: str, packet: BusPacket, seconds: float) -> mesh_pb2.Mesh:
+async def request(link: Link, subject: str, data: bytes, seconds: float) -> mesh_pb2.Mesh:
     """Ask until the mesh answers, or the time is up. The request must be safe to repeat."""
-    data, deadline = packet.SerializeToString(), time.monotonic() + seconds
+    deadline = time.monotonic() + seconds
     cause = "NATS is not connected"
     while (left := deadline - time.monotonic()) > 0:
         if link.nats.is_connected:
@@ -114,6 +114,7 @@ class Submitter:
         self._subject = subject
         self._envelope = envelope
         self._seconds = seconds
+        self.seal: Callable[[BusPacket], bytes] = lambda packet: packet.SerializeToString()
         self._backlog: Backlog[Pending] = Backlog(1 << 24)
 
     def submit(self, item: Item) -> "asyncio.Future[mesh_pb2.Receipt]":
@@ -143,7 +144,7 @@ class Submitter:
             if may_store and each.size > SMALL_BYTES:
                 await self._store(each.item)
             packet.mesh.submissions.items.append(each.item)
-        mesh = await request(self._link, self._subject, packet, self._seconds)
+        mesh = await request(self._link, self._subject, self.seal(packet), self._seconds)
         for each, receipt in zip(group, mesh.receipts.items, strict=True):
             if not each.receipt.done():
                 each.receipt.set_result(receipt)

@@ -2,6 +2,7 @@
 
 import time
 from datetime import UTC, datetime
+from functools import lru_cache
 
 
 def now_ms() -> int:
@@ -14,6 +15,7 @@ def rfc3339(ms: int) -> str:
     return f"{moment:%Y-%m-%dT%H:%M:%S}.{ms % 1000:03d}Z"
 
 
+@lru_cache(maxsize=65536)
 def parse_rfc3339(text: str) -> int:
     """Raise ValueError for anything else. A time without a zone counts as UTC."""
     moment = datetime.fromisoformat(text)

@@ -5,7 +5,7 @@ import resource
 import secrets
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
@@ -49,6 +49,9 @@ class Presence:
         self.heard = False  # a notice has come, so the other end is a capward mesh
         self.wants_handshake = True
         self.drain_is_known = False  # to the mesh
+        self.token = profile.token
+        self.wants_session = False  # the mesh has forgotten the one that it had
+        self.seal: Callable[[BusPacket], bytes] = lambda packet: packet.SerializeToString()
         self._profile = profile
         self._topics = sorted(topics)
         self._instance = secrets.token_hex(8)
@@ -57,22 +60,23 @@ class Presence:
 
     def envelope(self, trace_id: str = "") -> BusPacket:
         packet = packets.envelope(self._profile.id, trace_id or self._instance)
-        packet.auth_token = self._profile.token
+        packet.auth_token = self.token
         return packet
+
+    def capabilities(self) -> cap_pb2.Handshake:
+        return cap_pb2.Handshake(
+            component_id=self._profile.id,
+            role=cap_pb2.COMPONENT_ROLE_WORKER,
+            supported_versions=[packets.PROTOCOL_VERSION],
+            capabilities=dict.fromkeys(self._profile.capabilities, True),
+            sdk_version=f"capward/{__version__}",
+            ready_topics=self._topics,
+        )
 
     def handshake(self) -> bytes:
         packet = self.envelope()
-        packet.handshake.CopyFrom(
-            cap_pb2.Handshake(
-                component_id=self._profile.id,
-                role=cap_pb2.COMPONENT_ROLE_WORKER,
-                supported_versions=[packets.PROTOCOL_VERSION],
-                capabilities=dict.fromkeys(self._profile.capabilities, True),
-                sdk_version=f"capward/{__version__}",
-                ready_topics=self._topics,
-            )
-        )
-        return packet.SerializeToString()
+        packet.handshake.CopyFrom(self.capabilities())
+        return self.seal(packet)
 
     def heartbeat(self, active_jobs: int) -> bytes:
         profile, packet = self._profile, self.envelope()
@@ -94,7 +98,7 @@ class Presence:
                 labels={**profile.labels, **own},
             )
         )
-        return packet.SerializeToString()
+        return self.seal(packet)
 
     def heed(self, notice: mesh_pb2.Notice) -> None:
         """Log what has changed in how the mesh sees this process."""
@@ -104,6 +108,7 @@ class Presence:
         codes = {problem.code for problem in notice.problems}
         # The handshake may only be slower than the heartbeat. If not, it is sent again.
         self.wants_handshake = Code.NOT_READY in codes
+        self.wants_session = Code.TOKEN_INVALID in codes
         if self.state:
             self.drain_is_known = bool(codes)
             return

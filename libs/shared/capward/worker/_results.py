@@ -65,7 +65,7 @@ class Results:
                 result.result_ptr = payloads.pointer(payloads.RESULT + job.id)
             else:
                 result.error_code, result.error_message = ending.code, ending.message
-        return packet.SerializeToString()
+        return self._presence.seal(packet)
 
     async def _publish(self, results: list[bytes]) -> None:
         nats = self._link.nats

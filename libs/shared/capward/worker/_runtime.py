@@ -6,13 +6,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from typing import Any, Final
+from typing import TYPE_CHECKING, Any, Final
 
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
-from capward.mesh import packets, payloads, subjects, submitting
+from capward.mesh import identity, packets, payloads, subjects, submitting
 from capward.mesh.batching import Backlog
 from capward.mesh.link import Link, Logins
 from capward.mesh.submitting import Submitter
@@ -22,22 +22,37 @@ from capward.worker._job import Job
 from capward.worker._presence import Presence, Profile
 from capward.worker._results import Results
 
+if TYPE_CHECKING:
+    from capward.mesh.enrolment import Trust
+    from capward.worker._session import Session
+
 TICK_SECONDS: Final = 0.1  # for deadlines and progress
 DRAIN_NOTICE_SECONDS: Final = 1.0
 CHILD_SECONDS: Final = 30.0
 
 
 class Runtime:
-    def __init__(self, profile: Profile, logins: Logins, handlers: dict[str, Handler]) -> None:
+    def __init__(
+        self, profile: Profile, logins: Logins, handlers: dict[str, Handler], trust: "Trust | None"
+    ) -> None:
         self.loop = asyncio.get_running_loop()
         self._profile = profile
         self._handlers = handlers
-        self._link = Link(logins, profile.id, log)
+        self._link = Link(
+            logins, profile.id, log, **identity.broker_login(logins.nats, profile.id, profile.token)
+        )
         self._presence = Presence(profile, handlers)
         self._results = Results(self._link, self._presence, self._on_sent)
         self.children = Submitter(
             self._link, subjects.CHILD_SUBMIT, self._presence.envelope, CHILD_SECONDS
         )
+        self._session: Session | None = None
+        if trust:
+            from capward.worker import _session  # cryptography is slow to import
+
+            self._session = _session.Session(trust, self._link, self._presence)
+            self._presence.seal = self.children.seal = self._session.seal
+            self._presence.token = ""  # the long-lived one is for the broker alone
         self._threads = ThreadPoolExecutor(profile.concurrency, "capward-job")
         self._jobs: dict[str, Job] = {}  # by attempt, until the result is on its way
         self._arrived: Backlog[Job] = Backlog(1 << 24)
@@ -66,14 +81,17 @@ class Runtime:
 
     async def _live(self, stop: asyncio.Event) -> None:
         opening, stopped = asyncio.create_task(self._open()), asyncio.create_task(stop.wait())
-        beating = None
+        beating: asyncio.Future[Any] | None = None
         try:
             await asyncio.wait([opening, stopped], return_when=asyncio.FIRST_COMPLETED)
             if not opening.done():
                 return
             opening.result()
-            beating = asyncio.create_task(self._beat())
-            await asyncio.wait([beating, stopped], return_when=asyncio.FIRST_COMPLETED)
+            beating = asyncio.gather(
+                self._beat(), *([self._session.keep()] if self._session else [])
+            )
+            watched: list[asyncio.Future[Any]] = [beating, stopped]
+            await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
             if beating.done():
                 beating.result()
             await self._drain()
@@ -81,11 +99,14 @@ class Runtime:
             for task in (opening, stopped, beating):
                 if task:
                     task.cancel()
+            await asyncio.gather(opening, *filter(None, [beating]), return_exceptions=True)
 
     async def _open(self) -> None:
         link, worker_id = self._link, self._profile.id
         await link.open(patient=True)
         await link.stored(partial(link.redis.get, f"{payloads.INPUT}-"))  # is it our login?
+        if self._session:
+            await self._session.establish()
         self._inbox = await link.nats.subscribe(subjects.worker_jobs(worker_id), cb=self._on_job)
         await link.nats.subscribe(subjects.worker_control(worker_id), cb=self._on_control)
         log.info(
@@ -133,7 +154,9 @@ class Runtime:
     async def _on_job(self, message: Msg) -> None:
         with suppress(RefusedError):
             packet = packets.parse(message.data)
-            if packet.job_request.job_id and packet.trace_id not in self._jobs:
+            if self._session and not self._session.is_from_mesh(packet, message.data):
+                log.error("dropped a job that no pinned key has signed; see `capward trust pin`")
+            elif packet.job_request.job_id and packet.trace_id not in self._jobs:
                 job = self._jobs[packet.trace_id] = Job(self, packet)
                 self._arrived.put(job)
 
@@ -204,7 +227,7 @@ class Runtime:
                 said = packet.job_progress
                 said.job_id = job.id
                 said.percent, said.message, said.step_id = progress
-                await self._link.nats.publish(subjects.PROGRESS, packet.SerializeToString())
+                await self._link.nats.publish(subjects.PROGRESS, self._presence.seal(packet))
 
     async def _tick(self) -> None:
         while True:

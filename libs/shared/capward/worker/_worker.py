@@ -3,19 +3,14 @@
 import asyncio
 import logging
 import os
-import re
-import secrets
 import signal
-import socket
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 from capward.errors import CapwardError, UnavailableError
-from capward.mesh import documents, names
-from capward.mesh.limits import NAME_CHARS
+from capward.mesh import identity, names
 from capward.mesh.link import Logins
 from capward.worker._handlers import Handler, log
 from capward.worker._presence import Profile
@@ -24,21 +19,12 @@ from capward.worker._runtime import Runtime
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def _own_id(wanted: str) -> str:
-    if not names.is_credential_id(wanted):
-        raise ValueError(f"{names.quoted(wanted)} is not a worker id. Use {names.WORKER_ID_RULE}.")
-    if not wanted.endswith("*"):
-        return wanted
-    host = re.sub(r"[^a-z0-9-]", "", socket.gethostname().partition(".")[0].lower())[-24:]
-    suffix = f"{host}-{secrets.token_hex(4)}".lstrip("-")
-    return wanted[:-1] + suffix[len(wanted) - 1 - NAME_CHARS :]
-
-
 class Worker:
     """What is not passed comes from the environment, and then from `env_file`:
 
     CAPWARD_WORKER_ID (an id, or a prefix ending in `*` under which it picks one),
-    CAPWARD_WORKER_TOKEN, CAPWARD_POOL, CAPWARD_REGION, NATS_URL and REDIS_URL.
+    CAPWARD_WORKER_TOKEN, CAPWARD_POOL, CAPWARD_REGION, NATS_URL and REDIS_URL. With
+    CAPWARD_TRUST_FILE, from `capward worker enrol`, it proves its key instead of sending its token.
     """
 
     def __init__(
@@ -58,8 +44,8 @@ class Worker:
     ) -> None:
         if concurrency < 1 or not heartbeat_seconds > 0:
             raise ValueError("concurrency and heartbeat_seconds must be above zero")
-        saved = documents.load_env(Path(env_file)) if env_file and Path(env_file).exists() else {}
-        environment = saved | {name: value for name, value in os.environ.items() if value}
+        environment = identity.environment_with(env_file)
+        self._trust = identity.trust_in(environment)
 
         def setting(given: str | None, name: str, default: str = "") -> str:
             return (
@@ -67,8 +53,12 @@ class Worker:
             ).strip() or default
 
         self._profile = Profile(
-            _own_id(setting(id, "WORKER_ID", "worker-*")),
-            setting(token, "WORKER_TOKEN"),
+            identity.own_id(
+                setting(
+                    id, "WORKER_ID", self._trust.enrolment.worker_id if self._trust else "worker-*"
+                )
+            ),
+            identity.token_in(environment) if token is None else token.strip(),
             setting(pool, "POOL", names.DEFAULT_POOL),
             setting(region, "REGION"),
             concurrency,
@@ -107,7 +97,7 @@ class Worker:
         """Work until `stop` is called and the running jobs have finished."""
         if not self._handlers:
             raise ValueError("the worker has no handler. Add one with @worker.job(topic).")
-        await Runtime(self._profile, self._logins(), self._handlers).serve(self._stop)
+        await Runtime(self._profile, self._logins(), self._handlers, self._trust).serve(self._stop)
 
     def stop(self) -> None:
         """Take no more jobs. Call it in the loop that runs `serve`."""

@@ -16,6 +16,7 @@ from capward_gateway.routes import (
     schemas,
     status,
     topics,
+    trust,
     workers,
 )
 
@@ -30,6 +31,7 @@ ROUTES: Final = (
     *dlq.routes,
     *evidence.routes,
     *keys.routes,
+    *trust.routes,
     *memory.routes,
     *packs.routes,
     *declarations.routes,

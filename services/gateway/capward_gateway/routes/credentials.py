@@ -1,11 +1,18 @@
 """Worker credentials. A token is in one answer only, and a hash in none."""
 
+from typing import Final
+
 import msgspec
 
-from capward.mesh.commands import IssueCredential, RevokeCredential
+from capward.errors import UnavailableError
+from capward.mesh.authority import fingerprint
+from capward.mesh.commands import IssueCredential, ReadLastUses, RevokeCredential
 from capward.mesh.records import WorkerCredential, load
+from capward.mesh.times import rfc3339
 from capward_gateway.access import ADMINS
 from capward_gateway.routing import Call, Routes
+
+USES_SECONDS: Final = 2.0
 
 routes = Routes()
 
@@ -13,13 +20,26 @@ routes = Routes()
 class CredentialBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """`worker_id` may be a prefix that ends in `*`. An empty allow-list allows nothing.
 
-    `submit_topics` are those on which the worker may submit child jobs.
+    `submit_topics` are those on which the worker may submit child jobs. On a rotation the
+    token before counts for `overlap_seconds` more. `proof_public_key` (P-256, PEM) enrols the
+    worker for CAP's trust exchange; it and the three fields after it stay unless they are given.
     """
 
     worker_id: str
     allowed_pools: tuple[str, ...] | None = None
     allowed_topics: tuple[str, ...] | None = None
     submit_topics: tuple[str, ...] | None = None
+    expires_at: str | None = None
+    overlap_seconds: float | None = None
+    proof_public_key: str | None = None
+    proof_key_id: str | None = None
+    agent_id: str | None = None
+    tenant_id: str | None = None
+
+
+class PreviousToken(msgspec.Struct, frozen=True, omit_defaults=True):
+    valid_until: str
+    last_used_at: str | None = None
 
 
 class Credential(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -31,6 +51,13 @@ class Credential(msgspec.Struct, frozen=True, omit_defaults=True):
     pack_id: str | None = None
     revoked_at: str | None = None
     submit_topics: tuple[str, ...] = ()
+    expires_at: str | None = None
+    proof_public_key: str | None = None
+    proof_key_id: str | None = None
+    agent_id: str | None = None
+    tenant_id: str | None = None
+    last_used_at: str | None = None
+    previous_token: PreviousToken | None = None
 
 
 class IssuedCredential(Credential, frozen=True, kw_only=True):
@@ -43,9 +70,28 @@ class CredentialList(msgspec.Struct, frozen=True):
 
 @routes.add("GET", "/workers/credentials", ADMINS)
 async def list_credentials(call: Call) -> CredentialList:
-    """List credentials by worker id, revoked ones included."""
+    """List credentials by worker id, revoked ones included.
+
+    Last uses may be 5 s behind, and are left out while no verifier answers.
+    """
     credentials = (await call.gateway.replica.confirmed()).credentials
-    return CredentialList([_view(credentials[name]) for name in sorted(credentials)])
+    try:
+        uses = await call.ask(ReadLastUses(), USES_SECONDS)
+    except UnavailableError:
+        uses = {}
+
+    def last_use(hashed: str) -> str | None:
+        return rfc3339(at_ms) if (at_ms := uses.get(fingerprint(hashed))) else None
+
+    def listed(credential: WorkerCredential) -> Credential:
+        old = credential.previous
+        return msgspec.structs.replace(
+            _view(credential),
+            last_used_at=last_use(credential.credential_hash),
+            previous_token=old and PreviousToken(old.valid_until, last_use(old.credential_hash)),
+        )
+
+    return CredentialList([listed(credentials[name]) for name in sorted(credentials)])
 
 
 @routes.add("POST", "/workers/credentials", ADMINS, 201, 404, 409)
@@ -54,8 +100,8 @@ async def issue_credential(call: Call, body: CredentialBody) -> IssuedCredential
 
     Rotation replaces the allow-lists and clears a revocation. The token is shown only here.
     """
-    lists = (body.allowed_pools or (), body.allowed_topics or (), body.submit_topics or ())
-    issued = await call.ask(IssueCredential(body.worker_id, *lists, actor=call.actor))
+    given = {name: v for name, v in msgspec.structs.asdict(body).items() if v is not None}
+    issued = await call.ask(IssueCredential(**given, actor=call.actor))
     call.created = issued.created
     record = load(WorkerCredential, issued.record | {"previous": None})
     return IssuedCredential(**msgspec.structs.asdict(_view(record)), token=issued.token)

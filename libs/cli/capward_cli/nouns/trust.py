@@ -1,0 +1,56 @@
+"""`capward trust`."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from capward_cli import output
+from capward_cli.api import Api
+from capward_cli.exits import InputError
+from capward_cli.output import AsJson
+
+app = typer.Typer(help="The keys with which the mesh signs for enrolled workers.")
+
+
+def _show(trust: dict[str, Any], as_json: bool) -> None:
+    following = [name for name in trust["keys"] if name != trust["current"]]
+    brief = {name: trust[name] for name in ("scheduler_id", "current")} | {"next": following}
+    output.show(trust if as_json else brief | {"rotated_at": trust["rotated_at"]}, as_json)
+
+
+@app.command()
+def show(as_json: AsJson = False) -> None:
+    """Show the current key and the next."""
+    with Api.discover() as api:
+        _show(api.get("/trust"), as_json)
+
+
+@app.command()
+def rotate(as_json: AsJson = False) -> None:
+    """Move to the next key, which workers enrolled or pinned since the last rotation have."""
+    with Api.discover() as api:
+        _show(api.post("/trust/rotate"), as_json)
+    output.note("Before rotating again, run `capward trust pin` for each enrolled worker.")
+
+
+@app.command()
+def pin(
+    folders: Annotated[list[Path], typer.Argument(help="Written by `capward worker enrol`.")],
+    as_json: AsJson = False,
+) -> None:
+    """Give enrolled workers the mesh's present keys. They read them when they start."""
+    from capward.mesh import enrolment
+    from capward_cli.local.folder import write_json
+
+    paths = [each / enrolment.FILE_NAME if each.is_dir() else each for each in folders]
+    found = {path: enrolment.read(path) for path in paths}
+    with Api.discover() as api:
+        keys = api.get("/trust")["keys"]
+    for path, old in found.items():
+        try:
+            write_json(path, msgspec.structs.replace(old, keys=keys))
+        except OSError as error:
+            raise InputError(f"{path} cannot be written: {error.strerror}") from None
+    output.result({"keys": list(keys)}, as_json, f"Pinned {' and '.join(keys)}.")

@@ -1,0 +1,89 @@
+"""What a packet proves, by a credential's own token or by a session's."""
+
+import asyncio
+from collections.abc import Iterable
+
+from capward.errors import UnavailableError
+from capward.mesh import standing
+from capward.mesh.authority import Authority, fingerprint
+from capward.mesh.commands import Proof
+from capward.mesh.records import WorkerCredential
+from capward_verifier import sessions
+from capward_verifier.reading import Claim
+from capward_verifier.sessions import Session, Sessions, is_signed
+from capward_verifier.tokens import NO_TOKEN, WRONG_TOKEN, Tokens, Unchecked
+
+
+def _hashes(credential: WorkerCredential | None, at_ms: int) -> list[str]:
+    found = standing.secrets_in_force(credential, at_ms) if credential else ()
+    return [secret.credential_hash for secret in found]
+
+
+def _has_session(claim: Claim) -> bool:
+    return claim.tokens[0].startswith(sessions.PREFIX)
+
+
+class Proofs:
+    def __init__(self, tokens: Tokens, sessions: Sessions) -> None:
+        self.tokens = tokens
+        self._sessions = sessions
+
+    async def load_sessions(self, authority: Authority, claims: Iterable[Claim]) -> None:
+        await self._sessions.load(
+            claim.tokens[0]
+            for claim in claims
+            if _has_session(claim) and authority.credential_for(claim.sender)
+        )
+
+    async def recall(self, authority: Authority, claims: list[Claim]) -> None:
+        """Fetch what other replicas know of these packets' tokens."""
+        await self.load_sessions(authority, claims)
+        await self.tokens.recall(
+            {
+                hashed
+                for claim in claims
+                if any(claim.tokens)
+                for hashed in _hashes(authority.credential_for(claim.sender), claim.arrival.at_ms)
+            }
+        )
+
+    def session_of(self, claim: Claim) -> Session | None:
+        session = self._sessions.get(claim.tokens[0]) if _has_session(claim) else None
+        return session if session and session.worker_id == claim.sender else None
+
+    def of(self, authority: Authority, claim: Claim) -> Proof:
+        """Raise Unchecked if only Argon2 can tell."""
+        if not any(claim.tokens):
+            return NO_TOKEN
+        at_ms, data = claim.arrival.at_ms, claim.arrival.data
+        if (credential := authority.credential_for(claim.sender)) is None:
+            return WRONG_TOKEN
+        if _has_session(claim):
+            session = self.session_of(claim)
+            if session is None or (secret := session.secret_in(credential, at_ms)) is None:
+                return WRONG_TOKEN
+            # Whoever shares the worker's login may have read the token in its inbox.
+            checked = claim.packet.signature or not session.private
+            if checked and not is_signed(data, secret):
+                return WRONG_TOKEN
+            proof = Proof(fingerprint(secret.credential_hash), True, True)
+        else:
+            proof = self.tokens.proof(_hashes(credential, at_ms), claim.tokens)
+            signed = proof.credential and credential.proof_public_key and claim.packet.signature
+            if signed and not is_signed(data, *standing.secrets_in_force(credential, at_ms)):
+                return WRONG_TOKEN
+        if proof.credential and not credential.revoked_at:
+            self.tokens.note_use(proof.credential, at_ms)
+        return proof
+
+    async def awaited(self, authority: Authority, claim: Claim) -> Proof:
+        """For a single request, which can wait for a hash."""
+        await self.recall(authority, [claim])
+        while True:
+            try:
+                return self.of(authority, claim)
+            except Unchecked as unchecked:
+                checked = asyncio.Event()
+                if not self.tokens.check_later(unchecked, checked.set):
+                    raise UnavailableError("the verifier is busy checking tokens") from None
+            await checked.wait()
