@@ -73,6 +73,7 @@ def test_only_what_the_same_owner_made_is_removed(mesh, apply):
     ("resources", "top", "said"),
     [
         ([], {"version": 2}, ["unknown version"]),
+        ([], {"version": "1"}, ["unquoted number"]),
         ([], {"version": True}, ["unknown version"]),
         ([], {"resource": []}, ["did you mean resources"]),
         (

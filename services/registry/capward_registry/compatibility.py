@@ -24,7 +24,8 @@ _OPAQUE: Final = (
     *("unevaluatedItems", "unevaluatedProperties"),
 )
 # Taking these away hands what they covered to another keyword, which may be stricter.
-_SHIELDS: Final = ("patternProperties", "prefixItems")
+# Up to draft 7, `$ref` hides the keywords beside it.
+_SHIELDS: Final = ("patternProperties", "prefixItems", "$ref", "$schema")
 _TYPES: Final = frozenset({"null", "boolean", "object", "array", "number", "integer", "string"})
 
 
@@ -55,10 +56,18 @@ def _compare(old: Any, new: Any, at: Path) -> Found:
                 kind = "pattern_changed" if keyword == "pattern" else "changed"
                 yield kind, (*at, keyword), f"{keyword} {verb}, which may refuse more"
         for keyword in ("$defs", "definitions"):
-            for name in old.get(keyword, {}).keys() & new.get(keyword, {}):
-                yield from _compare(old[keyword][name], new[keyword][name], (*at, keyword, name))
+            yield from _definitions(old.get(keyword, {}), new.get(keyword, {}), (*at, keyword))
     else:
         yield "changed", at, "this part differs, which may refuse more"
+
+
+def _definitions(old: Any, new: Any, at: Path) -> Found:
+    try:
+        for name in sorted(old.keys() & new.keys()):
+            yield from _compare(old[name], new[name], (*at, name))
+    except (AttributeError, TypeError):  # a draft checks only its own word for them
+        if not same(old, new):
+            yield "changed", at, "this part differs, which may refuse more"
 
 
 def _types(schema: dict[str, Any]) -> set[str]:

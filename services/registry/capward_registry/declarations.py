@@ -86,6 +86,8 @@ def _faults(entry: Any, taken: set[tuple[str, str]]) -> Iterator[str]:
         yield "it needs a name"
     if kind == "schema" and "schema" not in entry:
         yield "it needs a schema"
+    if kind == "flags":  # in a patch, null would put the flag back to its lax default
+        yield from (f"{name} has no value" for name in _FIELDS[kind] if entry.get(name, "") is None)
 
 
 def parse(value: Any) -> Declaration:
@@ -93,8 +95,9 @@ def parse(value: Any) -> Declaration:
     if not isinstance(value, dict):
         raise invalid("a declaration is a mapping with version, owner and resources")
     if not same(value.get("version"), VERSION):
+        written = quoted(str(value.get("version")))
         raise invalid(
-            f"unknown version {quoted(str(value.get('version')))}; this release reads {VERSION}"
+            f"unknown version {written}; this release reads the unquoted number {VERSION}"
         )
     faults = list(_unknown(value, ("version", "owner", "resources"), "field"))
     if not isinstance(owner := value.get("owner"), str) or not is_text(owner):
@@ -135,6 +138,9 @@ def _put(draft: Draft, resource: Resource, schemas: Checked) -> bool:
         return draft.merge(FLAGS, fields)
     if resource.type == "pool":
         whole = in_lower_case({field: fields.get(field) for field in _FIELDS["pool"][1:]})
+        stored = _stored(draft, "pool", name)
+        if isinstance(stored, dict):  # an empty field says the same as none
+            whole |= {f: stored[f] for f in whole if whole[f] is None and stored.get(f) in ([], "")}
         return draft.merge("pools", {"pools": {name: whole}})
     if name in schemas.refused:
         raise RefusedError(Code.SCHEMA_INVALID, schemas.refused[name])
@@ -150,7 +156,7 @@ def _remove(draft: Draft, kind: str, name: str) -> None:
     if kind == "pool":
         draft.merge("pools", {"pools": {name: None}})
     else:
-        draft.add((catalog if kind == "schema" else topics).delete(draft.state, name).edits)
+        draft.add(topics.delete(draft.state, name).edits)
 
 
 def _difference(before: Any, after: Any) -> str:
@@ -189,6 +195,7 @@ def apply(state: State, declaration: Declaration, schemas: Checked, now: str) ->
         steps.append(
             Step(action, kind, name, resource.id, _difference(before, _stored(draft, kind, name)))
         )
+    doomed = []
     dropped = [] if faults else reversed(earlier.items())
     for key, held in sorted(dropped, key=lambda each: not each[0].startswith("topic ")):
         kind, _, name = key.partition(" ")
@@ -199,11 +206,15 @@ def apply(state: State, declaration: Declaration, schemas: Checked, now: str) ->
                 Step("keep", kind, name, held["id"], "it is not this owner's alone to remove")
             )
             continue
-        try:
+        if kind == "schema":
+            doomed.append(name)
+        else:
             _remove(draft, kind, name)
-            steps.append(Step("remove", kind, name, held["id"]))
-        except RefusedError as error:
-            faults.append((error.code, f"dropped resource {quoted(held['id'])}: {error.message}"))
+        steps.append(Step("remove", kind, name, held["id"]))
+    try:  # together, since they may refer to each other
+        draft.add(catalog.delete(draft.state, *doomed).edits if doomed else ())
+    except RefusedError as error:
+        faults.append((error.code, f"a dropped resource: {error.message}"))
     if faults:
         listed = "; ".join(text for _, text in faults[:FAULTS_SHOWN])
         raise RefusedError(faults[0][0], f"nothing was applied: {listed}")

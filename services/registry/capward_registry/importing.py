@@ -12,6 +12,7 @@ from capward.errors import RefusedError
 from capward.mesh import documents
 from capward.mesh.authority import member
 from capward.mesh.changes import ImportCordum, Step
+from capward.mesh.limits import LIST_ITEMS
 from capward.mesh.names import DEFAULT_POOL
 from capward.mesh.packs import policy
 from capward.mesh.packs.reading import expanded
@@ -34,6 +35,7 @@ from capward_registry.state import (
 )
 
 POLICY_KEY: Final = "cfg:system:policy"
+GONE: Final = "Cordum no longer has it"
 _SETTINGS: Final = ("requires", "status", "description", "timeout_seconds", "max_retries")
 _BY_RULES: Final = (TOPICS_KEY, WORKERS_KEY, DEFAULT_KEY, PACKS_KEY)
 
@@ -81,6 +83,7 @@ class Importer:
         self._now = now
         self._last: dict[str, str] = dict(member(state.data(IMPORTS_KEY), "cordum"))
         self._steps: list[Step] = []
+        self._offered_topics: set[str] = set()
 
     def _source(self, key: str) -> dict[str, Any]:
         return member(self._command.documents.get(key), "data")
@@ -94,7 +97,8 @@ class Importer:
         elif local == last:
             action = "create" if here is None else "update"
         else:
-            action, note = "keep", "it differs here, and was not changed last by an import"
+            lost = f"; not taken: {note}" if note and kind == "topic" else ""
+            action, note = "keep", f"it differs here, and was not changed last by an import{lost}"
         if action != "keep":
             self._last[mark] = digest
         self._steps.append(Step(action, kind, name, note=note))
@@ -117,6 +121,7 @@ class Importer:
         self._settings()
         self._topics()
         self._credentials()
+        self._removed()
         self._documents()
         migration.close(self._draft, self._now)
         self._draft.add([Edit(IMPORTS_KEY, "cordum", self._last)])
@@ -159,7 +164,7 @@ class Importer:
         records = self._source(TOPICS_KEY) or {
             name: {"pack_id": owners[name][0] if name in owners else None} for name in mapping
         }
-        mapping = expanded(mapping, list(records))[0]
+        mapping, self._offered_topics = expanded(mapping, list(records))[0], set(records)
         for name, record in records.items():
             if name.startswith("tenant:"):
                 note = "topics of one tenant are not supported"
@@ -197,21 +202,30 @@ class Importer:
             for name in (self._source(TOPICS_KEY) or draft.section("pools", "topics"))
             if (topic := draft.state.data(TOPICS_KEY).get(name)) and topic.get("pool")
         }
+        topics_of: dict[str, list[str]] = {}
+        for name, pools in served.items():
+            for pool in pools:
+                topics_of.setdefault(pool, []).append(name)
         defined = member(self._source(DEFAULT_KEY).get("pools"), "pools")
-        every_pool = sorted({*defined, *(p for pools in served.values() for p in pools)})
+        every_pool = sorted({*defined, *topics_of})
         for name, record in self._source(WORKERS_KEY).items():
             notes = []
             if isinstance(record, dict):
                 record = dict(record)
                 if not record.get("allowed_pools"):
-                    record["allowed_pools"] = every_pool or [DEFAULT_POOL]
-                    notes.append("its empty allowed_pools now lists every pool")
+                    pools, which = every_pool or [DEFAULT_POOL], "every pool"
+                    if len(pools) > LIST_ITEMS and record.get("allowed_topics"):
+                        own_topics = migration.pools_of(record["allowed_topics"])
+                        pools = sorted({p for t in own_topics for p in served.get(t, ())}) or pools
+                        which = "its topics' pools"
+                    record["allowed_pools"] = pools
+                    notes.append(f"its empty allowed_pools now lists {which}")
                 if not record.get("allowed_topics"):
-                    own = set(migration.pools_of(record["allowed_pools"]))
-                    record["allowed_topics"] = [
-                        t for t, pools in served.items() if own & set(pools)
-                    ]
-                    notes.append("its empty allowed_topics now lists its pools' topics")
+                    own = migration.pools_of(record["allowed_pools"])
+                    listed = sorted({t for pool in own for t in topics_of.get(pool, ())})
+                    # Past the limit of a list, its pools alone confine it, as they did in Cordum.
+                    record["allowed_topics"] = listed if len(listed) <= LIST_ITEMS else ["job.>"]
+                    notes.append("its empty allowed_topics now covers its pools' topics")
             if name.endswith("*"):
                 self._steps.append(
                     Step("skip", "credential", name, note="here it would be a prefix")
@@ -219,11 +233,37 @@ class Importer:
                 continue
             make = partial(credentials.patched, draft.state, name, record, actor, self._now, True)
             self._copy("credential", name, make, "; ".join(notes))
-            here = draft.state.data(WORKERS_KEY).get(name)
-            if (
-                here and isinstance(record, dict) and record.get("revoked_at")
-            ):  # whatever else differs
-                draft.add(credentials.revoke(draft.state, name, actor, self._now).edits)
+            if isinstance(record, dict) and record.get("revoked_at") and self._revoke(name):
+                self._steps[-1] = Step("update", "credential", name, note="revoked, as in Cordum")
+
+    def _revoke(self, name: str) -> bool:
+        """Whatever else differs. False if there was nothing to revoke."""
+        state = self._draft.state
+        return bool(state.data(WORKERS_KEY).get(name)) and self._draft.add(
+            credentials.revoke(state, name, self._command.actor, self._now).edits
+        )
+
+    def _removed(self) -> None:
+        """Close what an earlier import made and Cordum has no more, as after a pack's uninstall."""
+        for mark, digest in list(self._last.items()):
+            kind, _, name = mark.partition(" ")
+            key = {"topic": TOPICS_KEY, "credential": WORKERS_KEY}.get(kind, "")
+            if key not in self._command.documents or name in self._source(key):
+                continue  # a document that is missing may only have been unreadable
+            here = self._draft.state.data(key).get(name)
+            if here is None or (kind == "topic" and name in self._offered_topics):
+                continue
+            if kind == "credential":  # a revocation cannot be undone, so none is guessed
+                if not here.get("revoked_at"):
+                    self._steps.append(Step("keep", kind, name, note=f"{GONE}; revoke it here"))
+            elif _digest(here) != digest:
+                self._steps.append(Step("keep", kind, name, note=f"{GONE}, but it differs here"))
+            elif here.get("status") != "disabled":
+                closed = here | {"status": "disabled", "status_reason": GONE}
+                edit = topics.patched(self._draft.state, name, closed)
+                self._draft.add([edit])
+                self._last[mark] = _digest(edit.value)
+                self._steps.append(Step("update", kind, name, note=f"disabled: {GONE}"))
 
     def _documents(self) -> None:
         draft, plain = self._draft, set(other_keys(self._command))

@@ -9,13 +9,30 @@ from capward.mesh.changes import Step
 from capward.mesh.records import TopicRegistration
 from capward_registry import topics
 from capward_registry.draft import Draft
-from capward_registry.state import PACKS_KEY, TOPICS_KEY, Edit, Plan, State, invalid
+from capward_registry.state import (
+    PACKS_KEY,
+    TOPICS_KEY,
+    Edit,
+    Plan,
+    State,
+    in_lower_case,
+    invalid,
+    same,
+)
 
 MARK: Final = "legacy_map_read_at"  # in the `meta` of the topics document
 
 
 def pools_of(mapped: Any) -> tuple[str, ...]:
     return tuple(str(pool) for pool in (mapped if isinstance(mapped, list) else [mapped]) if pool)
+
+
+def pools_in(document: Any) -> dict[str, Any]:
+    """The pools that a map or an overlay defines, as they are stored."""
+    return {
+        name: in_lower_case(fields) if isinstance(fields, dict) else fields or {}
+        for name, fields in member(document, "pools").items()
+    }
 
 
 def pack_topics(packs: Mapping[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:
@@ -84,13 +101,16 @@ def at_start(state: State, file: dict[str, Any] | None, now: str) -> Plan:
 def _checked(pools: Any) -> dict[str, Any]:
     if not member(pools, "topics"):
         raise invalid("the map has no topics. It needs `topics`, from each topic to its pools.")
-    named = {name: fields or {} for name, fields in member(pools, "pools").items()}
+    for part, value in pools.items():
+        if part.lower() in ("topics", "pools") and value and value != member(pools, part.lower()):
+            raise invalid(f"the map must have one `{part.lower()}`, and that must be a mapping")
     rest = {part: value for part, value in pools.items() if part.lower() not in ("topics", "pools")}
-    return rest | {"topics": member(pools, "topics"), "pools": named}
+    return rest | {"topics": member(pools, "topics"), "pools": pools_in(pools)}
 
 
 def import_pools(state: State, pools: dict[str, Any], add_missing: bool, now: str) -> Plan:
     draft, mapping = Draft(state), member(pools, "topics")
+    before = draft.section("pools", "pools")
     draft.merge("pools", _checked(pools))
     if add_missing or is_due(state):
         steps = _register(draft, mapping)
@@ -103,4 +123,8 @@ def import_pools(state: State, pools: dict[str, Any], add_missing: bool, now: st
             else Step("skip", "topic", name, note=note)
             for name in mapping
         ]
+    after = draft.section("pools", "pools")
+    for name in pools_in(pools):
+        action = "unchanged" if same(before.get(name), after[name]) else "update"
+        steps.append(Step(action if name in before else "create", "pool", name))
     return draft.plan(steps)

@@ -18,6 +18,7 @@ from capward_registry.draft import Draft
 from capward_registry.state import PACKS_KEY, TOPICS_KEY, WORKERS_KEY, Edit, Plan, State, same
 
 UNINSTALLED: Final = "DISABLED"  # Cordum's word for it
+BY_HAND: Final = "it was disabled by hand, and stays so"
 NO_TOKEN: Final = ("", "unissued")  # stands in for one, and its hash, where nothing is stored
 
 
@@ -27,6 +28,12 @@ def _conflict(message: str) -> RefusedError:
 
 def _installed(state: State) -> dict[str, Any]:
     return member(state.data(PACKS_KEY), "installed")
+
+
+def _overlays(record: Any) -> list[dict[str, Any]]:
+    """An imported record may have any shape."""
+    listed = member(record, "overlays").get("config")
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
 
 
 def _store(draft: Draft, record: dict[str, Any]) -> None:
@@ -56,7 +63,7 @@ def needs_token(state: State, pack_id: str) -> bool:
 def _check_room(state: State, command: InstallPack, schemas: Checked, digest: str) -> None:
     pack, old = command.pack, _installed(state).get(command.pack.id)
     for other_id, other in _installed(state).items():
-        aliases = member(member(other, "manifest"), "metadata").get("aliases") or ()
+        aliases = migration.pools_of(member(member(other, "manifest"), "metadata").get("aliases"))
         shared = {other_id, *aliases} & set(pack.namespaces)
         if other_id != pack.id and other.get("status") != UNINSTALLED and shared:
             raise _conflict(f"the namespace {min(shared)} belongs to pack {other_id}")
@@ -80,7 +87,7 @@ def _check_room(state: State, command: InstallPack, schemas: Checked, digest: st
 
 
 def _withdraw_overlays(draft: Draft, record: dict[str, Any]) -> None:
-    for overlay in member(record, "overlays").get("config") or ():
+    for overlay in _overlays(record):
         key, patch = overlay.get("key"), overlay.get("patch")
         if key in ("pools", "timeouts"):
             mine = {name for name in member(patch, "pools") if name.startswith(record["id"])}
@@ -104,15 +111,27 @@ def _pools_in_use(draft: Draft, but_by: str) -> set[str]:
     }
 
 
+def _pool_owner(state: State, pack: Pack, pool: str) -> str | None:
+    """The pack with the longest namespace that begins the name: `github` is not pack `git`'s."""
+    claims = [(space, pack.id) for space in pack.namespaces]
+    claims += [
+        (other_id, other_id)
+        for other_id, other in _installed(state).items()
+        if other.get("status") != UNINSTALLED
+        and any(pool in member(member(overlay, "patch"), "pools") for overlay in _overlays(other))
+    ]
+    return max((claim for claim in claims if pool.startswith(claim[0])), default=("", None))[1]
+
+
 def _apply_overlays(draft: Draft, pack: Pack) -> None:
     defined = draft.section("pools", "pools")
     existing = {DEFAULT_POOL, *defined, *_pools_in_use(draft, "")}
     for overlay in pack.overlays:
         patch = overlay["patch"]
-        pools = {name: fields or {} for name, fields in member(patch, "pools").items()}
+        pools = migration.pools_in(patch)
         mapped = member(patch, "topics").values() if overlay["key"] == "pools" else ()
         for pool in (*pools, *(name for each in mapped for name in migration.pools_of(each))):
-            if pool.startswith(pack.namespaces):
+            if _pool_owner(draft.state, pack, pool) == pack.id:
                 continue
             if pool not in existing:
                 raise _conflict(f"the new pool {quoted(pool)} must begin with {pack.id}")
@@ -122,10 +141,38 @@ def _apply_overlays(draft: Draft, pack: Pack) -> None:
         draft.merge(overlay["key"], patch | {"pools": pools})
 
 
+def _closed_by_hand(state: State, old: dict[str, Any]) -> set[str]:
+    """The topics of an installed version that are disabled, and not by its install."""
+    if "digest" not in old or old.get("status") == UNINSTALLED:
+        return set()
+    reasons = member(old, "disabled_topics")
+    return {
+        name
+        for name in migration.pack_topics({"installed": {"": old}})
+        if (stored := state.data(TOPICS_KEY).get(name) or {}).get("status") == "disabled"
+        and stored.get("status_reason") != reasons.get(name, "")[: topics.REASON_CHARS]
+    }
+
+
+def _restore_pool_states(draft: Draft, before: dict[str, Any], old: dict[str, Any]) -> None:
+    """A pool that the operator has drained or closed stays so through an upgrade."""
+    for overlay in _overlays(old):
+        for name, shipped in migration.pools_in(member(overlay, "patch")).items():
+            status = member(before, name).get("status")
+            own = shipped.get("status") if isinstance(shipped, dict) else None
+            if status not in (None, own) and name in draft.section("pools", "pools"):
+                draft.merge("pools", {"pools": {name: {"status": status}}})
+
+
 def _registration(
-    draft: Draft, command: InstallPack, topic: PackTopic, offers: list[Binding]
+    draft: Draft, command: InstallPack, topic: PackTopic, offers: list[Binding], shipped: Any
 ) -> TopicRegistration:
-    stored = draft.state.data(TOPICS_KEY).get(topic.name) or {}
+    """`shipped` is the topic's entry in the manifest of the version before."""
+    stored = dict(draft.state.data(TOPICS_KEY).get(topic.name) or {})
+    for side in ("input", "output"):
+        field = f"{side}_schema_id"
+        if stored.get(field) in (shipped.get(field), shipped.get(f"{side}Schema")):
+            stored[field] = None
     pools = migration.pools_of(draft.section("pools", "topics").get(topic.name))
     reason = (
         ("" if command.without_policy else topic.stopped)
@@ -201,16 +248,22 @@ def install(
     migration.close(draft, now)
     draft.add(catalog.put(state, schemas).edits)
     old = _installed(state).get(pack.id) or {}
-    if old.get("digest") != digest:
+    pools_before, by_hand = draft.section("pools", "pools"), _closed_by_hand(state, old)
+    if old.get("digest") != digest and old.get("status") != UNINSTALLED:
         _withdraw_overlays(draft, old | {"id": pack.id})
     _apply_overlays(draft, pack)
+    _restore_pool_states(draft, pools_before, old)
     sides = Counter((offer.topic, offer.side) for offer in pack.offers)
     taken = [
         o for o in pack.offers if command.bind_workflow_schemas and sides[o.topic, o.side] == 1
     ]
-    registered = []
+    registered, earlier = [], migration.pack_topics({"installed": {pack.id: old}})
     for topic in pack.topics:
-        step = topics.put(draft.state, _registration(draft, command, topic, taken))
+        wanted = _registration(draft, command, topic, taken, earlier.get(topic.name, ("", {}))[1])
+        if topic.name in by_hand:
+            reason = state.data(TOPICS_KEY)[topic.name].get("status_reason")
+            wanted = msgspec.structs.replace(wanted, status="disabled", status_reason=reason)
+        step = topics.put(draft.state, wanted)
         draft.add(step.edits)
         registered.append(step.answer.topic)
     by_name = {topic.name: topic for topic in registered}
@@ -229,7 +282,11 @@ def install(
         },
         "overlays": {"config": pack.overlays},
         "not_run": pack.not_run,
-        "disabled_topics": {t.name: t.status_reason for t in registered if t.status_reason},
+        "disabled_topics": {
+            t.name: BY_HAND if t.name in by_hand else t.status_reason
+            for t in registered
+            if t.status == "disabled"
+        },
         "offered_bindings": [
             msgspec.to_builtins(offer)
             for offer in pack.offers
@@ -252,7 +309,8 @@ def uninstall(state: State, pack_id: str, purge: bool, actor: str, now: str) -> 
     _disable(draft, pack_id, set(), "its pack was uninstalled", set(doomed))
     for worker_id in _owned(state, WORKERS_KEY, pack_id):
         draft.add(credentials.revoke(draft.state, worker_id, actor, now).edits)
-    _withdraw_overlays(draft, record)
+    if _installed(state)[pack_id].get("status") != UNINSTALLED:
+        _withdraw_overlays(draft, record)
     draft.add(catalog.delete(draft.state, *doomed).edits)
     migration.close(draft, now)
     _store(draft, record)

@@ -15,6 +15,7 @@ from capward.mesh.names import is_topic, quoted
 from capward.mesh.records import Flags, load
 from capward.mesh.times import rfc3339
 from capward.mesh.workers import Standing
+from capward_registry.defaults import MODES
 from capward_registry.draft import Draft
 from capward_registry.state import DEFAULT_KEY, Edit, Plan, State
 
@@ -72,8 +73,13 @@ def reverse(state: State, now: Flags, phase: int | None) -> Plan:
             flags = earlier
     except msgspec.ValidationError:
         pass
-    if now.schema_enforcement == "off":
-        flags = replace(flags, schema_enforcement="off")
+    # What has been loosened since stays so: going back must break nobody.
+    flags = Flags(
+        min(flags.schema_enforcement, now.schema_enforcement, key=MODES.index),
+        min(flags.worker_attestation, now.worker_attestation, key=MODES.index),
+        flags.worker_readiness_required and now.worker_readiness_required,
+        flags.grandfathered | (now.grandfathered if phase == 2 else frozenset()),
+    )
     draft = Draft(state)
     _set(draft, flags)
     return draft.plan(flags)

@@ -70,7 +70,6 @@ def stops(policy: Any, traits: Traits) -> str:
     for tenant in tenants.values():
         if isinstance(tenant, dict) and _covers(_words(tenant.get("deny_topics")), traits.topic):
             return "the policy lists it in deny_topics"
-    allowed = False
     for number, rule in enumerate(rules, 1):
         if not isinstance(rule, dict) or not isinstance(match := rule.get("match") or {}, dict):
             return f"policy rule {number} cannot be read"
@@ -82,6 +81,5 @@ def stops(policy: Any, traits: Traits) -> str:
             return f"policy rule {quoted(str(rule.get('id', number)))} {_verb(decision)}{why}"
         if applies:
             return ""
-        allowed = True
     default = "".join(_words(policy.get("default_decision"))) or "allow"
-    return "" if allowed or default in _LETS_THROUGH else f"the policy's default {_verb(default)}"
+    return "" if default in _LETS_THROUGH else f"the policy's default {_verb(default)}"

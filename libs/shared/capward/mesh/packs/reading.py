@@ -95,16 +95,16 @@ def read(files: PackFiles) -> Pack:
     pack_id, topic_names = manifest.metadata.id, [topic.name for topic in manifest.topics]
     schemas = {each.id: load(each.path) for each in manifest.resources.schemas}
     workflows = {each.id: load(each.path) for each in manifest.resources.workflows}
-    policies = {each.name or each.path: load(each.path) for each in manifest.overlays.policy}
+    policies = [load(each.path) for each in manifest.overlays.policy]
     not_run = [f"workflow {name}" for name in workflows]
-    not_run += [f"safety policy {name}" for name in policies]
+    not_run += [f"safety policy {each.name or each.path}" for each in manifest.overlays.policy]
     not_run += ["the policy tests"] * bool(manifest.tests)
     patches = [
         patch
         for overlay in manifest.overlays.config
         if (patch := _patch(overlay, load(overlay.path), topic_names, not_run))
     ]
-    topics = [_topic(each, pack_id, list(policies.values())) for each in manifest.topics]
+    topics = [_topic(each, pack_id, policies) for each in manifest.topics]
     return Pack(
         pack_id,
         manifest.metadata.version,
