@@ -169,6 +169,7 @@ services:
     environment:
       <<: *settings
       CAPWARD_NATS_URL_FILE: /var/lib/capward/secrets/evidence/nats_url
+      CAPWARD_EVIDENCE_KEY_FILE: /var/lib/capward/secrets/evidence/evidence_key
       CAPWARD_DATA_DIR: /var/lib/capward/data/evidence
     volumes:
       - evidence-secrets:/var/lib/capward/secrets/evidence:ro

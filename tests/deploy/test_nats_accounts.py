@@ -131,7 +131,7 @@ async def test_roles_cannot_listen_where_tokens_travel(login, role):
         (subjects.HEARTBEAT, {"worker"}),
         (subjects.JOB_GET, {"publisher", "dashboard"}),
         (f"$JS.API.STREAM.MSG.GET.{streams.RESULTS.name}", {"verifier"}),
-        (f"$JS.API.STREAM.PURGE.{streams.EVIDENCE.name}", set()),
+        (f"$JS.API.STREAM.PURGE.{streams.EVIDENCE.name}", {"evidence"}),
     ],
 )
 async def test_who_may_publish(login, subject, allowed):

@@ -34,9 +34,16 @@ ADOPTING = {
     "POST /import/pools, POST /schema-checks, POST /rollout/advance, POST /rollout/back, "
     "POST /trust/rotate",
 }
+LOG = {
+    "admin viewer": "GET /evidence/checkpoint, GET /evidence/key, GET /evidence/leaves, "
+    "GET /evidence/proofs/inclusion, GET /evidence/proofs/consistency",
+    "admin viewer recorder": "GET /evidence/incomplete",
+    "admin recorder": "POST /evidence/events",
+    "admin": "POST /evidence/archive, POST /evidence/recover",
+}
 ROLES_OF = {
     route: roles.split()
-    for table in (ALLOWED, ADOPTING)
+    for table in (ALLOWED, ADOPTING, LOG)
     for roles, row in table.items()
     for route in row.split(", ")
 }
@@ -94,14 +101,14 @@ def pages(http, path, field, **query):
         query["cursor"] = page["next_cursor"]
 
 
-@pytest.mark.parametrize("role", ["admin", "publisher", "viewer", "worker", "nobody"])
+@pytest.mark.parametrize("role", ["admin", "publisher", "viewer", "worker", "recorder", "nobody"])
 def test_each_route_admits_only_its_roles(http, role):
     key = "" if role == "nobody" else new_key(http, role)["key"]
     for route, roles in ROLES_OF.items():
         body = b"[]" if "/rollout/" in route else b""  # without one, these would act
         answer = http.request(*route.split(), headers={"X-API-Key": key}, content=body)
         if role in roles:
-            assert answer.status_code in (200, 204, 400, 404), route
+            assert answer.status_code in (200, 204, 400, 404, 409), route
         else:
             assert problem(answer) == ((403, "forbidden") if key else (401, "unauthenticated"))
 
@@ -169,10 +176,14 @@ def test_answers_fit_their_description(http, topic):
     for name in (topic, "job.absent"):
         sent = http.post("/jobs", json={"topic": name, "payload": {}}).json()
     queries = {"/api/v1/memory": {"key": f"ctx:{sent['job_id']}"}}
+    queries["/api/v1/evidence/proofs/inclusion"] = {"index": 1}
+    queries["/api/v1/evidence/proofs/consistency"] = {"old": 1}
     for path, operations in document["paths"].items():
         if "get" in operations and "{" not in path and path != "/health":
-            content = operations["get"]["responses"]["200"]["content"]["application/json"]
-            schema = content["schema"] | {"components": document["components"]}
+            content = operations["get"]["responses"]["200"]["content"]
+            if "text/plain" in content:
+                continue
+            schema = content["application/json"]["schema"] | {"components": document["components"]}
             answer = http.get(path.removeprefix("/api/v1"), params=queries.get(path)).json()
             jsonschema.Draft202012Validator(schema).validate(answer)
 

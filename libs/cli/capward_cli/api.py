@@ -80,6 +80,10 @@ class Api:
     def get(self, path: str, query: Query | None = None) -> Any:
         return self._request("GET", path, query)
 
+    def text(self, path: str, query: Query | None = None) -> bytes:
+        """An answer in plain text, as it was sent."""
+        return bytes(self._request("GET", path, query, plain=True))
+
     def post(self, path: str, body: Any = None, query: Query | None = None) -> Any:
         """The body may hold `msgspec.Raw`, which is sent as it is."""
         return self._request("POST", path, query, body)
@@ -118,7 +122,13 @@ class Api:
                 return
 
     def _request(
-        self, method: str, path: str, query: Query | None = None, body: Any = None, **form: Any
+        self,
+        method: str,
+        path: str,
+        query: Query | None = None,
+        body: Any = None,
+        plain: bool = False,
+        **form: Any,
     ) -> Any:
         import httpx
 
@@ -140,6 +150,8 @@ class Api:
                 f"the gateway at {self.url} did not answer ({str(error) or 'timed out'}). "
                 "Start it with `capward up`, or check CAPWARD_URL and CAPWARD_DIR."
             ) from None
+        if plain and response.status_code == 200:
+            return response.content
         return self._answer(response.status_code, response.content)
 
     def _answer(self, status: int, content: bytes) -> Any:

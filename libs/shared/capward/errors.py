@@ -39,6 +39,8 @@ class Code(StrEnum):
     DUPLICATE_JOB_ID = "duplicate_job_id"
     DUPLICATE_IDEMPOTENCY_KEY = "duplicate_idempotency_key"
     OVERLOADED = "overloaded"
+    # Evidence.
+    LOG_BROKEN = "log_broken"
     # Workers.
     SENDER_MISMATCH = "sender_mismatch"
     UNKNOWN_WORKER = "unknown_worker"

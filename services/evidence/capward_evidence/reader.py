@@ -1,5 +1,6 @@
 """Reading the evidence stream in order, through a consumer that is replaced when in doubt."""
 
+import base64
 from typing import Final
 
 import msgspec
@@ -21,12 +22,21 @@ _PULL: Final = msgspec.json.encode(
 )
 
 
-def _batch(sequence: int, data: bytes) -> Batch:
+def _batch(data: bytes) -> Batch:
     try:
         evidence = packets.parse(data).mesh.evidence
     except RefusedError:
-        return Batch(sequence, "", ())
-    return Batch(sequence, evidence.id, list(evidence.records))
+        return Batch("", ())
+    # No record has a newline, and bytes that do would be two lines of an export.
+    return Batch(evidence.id, [leaf.replace(b"\n", b" ") for leaf in evidence.records])
+
+
+async def batch_at(bus: Bus, sequence: int) -> Batch | None:
+    request = msgspec.json.encode({"seq": sequence})
+    answer = await bus.jetstream(f"$JS.API.STREAM.MSG.GET.{EVIDENCE.name}", request)
+    if answer.get("error", {}).get("code") == 404:
+        return None
+    return _batch(base64.b64decode(streams.checked(answer)["message"].get("data", "")))
 
 
 class Reader:
@@ -34,10 +44,13 @@ class Reader:
         self._bus = bus
         self._subscription: Subscription | None = None
 
-    async def open(self, start: int) -> None:
+    async def close(self) -> None:
         if old := self._subscription:
             self._subscription = None
             await old.unsubscribe()
+
+    async def open(self, start: int) -> None:
+        await self.close()
         config = {
             "deliver_policy": "by_start_sequence",
             "opt_start_seq": start,
@@ -49,7 +62,7 @@ class Reader:
         request = msgspec.json.encode({"stream_name": EVIDENCE.name, "config": config})
         answer = await self._bus.jetstream(f"$JS.API.CONSUMER.CREATE.{EVIDENCE.name}", request)
         self._pull = f"$JS.API.CONSUMER.MSG.NEXT.{EVIDENCE.name}.{streams.checked(answer)['name']}"
-        self._delivered = 0
+        self._sequence = start - 1
         self._subscription = await self._bus.nats.subscribe(self._bus.nats.new_inbox())
 
     async def next(self) -> list[Batch]:
@@ -64,8 +77,8 @@ class Reader:
                     break
                 raise UnavailableError("the evidence consumer is gone")
             delivery = delivery_of(message)
-            self._delivered += 1
-            if delivery.number != self._delivered:
+            self._sequence += 1
+            if delivery.sequence != self._sequence:
                 raise UnavailableError("a delivery from the evidence stream was missed")
-            batches.append(_batch(delivery.sequence, message.data))
+            batches.append(_batch(message.data))
         return batches

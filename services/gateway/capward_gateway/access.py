@@ -13,6 +13,7 @@ Roles = tuple[Role, ...]
 ADMINS: Final[Roles] = ("admin",)
 PUBLISHERS: Final[Roles] = ("admin", "publisher")
 VIEWERS: Final[Roles] = ("admin", "viewer")
+RECORDERS: Final[Roles] = ("admin", "recorder")
 EVERYONE: Final[Roles] = ("admin", "publisher", "viewer")  # a worker's key only reads payloads
 
 

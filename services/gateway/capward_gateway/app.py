@@ -94,10 +94,11 @@ def _respond(
     request_id = request.headers.get("x-request-id", "")
     if not _REQUEST_ID.fullmatch(request_id):
         request_id = secrets.token_hex(16)
+    plain = isinstance(body, bytes)
     return Response(
-        b"" if body is None else msgspec.json.encode(body),
+        body if plain else b"" if body is None else msgspec.json.encode(body),
         status_code=status,
-        media_type="application/json",
+        media_type="text/plain" if plain else "application/json",
         headers={"X-Request-Id": request_id, **_HEADERS, **(headers or {})},
     )
 

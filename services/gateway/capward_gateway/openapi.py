@@ -78,6 +78,8 @@ def _operation(route: Route, schemas: dict[Any, dict[str, Any]]) -> dict[str, An
     responses: dict[str, Any] = {}
     for status in sorted(statuses):
         content = {} if status == 204 else _json(schemas[Problem if status > 299 else route.answer])
+        if status == route.success and route.answer is bytes:
+            content = {"content": {"text/plain": {"schema": {"type": "string"}}}}
         responses[str(status)] = {"description": _MEANING[status], **content}
     operation = {
         "operationId": route.handler.__name__,

@@ -1,7 +1,8 @@
 """How a route is declared. Serving and the OpenAPI document both follow the declaration.
 
 A handler takes the `Call`, then its path parameters by name, and optionally `query` and `body`,
-whose annotations say how they are parsed. It returns the answer's body, or None for 204.
+whose annotations say how they are parsed. It returns the answer's body: bytes for plain
+text, None for 204, and otherwise a value for JSON.
 """
 
 from collections.abc import Awaitable, Callable, Mapping

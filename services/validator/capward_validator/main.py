@@ -8,7 +8,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from capward.errors import Code, Refusal, RefusedError, UnavailableError
-from capward.mesh import packets, receipts, streams, subjects
+from capward.mesh import evidence, packets, receipts, streams, subjects
 from capward.mesh.batching import Backlog
 from capward.mesh.bus import REQUEST_SECONDS
 from capward.mesh.changes import TrySchema
@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 ANSWER_SECONDS: Final = REQUEST_SECONDS - 1
 FULL_SHARE: Final = 0.7  # of the intake stream's bytes, past which jobs are refused
+RESERVE_SHARE: Final = 1.5  # of the evidence budget, up to which refusals are recorded
 OVERLOADED: Final = Refusal(
     Code.OVERLOADED, "too many jobs are waiting to be judged. Slow down, or add validators."
 )
@@ -45,6 +46,7 @@ class Validator:
         self._judge = judge
         self._asked: Backlog[Asked] = Backlog()
         self._crowded = False
+        self._spent = 0.0  # the share of the evidence budget
         service.stage(self._asked, self._on_requests, self._fail)
 
     async def _admit(self, candidates: list[Candidate]) -> list[Receipt]:
@@ -63,7 +65,13 @@ class Validator:
         state = await streams.state_of(self._service.bus, streams.SUBMISSIONS)
         self._crowded = state.bytes > FULL_SHARE * streams.SUBMISSIONS.max_bytes
 
+    async def watch_evidence(self) -> None:
+        state = await streams.state_of(self._service.bus, streams.EVIDENCE)
+        self._spent = state.bytes / self._service.settings.evidence_bytes
+
     async def on_stream(self, intake: Intake, arrivals: list[Arrival]) -> None:
+        if self._spent >= RESERVE_SHARE:
+            raise UnavailableError(evidence.OVER_BUDGET.message)
         candidates, faults = [], []
         for arrival in arrivals:
             try:
@@ -71,6 +79,8 @@ class Validator:
             except RefusedError as error:
                 faults.append(error.code)
                 continue
+            if self._spent >= 1:
+                candidate.fault = candidate.fault or evidence.OVER_BUDGET
             if self._crowded or arrival.behind > self._service.settings.max_intake:
                 candidate.fault = candidate.fault or OVERLOADED
             candidates.append(candidate)
@@ -95,6 +105,9 @@ class Validator:
                 asked.reply.set_exception(RefusedError(Code.INTERNAL_ERROR, failure))
 
     async def _answered(self, candidates: list[Candidate]) -> list[Receipt]:
+        if self._spent >= 1:
+            self._service.refuse(evidence.OVER_BUDGET.code, len(candidates))
+            raise RefusedError(evidence.OVER_BUDGET.code, evidence.OVER_BUDGET.message)
         for candidate in candidates:
             candidate.fields["answered"] = True
         asked = Asked(candidates, asyncio.get_running_loop().create_future())
@@ -159,3 +172,4 @@ async def wire(service: Service) -> None:
     await service.serve(subjects.SUBMIT_REQUEST, validator.on_request)
     await service.consume(streams.SUBMISSIONS, validator.on_stream)
     service.repeat(validator.watch_intake, 0.5)
+    service.repeat(validator.watch_evidence, 0.25)

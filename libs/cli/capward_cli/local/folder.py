@@ -33,6 +33,7 @@ class State(msgspec.Struct, frozen=True):
     redis: dict[str, str]
     ports: Ports | None = None
     callout_key: str = ""
+    evidence_key: str = ""
     # Chosen anew at each start.
     worker_identities: bool = False
     shared_worker_login: bool = True
@@ -79,6 +80,7 @@ class Folder:
         return msgspec.structs.replace(
             state,
             callout_key=state.callout_key or _secret(),
+            evidence_key=state.evidence_key or _secret(),
             nats={user: _secret() for user in (*users, DOORMAN)} | state.nats,
             redis={user: _secret() for user in users} | state.redis,
         )

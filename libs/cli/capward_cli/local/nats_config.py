@@ -11,7 +11,7 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
-from capward.mesh import changes, commands, streams, subjects
+from capward.mesh import changes, commands, logbook, streams, subjects
 from capward.mesh.limits import MIB, PACKET_BYTES
 from capward.mesh.settings import SERVICES
 from capward_cli.local.folder import DOORMAN
@@ -43,6 +43,7 @@ _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
     commands.ListWorkers: ("gateway", "dispatcher"),
     changes.PreviewWorkers: ("registry",),
     changes.TallyFaults: ("registry",),
+    logbook.ArchiveLog: ("gateway",),
 }
 # Who announces each event, and who hears it.
 _EVENTS: Final[Mapping[type, tuple[str, tuple[str, ...]]]] = {
@@ -60,6 +61,8 @@ _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
         subjects.SNAPSHOT_REQUEST,
         f"$JS.API.STREAM.INFO.{streams.RESULTS.name}",
     ),
+    "evidence": (subjects.ALERT, f"$JS.API.STREAM.PURGE.{streams.EVIDENCE.name}"),
+    "validator": (f"$JS.API.STREAM.INFO.{streams.EVIDENCE.name}",),
     "gateway": (_DISCOVERY,),
     "verifier": (_INBOXES, f"{subjects.WORKER_INBOX}.>"),
 }
@@ -93,6 +96,7 @@ _PUBLIC_SUBSCRIBES: Final = (
     subjects.VERIFIED_PROGRESS,
     subjects.SNAPSHOT,
     subjects.CHANGED,
+    subjects.ALERT,
 )
 
 # The server refuses a second import of one subject, so each of two subjects that keep their
@@ -107,6 +111,7 @@ _EXPORTED_STREAMS: Final = {
     subjects.VERIFIED_PROGRESS: subjects.PROGRESS,
     subjects.SNAPSHOT: subjects.SNAPSHOT,
     subjects.CHANGED: subjects.CHANGED,
+    subjects.ALERT: subjects.ALERT,
 }
 _EXPORTED_SERVICES: Final = {
     subjects.SUBMIT: subjects.SUBMIT,

@@ -27,6 +27,7 @@ _NOT_INHERITED: Final = (
     "CAPWARD_TOKEN_KEY",
     "CAPWARD_CALLOUT_KEY",
     "CAPWARD_SYSTEM_URL",
+    "CAPWARD_EVIDENCE_KEY",
     "CAPWARD_HTTP_HOST",
     "CAPWARD_HTTP_PORT",
     "CAPWARD_GRPC_PORT",
@@ -93,7 +94,11 @@ def services(
             "CAPWARD_HTTP_PORT": str(ports.http),
             "CAPWARD_GRPC_PORT": str(ports.grpc),
         },
-        "evidence": {"CAPWARD_DATA_DIR": str(folder.data("evidence"))},
+        "evidence": {
+            "CAPWARD_DATA_DIR": str(folder.data("evidence")),
+            "CAPWARD_ARCHIVE_DIR": environment.get("CAPWARD_ARCHIVE_DIR")
+            or str(folder.data("archive")),
+        },
     }
     for name in reversed(SERVICES):  # the gateway has the most to import
         own = {**environment, **secrets[name], **places.get(name, {})}

@@ -43,6 +43,8 @@ def secrets_of(service: str, state: State, servers: Addresses) -> dict[str, str]
         values["CAPWARD_REDIS_URL"] = _redis_url(service, state, servers)
     if service == "registry":
         values["CAPWARD_API_KEY"] = state.api_key
+    if service == "evidence":
+        values["CAPWARD_EVIDENCE_KEY"] = state.evidence_key
     if service == "verifier":
         values["CAPWARD_TOKEN_KEY"] = state.token_key
         values["CAPWARD_CALLOUT_KEY"] = state.callout_key if state.worker_identities else ""

@@ -1,18 +1,29 @@
 """`capward evidence`."""
 
+import time
 from collections.abc import Iterable
-from typing import Annotated, Any
+from pathlib import Path
+from typing import Annotated, Any, Final
 
 import typer
 
 from capward_cli import output
-from capward_cli.api import Api
+from capward_cli.api import PAGE_ITEMS, Api
 from capward_cli.arguments import Limit
 from capward_cli.output import AsJson
 
 app = typer.Typer(help="The record of what the mesh decided and did.")
 
 Filter = Annotated[str | None, typer.Option()]
+KindFilter = Annotated[str | None, typer.Option("--kind", help="Such as job.refused, or job.")]
+KeyFile = Annotated[
+    Path | None, typer.Option("--key", metavar="FILE", help="The log's key, as you kept it.")
+]
+Earlier = Annotated[
+    Path | None,
+    typer.Option("--since", metavar="CHECKPOINT", help="One that the log must extend."),
+]
+TAIL_SECONDS: Final = 0.3
 Moment = Annotated[str | None, typer.Option(help="An RFC 3339 time.")]
 
 
@@ -20,24 +31,26 @@ def _gist(record: dict[str, Any]) -> str:
     detail = record.get("detail", {})
     if record["kind"] == "refusals.counted":
         return " ".join(f"{code}={count}" for code, count in detail.items())
-    words = (*map(detail.get, ("action", "result", "state", "standing")), record.get("code"))
-    silent = ["silent"] if detail.get("live") is False else []
-    return " ".join([*filter(None, words), *silent])
-
-
-def print_records(records: Iterable[dict[str, Any]]) -> None:
-    output.table(
-        ("index", "time", "kind", "about", "who", "what"),
-        (
-            (
-                *(each["index"], each["time"], each["kind"]),
-                each.get("job") or each.get("detail", {}).get("target"),
-                *(each.get("actor") or each.get("worker"), _gist(each)),
-            )
-            for each in records
-        ),
-        "No record matches.",
+    words = (
+        *map(detail.get, ("action", "result", "state", "standing", "outcome")),
+        record.get("code"),
     )
+    silent = ["silent"] if detail.get("live") is False else []
+    return " ".join([*map(str, filter(None, words)), *silent])
+
+
+def _row(record: dict[str, Any]) -> tuple[Any, ...]:
+    detail = record.get("detail", {})
+    pod = f"{detail['namespace']}/{detail['pod']['name']}" if detail.get("pod") else None
+    return (
+        *(record["index"], record["time"], record["kind"]),
+        record.get("job") or pod or detail.get("target"),
+        *(record.get("actor") or record.get("worker"), _gist(record)),
+    )
+
+
+def print_records(records: Iterable[dict[str, Any]], empty: str = "No record matches.") -> None:
+    output.table(("index", "time", "kind", "about", "who", "what"), map(_row, records), empty)
 
 
 @app.command("list")
@@ -47,7 +60,7 @@ def list_records(
     topic: Filter = None,
     actor: Filter = None,
     operation: Filter = None,
-    kind: Annotated[str | None, typer.Option(help="Such as job.refused, or just job.")] = None,
+    kind: KindFilter = None,
     since: Moment = None,
     until: Moment = None,
     limit: Limit = 50,
@@ -62,3 +75,118 @@ def list_records(
         output.json({"items": found})
     else:
         print_records(found)
+
+
+@app.command()
+def tail(
+    job: Filter = None,
+    worker: Filter = None,
+    topic: Filter = None,
+    actor: Filter = None,
+    operation: Filter = None,
+    kind: KindFilter = None,
+    limit: Limit = 10,
+    as_json: AsJson = False,
+) -> None:
+    """Print the latest records, then new ones as they come, one to a line, until Ctrl-C."""
+    query = {"job": job, "worker": worker, "topic": topic, "actor": actor, "operation": operation}
+    query |= {"kind": kind}
+    with Api.discover() as api:
+        found, seen = list(api.pages("/evidence", limit, query))[::-1], -1
+        while True:
+            for record in found:
+                cells = "  ".join(map(output.cell, _row(record)))
+                output.say(output.compact(record) if as_json else cells)
+                seen = max(seen, record["index"])
+            if len(found) < PAGE_ITEMS:
+                time.sleep(TAIL_SECONDS)
+            newest = api.get("/evidence", {"limit": 1})["items"]
+            found = api.get("/evidence", query | {"after": seen, "limit": PAGE_ITEMS})["items"]
+            if newest and not found:  # what did not match need not be searched again
+                seen = newest[0]["index"]
+
+
+@app.command()
+def incomplete(
+    kind: KindFilter = None, until: Moment = None, limit: Limit = 50, as_json: AsJson = False
+) -> None:
+    """List intents without an outcome: acts that are under way, or that were cut short."""
+    with Api.discover() as api:
+        found = list(api.pages("/evidence/incomplete", limit, {"kind": kind, "until": until}))[::-1]
+    if as_json:
+        output.json({"items": found})
+    else:
+        print_records(found, "Every intent has an outcome.")
+
+
+@app.command()
+def prove(
+    index: Annotated[int, typer.Argument(min=0, help="The record's, as `list` shows it.")],
+    key: KeyFile = None,
+    since: Earlier = None,
+    as_json: AsJson = False,
+) -> None:
+    """Fetch the proof that a record is in the signed log, and check it. Exits 1 if it fails."""
+    from capward_cli import audit  # cryptography is slow to import
+
+    with Api.discover() as api:
+        proof = audit.prove(api, index, key, since)
+    if as_json:
+        output.json(proof)
+    else:
+        output.say(proof["leaf"])
+        output.say(f"is record {index} of {proof['size']} in {proof['origin']}: proof checked")
+
+
+@app.command()
+def export(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    as_json: AsJson = False,
+) -> None:
+    """Write the whole log, a checkpoint and the key, for `verify`."""
+    from capward_cli import audit
+
+    with Api.discover() as api:
+        found = audit.export(api, out)
+    output.result(found, as_json, f"Exported {found['size']} records to {out}.")
+
+
+@app.command()
+def verify(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="An export, or the archive.")],
+    key: KeyFile = None,
+    since: Earlier = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check an export, offline. Exits 1 on an edit, removal, reordering, truncation or fork."""
+    from capward_cli import audit
+
+    found = audit.verify(folder, key, since)
+    extends = f", extending the {found['since']} of {since}" if since else ""
+    line = f"Verified {found['size']} records of {found['origin']}{extends}. Root: {found['root']}"
+    output.result(found, as_json, line)
+    if not key:
+        output.note("The key came with the records. To know who signed them, pass --key.")
+
+
+@app.command()
+def archive(as_json: AsJson = False) -> None:
+    """Move the stream's records to the archive folder. Searches and proofs still find them."""
+    moved = 0
+    with Api.discover() as api:
+        while (done := api.post("/evidence/archive"))["more"]:
+            moved += done["records"]
+            output.note(f"archived {moved} records so far")
+    done["records"] += moved
+    output.result(done, as_json, f"Archived {done['records']} records in {done['folder']}.")
+
+
+@app.command()
+def recover(as_json: AsJson = False) -> None:
+    """After an alert, go on with the stream as it is. Restore a backup of it first, if any.
+
+    All that was signed is archived and kept, so earlier checkpoints stay valid.
+    """
+    with Api.discover() as api:
+        done = api.post("/evidence/recover")
+    output.result(done, as_json, f"Kept {done['archived']} records; the log goes on from there.")

@@ -17,6 +17,7 @@ class Role(StrEnum):
     PUBLISHER = "publisher"
     VIEWER = "viewer"
     WORKER = "worker"
+    RECORDER = "recorder"
 
 
 @app.command()

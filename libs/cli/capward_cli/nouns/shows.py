@@ -32,9 +32,17 @@ def bench(
         int,
         typer.Option(min=0, metavar="SECONDS", help="Instead, measure a flood of forged packets."),
     ] = 0,
+    evidence: Annotated[
+        int, typer.Option(min=0, metavar="RECORDS", help="Instead, measure an evidence log.")
+    ] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Measure submit to outcome, with every check on, beside a bare NATS relay."""
+    if evidence:
+        from capward_cli.bench import log
+
+        log.run(evidence, as_json)
+        return
     if flood:
         from capward_cli.bench import flood as flooding
 

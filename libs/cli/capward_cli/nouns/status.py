@@ -1,5 +1,7 @@
 """`capward status`."""
 
+from typing import Any
+
 import typer
 
 from capward_cli import exits, output
@@ -7,8 +9,32 @@ from capward_cli.api import Api
 from capward_cli.output import AsJson
 
 
+def _span(seconds: int) -> str:
+    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds // length} {unit}"
+    return f"{seconds} seconds"
+
+
+def _evidence(log: dict[str, Any]) -> dict[str, Any]:
+    used, budget, left = log["stream_bytes"], log["budget_bytes"], log["seconds_left"]
+    if used >= budget:
+        outlook = "spent: new jobs are refused until `capward evidence archive` has run"
+    else:
+        outlook = "not shrinking now" if left is None else f"lasts {_span(left)} at this rate"
+        outlook += "; archived automatically at half" if log["auto_archive"] else ""
+    return {
+        "evidence": f"{log['records']} records, {log['archived']} archived",
+        "budget": f"{used / budget:.0%} of {budget / 2**20:.4g} MiB used; {outlook}",
+        "archive error": log["archive_error"],
+        "ALERT": log["alert"],
+    }
+
+
 def status(as_json: AsJson = False) -> None:
-    """Show each service, the flags, waiting jobs and refusals. Exits 1 if not healthy."""
+    """Show each service, the flags, waiting jobs, refusals and the evidence budget.
+
+    Exits 1 if not healthy."""
     with Api.discover() as api:
         found = api.get("/status")
     if as_json:
@@ -23,7 +49,9 @@ def status(as_json: AsJson = False) -> None:
         output.table(("service", "ready", "waits for"), rows)
         output.say()
         output.record(
-            {name: found[name] for name in ("topics", "waiting", "refusals")} | found["flags"]
+            {name: found[name] for name in ("topics", "waiting", "refusals")}
+            | found["flags"]
+            | (_evidence(found["evidence"]) if found["evidence"] else {})
         )
     if not found["healthy"]:
         raise typer.Exit(exits.REFUSED)

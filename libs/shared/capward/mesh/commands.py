@@ -476,3 +476,5 @@ class SearchEvidence(Command[Listing[dict[str, Any]]], frozen=True):
     until: str = ""
     limit: int = 100
     cursor: int | None = None
+    after: int | None = None  # list forwards from this index instead
+    incomplete: bool = False  # only intents without an outcome

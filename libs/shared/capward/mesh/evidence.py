@@ -11,12 +11,17 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.errors import UnavailableError
+from capward.errors import Code, Refusal, UnavailableError
 from capward.mesh import packets, streams, subjects
 from capward.mesh.bus import Bus
 from capward.wire.mesh_pb2 import EvidenceBatch, Mesh
 
 FORMAT_VERSION: Final = 1
+OVER_BUDGET: Final = Refusal(
+    Code.OVERLOADED,
+    "the evidence log has reached its size budget. "
+    "Run `capward evidence archive`, or raise CAPWARD_EVIDENCE_BYTES.",
+)
 _CANONICAL: Final = msgspec.json.Encoder(order="sorted")
 
 
@@ -31,6 +36,11 @@ class Kind(StrEnum):
     DEAD_LETTER_DELETED = "dlq.deleted"
     WORKER_STANDING = "worker.standing"
     REFUSALS_COUNTED = "refusals.counted"
+    POD_STARTED = "pod.operation_started"
+    POD_INTENT = "pod.delete_intent"
+    POD_OUTCOME = "pod.delete_outcome"
+    POD_COMPLETED = "pod.operation_completed"
+    LOG_RECOVERED = "log.recovered"
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):

@@ -10,7 +10,7 @@ import msgspec
 
 Mode = Literal["off", "warn", "enforce"]
 TopicStatus = Literal["active", "deprecated", "disabled"]
-Role = Literal["admin", "publisher", "viewer", "worker"]
+Role = Literal["admin", "publisher", "viewer", "worker", "recorder"]
 
 R = TypeVar("R", bound=msgspec.Struct)
 

@@ -33,6 +33,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     nats_url: str = "nats://127.0.0.1:4222"
     redis_url: str = "redis://127.0.0.1:6379"
     data_dir: str = ".capward/evidence"  # evidence: where the index is kept
+    archive_dir: str = ""  # evidence: by default, `archive` in data_dir
+    evidence_key: str = ""  # evidence: the secret from which the checkpoint key is derived
+    evidence_origin: str = ""  # evidence: the log's name; by default derived from its key
+    evidence_bytes: Count = 2**30  # the stream's budget, at which new jobs are refused
+    auto_archive: bool = True
     api_key: str = ""  # registry: the first admin key, stored on first start
     token_key: str = ""  # verifier: keys the digests in its cache
     callout_key: str = ""  # verifier: signs its answers to NATS auth callout

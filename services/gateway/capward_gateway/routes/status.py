@@ -11,6 +11,7 @@ from capward.errors import UnavailableError
 from capward.mesh.bus import Bus
 from capward.mesh.commands import CountWaiting
 from capward.mesh.discovery import ReplicaStatus, survey
+from capward.mesh.logbook import LogStatus, ReadLogStatus
 from capward.mesh.records import Flags
 from capward.mesh.settings import SERVICES
 from capward_gateway.access import VIEWERS
@@ -23,7 +24,8 @@ routes = Routes()
 
 
 class Status(msgspec.Struct, frozen=True):
-    """`healthy` means that each service has a ready replica.
+    """`healthy` means that each service has a ready replica, and that the evidence log
+    has no alert and is within its budget.
 
     `waiting` counts jobs without a worker by topic, and is empty if the dispatcher is down.
     `refusals` are summed by code over the replicas that run now.
@@ -36,21 +38,24 @@ class Status(msgspec.Struct, frozen=True):
     topics: int
     waiting: dict[str, int]
     refusals: dict[str, int]
+    evidence: LogStatus | None
 
 
 @routes.add("GET", "/status", VIEWERS, stale_ok=True)
 async def get_status(call: Call) -> Status:
     """Report on every service. The answer is 200 also when the mesh is not healthy."""
     bus, authority = call.gateway.service.bus, call.gateway.replica.authority
-    replicas, waiting = await asyncio.gather(_replicas(bus), _waiting(bus))
+    replicas, waiting, log = await asyncio.gather(_replicas(bus), _waiting(bus), _log(bus))
     services: dict[str, list[ReplicaStatus]] = {name: [] for name in SERVICES}
     refusals: Counter[str] = Counter()
     for replica in replicas:
         services.setdefault(replica.service, []).append(replica)
         refusals.update(replica.refusals)
     healthy = all(any(not each.waiting_for for each in services[name]) for name in SERVICES)
+    if log and (log.alert or log.stream_bytes >= log.budget_bytes):
+        healthy = False
     topics = len(authority.topics)
-    return Status(healthy, __version__, services, authority.flags, topics, waiting, refusals)
+    return Status(healthy, __version__, services, authority.flags, topics, waiting, refusals, log)
 
 
 async def _replicas(bus: Bus) -> list[ReplicaStatus]:
@@ -66,3 +71,10 @@ async def _waiting(bus: Bus) -> dict[str, int]:
         return await bus.ask(CountWaiting(), WAITING_SECONDS)
     except UnavailableError:
         return {}
+
+
+async def _log(bus: Bus) -> LogStatus | None:
+    try:
+        return await bus.ask(ReadLogStatus(), WAITING_SECONDS)
+    except UnavailableError:
+        return None

@@ -1,0 +1,118 @@
+"""Exporting the evidence log, and checking exports and proofs without trusting the mesh."""
+
+import time
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Final
+
+from capward.errors import UnavailableError
+from capward.mesh import checkpoints, documents, logfiles, merkle
+from capward.mesh.checkpoints import BrokenLogError, Checkpoint
+from capward.mesh.logfiles import CHECKPOINT, KEY, RECORDS
+from capward_cli import files, output
+from capward_cli.api import Api
+from capward_cli.exits import InputError
+
+PROGRESS_SECONDS: Final = 0.5
+NOTE_BYTES: Final = 1024 * 1024
+
+
+def _progress(verb: str, total: int) -> Callable[[int], None]:
+    shown_at = time.monotonic()
+
+    def show(done: int) -> None:
+        nonlocal shown_at
+        if time.monotonic() - shown_at > PROGRESS_SECONDS:
+            shown_at = time.monotonic()
+            output.note(f"{verb} {done} of {total} records")
+
+    return show
+
+
+def _saved(path: Path) -> str:
+    """A key or a checkpoint that somebody kept, however their editor saved it."""
+    lines = documents.decode(*files.read(path, NOTE_BYTES)).strip().splitlines()
+    return "".join(f"{line.strip()}\n" for line in lines)
+
+
+def _earlier(path: Path, key: str, now: Checkpoint) -> Checkpoint:
+    try:
+        found = checkpoints.checked(_saved(path), key)
+    except BrokenLogError as error:
+        raise BrokenLogError(f"{path}: {error}") from None
+    if found.size > now.size:
+        raise BrokenLogError(f"{path} signs {found.size} records, and this log has {now.size}")
+    return found
+
+
+def _summary(signed: Checkpoint) -> dict[str, Any]:
+    return {"origin": signed.origin, "size": signed.size, "root": b64encode(signed.root).decode()}
+
+
+def export(api: Api, out: Path) -> dict[str, Any]:
+    if any((out / name).exists() for name in (RECORDS, CHECKPOINT, KEY)):
+        raise InputError(f"{out} holds an export already. Name another folder.")
+    note, key = api.text("/evidence/checkpoint"), api.text("/evidence/key")
+    signed = checkpoints.checked(note.decode(), key.decode())
+    tree, progress = merkle.Frontier(), _progress("exported", signed.size)
+
+    def pages() -> Iterator[bytes]:
+        while tree.size < signed.size:
+            if not (page := api.text("/evidence/leaves", {"start": tree.size, "end": signed.size})):
+                raise UnavailableError(f"the mesh did not give record {tree.size}")
+            tree.extend(page.split(b"\n")[:-1])
+            progress(tree.size)
+            yield page
+        if tree.root() != signed.root:
+            raise BrokenLogError("the records that the mesh gave do not fit its checkpoint")
+
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        logfiles.write(out / RECORDS, pages())
+        logfiles.write(out / KEY, [key])
+        logfiles.write(out / CHECKPOINT, [note])
+    except OSError as error:
+        raise InputError(f"{out} cannot be written: {error.strerror}") from None
+    return _summary(signed)
+
+
+def verify(folder: Path, key_file: Path | None, since: Path | None) -> dict[str, Any]:
+    """`folder` is an export, or an archive with all of its segments."""
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder")
+    segments = [] if (folder / RECORDS).exists() else sorted(folder.glob(logfiles.SEGMENTS))
+    parts = segments or [folder]
+    try:
+        key = _saved(key_file) if key_file else _text(parts[-1] / KEY)
+        signed = [checkpoints.checked(_text(part / CHECKPOINT), key) for part in parts]
+        earlier = [_earlier(since, key, signed[-1])] if since else []
+        progress = _progress("verified", signed[-1].size)
+        logfiles.verify([part / RECORDS for part in parts], signed + earlier, progress=progress)
+    except FileNotFoundError as error:
+        raise BrokenLogError(f"{error.filename} is missing") from None
+    except OSError as error:
+        raise InputError(f"{error.filename or folder} cannot be read: {error.strerror}") from None
+    return _summary(signed[-1]) | {"since": earlier[0].size if earlier else None}
+
+
+def _text(path: Path) -> str:
+    with path.open("rb") as file:
+        return file.read(NOTE_BYTES).decode(errors="replace")
+
+
+def prove(api: Api, index: int, key_file: Path | None, since: Path | None) -> dict[str, Any]:
+    """The record's inclusion proof, once it has been checked here."""
+    key = _saved(key_file) if key_file else api.text("/evidence/key").decode()
+    proof: dict[str, Any] = api.get("/evidence/proofs/inclusion", {"index": index})
+    signed = checkpoints.checked(proof["checkpoint"], key)
+    hashes = [b64decode(each) for each in proof["hashes"]]
+    if not merkle.includes(proof["leaf"].encode(), index, signed.size, hashes, signed.root):
+        raise BrokenLogError(f"the mesh's proof for record {index} does not lead to its root")
+    if since:
+        old = _earlier(since, key, signed)
+        growth = api.get("/evidence/proofs/consistency", {"old": old.size, "size": signed.size})
+        hashes = [b64decode(each) for each in growth["hashes"]]
+        if not merkle.extends(old.size, old.root, signed.size, signed.root, hashes):
+            raise BrokenLogError(f"the log does not extend {since}: it has forked")
+    return proof | _summary(signed)

@@ -1,0 +1,126 @@
+"""A large evidence log on the benchmark's own mesh: lookups, proofs, memory and verifying."""
+
+import asyncio
+import random
+import statistics
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Final
+
+import nats
+
+from capward.errors import UnavailableError
+from capward.mesh import connection, evidence, subjects
+from capward.mesh.bus import Bus
+from capward.mesh.evidence import Kind, Record
+from capward.mesh.times import now_ms, rfc3339
+from capward_cli import audit, output
+from capward_cli.api import Api
+from capward_cli.local import provision, temporary
+from capward_cli.local.folder import Folder
+
+BATCH_JOBS: Final = 100
+RECORDS_A_JOB: Final = 3
+LOOKUPS: Final = 200
+
+
+def _job(number: int) -> str:
+    return sha256(b"%d" % number).hexdigest()[:32]
+
+
+def _records(numbers: range) -> Iterator[Record]:
+    """What the dispatcher writes for jobs that succeed."""
+    now = rfc3339(now_ms())
+    for job in map(_job, numbers):
+        about: dict[str, Any] = {"job": job, "topic": "job.bench"}
+        digests = {"trace": job, "payload": f"sha256:{job * 2}", "schema": f"sha256:{job * 2}"}
+        yield evidence.record(Kind.JOB_ADMITTED, now, **about, actor="bus:bench", detail=digests)
+        about |= {"worker": "bench-1", "operation": job[::-1]}
+        yield evidence.record(Kind.JOB_DISPATCH, now, **about, detail={"attempt": 1})
+        yield evidence.record(Kind.JOB_OUTCOME, now, **about, detail={"state": "SUCCEEDED"})
+
+
+async def _fill(folder: Folder, jobs: int) -> None:
+    state = folder.load()
+    assert state.ports
+    secrets = provision.secrets_of(
+        "dispatcher", state, provision.Addresses.on_loopback(state.ports)
+    )
+    inbox = subjects.inbox_prefix("dispatcher")
+    async with await nats.connect(secrets["CAPWARD_NATS_URL"], inbox_prefix=inbox) as client:
+        bus = Bus(client, "bench")
+        await bus.open()
+        for start in range(0, jobs, BATCH_JOBS):
+            await evidence.append(bus, list(_records(range(start, min(jobs, start + BATCH_JOBS)))))
+
+
+def _milliseconds(ask: Callable[[int], object], below: int) -> list[float]:
+    """The median and the slowest."""
+    taken = []
+    for number in random.Random(0).choices(range(below), k=LOOKUPS):
+        started = time.perf_counter()
+        ask(number)
+        taken.append(1000 * (time.perf_counter() - started))
+    return [round(statistics.median(taken), 1), round(max(taken), 1)]
+
+
+def _measure(api: Api, pid: int, jobs: int, out: Path) -> dict[str, Any]:
+    peak = 0
+
+    def weigh() -> None:
+        nonlocal peak
+        peak = max(peak, int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])))
+
+    def lookup(number: int) -> None:
+        if len(api.get("/evidence", {"job": _job(number)})["items"]) != RECORDS_A_JOB:
+            raise UnavailableError("a job's records were not found")
+
+    indexed, grew_at = 0, time.monotonic()
+    while indexed < jobs * RECORDS_A_JOB:
+        weigh()
+        with suppress(TypeError):  # a collector this busy may miss a status
+            if (size := api.get("/status")["evidence"]["records"]) > indexed:
+                indexed, grew_at = size, time.monotonic()
+        if time.monotonic() - grew_at > 60:
+            raise UnavailableError("the collector has stopped")
+    api.text("/evidence/checkpoint")
+    found = {
+        "plain_request_ms": _milliseconds(lambda _: api.get("/topics"), 1),
+        "lookup_ms": _milliseconds(lookup, jobs),
+        "proof_ms": _milliseconds(lambda index: audit.prove(api, index, None, None), indexed),
+    }
+    size = audit.export(api, out)["size"]
+    weigh()
+    while api.post("/evidence/archive")["more"]:
+        weigh()
+    started = time.perf_counter()
+    audit.verify(out, None, None)
+    rate = size / (time.perf_counter() - started)
+    return {
+        "records": size,
+        **found,
+        "collector_mb": peak // 1024,
+        "verified_a_second": round(rate),
+    }
+
+
+def run(records: int, as_json: bool) -> None:
+    jobs = -(-records // RECORDS_A_JOB)
+    with tempfile.TemporaryDirectory(prefix="capward-") as name:
+        settings = {"CAPWARD_EVIDENCE_BYTES": str(2**40)}
+        folder, environment = Path(name), temporary.own_environment(settings)
+        mesh = temporary.start(folder, (), environment, folder / temporary.OUTPUT_FILE)
+        try:
+            logins = connection.read(folder)
+            output.note(f"writing {jobs * RECORDS_A_JOB} records")
+            asyncio.run(_fill(Folder(folder), jobs))
+            with Api(logins.api_url, logins.api_key) as api:
+                found = _measure(api, logins.pids["evidence"][0], jobs, folder / "export")
+        finally:
+            temporary.stop(mesh)
+    output.show(found, as_json)

@@ -1,0 +1,170 @@
+"""The archive folder, which replicas share: numbered segments, and the last checkpoint signed."""
+
+import fcntl
+import itertools
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Final
+
+import msgspec
+
+from capward.mesh import checkpoints, logfiles
+from capward.mesh.checkpoints import BrokenLogError, Checkpoint, Notary
+from capward.mesh.settings import SetupError
+from capward_evidence.index import Batch, Extent, Index, Position
+from capward_evidence.tree import Tree
+
+FORMAT_VERSION: Final = 1
+MANIFEST: Final = "segment.json"
+SEGMENT_RECORDS: Final = 250_000
+LOAD_RECORDS: Final = 30_000  # to a commit
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Segment(msgspec.Struct, frozen=True):
+    format: int
+    start: Extent
+    end: Extent
+    recovery: bool  # the log goes on after `end.sequence` in a stream that was replaced
+    batches: list[tuple[str, int]]
+
+
+class Archive:
+    """Its calls block. They raise OSError, and BrokenLogError where the files do not fit."""
+
+    def __init__(self, path: Path, notary: Notary) -> None:
+        self.path = path.absolute()
+        self._notary = notary
+
+    @contextmanager
+    def _lock(self, name: str) -> Iterator[None]:
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with (self.path / f".{name}.lock").open("a") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            yield
+
+    def last_note(self) -> str:
+        try:
+            return (self.path / logfiles.CHECKPOINT).read_text("utf-8", "replace")
+        except FileNotFoundError:
+            return ""
+
+    def last_signed(self) -> Checkpoint | None:
+        note = self.last_note()
+        try:
+            return checkpoints.unchecked(note) if note else None
+        except BrokenLogError as error:
+            raise BrokenLogError(f"{self.path / logfiles.CHECKPOINT}: {error}") from None
+
+    def sign(self, tree: Tree, size: int, newest: int) -> str | None:
+        """A checkpoint of the first `size` records, in a tree that has `newest`.
+
+        None if the tree is too short to be compared with what has been signed before.
+        """
+        with self._lock("sign"):
+            last = self.last_signed()
+            if last and last.size > newest:
+                return None
+            if last:
+                agree(tree, last)
+            note = self._notary.sign(size, tree.frontier(size).root())
+            if not last or last.size < size:
+                logfiles.write(self.path / logfiles.CHECKPOINT, [note.encode()])
+            return note
+
+    def _folder(self, number: int) -> Path:
+        return self.path / f"{number:08d}"
+
+    def write(self, index: Path, position: Position, resume: int | None = None) -> bool:
+        """Add the next segment, and read it back. False if this index must catch up first.
+
+        With `resume` it takes all that is left, and the log goes on after that stream sequence.
+        """
+        start, read, folder = position.archived, position.read, self._folder(position.segments + 1)
+        with self._lock("write"), Tree.open(index) as tree:
+            if folder.exists():
+                return False
+            batches, size = [], start.size
+            for batch in tree.batches(start.batches, read.batches):
+                batches.append(batch)
+                size += batch[1]
+                if resume is None and size - start.size >= SEGMENT_RECORDS:
+                    break
+            sequence = start.sequence + len(batches) if resume is None else resume
+            end = Extent(size, start.batches + len(batches), sequence)
+            if not (note := self.sign(tree, size, read.size)):
+                return False
+            segment = Segment(FORMAT_VERSION, start, end, resume is not None, batches)
+            draft = self.path / ".draft"
+            shutil.rmtree(draft, ignore_errors=True)
+            draft.mkdir()
+            lines = (leaf + b"\n" for leaf in tree.leaves(start.size, size))
+            logfiles.write(draft / logfiles.RECORDS, lines)
+            logfiles.write(draft / logfiles.CHECKPOINT, [note.encode()])
+            logfiles.write(draft / logfiles.KEY, [self._notary.key.encode()])
+            logfiles.write(draft / MANIFEST, [msgspec.json.encode(segment)])
+            signed = checkpoints.checked(note, self._notary.key)
+            logfiles.verify([draft / logfiles.RECORDS], [signed], tree.frontier(start.size))
+            logfiles.move(draft, folder)
+        return True
+
+    def follow(self, index: Index) -> None:
+        """Bring the index up to the end of the archive, whoever wrote that."""
+        while (folder := self._folder(index.position.segments + 1)).exists():
+            try:
+                self._apply(folder, index)
+            except (BrokenLogError, FileNotFoundError, msgspec.DecodeError, UnicodeError) as error:
+                raise BrokenLogError(f"{folder} does not fit {index.path}: {error}") from None
+
+    def _apply(self, folder: Path, index: Index) -> None:
+        manifest = (folder / MANIFEST).read_bytes()
+        if (version := msgspec.json.decode(manifest, type=_Versioned).format) != FORMAT_VERSION:
+            raise SetupError(
+                f"{folder} has format {version}; this release reads {FORMAT_VERSION}. "
+                "Run the release that wrote it, or a later one."
+            )
+        segment = msgspec.json.decode(manifest, type=Segment)
+        note = (folder / logfiles.CHECKPOINT).read_text("utf-8")
+        signed = checkpoints.checked(note, (folder / logfiles.KEY).read_text("utf-8"))
+        start, end, known = segment.start, segment.end, index.position.read.batches
+        counted = (start.size + sum(size for _, size in segment.batches), len(segment.batches))
+        if start != index.position.archived or counted != (
+            signed.size,
+            end.batches - start.batches,
+        ):
+            raise BrokenLogError("it does not follow the segment before it")
+        if known < end.batches:
+            records = folder / logfiles.RECORDS
+            logfiles.verify([records], [signed], index.tree.frontier(start.size))
+            _load(index, itertools.islice(_batches(segment, records), known - start.batches, None))
+        read = index.position.read
+        if read.size < signed.size or (segment.recovery and read.batches != end.batches):
+            raise BrokenLogError("the index has read another stream. Delete it to have it rebuilt")
+        agree(index.tree, signed)
+        index.move_to(Position(end if segment.recovery else read, end, index.position.segments + 1))
+
+
+def agree(tree: Tree, signed: Checkpoint) -> None:
+    if tree.frontier(signed.size).root() != signed.root:
+        raise BrokenLogError(f"the first {signed.size} records differ from those that were signed")
+
+
+def _batches(segment: Segment, records: Path) -> Iterator[Batch]:
+    leaves = itertools.chain.from_iterable(logfiles.leaves(records))
+    return (Batch(name, list(itertools.islice(leaves, size))) for name, size in segment.batches)
+
+
+def _load(index: Index, batches: Iterator[Batch]) -> None:
+    group, size = [], 0
+    for batch in batches:
+        group.append(batch)
+        size += len(batch.leaves)
+        if size >= LOAD_RECORDS:
+            index.add(group)
+            group, size = [], 0
+    index.add(group)

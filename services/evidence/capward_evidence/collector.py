@@ -1,0 +1,206 @@
+"""Folding the stream into the index, for as long as the stream agrees with what was signed."""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Callable
+from typing import Final, TypeVar
+
+from capward.errors import UnavailableError
+from capward.mesh import packets, streams, subjects
+from capward.mesh.checkpoints import BrokenLogError
+from capward.mesh.service import Service
+from capward.mesh.streams import EVIDENCE
+from capward.wire import cap_pb2
+from capward_evidence import reader
+from capward_evidence.archive import Archive, agree
+from capward_evidence.index import Index
+from capward_evidence.reader import Reader
+from capward_evidence.tree import Tree
+
+T = TypeVar("T")
+
+CATCH_UP_SECONDS: Final = 7.0
+CHECK_SECONDS: Final = 1.0
+ALERT_SECONDS: Final = 10.0  # between repeats of an alert
+# A commit rewrites pages all over the index, so records share one unless somebody is waiting.
+STORE_SECONDS: Final = 1.0
+STORE_RECORDS: Final = 30_000
+
+
+async def on_disk(work: Callable[[], T]) -> T:
+    try:
+        return await asyncio.to_thread(work)
+    except (OSError, sqlite3.OperationalError) as error:  # such as a full disk
+        raise UnavailableError(f"the evidence folder cannot be used: {error}") from None
+
+
+class Collector:
+    def __init__(self, service: Service, index: Index, archive: Archive) -> None:
+        self.index = index
+        self.archive = archive
+        self.alert = ""
+        self._service = service
+        self._bus = service.bus
+        self._reader = Reader(service.bus)
+        self._next = 0  # the sequence at which the reader stands; 0 if it must be opened
+        self._checked_at = self._alerted_at = float("-inf")
+        self._audit_due = asyncio.Event()
+        self._audited: tuple[int, str] = (0, "")  # what the audit found, and at which segment
+        self._writing = asyncio.Lock()
+        self._waiting = 0  # callers of `catch_up`
+
+    async def _write(self, work: Callable[[], None]) -> None:
+        async def locked() -> None:
+            async with self._writing:
+                await on_disk(work)
+
+        await asyncio.shield(locked())
+
+    async def close(self) -> None:
+        await self._write(self.index.close)
+
+    async def look(self, question: Callable[[Tree], T]) -> T:
+        def ask() -> T:
+            with Tree.open(self.index.path) as tree:
+                return question(tree)
+
+        return await on_disk(ask)
+
+    async def follow_archive(self) -> None:
+        await self._write(lambda: self.archive.follow(self.index))
+
+    async def fold(self) -> None:
+        if not self._next or time.monotonic() - self._checked_at > CHECK_SECONDS:
+            await self._check()
+        if self.alert:
+            self._next = 0
+            await asyncio.sleep(0.25)
+            return
+        before, standing, self._next = self.index.position.read, self._next, 0
+        if standing != before.sequence + 1:
+            await self._reader.open(before.sequence + 1)
+            self._audit_due.set()
+        batches, store_at = await self._reader.next(), time.monotonic() + STORE_SECONDS
+        while batches and not self._waiting and time.monotonic() < store_at:
+            if sum(len(batch.leaves) for batch in batches) >= STORE_RECORDS:
+                break
+            batches += await self._reader.next()
+        if batches:  # unless the archive has brought them in the meantime
+            await self._write(
+                lambda: self.index.add(batches) if self.index.position.read == before else None
+            )
+        self._next = before.sequence + len(batches) + 1
+        self._service.counts["records"] = self.index.position.read.size
+
+    async def _check(self) -> None:
+        try:
+            await self._compare()
+        except BrokenLogError as error:
+            await self._raise_alert(str(error))
+        else:
+            if self.alert:
+                self._service.log.info("the evidence log is whole again")
+            self.alert = ""
+        self._checked_at = time.monotonic()
+
+    async def _compare(self) -> None:
+        # In this order, what another replica signs or frees meanwhile cannot look like a loss.
+        signed = await on_disk(self.archive.last_signed)
+        info = await streams.ensure(self._bus, EVIDENCE)
+        first, last = info["state"]["first_seq"], info["state"]["last_seq"]
+        await self.follow_archive()
+        position = self.index.position
+        read = position.read
+        if first - 1 > position.archived.sequence:
+            raise BrokenLogError(
+                f"the stream starts at message {first}, "
+                f"and the archive ends at {position.archived.sequence}"
+            )
+        if read.sequence >= max(first, 1) and not await self.holds(read.sequence):
+            now = await streams.state_of(self._bus, EVIDENCE)
+            if now.last_seq < read.sequence:
+                raise BrokenLogError(
+                    f"the stream is shorter than the log: it ends at message {now.last_seq}, "
+                    f"and {read.sequence} were read"
+                )
+            if now.first_seq <= read.sequence:
+                raise BrokenLogError(f"the stream's message {read.sequence} differs from the log")
+        if signed and signed.size <= read.size:
+            await self.look(lambda tree: agree(tree, signed))
+        elif signed and read.sequence >= last:
+            raise BrokenLogError(
+                f"the stream is shorter than the log: {signed.size} records were signed, "
+                f"and {read.size} are left"
+            )
+        if self._audited[1] and self._audited[0] == position.segments:
+            raise BrokenLogError(self._audited[1])
+
+    async def holds(self, sequence: int) -> bool:
+        """Whether the stream's message is the batch that the index has in its place."""
+        read = self.index.position.read
+        batch = await reader.batch_at(self._bus, sequence)
+        known = await self.look(
+            lambda tree: tree.digest(read.batches - read.sequence + sequence - 1)
+        )
+        return batch is not None and batch.digest() == known
+
+    async def audit(self) -> None:
+        """Compare all of the stream with the index, after each time that it was out of sight."""
+        await self._audit_due.wait()
+        position, second = self.index.position, Reader(self._bus)
+        number, sequence = position.archived.batches, position.archived.sequence
+        try:
+            if number < position.read.batches:
+                await second.open(sequence + 1)
+            while number < position.read.batches and (batches := await second.next()):
+                numbers = range(number, min(number + len(batches), position.read.batches))
+                known = await self.look(lambda tree: [*map(tree.digest, numbers)])  # noqa: B023
+                for batch, digest in zip(batches, known, strict=False):
+                    number, sequence = number + 1, sequence + 1
+                    if batch.digest() != digest:
+                        finding = f"the stream's message {sequence} differs from the log"
+                        self._audited = position.segments, finding
+        finally:
+            await second.close()
+        self._audit_due.clear()
+
+    async def _raise_alert(self, cause: str) -> None:
+        news, self.alert = not self.alert, cause
+        if news or time.monotonic() - self._alerted_at > ALERT_SECONDS:
+            self._alerted_at = time.monotonic()
+            self._service.log.error("the evidence log is broken; nothing is signed", cause=cause)
+            packet = packets.envelope(self._bus.sender, self._service.id)
+            packet.alert.severity = cap_pb2.ALERT_SEVERITY_CRITICAL
+            packet.alert.source_component, packet.alert.message = self._bus.sender, cause
+            await self._bus.nats.publish(subjects.ALERT, packet.SerializeToString())
+
+    async def catch_up(self) -> None:
+        """Return once the index has all that was acknowledged, or there is an alert."""
+        state = await streams.state_of(self._bus, EVIDENCE)
+        self._waiting += 1
+        try:
+            async with asyncio.timeout(CATCH_UP_SECONDS):
+                while self.index.position.read.sequence < state.last_seq and not self.alert:
+                    await asyncio.sleep(0.01)
+        except TimeoutError:
+            raise UnavailableError("the evidence collector is catching up with the log") from None
+        finally:
+            self._waiting -= 1
+
+    async def sign(self) -> str | None:
+        """A checkpoint of all that is indexed. None while that cannot be vouched for."""
+        size = self.index.position.read.size
+        try:
+            return (
+                None if self.alert else await self.look(lambda t: self.archive.sign(t, size, size))
+            )
+        except BrokenLogError as error:
+            await self._raise_alert(str(error))
+            return None
+
+    def require_whole(self) -> None:
+        if self.alert:
+            raise UnavailableError(
+                f"the evidence log is broken: {self.alert}. See `capward evidence recover --help`."
+            )

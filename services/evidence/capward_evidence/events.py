@@ -1,0 +1,77 @@
+"""Events from a Pod reaper, and the receipts that say they are on disk."""
+
+from hashlib import sha256
+from typing import Annotated, Any, Final, Literal
+
+import msgspec
+
+from capward.errors import Code, RefusedError, UnavailableError
+from capward.mesh import evidence, streams
+from capward.mesh.logbook import EventReceipt, StoreEvent
+from capward.mesh.service import Service
+from capward.mesh.times import now_ms, rfc3339
+from capward_evidence.collector import Collector
+
+EVENT_BYTES: Final = 16 * 1024
+EVENT_DEPTH: Final = 16
+LARGEST: Final = 2**53  # past this, languages disagree about an integer
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+
+
+class _Pod(msgspec.Struct):
+    name: Name
+    uid: Name
+
+
+class _Event(msgspec.Struct):
+    event: Literal["operation_started", "delete_intent", "delete_outcome", "operation_completed"]
+    operation_id: Name
+    run_id: Name
+    sequence: Annotated[int, msgspec.Meta(ge=0)]
+    namespace: Name
+    pod: _Pod | None = None
+
+    def __post_init__(self) -> None:
+        if self.event.startswith("delete") and not self.pod:
+            raise ValueError(f"a {self.event} needs a `pod`")
+
+
+def _check(value: Any, depth: int = 0) -> None:
+    if isinstance(value, float) or (isinstance(value, int) and abs(value) > LARGEST):
+        raise msgspec.ValidationError("its numbers must be integers of at most 53 bits")
+    if depth > EVENT_DEPTH:
+        raise msgspec.ValidationError(f"it is more than {EVENT_DEPTH} levels deep")
+    if isinstance(value, dict | list):
+        for each in value.values() if isinstance(value, dict) else value:
+            _check(each, depth + 1)
+
+
+async def store(service: Service, collector: Collector, command: StoreEvent) -> EventReceipt:
+    try:
+        _check(command.event)
+        event = msgspec.convert(command.event, _Event)
+    except msgspec.ValidationError as error:
+        raise RefusedError(Code.INVALID_REQUEST, f"the event is not valid: {error}") from None
+    text = msgspec.json.encode(command.event, order="sorted")
+    if len(text) > EVENT_BYTES:
+        raise RefusedError(Code.PAYLOAD_TOO_LARGE, f"an event may have {EVENT_BYTES} bytes")
+    digest = f"sha256:{sha256(text).hexdigest()}"
+    collector.require_whole()
+    if event.event in ("operation_started", "delete_intent"):
+        state = await streams.state_of(service.bus, streams.EVIDENCE)
+        if state.bytes >= service.settings.evidence_bytes:
+            raise RefusedError(evidence.OVER_BUDGET.code, evidence.OVER_BUDGET.message)
+    record = evidence.record(
+        evidence.Kind(f"pod.{event.event}"),
+        rfc3339(now_ms()),
+        actor=command.actor,
+        operation=event.operation_id,
+        detail=command.event,
+    )
+    await evidence.append(service.bus, [record], digest)
+    await collector.catch_up()
+    index = await collector.look(lambda tree: tree.first_of(f"{digest}.0"))
+    if index is None:
+        raise UnavailableError("the event did not reach the collector")
+    names = (event.operation_id, event.run_id, event.sequence)
+    return EventReceipt(*names, digest, index, "durable_acknowledged")

@@ -1,0 +1,74 @@
+"""Answering for the tree: checkpoints, leaves and proofs."""
+
+import asyncio
+from typing import Final
+
+from capward.errors import Code, RefusedError, UnavailableError
+from capward.mesh import checkpoints, logbook, merkle
+from capward.mesh.limits import MIB
+from capward_evidence.collector import Collector, on_disk
+from capward_evidence.tree import Tree
+
+PAGE_BYTES: Final = 2 * MIB
+TRIES: Final = 20  # another replica may sign a longer log between catching up and signing
+
+
+class Prover:
+    def __init__(self, collector: Collector) -> None:
+        self._collector = collector
+
+    async def checkpoint(self, _: logbook.ReadCheckpoint | None = None) -> str:
+        collector = self._collector
+        for _attempt in range(TRIES):
+            await collector.catch_up()
+            if note := await collector.sign():
+                return note
+            if collector.alert and (note := await on_disk(collector.archive.last_note)):
+                return note
+            collector.require_whole()
+            await asyncio.sleep(0.1)
+        raise UnavailableError("the evidence collector is behind what has been signed")
+
+    async def _sized(self, size: int | None) -> tuple[int, str | None]:
+        """A size that the index has reached. Without one, that of a new checkpoint."""
+        note = None
+        if size is None:
+            note = await self.checkpoint()
+            size = checkpoints.unchecked(note).size
+        if size > self._collector.index.position.read.size:
+            await self._collector.catch_up()
+        if size > (known := self._collector.index.position.read.size):
+            self._collector.require_whole()
+            raise RefusedError(Code.NOT_FOUND, f"the log has {known} records, not {size}")
+        return size, note
+
+    async def leaves(self, command: logbook.ReadLeaves) -> bytes:
+        def page(tree: Tree) -> bytes:
+            lines = bytearray()
+            for leaf in tree.leaves(command.start, command.end):
+                lines += leaf + b"\n"
+                if len(lines) >= PAGE_BYTES:
+                    break
+            return bytes(lines)
+
+        await self._sized(command.end)
+        return await self._collector.look(page)
+
+    async def inclusion(self, command: logbook.ProveInclusion) -> logbook.Inclusion:
+        index, (size, note) = command.index, await self._sized(command.size)
+        if index >= size:
+            raise RefusedError(Code.NOT_FOUND, f"a log of {size} records has no record {index}")
+
+        def prove(tree: Tree) -> logbook.Inclusion:
+            (leaf,) = tree.leaves(index, index + 1)
+            hashes = merkle.inclusion(tree.subtree, index, size)
+            return logbook.Inclusion(index, size, leaf.decode(errors="replace"), hashes, note)
+
+        return await self._collector.look(prove)
+
+    async def consistency(self, command: logbook.ProveConsistency) -> logbook.Consistency:
+        old, (size, note) = command.old, await self._sized(command.size)
+        if old > size:
+            raise RefusedError(Code.NOT_FOUND, f"a log of {size} records never had {old}")
+        hashes = await self._collector.look(lambda t: merkle.consistency(t.subtree, old, size))
+        return logbook.Consistency(old, size, hashes, note)

@@ -1,0 +1,87 @@
+"""Questions to the index about records. Each opens a connection, so any thread may ask."""
+
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+from typing import Any, Final
+
+import msgspec
+
+from capward.errors import Code, RefusedError
+from capward.mesh.changes import Tally
+from capward.mesh.commands import Listing, SearchEvidence
+from capward.mesh.evidence import Kind
+from capward.mesh.names import quoted
+from capward.mesh.times import parse_rfc3339, rfc3339
+from capward_evidence.keys import HIDDEN
+
+_WITHOUT_A_JOB: Final = ("registry", "worker", "refusals", "pod", "log")  # `by_job` finds these
+_TALLY: Final = """
+SELECT kind, iif(json_extract(leaf, '$.code') = ?, ?, ?),
+    coalesce(json_extract(leaf, '$.topic'), ''),
+    coalesce(json_extract(leaf, '$.detail.schema'), ''), count(*), max(fault), job,
+    coalesce(json_extract(leaf, '$.actor'), 'worker:' || json_extract(leaf, '$.worker'), '')
+FROM (SELECT kind, job, fault, CAST(leaf AS TEXT) AS leaf FROM records WHERE fault >= ?)
+GROUP BY 1, 2, 3, 4 ORDER BY 5 DESC LIMIT 10000
+"""
+# Two dispatchers may store an attempt's end before its intent.
+_UNANSWERED: Final = f"""
+idx IN (SELECT idx FROM intents) AND (job = '' OR NOT EXISTS (
+    SELECT 1 FROM records AS other WHERE other.job = records.job
+    AND CASE WHEN other.kind IN ('{Kind.JOB_OUTCOME}', '{Kind.JOB_ATTEMPT_ENDED}')
+    THEN json_extract(CAST(other.leaf AS TEXT), '$.operation')
+        = json_extract(CAST(records.leaf AS TEXT), '$.operation') END
+)) = ?
+"""
+
+
+def tally(index: Path, since: str) -> list[Tally]:
+    codes = (Code.UNKNOWN_TOPIC, Code.UNKNOWN_TOPIC, Code.SCHEMA_VALIDATION_FAILED)
+    with closing(sqlite3.connect(index)) as db:
+        return [Tally(*row) for row in db.execute(_TALLY, [*codes, since])]
+
+
+def search(index: Path, query: SearchEvidence) -> Listing[dict[str, Any]]:
+    where, values = _conditions(query)
+    order = "DESC" if query.after is None else "ASC"
+    with closing(sqlite3.connect(index)) as db:
+        rows = db.execute(
+            f"SELECT idx, leaf FROM records WHERE {where} ORDER BY idx {order} LIMIT ?",
+            [*values, query.limit + 1],
+        ).fetchall()
+    items = [{"index": idx} | msgspec.json.decode(leaf) for idx, leaf in rows[: query.limit]]
+    more = len(rows) > query.limit and query.after is None
+    return Listing(items, items[-1]["index"] if more else None)
+
+
+def _conditions(query: SearchEvidence) -> tuple[str, list[Any]]:
+    def member(name: str) -> str:
+        return f"CASE WHEN kind != '' THEN json_extract(CAST(leaf AS TEXT), '$.{name}') END"
+
+    found: dict[str, Any] = {"kind != ?": HIDDEN}
+    if query.job or query.kind.partition(".")[0] in _WITHOUT_A_JOB:
+        found["job = ?"] = query.job
+    if query.kind:
+        found["instr(kind || '.', ?) = 1"] = f"{query.kind}."
+    for name in ("worker", "topic", "actor", "operation"):
+        if value := getattr(query, name):
+            found[f"{member(name)} = ?"] = value
+    for comparison, moment in ((">=", query.since), ("<=", query.until)):
+        if moment:
+            found[f"{member('time')} {comparison} ?"] = _time(moment)
+    if query.cursor is not None:
+        found["idx < ?"] = query.cursor
+    if query.after is not None:
+        found["idx > ?"] = query.after
+    if query.incomplete:
+        found[_UNANSWERED] = True
+    return " AND ".join(found), list(found.values())
+
+
+def _time(text: str) -> str:
+    try:
+        return rfc3339(parse_rfc3339(text))
+    except (ValueError, OverflowError):
+        raise RefusedError(
+            Code.INVALID_REQUEST, f"{quoted(text)} is not a time such as 2026-05-03T14:00:00Z"
+        ) from None
