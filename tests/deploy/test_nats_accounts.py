@@ -25,6 +25,7 @@ INTERNAL = (
     "$SRV.STATS",
 )
 WORK = (subjects.worker_jobs("w1"), subjects.worker_control("w1"), "job.ocr.scan")
+READS = (subjects.JOB_GET, subjects.SNAPSHOT_REQUEST)
 REQUESTS = {
     subjects.SUBMIT_REQUEST: "validator",
     subjects.JOB_GET: "dispatcher",
@@ -203,13 +204,14 @@ async def test_every_page_of_a_snapshot_reaches_the_requester(login):
         *REQUESTS,
     ],
 )
-async def test_a_public_reply_subject_reaches_nothing_private(login, target):
-    observer, publisher = await login("observer"), await login("publisher")
+@pytest.mark.parametrize("role", ["publisher", "dashboard"])
+async def test_a_public_reply_subject_reaches_nothing_private(login, role, target):
+    observer, asker = await login("observer"), await login(role)
     heard = await observer.hear(">")
-    for subject, name in REQUESTS.items():
-        service = await login(name)
+    for subject in REQUESTS if role == "publisher" else READS:
+        service = await login(REQUESTS[subject])
         requests = await service.hear(subject)
-        await publisher.nats.publish(subject, b"request", target)
+        await asker.nats.publish(subject, b"request", target)
         await eventually(requests.copy)
         assert requests[0].reply.startswith("_R_.")
         await service.nats.publish(requests[0].reply, b"answer")
@@ -217,9 +219,11 @@ async def test_a_public_reply_subject_reaches_nothing_private(login, target):
     await observer.settle()
     answered_on = {message.subject for message in heard if message.data == b"answer"}
     assert answered_on
-    # An exported subject does get the answer. test_up.py shows that nothing comes of it.
-    exported = {name: name for name in (subjects.SUBMIT, *REQUESTS)}
-    exported[subjects.CANCEL] = subjects.PUBLISHER_CANCEL
+    # Only a subject that the role may publish to anyway gets the answer.
+    exported = {name: name for name in READS}
+    if role == "publisher":
+        exported |= {name: name for name in (subjects.SUBMIT, *REQUESTS)}
+        exported[subjects.CANCEL] = subjects.PUBLISHER_CANCEL
     assert {name for name in answered_on if not name.startswith("_R_.")} <= {exported.get(target)}
 
 

@@ -1,10 +1,10 @@
-"""The NATS server's configuration: two accounts, and an allow-list for every user.
+"""The NATS server's configuration: three accounts, and an allow-list for every user.
 
 Worker packets carry tokens, so they stay in the mesh account. Publishers and dashboards
-live in the public one and get only what is exported. A reply crosses back into the account
+have an account each and get only what it imports. A reply crosses back into the account
 that asked, so a reply subject named there reaches no subject that the mesh keeps to itself.
-It can name an exported one, which the server cannot prevent. That is harmless only because
-no answer holds a request: a submission, a cancel or a query.
+It can name an imported one, which the server cannot prevent. So dashboards import nothing that
+writes, and no answer may pass for a submission, a cancel, a query or an outcome.
 """
 
 import json
@@ -16,6 +16,7 @@ from capward.mesh.limits import MIB, PACKET_BYTES
 from capward.mesh.settings import SERVICES
 from capward_cli.local.folder import DOORMAN
 
+DASHBOARDS: Final = "DASHBOARDS"
 MESH: Final = "MESH"
 PUBLIC: Final = "PUBLIC"
 SYSTEM: Final = "SYSTEM"
@@ -148,11 +149,15 @@ def render(
         ],
         "exports": list(_exports()),
     }
-    public = {
-        "users": [
-            user("publisher", _PUBLIC_READS + _PUBLIC_WRITES, _PUBLIC_SUBSCRIBES),
-            user("dashboard", _PUBLIC_READS, _PUBLIC_SUBSCRIBES),
+    dashboards = {
+        "users": [user("dashboard", _PUBLIC_READS, _PUBLIC_SUBSCRIBES)],
+        "imports": [
+            *_imports("stream", _EXPORTED_STREAMS),
+            *_imports("service", {subject: subject for subject in _PUBLIC_READS}),
         ],
+    }
+    public = {
+        "users": [user("publisher", _PUBLIC_READS + _PUBLIC_WRITES, _PUBLIC_SUBSCRIBES)],
         "imports": [
             *_imports("stream", _EXPORTED_STREAMS),
             *_imports("service", _EXPORTED_SERVICES),
@@ -166,7 +171,7 @@ def render(
             "cipher": "aes",
             "key": stream_key,
         },
-        "accounts": {MESH: mesh, PUBLIC: public},
+        "accounts": {MESH: mesh, PUBLIC: public, DASHBOARDS: dashboards},
     }
     if callout_key:
         from capward.mesh import callout  # cryptography is slow to import
@@ -190,11 +195,11 @@ def render(
 
 def _exports() -> Iterator[dict[str, Any]]:
     for subject in _EXPORTED_STREAMS:
-        yield {"stream": subject, "accounts": [PUBLIC]}
+        yield {"stream": subject, "accounts": [PUBLIC, DASHBOARDS]}
     for subject in _EXPORTED_SERVICES:
         yield {
             "service": subject,
-            "accounts": [PUBLIC],
+            "accounts": [PUBLIC, DASHBOARDS] if subject in _PUBLIC_READS else [PUBLIC],
             "response_type": "stream" if subject in _PAGED_REPLIES else "singleton",
             "response_threshold": REPLY_WINDOW,
         }

@@ -65,8 +65,12 @@ class Tracker:
             job._end(closed)
 
     async def _on_outcome(self, message: Msg) -> None:
-        packet = BusPacket.FromString(message.data)
-        self._conclude(packet.job_result, packet.mesh.outcome)
+        """A publisher can have any reply sent here. No reply has `mesh.outcome`."""
+        with suppress(RefusedError):
+            packet = packets.parse(message.data)
+            ended = packets.STATE_OF.get(packet.job_result.status) in packets.TERMINAL_STATES
+            if ended and packet.mesh.HasField("outcome"):
+                self._conclude(packet.job_result, packet.mesh.outcome)
 
     def _conclude(self, result: cap_pb2.JobResult, outcome: mesh_pb2.Outcome) -> None:
         if (job := self._open.pop(result.job_id, None)) is None:

@@ -39,6 +39,9 @@ def reply_to(request: BusPacket, sender: str, receipts: list[Receipt]) -> bytes:
                     del refusal.violations[-1]
     if request.HasField("job_request"):  # for clients that know only CAP's own messages
         first, result = packet.mesh.receipts.items[0], packet.job_result
-        result.job_id, result.status, result.worker_id = first.job_id, first.status, sender
+        result.status, result.worker_id = first.status, sender
+        # A publisher can have this sent where outcomes are heard, about any id that it likes.
+        if receipts[0].state not in packets.TERMINAL_STATES and not receipts[0].refusal:
+            result.job_id = first.job_id
         result.error_code, result.error_message = first.refusal.code, first.refusal.message
     return packet.SerializeToString()
