@@ -11,7 +11,9 @@ import typer
 from capward import __version__
 from capward.errors import CapwardError
 from capward_cli import exits, nouns, output
+from capward_cli.doctor import command as doctor
 from capward_cli.local import commands as local
+from capward_cli.local import deploy
 
 
 def _version(wanted: bool) -> None:
@@ -40,6 +42,8 @@ def create_app() -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"]},
     )
     local.register(app)
+    app.add_typer(deploy.app, name="deploy", no_args_is_help=True)
+    app.command()(doctor.doctor)
     nouns.register(app)
     return app
 

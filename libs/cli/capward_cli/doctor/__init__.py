@@ -1,0 +1,1 @@
+"""`capward doctor`: trying the ways around the boundary on a running mesh."""

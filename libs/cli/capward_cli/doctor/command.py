@@ -1,0 +1,55 @@
+"""The command and what it prints. It imports what it needs when it runs."""
+
+from collections import Counter
+from typing import Annotated, Final
+
+import msgspec
+import typer
+
+from capward.mesh import connection
+from capward_cli import exits, output
+from capward_cli.local.commands import Directory
+from capward_cli.output import AsJson
+
+SHOWN: Final = 4  # lines under one check; on open servers there are dozens
+
+Urls = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="[PARTY=]URL",
+        help="A role's or a service's login, in place of a folder; bare, everyone's. Repeatable.",
+    ),
+]
+
+
+def doctor(
+    directory: Directory = None, nats: Urls = None, redis: Urls = None, as_json: AsJson = False
+) -> None:
+    """Try, harmlessly, what each login must not be able to do, and say how to fix what works."""
+    import asyncio
+
+    from capward_cli.doctor import checks, targets
+
+    if directory and (nats or redis):
+        raise exits.InputError("name the mesh with --dir or with --nats and --redis, not both")
+    if nats or redis:
+        target = targets.from_options(nats or (), redis or ())
+    else:
+        target = targets.from_folder(directory or connection.default_directory())
+    report = asyncio.run(checks.examine(target))
+    counts = Counter(check.status for check in report.checks)
+    if as_json:
+        output.json(msgspec.to_builtins(report))
+    else:
+        for check in report.checks:
+            output.say(f"{check.status:<10} {check.name}: {check.rule}")
+            lines = [*check.open, *(f"not checked: {why}" for why in check.unchecked)]
+            if len(lines) > SHOWN + 1:
+                lines[SHOWN:] = [f"and {len(lines) - SHOWN} more, which --json lists"]
+            for line in lines + [f"Fix: {check.fix}"] * bool(check.fix):
+                output.say(f"{'':<13}{line}")
+        for note in report.notes:
+            output.say(f"{'note':<10} {note}")
+        output.say(", ".join(f"{counts[status]} {status}" for status in checks.Status))
+    if counts[checks.Status.OPEN]:
+        raise typer.Exit(exits.REFUSED)

@@ -1,0 +1,178 @@
+"""Single attempts on NATS and Redis. Each is allowed, is denied, or raises UncheckedError.
+
+No server's or library's words are passed on: they may quote a login.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from typing import Any, Final
+
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.errors import Error as NatsError
+from redis import exceptions
+
+from capward.errors import CapwardError
+from capward.mesh import store
+from capward.mesh.settings import SetupError
+from capward_cli.doctor.targets import Target, address_of
+
+CONNECT_SECONDS: Final = 8  # longer than a server waits for an auth callout
+ANSWER_SECONDS: Final = 5
+
+
+class UncheckedError(CapwardError):
+    """The attempt could not be made, or says nothing either way."""
+
+
+class LoginRefusedError(UncheckedError):
+    pass
+
+
+class NatsUser:
+    def __init__(self, party: str) -> None:
+        self.party = party
+        self.nats = Client()
+        self._denials = 0
+
+    async def connect(self, url: str) -> None:
+        try:
+            async with asyncio.timeout(CONNECT_SECONDS):
+                await self.nats.connect(
+                    url,
+                    name="capward-doctor",
+                    error_cb=self._on_error,
+                    allow_reconnect=False,
+                    max_reconnect_attempts=1,
+                    reconnect_time_wait=0,
+                    connect_timeout=CONNECT_SECONDS,
+                )
+        except (NatsError, OSError, ValueError) as error:
+            if "authorization violation" in str(error).lower():
+                raise LoginRefusedError(f"NATS refused the login given for {self.party}") from None
+            raise UncheckedError(f"NATS at {address_of(url)} cannot be reached") from None
+
+    async def close(self) -> None:
+        with suppress(Exception):  # nats-py fails in several ways if it never connected
+            await self.nats.close()
+
+    async def _on_error(self, error: Exception) -> None:
+        self._denials += "permissions violation" in str(error).lower()  # it shows nowhere else
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        try:
+            yield
+        except (NatsError, OSError):
+            raise UncheckedError(f"NATS stopped answering {self.party}") from None
+
+    async def settle(self) -> None:
+        """Return once the server has dealt with all that we sent, and we with its answers."""
+        with self._connected():
+            await self.nats.flush(ANSWER_SECONDS)  # this can overtake what is still buffered
+            while self.nats.pending_data_size:
+                await self.nats.flush(ANSWER_SECONDS)
+            await self.nats.flush(ANSWER_SECONDS)
+        await asyncio.sleep(0)
+
+    async def may_publish(self, subject: str, data: bytes = b"", reply: str = "") -> bool:
+        before = self._denials
+        with self._connected():
+            await self.nats.publish(subject, data, reply)
+        await self.settle()
+        return self._denials == before
+
+    async def may_subscribe(self, subject: str) -> bool:
+        before = self._denials
+        with self._connected():
+            await (await self.nats.subscribe(subject)).unsubscribe()
+        await self.settle()
+        return self._denials == before
+
+    async def is_answered(self, subject: str, data: bytes) -> bool:
+        with suppress(NatsError, OSError):
+            await self.nats.request(subject, data, ANSWER_SECONDS)
+            return True
+        return False
+
+    async def watch(self, subject: str, only: bytes | None = None) -> asyncio.Event | None:
+        """An event that a message sets, or None if we may not listen. No message is kept."""
+        heard, before = asyncio.Event(), self._denials
+
+        async def receive(message: Msg) -> None:
+            if message.data and only in (None, message.data):  # an empty one is a status
+                heard.set()
+
+        with self._connected():
+            await self.nats.subscribe(subject, cb=receive)
+        await self.settle()
+        return heard if self._denials == before else None
+
+
+class RedisUser:
+    def __init__(self, party: str) -> None:
+        self.party = party
+        self._client: Any = None
+
+    async def connect(self, url: str) -> None:
+        try:
+            self._client = store.connect(url)
+            await self._client.ping()
+        except exceptions.NoPermissionError:
+            return  # it is logged in all the same
+        except exceptions.AuthenticationError:
+            raise LoginRefusedError(f"Redis refused the login given for {self.party}") from None
+        except (exceptions.RedisError, OSError, SetupError, TypeError):
+            raise UncheckedError(f"Redis at {address_of(url)} cannot be reached") from None
+
+    async def close(self) -> None:
+        if self._client:
+            await self._client.aclose()
+
+    async def may(self, *command: str) -> bool:
+        try:
+            await self._client.execute_command(*command)
+        except exceptions.NoPermissionError:
+            return False
+        except (exceptions.RedisError, OSError) as error:
+            raise UncheckedError(
+                f"Redis failed {self.party}'s {command[0]} ({type(error).__name__})"
+            ) from None
+        return True
+
+
+class Parties:
+    """Logs each party in once, when it is first needed."""
+
+    def __init__(self, target: Target, stack: AsyncExitStack) -> None:
+        self.target = target
+        self._stack = stack
+        self._users: dict[tuple[str, str], Any] = {}
+
+    async def nats(self, party: str) -> NatsUser:
+        user: NatsUser = await self._login("NATS", NatsUser(party), self.target.nats)
+        return user
+
+    async def redis(self, party: str) -> RedisUser:
+        user: RedisUser = await self._login("Redis", RedisUser(party), self.target.redis)
+        return user
+
+    async def _login(self, server: str, user: NatsUser | RedisUser, urls: dict[str, str]) -> Any:
+        key, option = (server, user.party), f"--{server.lower()} {user.party}=URL"
+        if user.party not in urls:
+            raise UncheckedError(f"no {server} login is known for {user.party} ({option})")
+        if key not in self._users:
+            self._stack.push_async_callback(user.close)
+            try:
+                await user.connect(urls[user.party])
+                self._users[key] = user
+            except UncheckedError as error:
+                self._users[key] = error
+                if "@" not in urls[user.party] and isinstance(error, LoginRefusedError):
+                    self._users[key] = UncheckedError(
+                        f"{server} wants a login, and none is known for {user.party} ({option})"
+                    )
+        if isinstance(found := self._users[key], UncheckedError):
+            raise found
+        return found

@@ -1,0 +1,77 @@
+"""The mesh to examine: its two servers, and the login of each party that we can play."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Final
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+import msgspec
+
+from capward.mesh import connection
+from capward.mesh.settings import SERVICES
+from capward_cli.exits import InputError
+from capward_cli.local.folder import ROLES, Folder
+from capward_cli.local.own_servers import at_address
+
+PARTIES: Final = (*ROLES, *SERVICES)
+_SCHEMES: Final = {"nats": ("nats", "tls"), "redis": ("redis", "rediss")}
+
+
+class Target(msgspec.Struct, frozen=True):
+    nats: dict[str, str]  # party to URL
+    redis: dict[str, str]
+    api_url: str = ""
+
+    def __repr__(self) -> str:
+        return "Target(...)"
+
+
+def from_folder(directory: Path) -> Target:
+    logins, folder = connection.read(directory), Folder(directory)
+    found = {"nats": dict(logins.nats), "redis": dict(logins.redis)}
+    for server, urls in found.items():
+        # Services may know the server by a name that only their own network resolves.
+        for address in [address_of(url) for url in urls.values()][:1]:
+            for service in SERVICES:
+                with suppress(OSError, ValueError):  # its checks are then shown as not made
+                    url = (folder.secrets(service) / f"{server}_url").read_text().strip()
+                    urls[service] = at_address(url, address)
+    return Target(found["nats"], found["redis"], logins.api_url)
+
+
+def from_options(nats: Iterable[str], redis: Iterable[str]) -> Target:
+    return Target(_logins("nats", nats), _logins("redis", redis))
+
+
+def _logins(server: str, options: Iterable[str]) -> dict[str, str]:
+    shared: dict[str, str] = {}
+    own: dict[str, str] = {}
+    for option in options:
+        party, _, url = option.partition("=")
+        if party in PARTIES:
+            own[party] = _checked(server, url)
+        else:
+            shared = dict.fromkeys(PARTIES, _checked(server, option))
+    return shared | own
+
+
+def _checked(server: str, url: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        if parts.scheme in _SCHEMES[server] and parts.hostname and parts.port != 0:
+            return url
+    raise InputError(  # without the text, which may hold a password
+        f"--{server} takes one {server}:// URL, bare or as PARTY=URL. "
+        f"The parties are {', '.join(PARTIES)}."
+    )
+
+
+def address_of(url: str) -> str:
+    return urlsplit(url).netloc.rpartition("@")[2]
+
+
+def without_login(url: str) -> str:
+    parts = urlsplit(url)
+    query = [pair for pair in parse_qsl(parts.query) if pair[0] not in ("username", "password")]
+    return parts._replace(netloc=address_of(url), query=urlencode(query)).geturl()

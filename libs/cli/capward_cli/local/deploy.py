@@ -1,0 +1,41 @@
+"""`capward deploy render`. It imports what it needs when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from capward.mesh import connection
+from capward_cli import exits, output
+from capward_cli.local.commands import Directory
+from capward_cli.output import AsJson
+
+app = typer.Typer(help="Run a mesh on your own NATS and Redis.")
+
+
+@app.command()
+def render(
+    directory: Directory = None,
+    nats: Annotated[str, typer.Option(help="Where everyone reaches NATS.")] = "127.0.0.1:4222",
+    redis: Annotated[str, typer.Option(help="Where everyone reaches Redis.")] = "127.0.0.1:6379",
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The gateway's HTTP port.")] = 8081,
+    grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Its gRPC port.")] = 9080,
+    as_json: AsJson = False,
+) -> None:
+    """Write server configuration, settings and logins. Existing secrets are kept."""
+    from capward.mesh.settings import SetupError
+    from capward_cli.local import own_servers, provision
+    from capward_cli.local.folder import Folder
+    from capward_cli.local.ports import Ports
+
+    folder = Folder(directory or connection.default_directory())
+    try:
+        servers, ports = provision.Addresses(nats, redis), Ports(http=port, grpc=grpc_port)
+        provision.for_containers(folder, servers, ports)
+        written = own_servers.complete(folder, servers, ports)
+    except (SetupError, OSError) as error:
+        raise exits.InputError(str(error)) from None
+    if as_json:
+        output.json(written)
+    else:
+        for line in own_servers.next_steps(written).splitlines():
+            output.say(line)

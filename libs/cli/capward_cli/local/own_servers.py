@@ -1,0 +1,116 @@
+"""What a prepared folder still lacks when its owner runs the servers and the services."""
+
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Final, TypedDict
+from urllib.parse import urlsplit
+
+import msgspec
+
+from capward.mesh import connection
+from capward.mesh.settings import SERVICES
+from capward_cli.local import provision
+from capward_cli.local.folder import ROLES, Folder, write_json, write_secret
+from capward_cli.local.ports import Ports
+
+SETTINGS_FILE: Final = "settings.env"
+USERS_FILE: Final = "users.acl"
+
+
+class Written(TypedDict):
+    """Paths are relative to `directory`, where the commands run. Nothing here is secret."""
+
+    directory: str
+    servers: dict[str, list[str]]  # the command that starts each
+    redis_users: str
+    services: dict[str, str]
+    roles: dict[str, str]
+
+
+def complete(folder: Folder, servers: provision.Addresses, ports: Ports) -> Written:
+    """Follows `provision.for_containers`, whose logins name loopback, not these servers."""
+
+    def relative(path: Path) -> str:
+        return str(path.relative_to(folder.path))
+
+    def settings(party: str, variables: Mapping[str, object]) -> str:
+        path = folder.secrets(party) / SETTINGS_FILE
+        write_secret(path, "".join(f"{name}={value}\n" for name, value in variables.items()))
+        return relative(path)
+
+    places: dict[str, dict[str, object]] = {
+        "gateway": {"CAPWARD_HTTP_PORT": ports.http, "CAPWARD_GRPC_PORT": ports.grpc},
+        "evidence": {"CAPWARD_DATA_DIR": relative(folder.data("evidence"))},
+    }
+    with folder.lock():
+        state, logins = folder.load(), connection.read(folder.path)
+        nats = {role: at_address(url, servers.nats) for role, url in logins.nats.items()}
+        redis = {role: at_address(url, servers.redis) for role, url in logins.redis.items()}
+        write_json(folder.connection_file, msgspec.structs.replace(logins, nats=nats, redis=redis))
+        users = folder.secrets("redis") / USERS_FILE
+        write_secret(users, _users(folder.redis_config.read_text()))
+        urls = {"NATS_URL": nats, "REDIS_URL": redis}
+        return Written(
+            directory=str(folder.path),
+            servers={
+                "nats": [
+                    *("nats-server", "--config", relative(folder.nats_config)),
+                    *_listening("--addr", servers.nats),
+                ],
+                "redis": [
+                    *("redis-server", relative(folder.redis_config)),
+                    *_listening("--bind", servers.redis),
+                ],
+            },
+            redis_users=relative(users),
+            services={
+                name: settings(
+                    name, {**provision.secrets_of(name, state, servers), **places.get(name, {})}
+                )
+                for name in SERVICES
+            },
+            roles={
+                role: settings(role, {name: by[role] for name, by in urls.items() if role in by})
+                for role in ROLES
+            },
+        )
+
+
+def at_address(url: str, address: str) -> str:
+    """The same login, at another host:port."""
+    parts = urlsplit(url)
+    login, at, _ = parts.netloc.rpartition("@")
+    return parts._replace(netloc=login + at + address).geturl()
+
+
+def _listening(option: str, address: str) -> list[str]:
+    host, _, port = address.rpartition(":")
+    return [option, host.strip("[]"), "--port", port]
+
+
+def _users(config: str) -> str:
+    """Without `default`: an existing server's other clients may depend on it."""
+    return "".join(
+        line
+        for line in config.splitlines(keepends=True)
+        if line.startswith("user ") and not line.startswith("user default ")
+    )
+
+
+def next_steps(written: Written) -> str:
+    nats, redis = map(shlex.join, written["servers"].values())
+    return f"""\
+The configuration is in {written["directory"]}. Back up state.json: it holds every secret.
+In that folder:
+1. Start the servers.
+     {nats}
+     {redis}
+   For an existing NATS, copy accounts, max_payload and JetStream's cipher and key from nats.conf.
+   For an existing Redis, add the lines of {written["redis_users"]}, set maxmemory-policy to
+   noeviction, and turn the default user off or give it a password.
+2. Start each SERVICE: {", ".join(written["services"])}.
+     (set -a; . secrets/SERVICE/{SETTINGS_FILE}; capward run SERVICE)
+3. Give each ROLE its secrets/ROLE/{SETTINGS_FILE}: {", ".join(written["roles"])}.
+4. Check the result.
+     capward doctor --dir ."""

@@ -1,0 +1,156 @@
+"""The ways around the boundary, tried with the logins that a running `capward up` hands out.
+
+`capward doctor` makes the attempts that throwaway names allow; test_doctor.py shows that each
+can succeed. The rest need real jobs. tests/deploy has the full tables of who may do what.
+"""
+
+import json
+
+import pytest
+from nats.aio.msg import Msg
+from redis.exceptions import NoPermissionError
+
+from capward.client._tracker import Tracker
+from capward.mesh import packets, subjects
+from capward.wire import cap_pb2
+from capward.wire.packet_pb2 import BusPacket
+from capward_cli.local.folder import ROLES, Folder
+from tests.support.actors import packet, unique
+from tests.support.mesh import eventually
+
+
+async def hear(bus, *names):
+    heard = []
+
+    async def note(message):
+        heard.append(message)
+
+    for name in names:
+        await bus.subscribe(name, cb=note)
+    await settle(bus)
+    return heard
+
+
+async def settle(bus):
+    for _ in range(2):  # a flush can overtake what is still buffered
+        await bus.flush()
+
+
+@pytest.fixture(scope="module")
+def examined(mesh):
+    return mesh.cli("doctor", "--json")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("logins", "tokens", "publishing", "replies", "jetstream"),
+        *("config", "payloads", "other_jobs", "authority"),
+    ],
+)
+def test_every_attempt_of_doctor_is_made_and_fails(examined, name):
+    (check,) = (each for each in json.loads(examined.stdout)["checks"] if each["name"] == name)
+    assert (check["open"], check["unchecked"], check["status"]) == ([], [], "closed")
+
+
+def test_what_workers_share_is_a_note_and_no_failure(examined):
+    on_nats, on_redis = json.loads(examined.stdout)["notes"]
+    assert "each other's jobs, control messages and inboxes" in on_nats
+    assert "needs NATS 2.10" in on_nats or "--no-shared-worker-login" in on_nats
+    assert "write any res:*" in on_redis
+    assert (examined.returncode, examined.stderr) == (0, "")
+
+
+def test_doctor_prints_no_secret_and_leaves_no_job_or_worker(mesh, examined):
+    state = Folder(mesh.directory).load()
+    secrets = [state.api_key, *state.nats.values(), *state.redis.values()]
+    assert [secret for secret in secrets if secret in examined.stdout] == []
+    for path in ("/jobs", "/workers", "/workers?refused=true", "/dlq", "/evidence"):
+        assert "doctor-" not in mesh.http.get(path).raise_for_status().text
+
+
+async def test_no_role_hears_a_token_while_one_is_issued_and_used(scene):
+    scene.flags(worker_attestation="enforce")
+    everywhere = [">", "sys.>", "capward.>", "_INBOX.>", "_INBOX_MESH.>", "_R_.>", "worker.>"]
+    everywhere += [name for name in vars(subjects).values() if str(name)[:4] in ("sys.", "capw")]
+    buses = [await scene.connect(role) for role in ROLES]
+    heard = [await hear(bus, "job.>", *everywhere) for bus in buses]
+    worker_id = unique("worker")
+    token = scene.credential(worker_id)
+    worker = await scene.worker(worker_id, token, hello={})
+    job_id = await scene.submit()
+    job = await worker.take()
+    await worker.send(subjects.PROGRESS, job.trace_id, job_progress={"job_id": job_id})
+    await worker.finish(job)
+    assert await scene.outcome(job_id) == ("SUCCEEDED", "")
+    for bus, messages in zip(buses, heard, strict=True):
+        await settle(bus)
+        assert any(job_id.encode() in message.data for message in messages)
+        assert [each.subject for each in messages if token.encode() in each.data] == []
+
+
+async def test_a_payload_cannot_be_changed_once_it_is_validated(scene):
+    job_id = await scene.stored({"amount": 1})
+    await scene.store.set(f"ctx:{job_id}", '{"amount": 1000}')
+    worker = await scene.worker()
+    sealed = (await worker.take()).job_request.context_ptr.removeprefix("redis://")
+    for store in (scene.store, worker.store):
+        with pytest.raises(NoPermissionError):
+            await store.set(sealed, '{"amount": 1000}')
+    assert json.loads(await worker.store.get(sealed)) == {"amount": 1}
+
+
+async def test_an_attested_worker_cannot_finish_or_cancel_anothers_job(scene):
+    scene.flags(worker_attestation="enforce")
+    owner_id, other_id = unique("owner"), unique("other")
+    owner = await scene.worker(owner_id, scene.credential(owner_id))
+    job_id = await scene.submit()
+    job = await owner.take()
+    other = await scene.worker(other_id, scene.credential(other_id))
+
+    def refusals():
+        return sum(scene.http.get("/status").json()["refusals"].values())
+
+    before, cancel = refusals(), {"job_id": job_id, "requested_by": owner_id}
+    for name in (other_id, owner_id):  # as itself, then as the owner, with its own token
+        envelope = {"sender_id": name}
+        await other.finish(job, "FAILED", envelope=envelope, worker_id=name)
+        for subject in (subjects.CANCEL, subjects.PUBLISHER_CANCEL, subjects.JOB_WITHDRAW):
+            await other.send(subject, job.trace_id, job_cancel=cancel, **envelope)
+    await eventually(lambda: refusals() >= before + 4)
+    assert scene.job(job_id)["state"] == "DISPATCHED"
+    await owner.finish(job)
+    assert await scene.output(job_id) == {"by": owner_id}
+
+
+@pytest.mark.parametrize("target", [subjects.RESULT, subjects.OUTCOME])
+async def test_a_receipt_cannot_pass_for_the_outcome_of_anothers_job(scene, target):
+    job_id = await scene.stored()
+    heard = await hear(await scene.connect("publisher"), target)
+    request = {"job_id": job_id, "topic": "job.other", "context_ptr": f"redis://ctx:{job_id}"}
+    await scene.bus.publish(subjects.SUBMIT_REQUEST, packet("other", job_request=request), target)
+    reply = BusPacket.FromString((await eventually(heard.copy))[0].data)
+    assert (reply.job_result.job_id, reply.job_result.error_code) == ("", "duplicate_job_id")
+    assert reply.mesh.receipts.items[0].job_id == job_id
+    assert not reply.mesh.HasField("outcome")
+
+
+async def test_the_client_takes_only_an_outcome_for_one():
+    def said(status, **mesh):
+        result = {"job_id": "mine", "status": status, "error_code": "the_code"}
+        return BusPacket(job_result=result, mesh=mesh).SerializeToString()
+
+    tracker = Tracker(None, lambda: packets.envelope("client", "trace"), 1)
+    job = tracker.track("mine")
+    for junk in (
+        b"\xff",
+        b"",
+        said(cap_pb2.JOB_STATUS_DENIED),
+        said(cap_pb2.JOB_STATUS_SUCCEEDED, receipts={}),
+        said(cap_pb2.JOB_STATUS_PENDING, outcome={}),
+        said(99, outcome={}),
+    ):
+        await tracker._on_outcome(Msg(None, data=junk))
+        assert tracker.track("mine") is job
+    await tracker._on_outcome(Msg(None, data=said(cap_pb2.JOB_STATUS_FAILED, outcome={})))
+    assert tracker.track("mine") is not job
