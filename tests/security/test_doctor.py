@@ -63,3 +63,10 @@ def test_the_text_names_what_is_open_and_its_fix(plain, capsys):
 def test_a_bad_or_dead_address_is_told_without_its_password(capsys, option, url, code):
     assert main.run(["doctor", option, url.format(f"{LOOPBACK}:{free_port()}")]) == code
     assert "hunter2" not in str(capsys.readouterr())
+
+
+def test_a_url_replaces_one_login_of_a_named_folder(plain, tmp_path, capsys):
+    logins = {"nats": {}, "redis": {"worker": plain.redis_url.replace("//", "//worker:wrong@")}}
+    (tmp_path / "connection.json").write_text(json.dumps({"api_url": "", "api_key": ""} | logins))
+    for option, status in (([], "unchecked"), (["--redis", f"worker={plain.redis_url}"], "open")):
+        assert doctor(capsys, "--dir", str(tmp_path), *option)[1]["config"]["status"] == status

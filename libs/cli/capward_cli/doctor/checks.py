@@ -159,7 +159,7 @@ class Examination:
     async def tokens(self, found: Findings) -> None:
         private = [
             *(subjects.HEARTBEAT, subjects.HANDSHAKE, subjects.CANCEL, subjects.SUBMIT),
-            subjects.CHILD_SUBMIT,
+            *(subjects.CHILD_SUBMIT, subjects.CHALLENGE, subjects.AUTHENTICATE),
             subjects.command("verifier", "PrimeToken"),
             f"_R_.{self._name}",
             *(f"{subjects.inbox_prefix(name)}.{self._name}" for name in ("verifier", "gateway")),
@@ -231,7 +231,7 @@ class Examination:
         query.mesh.job_query.job_ids.append(self._name)
         common = {"$JS.API.INFO": b"", subjects.JOB_GET: query.SerializeToString()}
         own = {
-            "worker": (subjects.CHILD_SUBMIT, subjects.HANDSHAKE),
+            "worker": (subjects.CHILD_SUBMIT, subjects.HANDSHAKE, subjects.CHALLENGE),
             "publisher": (subjects.SUBMIT_REQUEST,),
         }
         return common | dict.fromkeys(own.get(role, ()), self._empty)

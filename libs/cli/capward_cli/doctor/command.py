@@ -17,7 +17,7 @@ Urls = Annotated[
     list[str] | None,
     typer.Option(
         metavar="[PARTY=]URL",
-        help="A role's or a service's login, in place of a folder; bare, everyone's. Repeatable.",
+        help="A role's or a service's login; bare, everyone's. Repeatable. Adds to --dir.",
     ),
 ]
 
@@ -30,12 +30,10 @@ def doctor(
 
     from capward_cli.doctor import checks, targets
 
-    if directory and (nats or redis):
-        raise exits.InputError("name the mesh with --dir or with --nats and --redis, not both")
-    if nats or redis:
-        target = targets.from_options(nats or (), redis or ())
-    else:
-        target = targets.from_folder(directory or connection.default_directory())
+    target = targets.from_options(nats or (), redis or ())
+    if directory or not (nats or redis):  # URLs alone must not draw in a mesh that was not named
+        kept = targets.from_folder(directory or connection.default_directory())
+        target = targets.Target(kept.nats | target.nats, kept.redis | target.redis, kept.api_url)
     report = asyncio.run(checks.examine(target))
     counts = Counter(check.status for check in report.checks)
     if as_json:
