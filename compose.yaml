@@ -183,6 +183,7 @@ services:
       CAPWARD_NATS_URL_FILE: /var/lib/capward/secrets/gateway/nats_url
       CAPWARD_REDIS_URL_FILE: /var/lib/capward/secrets/gateway/redis_url
       CAPWARD_HTTP_HOST: 0.0.0.0
+      CAPWARD_ALLOW_PLAINTEXT: "true" # the ports below are published on loopback only
       CAPWARD_HTTP_PORT: "8081"
       CAPWARD_GRPC_PORT: "9080"
     ports: ["127.0.0.1:${CAPWARD_PORT:-8081}:8081", "127.0.0.1:${CAPWARD_GRPC_PORT:-9080}:9080"]

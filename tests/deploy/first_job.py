@@ -19,7 +19,7 @@ TOPIC = "job.deploy.double"
 
 async def double(logins, number, outcomes=subjects.RESULT):
     """Have a worker double the number, and return the output that the publisher reads."""
-    with api_client(logins.api_url, logins.api_key) as http:
+    with api_client(logins.api_url, logins.api_key, logins.tls_ca) as http:
         http.post("/topics", json={"name": TOPIC, "pool": "deploy"}).raise_for_status()
     job_id = uuid.uuid4().hex
     agent = Agent(

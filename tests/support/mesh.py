@@ -14,7 +14,7 @@ from pathlib import Path
 import httpx
 
 from capward.errors import UnavailableError
-from capward.mesh import connection
+from capward.mesh import connection, tls
 from capward_cli.local import programs, provision, temporary
 from capward_cli.local.folder import Folder
 from capward_cli.local.ports import LOOPBACK, free_port
@@ -72,9 +72,13 @@ def is_running(pid):
     return state.stdout.strip()[:1] not in ("", "Z")
 
 
-def api_client(api_url, api_key):
+def api_client(api_url, api_key, ca=""):
     return httpx.Client(
-        base_url=f"{api_url}/api/v1", headers={"X-API-Key": api_key}, timeout=20, trust_env=False
+        base_url=f"{api_url}/api/v1",
+        headers={"X-API-Key": api_key},
+        timeout=20,
+        trust_env=False,
+        verify=tls.client_context(ca) if ca else True,
     )
 
 
@@ -113,7 +117,9 @@ class Mesh:
             self.output,
             [self.capward],
         )
-        self.http = api_client(self.connection.api_url, self.connection.api_key)
+        self.http = api_client(
+            self.connection.api_url, self.connection.api_key, self.connection.tls_ca
+        )
         return self
 
     def stop(self):

@@ -11,7 +11,8 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from capward.errors import Code, UnavailableError, Violation
-from capward.mesh import connection
+from capward.mesh import connection, tls
+from capward.mesh.settings import lookup
 from capward_cli.exits import ApiRefusedError, InputError
 
 PREFIX: Final = "/api/v1"
@@ -34,7 +35,7 @@ def segment(name: str) -> str:
 class Api:
     """Paths are relative to /api/v1. Calls raise RefusedError or UnavailableError."""
 
-    def __init__(self, url: str, key: str) -> None:
+    def __init__(self, url: str, key: str, ca: str = "") -> None:
         # httpx would load its own command line too, with Rich and Pygments: half its import time.
         sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
         import httpx
@@ -50,7 +51,7 @@ class Api:
                 headers={"X-API-Key": key.strip()},
                 timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
                 trust_env=not _is_loopback(parts.hostname),
-                verify=parts.scheme == "https",  # loading the certificates is slow
+                verify=parts.scheme == "https" and tls.client_context(ca),  # slow to load
             )
         except (ValueError, httpx.InvalidURL):
             raise InputError("CAPWARD_URL is not a URL such as http://127.0.0.1:8081") from None
@@ -59,14 +60,15 @@ class Api:
     @classmethod
     def discover(cls) -> Self:
         """CAPWARD_URL with CAPWARD_API_KEY, or else the mesh in CAPWARD_DIR or ./.capward."""
-        url = os.environ.get("CAPWARD_URL", "").strip()
-        key = os.environ.get("CAPWARD_API_KEY", "").strip()
+        url = lookup(os.environ, "CAPWARD_URL")
+        key = lookup(os.environ, "CAPWARD_API_KEY")
+        ca = tls.ca_from(os.environ)
         if url and not key:
             raise InputError("CAPWARD_URL is set without CAPWARD_API_KEY. Set both, or neither.")
         if url:
-            return cls(url, key)
+            return cls(url, key, ca)
         found = connection.read(connection.default_directory())
-        return cls(found.api_url, key or found.api_key)
+        return cls(found.api_url, key or found.api_key, ca or found.tls_ca)
 
     def __enter__(self) -> Self:
         return self
@@ -146,6 +148,8 @@ class Api:
         except httpx.InvalidURL:
             raise InputError("an argument is too long") from None
         except httpx.HTTPError as error:
+            if cause := tls.distrust(error, f"the gateway at {self.url}"):
+                raise UnavailableError(cause) from None
             raise UnavailableError(
                 f"the gateway at {self.url} did not answer ({str(error) or 'timed out'}). "
                 "Start it with `capward up`, or check CAPWARD_URL and CAPWARD_DIR."

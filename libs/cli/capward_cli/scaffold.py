@@ -53,7 +53,8 @@ def _server_logins(api: Api) -> dict[str, str]:
     if local and local.api_url == api.url:
         scheme, _, rest = local.nats["worker"].partition("://")
         address = rest.rpartition("@")[2] if local.worker_identities else rest
-        return {"NATS_URL": f"{scheme}://{address}", "REDIS_URL": local.redis["worker"]}
+        trust = {"CAPWARD_TLS_CA": local.tls_ca} if local.tls_ca else {}
+        return {"NATS_URL": f"{scheme}://{address}", "REDIS_URL": local.redis["worker"], **trust}
     return {"NATS_URL": "", "REDIS_URL": ""}
 
 

@@ -5,6 +5,7 @@ from typing import Final
 
 import uvicorn
 
+from capward.mesh import tls
 from capward.mesh.replica import Replica
 from capward.mesh.service import DRAIN_SECONDS, Service
 from capward.mesh.settings import SetupError
@@ -39,6 +40,8 @@ async def wire(service: Service) -> None:
         timeout_graceful_shutdown=int(DRAIN_SECONDS),
     )
     config.load()
+    if service.settings.tls_cert:
+        config.ssl = tls.server_context(service.settings.tls_cert, service.settings.tls_key)
     # Server.serve() would take over the signals, which belong to the runtime.
     server = uvicorn.Server(config)
     server.lifespan = config.lifespan_class(config)

@@ -1,6 +1,7 @@
 """The gRPC API: Cordum's two calls, with the same keys, checks and codes as over HTTP."""
 
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any, Final
 
 import msgspec
@@ -77,9 +78,15 @@ async def serve(gateway: Gateway, keyring: Keyring) -> None:
         "GetJobStatus": method(EVERYONE, _status, api_pb2.GetJobStatusRequest),
     }
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(SERVICE, methods)])
-    host, port = gateway.service.settings.http_host, gateway.service.settings.grpc_port
+    settings = gateway.service.settings
+    host, port = settings.http_host, settings.grpc_port
+    address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     try:
-        server.add_insecure_port(f"[{host}]:{port}" if ":" in host else f"{host}:{port}")
+        if settings.tls_cert:
+            pair = Path(settings.tls_key).read_bytes(), Path(settings.tls_cert).read_bytes()
+            server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
+        else:
+            server.add_insecure_port(address)
     except RuntimeError:
         raise SetupError(f"the gateway cannot listen on CAPWARD_GRPC_PORT {port}") from None
     await server.start()

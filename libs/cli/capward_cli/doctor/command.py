@@ -27,13 +27,16 @@ def doctor(
 ) -> None:
     """Try, harmlessly, what each login must not be able to do, and say how to fix what works."""
     import asyncio
+    import os
 
+    from capward.mesh import tls
     from capward_cli.doctor import checks, targets
 
     target = targets.from_options(nats or (), redis or ())
     if directory or not (nats or redis):  # URLs alone must not draw in a mesh that was not named
         kept = targets.from_folder(directory or connection.default_directory())
-        target = targets.Target(kept.nats | target.nats, kept.redis | target.redis, kept.api_url)
+        target = targets.Target(kept.nats | target.nats, kept.redis | target.redis, kept.api_url, kept.ca)
+    target = msgspec.structs.replace(target, ca=tls.ca_from(os.environ) or target.ca)
     report = asyncio.run(checks.examine(target))
     counts = Counter(check.status for check in report.checks)
     if as_json:

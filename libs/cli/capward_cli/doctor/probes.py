@@ -14,7 +14,7 @@ from nats.errors import Error as NatsError
 from redis import exceptions
 
 from capward.errors import CapwardError
-from capward.mesh import store
+from capward.mesh import store, tls
 from capward.mesh.settings import SetupError
 from capward_cli.doctor.targets import Target, address_of
 
@@ -31,8 +31,9 @@ class LoginRefusedError(UncheckedError):
 
 
 class NatsUser:
-    def __init__(self, party: str) -> None:
+    def __init__(self, party: str, ca: str) -> None:
         self.party = party
+        self._ca = ca
         self.nats = Client()
         self._denials = 0
 
@@ -47,6 +48,7 @@ class NatsUser:
                     max_reconnect_attempts=1,
                     reconnect_time_wait=0,
                     connect_timeout=CONNECT_SECONDS,
+**tls.nats_options(url, self._ca),
                 )
         except (NatsError, OSError, ValueError) as error:
             if "authorization violation" in str(error).lower():
@@ -111,13 +113,14 @@ class NatsUser:
 
 
 class RedisUser:
-    def __init__(self, party: str) -> None:
+    def __init__(self, party: str, ca: str) -> None:
         self.party = party
+        self._ca = ca
         self._client: Any = None
 
     async def connect(self, url: str) -> None:
         try:
-            self._client = store.connect(url)
+            self._client = store.connect(url, ca=self._ca)
             await self._client.ping()
         except exceptions.NoPermissionError:
             return  # it is logged in all the same
@@ -151,11 +154,11 @@ class Parties:
         self._users: dict[tuple[str, str], Any] = {}
 
     async def nats(self, party: str) -> NatsUser:
-        user: NatsUser = await self._login("NATS", NatsUser(party), self.target.nats)
+        user: NatsUser = await self._login("NATS", NatsUser(party, self.target.ca), self.target.nats)
         return user
 
     async def redis(self, party: str) -> RedisUser:
-        user: RedisUser = await self._login("Redis", RedisUser(party), self.target.redis)
+        user: RedisUser = await self._login("Redis", RedisUser(party, self.target.ca), self.target.redis)
         return user
 
     async def _login(self, server: str, user: NatsUser | RedisUser, urls: dict[str, str]) -> Any:

@@ -22,6 +22,7 @@ class Target(msgspec.Struct, frozen=True):
     nats: dict[str, str]  # party to URL
     redis: dict[str, str]
     api_url: str = ""
+    ca: str = ""  # the file of the CA that TLS URLs are checked against
 
     def __repr__(self) -> str:
         return "Target(...)"
@@ -37,7 +38,7 @@ def from_folder(directory: Path) -> Target:
                 with suppress(OSError, ValueError):  # its checks are then shown as not made
                     url = (folder.secrets(service) / f"{server}_url").read_text().strip()
                     urls[service] = at_address(url, address)
-    return Target(found["nats"], found["redis"], logins.api_url)
+    return Target(found["nats"], found["redis"], logins.api_url, logins.tls_ca)
 
 
 def from_options(nats: Iterable[str], redis: Iterable[str]) -> Target:

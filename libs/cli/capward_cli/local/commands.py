@@ -55,6 +55,24 @@ def up(
             show_default="8081",
         ),
     ] = None,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Where to listen. Beyond loopback, add --tls.")
+    ] = "127.0.0.1",
+    name: Annotated[
+        list[str] | None,
+        typer.Option(help="A host name that clients use; URLs get the first. Repeatable."),
+    ] = None,
+    tls: Annotated[
+        bool, typer.Option("--tls", help="Use TLS everywhere, with a CA kept in the folder.")
+    ] = False,
+    tls_cert: Annotated[Path | None, typer.Option(help="Use TLS with this certificate.")] = None,
+    tls_key: Annotated[Path | None, typer.Option(help="The key of --tls-cert.")] = None,
+    tls_ca: Annotated[
+        Path | None, typer.Option(help="The CA of --tls-cert.", show_default="the system's")
+    ] = None,
+    allow_plaintext: Annotated[
+        bool, typer.Option("--allow-plaintext", help="Listen beyond loopback without TLS.")
+    ] = False,
     enforce: Annotated[
         bool, typer.Option("--enforce", help="Set all three flags to their strictest.")
     ] = False,
@@ -73,8 +91,10 @@ def up(
     """Run NATS, Redis and every service on this machine, until interrupted."""
     parent = os.getppid() if tied else None
     from capward_cli.local import plan, supervisor
+    from capward_cli.local.exposure import Exposure
     from capward_cli.local.folder import Folder
 
+    exposure = Exposure.from_options(host, name, tls, tls_cert, tls_key, tls_ca, allow_plaintext)
     folder = Folder(directory or connection.default_directory())
     if pools:
         documents.load_file(pools)  # a fault is told now, not in the registry's log
@@ -88,12 +108,14 @@ def up(
             "redis": _without_login(logins.redis["worker"]),
             "directory": str(folder.path),
             "logs": str(folder.logs),
+            **({"tls_ca": logins.tls_ca} if logins.tls_ca else {}),
         }
         where = f" --dir {shlex.quote(str(directory))}" if directory else ""
         text = (
             "capward is ready. Ctrl-C stops it.\n"
             "  API     {api_url}\n  gRPC    {grpc}\n  NATS    {nats}\n  Redis   {redis}\n"
             "  Data    {directory}\n  Logs    {logs}\n"
+            + ("  CA      {tls_ca}\n" if logins.tls_ca else "")
         ).format_map(places) + f'  Logins  eval "$(capward env{where})"'
         _show({"ready": True, **places}, text, as_json)
 
@@ -101,7 +123,7 @@ def up(
         options = supervisor.Options(
             port, enforce, plan.replicas(scale or ()), parent, shared_worker_login
         )
-        supervisor.run(folder, options, announce, _notify)
+        supervisor.run(folder, options, announce, _notify, exposure)
 
 
 def run(
@@ -130,6 +152,8 @@ def env(
     else:
         urls = {"NATS_URL": logins.nats, "REDIS_URL": logins.redis}
         variables = {name: by_role[role] for name, by_role in urls.items() if role in by_role}
+    if logins.tls_ca:
+        variables["CAPWARD_TLS_CA"] = logins.tls_ca
     exports = (f"export {name}={shlex.quote(value)}" for name, value in variables.items())
     _show(variables, "\n".join(exports), as_json)
 

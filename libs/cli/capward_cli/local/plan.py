@@ -8,8 +8,9 @@ import msgspec
 from capward.mesh.records import Flags
 from capward.mesh.settings import FLAG_VARIABLES, SERVICES, Settings, SetupError
 from capward_cli.local.children import Child
+from capward_cli.local.exposure import LOCAL, Exposure
 from capward_cli.local.folder import Folder
-from capward_cli.local.ports import LOOPBACK, Ports
+from capward_cli.local.ports import Ports
 from capward_cli.local.programs import service_command
 
 MAX_REPLICAS: Final = 32  # per service; more is a typing mistake on one machine
@@ -32,6 +33,10 @@ _NOT_INHERITED: Final = (
     "CAPWARD_HTTP_PORT",
     "CAPWARD_GRPC_PORT",
     "CAPWARD_HEALTH_PORT",
+    "CAPWARD_TLS_CA",
+    "CAPWARD_TLS_CERT",
+    "CAPWARD_TLS_KEY",
+    "CAPWARD_ALLOW_PLAINTEXT",
     "NATS_URL",
     "REDIS_URL",
 )
@@ -70,11 +75,15 @@ def shared_environment(caller: Mapping[str, str], enforce: bool) -> dict[str, st
 
 
 def servers(
-    folder: Folder, ports: Ports, programs: Mapping[str, str], environment: Mapping[str, str]
+    folder: Folder,
+    ports: Ports,
+    programs: Mapping[str, str],
+    environment: Mapping[str, str],
+    exposure: Exposure = LOCAL,
 ) -> Iterator[Child]:
     arguments = {
-        "nats": ["--config", folder.nats_config, "--addr", LOOPBACK, "--port", ports.nats],
-        "redis": [folder.redis_config, "--bind", LOOPBACK, "--port", ports.redis],
+        "nats": ["--config", folder.nats_config, *exposure.nats_arguments(ports.nats)],
+        "redis": [folder.redis_config, *exposure.redis_arguments(ports.redis)],
     }
     for name, program in programs.items():
         command = [program, *map(str, arguments[name])]
@@ -87,10 +96,11 @@ def services(
     counts: Mapping[str, int],
     secrets: Mapping[str, Mapping[str, str]],
     environment: Mapping[str, str],
+    exposure: Exposure = LOCAL,
 ) -> Iterator[Child]:
     places = {
         "gateway": {
-            "CAPWARD_HTTP_HOST": LOOPBACK,
+            **exposure.gateway_settings(),
             "CAPWARD_HTTP_PORT": str(ports.http),
             "CAPWARD_GRPC_PORT": str(ports.grpc),
         },
@@ -101,7 +111,12 @@ def services(
         },
     }
     for name in reversed(SERVICES):  # the gateway has the most to import
-        own = {**environment, **secrets[name], **places.get(name, {})}
+        own = {
+            **environment,
+            "CAPWARD_TLS_CA": exposure.ca,
+            **secrets[name],
+            **places.get(name, {}),
+        }
         for number in range(1, counts[name] + 1):
             log = folder.logs / (f"{name}.log" if number == 1 else f"{name}-{number}.log")
             yield Child(name, service_command(name), own, log)

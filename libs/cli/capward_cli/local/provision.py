@@ -7,6 +7,7 @@ import msgspec
 from capward.mesh.connection import Connection
 from capward.mesh.settings import SERVICES, SetupError
 from capward_cli.local import nats_config, redis_config
+from capward_cli.local.exposure import LOCAL, Exposure, with_port
 from capward_cli.local.folder import (
     DATA_OWNERS,
     DOORMAN,
@@ -25,15 +26,20 @@ class Addresses(msgspec.Struct, frozen=True):
 
     nats: str
     redis: str
+    tls: bool = False
 
     def __post_init__(self) -> None:
-        for name, address in msgspec.structs.asdict(self).items():
+        for name, address in (("nats", self.nats), ("redis", self.redis)):
             if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", address):
                 raise SetupError(f"--{name} must be HOST:PORT, with no scheme or login")
 
     @classmethod
     def on_loopback(cls, ports: Ports) -> "Addresses":
-        return cls(f"{LOOPBACK}:{ports.nats}", f"{LOOPBACK}:{ports.redis}")
+        return cls.at(LOOPBACK, ports, tls=False)
+
+    @classmethod
+    def at(cls, host: str, ports: Ports, tls: bool) -> "Addresses":
+        return cls(with_port(host, ports.nats), with_port(host, ports.redis), tls)
 
 
 def secrets_of(service: str, state: State, servers: Addresses) -> dict[str, str]:
@@ -104,13 +110,15 @@ def for_containers(
         write_json(folder.connection_file, logins(state, published))
 
 
-def logins(state: State, ports: Ports) -> Connection:
-    servers = Addresses.on_loopback(ports)
+def logins(state: State, ports: Ports, exposure: Exposure = LOCAL) -> Connection:
+    host = exposure.outside
+    servers = Addresses.at(host, ports, exposure.secure)
     return Connection(
-        api_url=f"http://{LOOPBACK}:{ports.http}",
+        api_url=f"{'https' if exposure.secure else 'http'}://{with_port(host, ports.http)}",
         api_key=state.api_key,
         worker_identities=state.worker_identities,
-        grpc_address=f"{LOOPBACK}:{ports.grpc}",
+        grpc_address=with_port(host, ports.grpc),
+        tls_ca=exposure.ca,
         nats={role: _nats_url(role, state, servers) for role in ROLES},
         redis={
             role: _redis_url(role, state, servers) for role in ROLES if role in redis_config.RULES
@@ -120,8 +128,8 @@ def logins(state: State, ports: Ports) -> Connection:
 
 def _nats_url(user: str, state: State, servers: Addresses) -> str:
     login = f"{user}:{state.nats[user]}@" if user != "worker" or state.shared_worker_login else ""
-    return f"nats://{login}{servers.nats}"
+    return f"{'tls' if servers.tls else 'nats'}://{login}{servers.nats}"
 
 
 def _redis_url(user: str, state: State, servers: Addresses) -> str:
-    return f"redis://{user}:{state.redis[user]}@{servers.redis}/0"
+    return f"{'rediss' if servers.tls else 'redis'}://{user}:{state.redis[user]}@{servers.redis}/0"

@@ -10,7 +10,8 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import UnavailableError
-from capward_cli.local.ports import LOOPBACK
+from capward.mesh import tls
+from capward_cli.local.exposure import LOCAL, Exposure
 
 REQUEST_SECONDS: Final = 3.0
 REFUSAL_SECONDS: Final = 2.0  # a key that is refused for this long has been revoked
@@ -25,7 +26,9 @@ class _Status(msgspec.Struct):
 
 
 class Gateway:
-    def __init__(self, port: int, api_key: str) -> None:
+    def __init__(self, port: int, api_key: str, exposure: Exposure = LOCAL) -> None:
+        self._host = exposure.inside
+        self._context = tls.client_context(exposure.ca) if exposure.secure else None
         self._port = port
         self._api_key = api_key
         self._refused_at: float | None = None
@@ -56,11 +59,18 @@ class Gateway:
             cause = body.decode(errors="replace") or "the gateway did not answer"
             raise UnavailableError(f"--enforce could not set the flags: {cause}")
 
+    def _connection(self) -> http.client.HTTPConnection:
+        if self._context is None:
+            return http.client.HTTPConnection(self._host, self._port, REQUEST_SECONDS)
+        return http.client.HTTPSConnection(
+            self._host, self._port, timeout=REQUEST_SECONDS, context=self._context
+        )
+
     def _request(self, method: str, path: str, body: Any = None) -> tuple[int | None, bytes]:
         headers = {"X-API-Key": self._api_key, "Content-Type": "application/json"}
         data = None if body is None else msgspec.json.encode(body)
         try:
-            with closing(http.client.HTTPConnection(LOOPBACK, self._port, REQUEST_SECONDS)) as link:
+            with closing(self._connection()) as link:
                 link.request(method, f"/api/v1{path}", data, headers)
                 response = link.getresponse()
                 return response.status, response.read()

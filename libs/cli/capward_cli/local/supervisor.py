@@ -14,6 +14,7 @@ from capward.mesh.connection import Connection
 from capward.mesh.settings import SERVICES, SetupError
 from capward_cli.local import children, plan, ports, programs, provision
 from capward_cli.local.children import Child, Guard
+from capward_cli.local.exposure import LOCAL, Exposure
 from capward_cli.local.folder import Folder, write_json
 from capward_cli.local.readiness import Gateway
 
@@ -37,25 +38,33 @@ class Options(msgspec.Struct, frozen=True):
 
 
 def run(
-    folder: Folder, options: Options, announce: Callable[[Connection], None], notify: Notify
+    folder: Folder,
+    options: Options,
+    announce: Callable[[Connection], None],
+    notify: Notify,
+    exposure: Exposure = LOCAL,
 ) -> None:
     """Return after SIGINT, SIGTERM or SIGHUP. No process is left, however this ends."""
     environment = plan.shared_environment(os.environ, options.enforce)
     server_programs = programs.find_servers()
     folder.load()  # refuses another format before a lock file is made
     with folder.lock(), folder.lock("processes", GUARD_SECONDS) as guard_lock:
+        exposure = exposure.prepare(folder)
         state, seeded = folder.load(), folder.has_data()
         chosen = ports.choose(options.port, state.ports, notify)
         state = msgspec.structs.replace(state, ports=chosen)
         identities = programs.has_callout(server_programs["nats"])
         state = provision.with_worker_logins(state, identities, options.shared_worker_login)
-        secrets = provision.write_files(folder, state, provision.Addresses.on_loopback(chosen))
-        logins = provision.logins(state, chosen)
-        gateway = Gateway(chosen.http, state.api_key)
+        inside = provision.Addresses.at(exposure.inside, chosen, exposure.secure)
+        secrets = provision.write_files(folder, state, inside)
+        logins = provision.logins(state, chosen, exposure)
+        gateway = Gateway(chosen.http, state.api_key, exposure)
         folder.connection_file.unlink(missing_ok=True)
 
-        servers = list(plan.servers(folder, chosen, server_programs, environment))
-        services = list(plan.services(folder, chosen, options.replicas, secrets, environment))
+        servers = list(plan.servers(folder, chosen, server_programs, environment, exposure))
+        services = list(
+            plan.services(folder, chosen, options.replicas, secrets, environment, exposure)
+        )
         with ExitStack() as undo:
             guard = Guard(guard_lock, folder.connection_file)
             undo.callback(guard.dismiss)

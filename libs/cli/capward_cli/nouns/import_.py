@@ -1,10 +1,12 @@
 """`capward import`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from capward.mesh.settings import lookup
 from capward_cli import files, output, steps
 from capward_cli.api import Api
 from capward_cli.arguments import DryRun, WithoutPolicy
@@ -34,8 +36,12 @@ def pools(
 @app.command()
 def cordum(
     redis: Annotated[
-        str, typer.Option(envvar="CORDUM_REDIS_URL", help="Cordum's Redis. It is only read.")
-    ],
+        str | None,
+        typer.Option(
+            help="Cordum's Redis. It is only read.",
+            show_default="$CORDUM_REDIS_URL, or the file $CORDUM_REDIS_URL_FILE",
+        ),
+    ] = None,
     without_policy: WithoutPolicy = False,
     dry_run: DryRun = False,
     as_json: AsJson = False,
@@ -43,7 +49,9 @@ def cordum(
     """Copy a Cordum deployment's documents and schemas. Its workers' tokens keep working."""
     from capward_cli import cordum_source
 
-    source = cordum_source.read(redis)
+    if not (url := redis or lookup(os.environ, "CORDUM_REDIS_URL")):
+        raise InputError("name Cordum's Redis: --redis, CORDUM_REDIS_URL or CORDUM_REDIS_URL_FILE")
+    source = cordum_source.read(url)
     body = {"documents": source.documents, "schemas": source.schemas}
     with Api.discover() as api:
         answer = api.post(

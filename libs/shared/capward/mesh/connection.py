@@ -20,6 +20,7 @@ class Connection(msgspec.Struct, frozen=True):
     pids: dict[str, list[int]] = {}  # nats, redis and each service; empty under compose
     grpc_address: str = ""
     worker_identities: bool = False  # a worker may log in to NATS with its own id and token
+    tls_ca: str = ""  # the CA file, if the mesh has TLS and the system does not know its CA
 
     def __repr__(self) -> str:
         return f"Connection({self.api_url!r}, ...)"  # the rest is secret

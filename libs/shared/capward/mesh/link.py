@@ -15,8 +15,9 @@ from nats.errors import SlowConsumerError
 from redis import exceptions
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import connection, store
+from capward.mesh import connection, store, tls
 from capward.mesh.limits import MIB
+from capward.mesh.settings import lookup
 
 T = TypeVar("T")
 
@@ -27,6 +28,7 @@ RETRY_SECONDS: Final = 0.25
 class Logins(msgspec.Struct, frozen=True):
     nats: str
     redis: str
+    ca: str = ""  # the file that tls:// and rediss:// servers are checked against
 
     def __repr__(self) -> str:
         return "Logins(...)"
@@ -40,10 +42,11 @@ class Logins(msgspec.Struct, frozen=True):
         environment: Mapping[str, str] = os.environ,
     ) -> "Logins":
         """What is given; else NATS_URL and REDIS_URL; else the role's logins in a local mesh."""
-        nats = nats or environment.get("NATS_URL", "").strip()
-        redis = redis or environment.get("REDIS_URL", "").strip()
+        nats = nats or lookup(environment, "NATS_URL")
+        redis = redis or lookup(environment, "REDIS_URL")
+        ca = tls.ca_from(environment)
         if nats and redis:
-            return cls(nats, redis)
+            return cls(nats, redis, ca)
         folder = Path(environment.get("CAPWARD_DIR") or connection.DEFAULT_DIRECTORY)
         if not (folder / connection.FILE_NAME).exists():
             raise UnavailableError(
@@ -51,7 +54,7 @@ class Logins(msgspec.Struct, frozen=True):
                 f"{folder}. Start one with `capward up`, or see `capward env --role {role}`."
             )
         local = connection.read(folder)
-        return cls(nats or local.nats[role], redis or local.redis[role])
+        return cls(nats or local.nats[role], redis or local.redis[role], ca or local.tls_ca)
 
 
 class Link:
@@ -60,13 +63,16 @@ class Link:
     def __init__(self, logins: Logins, name: str, log: logging.Logger, **login: Any) -> None:
         self._login = login
         self.nats = Client()
-        self.redis: Any = store.connect(logins.redis, "REDIS_URL")
+        self.redis: Any = store.connect(logins.redis, "REDIS_URL", logins.ca)
         self.on_gap: Callable[[], None] = lambda: None  # messages may have been missed
         self._logins = logins
         self._name = name
         self._log = log
         self._last_error = "no answer"
         self._refused = asyncio.Event()
+        self._doubts = tls.Doubts(logins.nats)
+        self._distrust = ""
+        self._reached_redis = False
 
     async def open(self, patient: bool = False) -> None:
         """A patient one waits for NATS for as long as it takes."""
@@ -82,6 +88,8 @@ class Link:
         finally:
             connecting.cancel()
             refused.cancel()
+        if self._distrust:
+            raise UnavailableError(self._distrust)
         if self._refused.is_set():
             raise RefusedError(Code.UNAUTHENTICATED, "NATS refused the login in NATS_URL")
         raise UnavailableError(f"NATS cannot be reached: {self._last_error}")
@@ -91,6 +99,7 @@ class Link:
             await self.nats.connect(
                 self._logins.nats.split(","),
                 name=self._name,
+                **tls.nats_options(self._logins.nats, self._logins.ca),
                 max_reconnect_attempts=-1,
                 reconnect_time_wait=RETRY_SECONDS,  # type: ignore[arg-type]
                 ping_interval=5,
@@ -101,8 +110,13 @@ class Link:
             )
         except (NatsError, ValueError):
             raise RefusedError(Code.INVALID_REQUEST, "NATS_URL is not a nats:// URL") from None
+        self._doubts.end()
 
     async def _on_error(self, error: Exception) -> None:
+        if cause := self._doubts.verdict(error):
+            self._distrust = cause
+            self._refused.set()
+            return
         text = str(error) or type(error).__name__
         if isinstance(error, SlowConsumerError):
             self.on_gap()
@@ -137,11 +151,15 @@ class Link:
         complained = False
         while True:
             try:
-                return await action()
+                answer = await action()
+                self._reached_redis = True
+                return answer
             except (exceptions.AuthenticationError, exceptions.NoPermissionError):
                 message = "Redis refused the login in REDIS_URL, or it is another role's"
                 raise RefusedError(Code.FORBIDDEN, message) from None
             except exceptions.RedisError as error:
+                if not self._reached_redis and (cause := tls.distrust(error, "Redis")):
+                    raise UnavailableError(cause) from None
                 if not store.is_outage(error):
                     raise UnavailableError(f"Redis: {error}") from None
                 if not complained:

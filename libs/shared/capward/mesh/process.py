@@ -16,7 +16,7 @@ from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
 from capward.errors import UnavailableError
-from capward.mesh import discovery, evidence, subjects
+from capward.mesh import discovery, evidence, subjects, tls
 from capward.mesh.bus import Bus
 from capward.mesh.limits import MIB
 from capward.mesh.service import Service
@@ -31,14 +31,19 @@ FLOOD_SECONDS: Final = 60.0
 EXIT_SETUP: Final = 2
 
 
-def run(name: str, wire: Wiring) -> int:
-    """Run until SIGTERM or SIGINT. `wire` starts the service's work and returns."""
+def run(name: str, wire: Wiring, check: Callable[[Settings], None] = lambda _: None) -> int:
+    """Run until SIGTERM or SIGINT. `wire` starts the service's work and returns.
+
+    `check` may refuse the settings before anything is opened.
+    """
     _configure_logging()
     # Batches are many short-lived objects without cycles; frequent collection only costs time.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     try:
-        asyncio.run(_live(name, Settings.from_environment(os.environ), wire))
+        settings = Settings.from_environment(os.environ)
+        check(settings)
+        asyncio.run(_live(name, settings, wire))
     except SetupError as error:
         structlog.get_logger().error("cannot start", service=name, cause=str(error))
         return EXIT_SETUP
@@ -98,8 +103,25 @@ async def _start(service: Service, wire: Wiring) -> None:
     service.log.info("ready")
 
 
+def nats_options(service: Service, url: str) -> dict[str, Any]:
+    """For `connect(**options)`: the servers, TLS, and reconnecting without end."""
+    return {
+        "servers": url.split(","),
+        "name": service.bus.sender,
+        "max_reconnect_attempts": -1,
+        "reconnect_time_wait": 0.2,
+        "ping_interval": 5,
+        **tls.nats_options(url, service.settings.tls_ca),
+    }
+
+
 async def _connect(service: Service) -> None:
+    options = nats_options(service, service.settings.nats_url)
+    doubts = tls.Doubts(service.settings.nats_url)
+
     async def failed(error: Exception) -> None:
+        if (cause := doubts.verdict(error)) and not service.failure.done():
+            service.failure.set_exception(SetupError(cause))
         service.complain(UnavailableError(f"NATS: {error or type(error).__name__}"))
 
     async def disconnected() -> None:
@@ -116,12 +138,8 @@ async def _connect(service: Service) -> None:
 
     try:
         await service.bus.nats.connect(
-            service.settings.nats_url.split(","),
-            name=service.bus.sender,
+            **options,
             inbox_prefix=subjects.inbox_prefix(service.name),
-            max_reconnect_attempts=-1,
-            reconnect_time_wait=0.2,  # type: ignore[arg-type]
-            ping_interval=5,
             pending_size=8 * MIB,
             error_cb=failed,
             disconnected_cb=disconnected,
@@ -130,6 +148,7 @@ async def _connect(service: Service) -> None:
         )
     except (NatsError, ValueError):
         raise SetupError("CAPWARD_NATS_URL is not a nats:// URL that lets us in") from None
+    doubts.end()
     await service.bus.open()
 
 

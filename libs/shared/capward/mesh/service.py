@@ -69,7 +69,8 @@ class Service:
         """Connect to Redis, whose outages then count as such."""
         from capward.mesh import store  # slow to import, and the collector does without
 
-        client = store.connect(self.settings.redis_url)
+        client = store.connect(self.settings.redis_url, ca=self.settings.tls_ca)
+        self.spawn(store.check_trust(client))
         self._outages.append(store.is_outage)
         self.cleanup.push_async_callback(client.aclose)
         return client

@@ -19,6 +19,7 @@ SERVICES: Final = (
     "gateway",
 )
 FLAG_VARIABLES: Final = ("SCHEMA_ENFORCEMENT", "WORKER_ATTESTATION", "WORKER_READINESS_REQUIRED")
+_PATHS: Final = ("tls_ca", "tls_cert", "tls_key")
 
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=10 * 365 * 86400)]
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -47,6 +48,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     http_port: Port = 8081
     grpc_port: Port = 0  # gateway; 0 for none
     health_port: Port = 0  # serves /healthz and /readyz on http_host; 0 for none
+    tls_ca: str = ""  # a file with the CAs that NATS and Redis are checked against
+    tls_cert: str = ""  # gateway: a file with the certificate for HTTPS and gRPC
+    tls_key: str = ""  # gateway: a file with its key
+    allow_plaintext: bool = False  # gateway: may listen beyond loopback without TLS
     authority_seconds: Seconds = 5  # an unconfirmed replica holds its work after this
     liveness_seconds: Seconds = 30  # a silent worker is dead after this
     forget_seconds: Seconds = 600  # and leaves the snapshot after this
@@ -68,6 +73,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             for field in msgspec.structs.fields(cls)
             if (text := lookup(environment, f"CAPWARD_{field.name.upper()}"))
         }
+        values |= {name: lookup_path(environment, f"CAPWARD_{name.upper()}") for name in _PATHS}
         types = {field.name: field.type for field in msgspec.structs.fields(Flags)}
         values["seed_flags"] = {
             name.lower(): _convert(name, text.lower(), types[name.lower()])
@@ -84,6 +90,14 @@ def lookup(environment: Mapping[str, str], name: str) -> str:
         except (OSError, UnicodeError) as error:
             raise SetupError(f"{name}_FILE cannot be read: {error}") from None
     return environment.get(name, "").strip()
+
+
+def lookup_path(environment: Mapping[str, str], name: str) -> str:
+    """For a variable that names a file anyway, and so means the same with `_FILE`."""
+    path = (environment.get(f"{name}_FILE") or environment.get(name, "")).strip()
+    if "-----BEGIN" in path or "\n" in path:  # an error about the path would show the key
+        raise SetupError(f"{name} takes the path of a PEM file, not its text")
+    return path
 
 
 def _convert(name: str, text: str, kind: object) -> object:

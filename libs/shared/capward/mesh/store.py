@@ -1,17 +1,20 @@
 """A service's connection to Redis, and the version of what it keeps there."""
 
+from typing import Any
+
 from redis import exceptions
-from redis.asyncio import Redis
+from redis.asyncio import Redis, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from capward.mesh import tls
 from capward.mesh.settings import SetupError
 
 REDIS_SECONDS = 10
 _BUSY = ("BUSY", "MISCONF", "NOREPLICAS")
 
 
-def connect(url: str, setting: str = "CAPWARD_REDIS_URL") -> Redis:
+def connect(url: str, setting: str = "CAPWARD_REDIS_URL", ca: str = "") -> Redis:
     """Connects on first use. One retry replaces a connection that died while idle."""
     try:
         client: Redis = Redis.from_url(
@@ -22,8 +25,38 @@ def connect(url: str, setting: str = "CAPWARD_REDIS_URL") -> Redis:
             retry=Retry(NoBackoff(), 1),
         )
     except ValueError:
-        raise SetupError(f"{setting} is not a redis:// URL") from None
+        raise SetupError(f"{setting} is not a redis:// or rediss:// URL") from None
+    if client.connection_pool.connection_class is SSLConnection:
+        _verify_always(client.connection_pool, ca)
     return client
+
+
+def _verify_always(pool: Any, ca: str) -> None:
+    """redis-py takes no context, adds the system's CAs to ours, and lets a URL end the checks."""
+    in_url = pool.connection_kwargs
+    context = tls.client_context(in_url.get("ssl_ca_certs") or ca)
+    if certificate := in_url.get("ssl_certfile"):
+        try:
+            context.load_cert_chain(certificate, in_url.get("ssl_keyfile"), password="")
+        except OSError:
+            raise SetupError("the Redis URL's ssl_certfile and ssl_keyfile are no pair") from None
+
+    class Verified(SSLConnection):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options)
+            self.ssl_context.context = context
+
+    pool.connection_class = Verified
+
+
+async def check_trust(redis: Redis) -> None:
+    """Raise SetupError if Redis is there and not trusted. Anything else is left to its users."""
+    if issubclass(redis.connection_pool.connection_class, SSLConnection):
+        try:
+            await redis.ping()
+        except exceptions.RedisError as error:
+            if cause := tls.distrust(error, "Redis"):
+                raise SetupError(cause) from None
 
 
 def is_outage(error: BaseException) -> bool:

@@ -1,0 +1,145 @@
+"""Where `capward up` listens, and with which certificate."""
+
+import ipaddress
+import re
+import socket
+import ssl
+from contextlib import suppress
+from pathlib import Path
+from typing import Final, Self
+
+import msgspec
+
+from capward.mesh import tls
+from capward.mesh.settings import SetupError
+from capward_cli.local.folder import Folder
+from capward_cli.local.ports import LOOPBACK
+
+_DNS_NAME: Final = re.compile(r"(?=.{1,253}$)[\w-]{1,63}(\.[\w-]{1,63})*", re.ASCII)
+
+
+class Exposure(msgspec.Struct, frozen=True):
+    host: str = LOOPBACK  # the address that everything listens on
+    names: tuple[str, ...] = ()  # by which clients reach it
+    secure: bool = False
+    generated: bool = False  # the folder's own CA signs the certificate
+    cert: str = ""
+    key: str = ""
+    ca: str = ""  # empty for the system's
+
+    @classmethod
+    def from_options(
+        cls,
+        host: str,
+        names: list[str] | None,
+        secure: bool,
+        cert: Path | None,
+        key: Path | None,
+        ca: Path | None,
+        allow_plaintext: bool,
+    ) -> Self:
+        """Raises SetupError for options that do not go together. Touches nothing."""
+        host = LOOPBACK if host == "localhost" else host
+        if not _is_address(host):
+            raise SetupError("--host takes an IP address. Give a host name with --name.")
+        for name in names or ():
+            if not (_is_address(name) or _DNS_NAME.fullmatch(name)):
+                raise SetupError(f"--name {name!r} is not a host name or an IP address")
+        if bool(cert) != bool(key) or (ca and not cert):
+            raise SetupError("--tls-cert and --tls-key go together, and --tls-ca needs both")
+        if not (secure or cert or allow_plaintext or tls.is_loopback(host)):
+            raise SetupError(
+                f"--host {host} is beyond loopback, where passwords, tokens and payloads would "
+                "travel unencrypted. Add --tls, or, if something else protects the network, "
+                "--allow-plaintext."
+            )
+        files = (str(path.absolute()) if path else "" for path in (cert, key, ca))
+        return cls(host, tuple(names or ()), secure or bool(cert), secure and not cert, *files)
+
+    @property
+    def inside(self) -> str:
+        """How the mesh's own processes reach it."""
+        if self.names and self.secure and not self.generated:
+            return self.names[0]  # such a certificate seldom names an address
+        address = ipaddress.ip_address(self.host)
+        if address.is_unspecified:
+            return LOOPBACK if address.version == 4 else "::1"
+        return self.host
+
+    @property
+    def outside(self) -> str:
+        """The host in the URLs that are handed out."""
+        return self.names[0] if self.names else self.inside
+
+    def prepare(self, folder: Folder) -> Self:
+        """With its files in place. Raises SetupError for what would keep clients out."""
+        _check_address(self.host)
+        ready = self
+        if self.generated:
+            from capward_cli.local import certificates  # cryptography is slow to import
+
+            names = [*self.names, self.inside, "localhost"]
+            if not tls.is_loopback(self.host) and _DNS_NAME.fullmatch(socket.gethostname()):
+                names.append(socket.gethostname())
+            files = certificates.issue(folder.path / "tls", names)
+            ready = msgspec.structs.replace(self, **msgspec.structs.asdict(files))
+        if ready.secure:
+            ready._rehearse()
+        return ready
+
+    def _rehearse(self) -> None:
+        """Shake hands in memory, so that a fault is told now and not in seven logs."""
+        up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+        server = tls.server_context(self.cert, self.key).wrap_bio(up, down, server_side=True)
+        client = tls.client_context(self.ca).wrap_bio(down, up, server_hostname=self.inside)
+        try:
+            for side in (client, server) * 3:
+                with suppress(ssl.SSLWantReadError):
+                    side.do_handshake()
+        except ssl.SSLError as error:
+            cause = getattr(error, "verify_message", error.reason).rstrip(".")
+            raise SetupError(
+                f"clients would not trust {self.cert} as {self.inside}: {cause}. "
+                "Give its CA with --tls-ca, and a host that it names with --name."
+            ) from None
+
+    def nats_arguments(self, port: int) -> list[object]:
+        secured = ["--tls", "--tlscert", self.cert, "--tlskey", self.key] if self.secure else []
+        return ["--addr", self.host, "--port", port, *secured]
+
+    def redis_arguments(self, port: int) -> list[object]:
+        if not self.secure:
+            return ["--bind", self.host, "--port", port]
+        files = ["--tls-cert-file", self.cert, "--tls-key-file", self.key]
+        ports = ["--port", 0, "--tls-port", port]  # 0 closes the plain one
+        return ["--bind", self.host, *ports, *files, "--tls-auth-clients", "no"]
+
+    def gateway_settings(self) -> dict[str, str]:
+        if self.secure:
+            protection = {"CAPWARD_TLS_CERT": self.cert, "CAPWARD_TLS_KEY": self.key}
+        else:  # from_options has seen the flag, where one is needed
+            protection = {"CAPWARD_ALLOW_PLAINTEXT": "true"}
+        return {"CAPWARD_HTTP_HOST": self.host, **protection}
+
+
+LOCAL: Final = Exposure()
+
+
+def with_port(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def _is_address(text: str) -> bool:
+    try:
+        ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    return True
+
+
+def _check_address(host: str) -> None:
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET) as probe:
+            probe.bind((host, 0))
+    except OSError as error:
+        raise SetupError(f"--host {host} cannot be listened on: {error.strerror}") from None
