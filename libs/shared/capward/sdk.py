@@ -3,6 +3,7 @@
 import os
 from functools import partial
 from typing import Any, TypeVar
+from urllib.parse import urlencode
 
 from capward.mesh import identity
 
@@ -31,7 +32,7 @@ def trust_options(env_file: str | os.PathLike[str] | None = None) -> dict[str, A
     import nats
     from cap.worker_trust import WorkerTrustConfig
 
-    from capward.mesh import signing
+    from capward.mesh import signing, tls
     from capward.mesh.link import Logins
 
     environment = identity.environment_with(env_file)
@@ -44,9 +45,13 @@ def trust_options(env_file: str | os.PathLike[str] | None = None) -> dict[str, A
     login: dict[str, Any] = identity.broker_login(
         logins.nats, worker_id, identity.token_in(environment)
     )
+    login |= tls.nats_options(logins.nats, logins.ca)
+    redis_url = logins.redis
+    if logins.ca and redis_url.startswith("rediss://"):
+        redis_url += ("&" if "?" in redis_url else "?") + urlencode({"ssl_ca_certs": logins.ca})
     return {
         "nats_url": logins.nats,
-        "redis_url": logins.redis,
+        "redis_url": redis_url,
         "worker_id": worker_id,
         "pool": environment.get("CAPWARD_POOL", ""),
         "connect_fn": partial(nats.connect, **login),

@@ -143,11 +143,11 @@ class Examination:
                     await stranger.close()
         if target.api_url:
             with found.trying():
-                if await asyncio.to_thread(self._gateway_answers, target.api_url):
+                if await asyncio.to_thread(self._gateway_answers, target.api_url, target.ca):
                     found.open.append("anyone uses the gateway without a key")
 
-    def _gateway_answers(self, url: str) -> bool:
-        with suppress(UnavailableError), Api(url, "") as api:
+    def _gateway_answers(self, url: str, ca: str) -> bool:
+        with suppress(UnavailableError), Api(url, "", ca) as api:
             try:
                 api.find(f"/jobs/{self._name}")
                 return True

@@ -35,7 +35,9 @@ def doctor(
     target = targets.from_options(nats or (), redis or ())
     if directory or not (nats or redis):  # URLs alone must not draw in a mesh that was not named
         kept = targets.from_folder(directory or connection.default_directory())
-        target = targets.Target(kept.nats | target.nats, kept.redis | target.redis, kept.api_url, kept.ca)
+        target = targets.Target(
+            kept.nats | target.nats, kept.redis | target.redis, kept.api_url, kept.ca
+        )
     target = msgspec.structs.replace(target, ca=tls.ca_from(os.environ) or target.ca)
     report = asyncio.run(checks.examine(target))
     counts = Counter(check.status for check in report.checks)

@@ -48,7 +48,7 @@ class NatsUser:
                     max_reconnect_attempts=1,
                     reconnect_time_wait=0,
                     connect_timeout=CONNECT_SECONDS,
-**tls.nats_options(url, self._ca),
+                    **tls.nats_options(url, self._ca),
                 )
         except (NatsError, OSError, ValueError) as error:
             if "authorization violation" in str(error).lower():
@@ -154,11 +154,15 @@ class Parties:
         self._users: dict[tuple[str, str], Any] = {}
 
     async def nats(self, party: str) -> NatsUser:
-        user: NatsUser = await self._login("NATS", NatsUser(party, self.target.ca), self.target.nats)
+        user: NatsUser = await self._login(
+            "NATS", NatsUser(party, self.target.ca), self.target.nats
+        )
         return user
 
     async def redis(self, party: str) -> RedisUser:
-        user: RedisUser = await self._login("Redis", RedisUser(party, self.target.ca), self.target.redis)
+        user: RedisUser = await self._login(
+            "Redis", RedisUser(party, self.target.ca), self.target.redis
+        )
         return user
 
     async def _login(self, server: str, user: NatsUser | RedisUser, urls: dict[str, str]) -> Any:

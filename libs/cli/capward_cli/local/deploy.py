@@ -6,7 +6,7 @@ import typer
 
 from capward.mesh import connection
 from capward_cli import exits, output
-from capward_cli.local.commands import Directory
+from capward_cli.local.commands import Directory, Identities, SharedLogin
 from capward_cli.output import AsJson
 
 app = typer.Typer(help="Run a mesh on your own NATS and Redis.")
@@ -19,6 +19,8 @@ def render(
     redis: Annotated[str, typer.Option(help="Where everyone reaches Redis.")] = "127.0.0.1:6379",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The gateway's HTTP port.")] = 8081,
     grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Its gRPC port.")] = 9080,
+    worker_identities: Identities = False,
+    shared_worker_login: SharedLogin = True,
     as_json: AsJson = False,
 ) -> None:
     """Write server configuration, settings and logins. Existing secrets are kept."""
@@ -30,7 +32,7 @@ def render(
     folder = Folder(directory or connection.default_directory())
     try:
         servers, ports = provision.Addresses(nats, redis), Ports(http=port, grpc=grpc_port)
-        provision.for_containers(folder, servers, ports)
+        provision.for_containers(folder, servers, ports, worker_identities, shared_worker_login)
         written = own_servers.complete(folder, servers, ports)
     except (SetupError, OSError) as error:
         raise exits.InputError(str(error)) from None

@@ -41,7 +41,10 @@ def complete(folder: Folder, servers: provision.Addresses, ports: Ports) -> Writ
 
     places: dict[str, dict[str, object]] = {
         "gateway": {"CAPWARD_HTTP_PORT": ports.http, "CAPWARD_GRPC_PORT": ports.grpc},
-        "evidence": {"CAPWARD_DATA_DIR": relative(folder.data("evidence"))},
+        "evidence": {
+            "CAPWARD_DATA_DIR": relative(folder.data("evidence")),
+            "CAPWARD_ARCHIVE_DIR": relative(folder.data("archive")),
+        },
     }
     with folder.lock():
         state, logins = folder.load(), connection.read(folder.path)
@@ -106,7 +109,7 @@ In that folder:
 1. Start the servers.
      {nats}
      {redis}
-   For an existing NATS, copy accounts, max_payload and JetStream's cipher and key from nats.conf.
+   For an existing NATS, copy all of nats.conf but JetStream's store_dir.
    For an existing Redis, add the lines of {written["redis_users"]}, set maxmemory-policy to
    noeviction, and turn the default user off or give it a password.
 2. Start each SERVICE: {", ".join(written["services"])}.

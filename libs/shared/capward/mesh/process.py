@@ -160,14 +160,7 @@ async def connect_beside(service: Service) -> Client:
 
     nats = Client()
     try:
-        await nats.connect(
-            service.settings.system_url.split(","),
-            name=service.bus.sender,
-            max_reconnect_attempts=-1,
-            reconnect_time_wait=0.2,  # type: ignore[arg-type]
-            ping_interval=5,
-            error_cb=failed,
-        )
+        await nats.connect(**nats_options(service, service.settings.system_url), error_cb=failed)
     except (NatsError, ValueError):
         raise SetupError("CAPWARD_SYSTEM_URL is not a nats:// URL that lets us in") from None
     service.ready_when("the NATS system account", lambda: nats.is_connected)

@@ -1,0 +1,53 @@
+"""TLS, broker identities, worker trust and enforcement, all at once."""
+
+import asyncio
+import json
+import os
+from pathlib import Path
+
+import pytest
+from cap.runtime import Agent
+
+from capward import sdk
+from capward.client import Client
+from capward.mesh import documents
+from capward.worker import Worker
+from tests.support.mesh import new_nats
+
+
+@pytest.fixture(autouse=True)
+def _no_settings(monkeypatch):
+    for name in ("NATS_URL", "REDIS_URL", "CAPWARD_TLS_CA"):
+        monkeypatch.delenv(name, raising=False)
+
+
+async def test_both_kinds_of_worker_do_jobs_and_doctor_finds_nothing(
+    new_mesh, tmp_path, monkeypatch
+):
+    path = os.pathsep.join([str(Path(new_nats()).parent), os.environ["PATH"]])
+    mesh = new_mesh("--tls", "--enforce", "--no-shared-worker-login", env={"PATH": path})
+    for name in ("ours", "stock"):
+        mesh.http.post("/topics", json={"name": f"job.{name}", "pool": name}).raise_for_status()
+        done = mesh.cli("worker", "enrol", name, "--topic", f"job.{name}", "--out", tmp_path / name)
+        assert done.returncode == 0, done.stderr
+    ours = Worker(env_file=tmp_path / "ours" / ".env")
+    stock = Agent(**sdk.trust_options(tmp_path / "stock" / ".env"))
+    ours.job("job.ours")(lambda payload: {"by": "ours"})
+    stock.job("job.stock")(lambda context, payload: {"by": "stock"})
+    serving = asyncio.create_task(ours.serve())
+    await stock.start()
+    monkeypatch.setenv("CAPWARD_DIR", str(mesh.directory))
+    try:
+        async with Client() as client:
+            for name in ("ours", "stock"):
+                job = await client.submit(f"job.{name}", {"n": 1})
+                assert await job.result(timeout=20) == {"by": name}
+    finally:
+        serving.cancel()
+        await stock.close()
+
+    token = documents.load_env(tmp_path / "ours" / ".env")["CAPWARD_WORKER_TOKEN"]
+    login = mesh.connection.nats["worker"].replace("://", f"://ours:{token}@")
+    done = mesh.cli("doctor", "--dir", mesh.directory, "--nats", f"worker={login}", "--json")
+    found = {check["name"]: check["status"] for check in json.loads(done.stdout)["checks"]}
+    assert {name for name, status in found.items() if status != "closed"} <= {"replies"}
