@@ -131,7 +131,7 @@ class Examination:
             if not urls:
                 found.unchecked.append(f"no {server} server was named (--{server.lower()} URL)")
             for url in dict.fromkeys(map(without_login, urls.values())):
-                stranger = kind("anyone")
+                stranger = kind("anyone", target.ca)
                 try:
                     await stranger.connect(url)
                     found.open.append(f"anyone connects to {server} without a login")
