@@ -1,0 +1,166 @@
+"""The Kubernetes adapter: inventory, deletion and credential source for one cluster.
+
+It uses httpx, which sends a request once. The official clients resend a DELETE whose
+connection drops, and the second answer would hide what the first one did.
+"""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Final, Self
+from urllib.parse import quote
+
+import httpx
+import msgspec
+
+from capward.errors import Code, RefusedError, UnavailableError
+from capward_reaper import access, kubeconfig, pod_documents
+from capward_reaper.addresses import is_loopback
+from capward_reaper.core.applying import require_explicit
+from capward_reaper.core.errors import ConfigurationError
+from capward_reaper.core.policy import check_label
+from capward_reaper.core.records import Answer, Credentials, Outcome, Pod, PodRef
+
+PAGE_PODS: Final = 250
+CONNECT_SECONDS: Final = 5.0
+ANSWER_SECONDS: Final = 65.0  # the API server gives up at 60
+
+_NOT_SENT: Final = (httpx.ConnectError, httpx.ConnectTimeout, httpx.ProxyError)
+_REFUSALS: Final = {401: Code.UNAUTHENTICATED, 403: Code.FORBIDDEN, 400: Code.INVALID_REQUEST}
+
+
+class Cluster:
+    """Make one with `in_cluster`, `from_kubeconfig` or, only to plan, `auto`."""
+
+    def __init__(self, way: access.Access) -> None:
+        self._way = way
+        direct = way.credentials.mode == "in_cluster" or is_loopback(way.server)
+        try:
+            self._client = httpx.Client(
+                base_url=way.server,
+                headers={"Accept": "application/json", "User-Agent": "capward-reaper"}
+                | ({"Authorization": f"Bearer {way.token}"} if way.token else {}),
+                verify=way.tls or False,
+                proxy=way.proxy or None,
+                trust_env=not direct,
+                timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
+            )
+        except (ValueError, ImportError, httpx.InvalidURL):
+            raise ConfigurationError("the cluster's proxy is not an http or https URL") from None
+
+    @classmethod
+    def in_cluster(cls, directory: Path = access.SERVICE_ACCOUNT) -> Self:
+        return cls(access.in_cluster(directory, explicit=True))
+
+    @classmethod
+    def from_kubeconfig(cls, path: str | Path, context: str) -> Self:
+        if not (path and context):
+            raise ConfigurationError("name both a kubeconfig and one of its contexts")
+        return cls(kubeconfig.load([Path(path)], context, explicit=True))
+
+    @classmethod
+    def auto(cls, path: str | Path | None = None, context: str | None = None) -> Self:
+        """Take what is not named from the surroundings. The result refuses to delete."""
+        named = path or context is not None or os.environ.get("KUBECONFIG")
+        if not named and os.environ.get(access.HOST_VARIABLE):
+            return cls(access.in_cluster(access.SERVICE_ACCOUNT, explicit=False))
+        paths = [Path(path)] if path else kubeconfig.ambient_files()
+        return cls(kubeconfig.load(paths, context, explicit=False))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._client.close()
+
+    @property
+    def credentials(self) -> Credentials:
+        return self._way.credentials
+
+    def pods(self, namespace: str, selector: str) -> Iterator[Pod]:
+        return self._list(namespace, {"labelSelector": selector})
+
+    def find(self, namespace: str, name: str) -> Pod | None:
+        """A listing, so that the Role needs no `get`."""
+        escaped = "".join(f"\\{each}" if each in "\\,=" else each for each in name)
+        found = self._list(namespace, {"fieldSelector": f"metadata.name={escaped}"})
+        return next((pod for pod in found if pod.name == name), None)
+
+    def delete(self, namespace: str, pod: PodRef) -> Answer:
+        require_explicit(self.credentials)
+        # Without a name this would delete the collection; without the others, unconditionally.
+        if not (pod.name.strip(".") and pod.uid and pod.resource_version):
+            return Answer(Outcome.FAILED, "a delete needs a name, a uid and a resource version")
+        options = {
+            "apiVersion": "v1",
+            "kind": "DeleteOptions",
+            "preconditions": {"uid": pod.uid, "resourceVersion": pod.resource_version},
+        }
+        path = f"{_collection(namespace)}/{quote(pod.name, safe='')}"
+        try:
+            response = self._send("DELETE", path, json=options)
+        except _NOT_SENT as error:
+            return Answer(Outcome.FAILED, f"not sent: {self._silence(error)}", unreachable=True)
+        except httpx.HTTPError as error:
+            return Answer(Outcome.UNKNOWN, self._silence(error))
+        return self._answer(response, pod)
+
+    def _answer(self, response: httpx.Response, pod: PodRef) -> Answer:
+        status, reply = response.status_code, pod_documents.reply(response.content)
+        if response.is_success and reply.kind in ("Pod", "Status"):
+            holders = ", ".join(reply.metadata.finalizers)
+            return Answer(Outcome.DELETED, holders and f"it stays until finalized by {holders}")
+        if status == httpx.codes.NOT_FOUND and reply.details.name == pod.name:
+            return Answer(Outcome.ALREADY_GONE)
+        if status == httpx.codes.CONFLICT and reply.kind == "Status":
+            return Answer(Outcome.CHANGED, self._said(response))
+        # A server error, such as a timeout at etcd or a proxy, may follow a delete that happened.
+        outcome = Outcome.FAILED if response.is_client_error else Outcome.UNKNOWN
+        return Answer(outcome, self._said(response))
+
+    def _list(self, namespace: str, query: dict[str, str]) -> Iterator[Pod]:
+        query = query | {"limit": str(PAGE_PODS)}
+        while True:
+            pods, token = self._page(namespace, query)
+            yield from pods
+            if not token:
+                return
+            if token == query.get("continue"):
+                raise UnavailableError(f"{self._way.server} repeats a page of Pods")
+            query["continue"] = token
+
+    def _page(self, namespace: str, query: dict[str, str]) -> tuple[list[Pod], str]:
+        try:
+            response = self._send("GET", _collection(namespace), params=query)
+        except httpx.HTTPError as error:
+            raise UnavailableError(self._silence(error)) from None
+        failed = f"{self._way.server} did not list the Pods of {namespace}"
+        if code := _REFUSALS.get(response.status_code):
+            raise RefusedError(code, f"{failed} ({self._said(response)})")
+        if not response.is_success:
+            raise UnavailableError(f"{failed} ({self._said(response)})")
+        try:
+            return pod_documents.page(response.content)
+        except (msgspec.DecodeError, UnicodeError):
+            raise UnavailableError(f"{failed}: its answer is not a Kubernetes list") from None
+
+    def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
+        extensions = {"sni_hostname": name} if (name := self._way.server_name) else {}
+        return self._client.request(method, path, extensions=extensions, **request)
+
+    def _silence(self, error: httpx.HTTPError) -> str:
+        return f"the API server at {self._way.server} did not answer ({str(error) or 'timed out'})"
+
+    def _said(self, response: httpx.Response) -> str:
+        message = pod_documents.reply(response.content).message or "no Kubernetes status"
+        if self._way.token:
+            message = message.replace(self._way.token, "[token]")
+        return f"HTTP {response.status_code}: {message}"
+
+
+def _collection(namespace: str) -> str:
+    check_label(namespace, "namespace")
+    return f"/api/v1/namespaces/{namespace}/pods"

@@ -1,0 +1,115 @@
+"""The mesh's evidence collector, reached through the gateway: a durable sink and a history."""
+
+import os
+import time
+from collections.abc import Iterator, Mapping
+from typing import Any, Final, Self, TypeVar
+
+import httpx
+import msgspec
+
+from capward.errors import RefusedError, UnavailableError
+from capward.mesh import connection
+from capward_reaper.addresses import checked_secret, checked_url, is_loopback
+from capward_reaper.core.errors import ConfigurationError
+from capward_reaper.core.events import Event, canonical
+from capward_reaper.core.records import Intent
+
+PREFIX: Final = "/api/v1"
+CONNECT_SECONDS: Final = 3.0
+ANSWER_SECONDS: Final = 30.0
+PAUSES_SECONDS: Final = (0.2, 1.0)  # between tries; storing an event twice is harmless
+PAGE_ITEMS: Final = 500
+
+T = TypeVar("T")
+
+
+class _Record(msgspec.Struct):
+    detail: Intent
+
+
+class _Page(msgspec.Struct):
+    items: list[_Record]
+    next_cursor: str | None = None
+
+
+class _Refusal(msgspec.Struct):
+    code: str
+    error: str
+
+
+class Collector:
+    """The API key needs the role `recorder` or `admin`."""
+
+    def __init__(self, url: str, api_key: str) -> None:
+        self._url = checked_url(url, "the mesh's URL").removesuffix(PREFIX)
+        self._client = httpx.Client(
+            base_url=self._url + PREFIX,
+            headers={"X-API-Key": checked_secret(api_key, "the API key")},
+            timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
+            trust_env=not is_loopback(self._url),
+            verify=not self._url.startswith("http:"),  # loading the certificates is slow
+        )
+
+    @classmethod
+    def discover(cls) -> Self:
+        """CAPWARD_URL with CAPWARD_API_KEY, or else the mesh in CAPWARD_DIR or ./.capward."""
+        url, key = (os.environ.get(f"CAPWARD_{name}", "").strip() for name in ("URL", "API_KEY"))
+        if not url:
+            found = connection.read(connection.default_directory())
+            return cls(found.api_url, key or found.api_key)
+        if not key:
+            raise ConfigurationError("CAPWARD_URL is set without CAPWARD_API_KEY. Set both.")
+        return cls(url, key)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._client.close()
+
+    def store(self, event: Event) -> Mapping[str, Any]:
+        body, headers = canonical({"event": event}), {"Content-Type": "application/json"}
+        return self._ask(dict[str, Any], "POST", "/evidence/events", content=body, headers=headers)
+
+    def open_intents(self, namespace: str) -> Iterator[Intent]:
+        query: dict[str, str | int] = {"kind": "pod", "limit": PAGE_ITEMS}
+        while True:
+            page = self._ask(_Page, "GET", "/evidence/incomplete", params=query)
+            yield from (each.detail for each in page.items if each.detail.namespace == namespace)
+            if not page.next_cursor:
+                return
+            if page.next_cursor == query.get("cursor"):
+                raise UnavailableError(f"the gateway at {self._url} repeats a page of intents")
+            query["cursor"] = page.next_cursor
+
+    def _ask(self, shape: type[T], method: str, path: str, **request: Any) -> T:
+        for pause in PAUSES_SECONDS:
+            try:
+                return self._ask_once(shape, method, path, **request)
+            except UnavailableError:
+                time.sleep(pause)
+        return self._ask_once(shape, method, path, **request)
+
+    def _ask_once(self, shape: type[T], method: str, path: str, **request: Any) -> T:
+        try:
+            response = self._client.request(method, path, **request)
+        except httpx.HTTPError as error:
+            raise UnavailableError(
+                f"the gateway at {self._url} did not answer ({str(error) or 'timed out'})"
+            ) from None
+        try:
+            if response.status_code == httpx.codes.OK:
+                return msgspec.json.decode(response.content, type=shape)
+            refusal = msgspec.json.decode(response.content, type=_Refusal)
+        except (msgspec.DecodeError, UnicodeError):
+            raise UnavailableError(
+                f"{self._url} answered with HTTP {response.status_code}, "
+                "but not as a capward gateway does"
+            ) from None
+        if response.is_server_error:
+            raise UnavailableError(refusal.error)
+        raise RefusedError(refusal.code, refusal.error)

@@ -1,0 +1,1 @@
+"""The rules of Pod retention. Everything that does I/O is passed in."""

@@ -1,0 +1,152 @@
+"""A CronJob that runs the reaper, with no more rights than its mode needs."""
+
+import io
+import re
+from collections.abc import Iterable
+from typing import Any, Final
+
+from ruamel.yaml import YAML
+from ruamel.yaml.scalarstring import DoubleQuotedScalarString
+
+from capward import __version__
+from capward_reaper.addresses import checked_url
+from capward_reaper.core.errors import ConfigurationError
+from capward_reaper.core.policy import Policy, check_label
+
+NAME: Final = "capward-reaper"
+IMAGE: Final = f"capward:{__version__}"
+SCHEDULE: Final = "17 * * * *"
+NAME_CHARACTERS: Final = 52  # Kubernetes adds 11 to name each Job
+RUN_SECONDS: Final = 1800
+USER_ID: Final = 10001  # the image's
+
+_RBAC: Final = "rbac.authorization.k8s.io"
+_FIELD: Final = r"[0-9A-Za-z*?/,-]+"
+_SCHEDULE: Final = (
+    rf"@(yearly|annually|monthly|weekly|daily|midnight|hourly)|{_FIELD}( {_FIELD}){{4}}"
+)
+
+Manifest = dict[str, Any]
+
+
+def render(
+    policy: Policy,
+    *,
+    apply: bool = False,
+    name: str = NAME,
+    image: str = IMAGE,
+    schedule: str = SCHEDULE,
+    mesh_url: str | None = None,
+    key_secret: str | None = None,
+) -> list[Manifest]:
+    """A ServiceAccount, Role, RoleBinding and CronJob. Without `apply` they can only plan.
+
+    With `mesh_url`, evidence goes to that mesh, under the `api-key` of the Secret `key_secret`.
+    """
+    check_label(name, "name", NAME_CHARACTERS)
+    schedule = " ".join(schedule.split())
+    if not re.fullmatch(_SCHEDULE, schedule):
+        raise ConfigurationError(f"the schedule {schedule!r} is not five cron fields, or @daily")
+    if not re.fullmatch(r"[A-Za-z0-9][\w./:@-]*", image, re.ASCII):
+        raise ConfigurationError(f"the image {image!r} is not a reference such as host/capward:1")
+    if key_secret is not None and mesh_url is None:
+        raise ConfigurationError("a Secret for the API key is of no use without the mesh's URL")
+    container = _container(policy, apply, image)
+    if mesh_url is not None:
+        container["args"].append("--sink=mesh")
+        container["env"] = _mesh_variables(mesh_url, name if key_secret is None else key_secret)
+
+    def manifest(version: str, kind: str, **body: Any) -> Manifest:
+        labels = {"app.kubernetes.io/name": NAME, "app.kubernetes.io/instance": name}
+        metadata = {"name": name, "namespace": policy.namespace, "labels": labels}
+        return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
+
+    verbs = ["list", "delete"] if apply else ["list"]
+    return [
+        manifest("v1", "ServiceAccount", automountServiceAccountToken=False),
+        manifest(
+            f"{_RBAC}/v1",
+            "Role",
+            rules=[{"apiGroups": [""], "resources": ["pods"], "verbs": verbs}],
+        ),
+        manifest(
+            f"{_RBAC}/v1",
+            "RoleBinding",
+            roleRef={"apiGroup": _RBAC, "kind": "Role", "name": name},
+            subjects=[{"kind": "ServiceAccount", "name": name, "namespace": policy.namespace}],
+        ),
+        manifest("batch/v1", "CronJob", spec=_cron_job(name, schedule, container)),
+    ]
+
+
+def _container(policy: Policy, apply: bool, image: str) -> Manifest:
+    return {
+        "name": "reaper",
+        "image": image,
+        "command": ["capward", "pods", "apply" if apply else "plan"],
+        "args": [
+            f"--namespace={policy.namespace}",
+            f"--selector={policy.selector}",
+            f"--min-age={policy.min_age_seconds}s",
+            f"--limit={policy.limit}",
+            "--in-cluster",
+            "--json",
+        ],
+        "resources": {"requests": {"cpu": "50m", "memory": "96Mi"}, "limits": {"memory": "256Mi"}},
+        "securityContext": {
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+        },
+    }
+
+
+def _mesh_variables(url: str, secret: str) -> list[Manifest]:
+    for part in secret.split("."):
+        check_label(part, "Secret's name")
+    literal = checked_url(url, "the mesh's URL").replace("$", "$$")  # Kubernetes expands $(NAME)
+    key = {"secretKeyRef": {"name": secret, "key": "api-key"}}
+    return [
+        {"name": "CAPWARD_URL", "value": literal},
+        {"name": "CAPWARD_API_KEY", "valueFrom": key},
+    ]
+
+
+def _cron_job(name: str, schedule: str, container: Manifest) -> Manifest:
+    pod = {
+        "serviceAccountName": name,
+        "automountServiceAccountToken": True,
+        "enableServiceLinks": False,  # a Service called capward would set CAPWARD_ variables
+        "restartPolicy": "Never",
+        "securityContext": {
+            "runAsNonRoot": True,
+            "runAsUser": USER_ID,
+            "runAsGroup": USER_ID,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "containers": [container],
+    }
+    job = {"backoffLimit": 0, "activeDeadlineSeconds": RUN_SECONDS, "template": {"spec": pod}}
+    return {
+        "schedule": schedule,
+        "concurrencyPolicy": "Forbid",
+        "successfulJobsHistoryLimit": 3,
+        "failedJobsHistoryLimit": 3,
+        "jobTemplate": {"spec": job},
+    }
+
+
+def to_yaml(manifests: Iterable[Manifest]) -> str:
+    """Every string is quoted, since kubectl reads a bare `no` or `1e3` as something else."""
+    writer, text = YAML(), io.StringIO()
+    writer.width = 1 << 16
+    writer.dump_all([_quoted(each) for each in manifests], text)
+    return text.getvalue()
+
+
+def _quoted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _quoted(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_quoted(each) for each in value]
+    return DoubleQuotedScalarString(value) if isinstance(value, str) else value
