@@ -13,6 +13,7 @@ from capward_cli.nouns import (
     job,
     key,
     pack,
+    pods,
     rollout,
     schema,
     shows,
@@ -29,6 +30,6 @@ def register(app: typer.Typer) -> None:
     for declaring in (declarations.plan, declarations.apply, declarations.export):
         app.command()(declaring)
     records = (topic, schema, credential, key, trust, flags, pack, import_, rollout)
-    for noun in (*records, worker, job, dlq, explain, evidence):
+    for noun in (*records, worker, job, dlq, explain, evidence, pods):
         name = noun.__name__.rpartition(".")[2].removesuffix("_")
         app.add_typer(noun.app, name=name, no_args_is_help=True)
