@@ -25,8 +25,8 @@ def no_ambient_access(monkeypatch, tmp_path):
 def serve():
     with ExitStack() as servers:
 
-        def start(respond):
-            server = Server(respond)
+        def start(respond, tls=None):
+            server = Server(respond, tls)
             servers.callback(server.close)
             return server
 

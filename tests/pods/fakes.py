@@ -89,10 +89,12 @@ class Request:
 class Server(ThreadingHTTPServer):
     """`respond(request)` gives (status, JSON or bytes), or None to drop the connection."""
 
-    def __init__(self, respond):
+    def __init__(self, respond, tls=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.respond, self.requests = respond, []
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def close(self):

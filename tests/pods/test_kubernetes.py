@@ -143,7 +143,9 @@ def test_the_rendered_job_works_with_its_own_rights_and_has_no_others(
         group = "/api/v1" if item["apiVersion"] == "v1" else f"/apis/{item['apiVersion']}"
         path = f"{group}/namespaces/{space.name}/{item['kind'].lower()}s"
         plane.create(path, item, fieldValidation="Strict")
-    with_mesh = reaper.render(Policy(strict.name, "app=etl"), mesh_url="https://mesh.example")
+    with_mesh = reaper.render(
+        Policy(strict.name, "app=etl"), mesh_url="https://mesh.example", mesh_ca=True
+    )
     plane.create(f"{strict.path}/serviceaccounts", with_mesh[0])
     template = with_mesh[3]["spec"]["jobTemplate"]["spec"]["template"]
     plane.create(f"{strict.path}/pods", template | {"metadata": {"name": "a"}}, dryRun="All")

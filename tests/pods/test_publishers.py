@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+from capward.mesh import tls
 from capward_reaper import (
     AcknowledgedPublisher,
     Collector,
@@ -13,6 +14,7 @@ from capward_reaper import (
     PublicationError,
     collector,
 )
+from tests.pods.control_plane import write_certificate
 from tests.pods.fakes import World, pod, receipt
 
 
@@ -130,3 +132,19 @@ def test_errors_leave_secrets_out(url, key):
     with pytest.raises(ConfigurationError) as raised:
         Collector(url, key)
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_mesh_with_a_private_ca_is_found_as_by_other_commands(serve, tmp_path, monkeypatch):
+    write_certificate(tmp_path, "tls")
+    (tmp_path / "key").write_text("the-key\n")
+    context = tls.server_context(str(tmp_path / "tls.crt"), str(tmp_path / "tls.key"))
+    gateway = serve(lambda request: (200, receipt(request.json["event"])), context)
+    monkeypatch.setattr(collector, "PAUSES_SECONDS", ())
+    monkeypatch.setenv("CAPWARD_URL", gateway.url)
+    monkeypatch.setenv("CAPWARD_API_KEY_FILE", str(tmp_path / "key"))
+    with Collector.discover() as sink:
+        assert "not trusted" in World().apply(publisher=AcknowledgedPublisher(sink)).failure.message
+    monkeypatch.setenv("CAPWARD_TLS_CA", str(tmp_path / "tls.crt"))
+    with Collector.discover() as sink:
+        assert World().apply(publisher=AcknowledgedPublisher(sink)).status == "succeeded"
+    assert {each.headers["X-API-Key"] for each in gateway.requests} == {"the-key"}

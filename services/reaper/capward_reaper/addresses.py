@@ -1,10 +1,10 @@
 """Checking the URLs of servers."""
 
-import ipaddress
 from urllib.parse import urlsplit
 
 import httpx
 
+from capward.mesh import tls
 from capward_reaper.core.errors import ConfigurationError
 
 
@@ -25,11 +25,7 @@ def checked_url(url: str, what: str) -> str:
 
 
 def is_loopback(url: str) -> bool:
-    host = urlsplit(url).hostname or ""
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
+    return tls.is_loopback(urlsplit(url).hostname or "")
 
 
 def checked_secret(text: str, what: str) -> str:

@@ -9,7 +9,8 @@ import httpx
 import msgspec
 
 from capward.errors import RefusedError, UnavailableError
-from capward.mesh import connection
+from capward.mesh import connection, tls
+from capward.mesh.settings import lookup
 from capward_reaper.addresses import checked_secret, checked_url, is_loopback
 from capward_reaper.core.errors import ConfigurationError
 from capward_reaper.core.events import Event, canonical
@@ -39,28 +40,29 @@ class _Refusal(msgspec.Struct):
 
 
 class Collector:
-    """The API key needs the role `recorder` or `admin`."""
+    """The API key needs the role `recorder` or `admin`. `ca` is the file of a private CA."""
 
-    def __init__(self, url: str, api_key: str) -> None:
+    def __init__(self, url: str, api_key: str, ca: str = "") -> None:
         self._url = checked_url(url, "the mesh's URL").removesuffix(PREFIX)
         self._client = httpx.Client(
             base_url=self._url + PREFIX,
             headers={"X-API-Key": checked_secret(api_key, "the API key")},
             timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
             trust_env=not is_loopback(self._url),
-            verify=not self._url.startswith("http:"),  # loading the certificates is slow
+            verify=not self._url.startswith("http:") and tls.client_context(ca),  # slow to load
         )
 
     @classmethod
     def discover(cls) -> Self:
         """CAPWARD_URL with CAPWARD_API_KEY, or else the mesh in CAPWARD_DIR or ./.capward."""
-        url, key = (os.environ.get(f"CAPWARD_{name}", "").strip() for name in ("URL", "API_KEY"))
+        url, key = lookup(os.environ, "CAPWARD_URL"), lookup(os.environ, "CAPWARD_API_KEY")
+        ca = tls.ca_from(os.environ)
         if not url:
             found = connection.read(connection.default_directory())
-            return cls(found.api_url, key or found.api_key)
+            return cls(found.api_url, key or found.api_key, ca or found.tls_ca)
         if not key:
             raise ConfigurationError("CAPWARD_URL is set without CAPWARD_API_KEY. Set both.")
-        return cls(url, key)
+        return cls(url, key, ca)
 
     def __enter__(self) -> Self:
         return self
@@ -98,9 +100,9 @@ class Collector:
         try:
             response = self._client.request(method, path, **request)
         except httpx.HTTPError as error:
-            raise UnavailableError(
-                f"the gateway at {self._url} did not answer ({str(error) or 'timed out'})"
-            ) from None
+            gateway = f"the gateway at {self._url}"
+            silence = f"{gateway} did not answer ({str(error) or 'timed out'})"
+            raise UnavailableError(tls.distrust(error, gateway) or silence) from None
         try:
             if response.status_code == httpx.codes.OK:
                 return msgspec.json.decode(response.content, type=shape)

@@ -9,6 +9,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString
 
 from capward import __version__
+from capward.mesh.tls import CA_VARIABLE
 from capward_reaper.addresses import checked_url
 from capward_reaper.core.errors import ConfigurationError
 from capward_reaper.core.policy import Policy, check_label
@@ -18,6 +19,7 @@ IMAGE: Final = f"capward:{__version__}"
 SCHEDULE: Final = "17 * * * *"
 NAME_CHARACTERS: Final = 52  # Kubernetes adds 11 to name each Job
 RUN_SECONDS: Final = 1800
+CA_FOLDER: Final = "/etc/capward"
 USER_ID: Final = 10001  # the image's
 
 _RBAC: Final = "rbac.authorization.k8s.io"
@@ -38,10 +40,12 @@ def render(
     schedule: str = SCHEDULE,
     mesh_url: str | None = None,
     key_secret: str | None = None,
+    mesh_ca: bool = False,
 ) -> list[Manifest]:
     """A ServiceAccount, Role, RoleBinding and CronJob. Without `apply` they can only plan.
 
     With `mesh_url`, evidence goes to that mesh, under the `api-key` of the Secret `key_secret`.
+    With `mesh_ca`, the mesh's certificate is checked against that Secret's `ca.crt`.
     """
     check_label(name, "name", NAME_CHARACTERS)
     schedule = " ".join(schedule.split())
@@ -49,12 +53,19 @@ def render(
         raise ConfigurationError(f"the schedule {schedule!r} is not five cron fields, or @daily")
     if not re.fullmatch(r"[A-Za-z0-9][\w./:@-]*", image, re.ASCII):
         raise ConfigurationError(f"the image {image!r} is not a reference such as host/capward:1")
-    if key_secret is not None and mesh_url is None:
-        raise ConfigurationError("a Secret for the API key is of no use without the mesh's URL")
+    if (key_secret is not None or mesh_ca) and mesh_url is None:
+        raise ConfigurationError("the mesh's Secret and CA are of no use without its URL")
     container = _container(policy, apply, image)
+    contents: Manifest = {"containers": [container]}
+    secret = name if key_secret is None else key_secret
     if mesh_url is not None:
         container["args"].append("--sink=mesh")
-        container["env"] = _mesh_variables(mesh_url, name if key_secret is None else key_secret)
+        container["env"] = _mesh_variables(mesh_url, secret)
+    if mesh_ca:
+        source = {"secretName": secret, "items": [{"key": "ca.crt", "path": "ca.crt"}]}
+        contents["volumes"] = [{"name": "mesh-ca", "secret": source}]
+        container["volumeMounts"] = [{"name": "mesh-ca", "mountPath": CA_FOLDER, "readOnly": True}]
+        container["env"].append({"name": CA_VARIABLE, "value": f"{CA_FOLDER}/ca.crt"})
 
     def manifest(version: str, kind: str, **body: Any) -> Manifest:
         labels = {"app.kubernetes.io/name": NAME, "app.kubernetes.io/instance": name}
@@ -75,7 +86,7 @@ def render(
             roleRef={"apiGroup": _RBAC, "kind": "Role", "name": name},
             subjects=[{"kind": "ServiceAccount", "name": name, "namespace": policy.namespace}],
         ),
-        manifest("batch/v1", "CronJob", spec=_cron_job(name, schedule, container)),
+        manifest("batch/v1", "CronJob", spec=_cron_job(name, schedule, contents)),
     ]
 
 
@@ -112,7 +123,7 @@ def _mesh_variables(url: str, secret: str) -> list[Manifest]:
     ]
 
 
-def _cron_job(name: str, schedule: str, container: Manifest) -> Manifest:
+def _cron_job(name: str, schedule: str, contents: Manifest) -> Manifest:
     pod = {
         "serviceAccountName": name,
         "automountServiceAccountToken": True,
@@ -124,7 +135,7 @@ def _cron_job(name: str, schedule: str, container: Manifest) -> Manifest:
             "runAsGroup": USER_ID,
             "seccompProfile": {"type": "RuntimeDefault"},
         },
-        "containers": [container],
+        **contents,
     }
     job = {"backoffLimit": 0, "activeDeadlineSeconds": RUN_SECONDS, "template": {"spec": pod}}
     return {

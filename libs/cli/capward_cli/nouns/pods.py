@@ -174,6 +174,7 @@ def render(
     key_secret: Annotated[
         str | None, typer.Option(help="The Secret whose api-key opens the mesh. Default: --name.")
     ] = None,
+    mesh_ca: Annotated[bool, typer.Option("--mesh-ca", help="Trust that Secret's ca.crt.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Print a CronJob with its RBAC, for kubectl apply. It only plans, unless --apply."""
@@ -185,6 +186,7 @@ def render(
         apply=deletes,
         mesh_url=mesh_url,
         key_secret=key_secret,
+        mesh_ca=mesh_ca,
         **{key: value for key, value in given.items() if value is not None},
     )
     if as_json:
