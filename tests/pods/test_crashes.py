@@ -4,12 +4,16 @@ The reaper reaches both through a relay, which kills it just before or just afte
 """
 
 import json
+import shutil
 import subprocess
+import sys
+from pathlib import Path
 
 import httpx
 import pytest
 
 from capward_cli.local.temporary import own_environment
+from tests.pods.control_plane import Namespace
 from tests.pods.fakes import validator, write_kubeconfig
 from tests.support.mesh import CAPWARD
 
@@ -91,3 +95,16 @@ def test_a_key_that_the_mesh_refuses_deletes_nothing(space, mesh, pods, monkeypa
     refused = pods("apply", *space.options(), "--sink", "mesh", "--json")
     assert (refused.code, refused.json["code"]) == (1, "unauthenticated")
     assert space.names() == {"old"}
+
+
+def test_the_manuals_python_example_runs(plane, mesh, tmp_path):
+    (space := Namespace(plane, "etl")).add("old")
+    manual = (Path(__file__).parents[2] / "docs" / "pods.md").read_text()
+    example = manual.split("```python")[1].split("```")[0].replace('"prod"', '"test"')
+    shutil.copy(plane.kubeconfig, tmp_path / "kubeconfig")
+    environment = own_environment({"CAPWARD_DIR": mesh.directory})
+    printed = subprocess.check_output(
+        [sys.executable, "-c", example], cwd=tmp_path, env=environment
+    )
+    assert printed.endswith(b"succeeded complete\n")
+    assert (space.names(), list(stored(mesh, space, "delete_outcome"))) == (set(), ["old"])
