@@ -96,7 +96,7 @@ def test_the_stream_is_archived_at_half_the_budget(plain):
 
 
 @asynccontextmanager
-async def rewritten(plain, change):
+async def rewritten(plain, change, hole=0):
     """The collector is down while its stream is replaced. Yields what is heard on sys.alert."""
     plain.collector.terminate()
     plain.collector.wait()
@@ -105,9 +105,11 @@ async def rewritten(plain, change):
         info = await jetstream.stream_info(STREAM)
         kept = [(await jetstream.get_msg(STREAM, n + 1)).data for n in range(info.state.last_seq)]
         await jetstream.delete_stream(STREAM)
-        await jetstream.add_stream(info.config)
+        await jetstream.add_stream(info.config, deny_delete=False)
         for data in change(kept):
             await jetstream.publish(subjects.EVIDENCE, data)
+        if hole:
+            await jetstream.delete_msg(STREAM, hole)
         yield alerts
 
 
@@ -135,6 +137,8 @@ async def test_a_changed_stream_raises_an_alert_and_recovery_keeps_the_log(plain
     note = note_of(http)
     grow(http, 3)
     assert note_of(http) == note
+    assert cause in http.get("/evidence").json()["alert"]
+    assert http.get("/evidence/incomplete").status_code == 503
     assert send(http, event()).status_code == http.post("/evidence/archive").status_code == 503
     assert http.post("/evidence/recover").json()["archived"] >= before.size
     until(lambda: log_status(http).get("alert", "unknown") is None)
@@ -158,3 +162,25 @@ async def test_without_its_index_a_collector_still_signs_no_other_log(plain, cha
     assert note_of(plain.http) == note
     assert not plain.http.post("/evidence/recover").is_success
     assert log_status(plain.http)["alert"]
+
+
+async def test_a_hole_in_the_stream_raises_an_alert_and_recovery_reads_past_it(plain):
+    before = plain.http.get("/evidence?kind=registry").json()
+    async with rewritten(plain, list, hole=5) as alerts:
+        plain.start_service("evidence")
+        assert b"lost its message 5" in (await alerts.next_msg(10)).data
+    plain.http.post("/evidence/recover").raise_for_status()
+    until(lambda: plain.http.get("/evidence?kind=log.recovered").json()["items"])
+    assert plain.http.get("/evidence?kind=registry").json() == before
+
+
+def test_a_log_without_its_start_goes_on_only_as_a_new_one(plain):
+    plain.http.post("/evidence/archive").raise_for_status()
+    plain.collector.terminate()
+    plain.collector.wait()
+    shutil.rmtree(plain.directory / "evidence")
+    plain.start_service("evidence", {"CAPWARD_EVIDENCE_ORIGIN": "example.com/second"})
+    assert "--new-log" in plain.http.post("/evidence/recover").text
+    plain.http.post("/evidence/recover?new_log=true").raise_for_status()
+    until(lambda: plain.http.get("/evidence?kind=log.recovered").json()["items"])
+    assert signed(plain.http).origin == "example.com/second"

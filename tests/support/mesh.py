@@ -1,14 +1,16 @@
 """Real meshes for tests: `capward up` in a folder, or plain servers with single services."""
 
 import asyncio
+import fcntl
 import inspect
 import os
 import signal as signals
 import socket
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -61,6 +63,14 @@ def new_nats():
     return program
 
 
+@contextmanager
+def _starting():
+    """Test processes start meshes in turn, so that two never pick the same free port."""
+    with open(Path(tempfile.gettempdir()) / f"capward-tests-{os.getuid()}.lock", "a") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
 def listens(port):
     with suppress(OSError), socket.create_connection((LOOPBACK, port), 1):
         return True
@@ -110,13 +120,14 @@ class Mesh:
     def start(self, *up_args):
         """Return once it is ready. Arguments are added for this start only."""
         self.directory.mkdir(parents=True, exist_ok=True)
-        self.process = temporary.start(
-            self.directory,
-            [*self.up_args, *up_args],
-            own_environment(self.env),
-            self.output,
-            [self.capward],
-        )
+        with _starting():
+            self.process = temporary.start(
+                self.directory,
+                [*self.up_args, *up_args],
+                own_environment(self.env),
+                self.output,
+                [self.capward],
+            )
         self.http = api_client(
             self.connection.api_url, self.connection.api_key, self.connection.tls_ca
         )

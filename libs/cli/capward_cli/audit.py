@@ -87,13 +87,17 @@ def verify(folder: Path, key_file: Path | None, since: Path | None) -> dict[str,
         key = _saved(key_file) if key_file else _text(parts[-1] / KEY)
         signed = [checkpoints.checked(_text(part / CHECKPOINT), key) for part in parts]
         earlier = [_earlier(since, key, signed[-1])] if since else []
+        newest = checkpoints.checked(_text(folder / CHECKPOINT), key)
         progress = _progress("verified", signed[-1].size)
         logfiles.verify([part / RECORDS for part in parts], signed + earlier, progress=progress)
     except FileNotFoundError as error:
         raise BrokenLogError(f"{error.filename} is missing") from None
     except OSError as error:
         raise InputError(f"{error.filename or folder} cannot be read: {error.strerror}") from None
-    return _summary(signed[-1]) | {"since": earlier[0].size if earlier else None}
+    return _summary(signed[-1]) | {
+        "signed": newest.size,
+        "since": earlier[0].size if earlier else None,
+    }
 
 
 def _text(path: Path) -> str:

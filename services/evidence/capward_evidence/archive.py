@@ -13,6 +13,7 @@ import msgspec
 from capward.mesh import checkpoints, logfiles
 from capward.mesh.checkpoints import BrokenLogError, Checkpoint, Notary
 from capward.mesh.settings import SetupError
+from capward.mesh.streams import StreamState
 from capward_evidence.index import Batch, Extent, Index, Position
 from capward_evidence.tree import Tree
 
@@ -31,6 +32,7 @@ class Segment(msgspec.Struct, frozen=True):
     start: Extent
     end: Extent
     recovery: bool  # the log goes on after `end.sequence` in a stream that was replaced
+    excused: int  # up to this sequence, that stream was known to be damaged
     batches: list[tuple[str, int]]
 
 
@@ -58,8 +60,11 @@ class Archive:
         note = self.last_note()
         try:
             return checkpoints.unchecked(note) if note else None
-        except BrokenLogError as error:
-            raise BrokenLogError(f"{self.path / logfiles.CHECKPOINT}: {error}") from None
+        except BrokenLogError:
+            raise BrokenLogError(
+                f"{self.path / logfiles.CHECKPOINT} is damaged. "
+                "Replace it with the newest checkpoint that you have"
+            ) from None
 
     def sign(self, tree: Tree, size: int, newest: int) -> str | None:
         """A checkpoint of the first `size` records, in a tree that has `newest`.
@@ -80,10 +85,10 @@ class Archive:
     def _folder(self, number: int) -> Path:
         return self.path / f"{number:08d}"
 
-    def write(self, index: Path, position: Position, resume: int | None = None) -> bool:
+    def write(self, index: Path, position: Position, resume: StreamState | None = None) -> bool:
         """Add the next segment, and read it back. False if this index must catch up first.
 
-        With `resume` it takes all that is left, and the log goes on after that stream sequence.
+        With `resume` it takes all that is left, and the log goes on with that stream.
         """
         start, read, folder = position.archived, position.read, self._folder(position.segments + 1)
         with self._lock("write"), Tree.open(index) as tree:
@@ -95,11 +100,14 @@ class Archive:
                 size += batch[1]
                 if resume is None and size - start.size >= SEGMENT_RECORDS:
                     break
-            sequence = start.sequence + len(batches) if resume is None else resume
+            sequence = (
+                start.sequence + len(batches) if resume is None else max(0, resume.first_seq - 1)
+            )
+            excused = position.excused if resume is None else resume.last_seq
             end = Extent(size, start.batches + len(batches), sequence)
             if not (note := self.sign(tree, size, read.size)):
                 return False
-            segment = Segment(FORMAT_VERSION, start, end, resume is not None, batches)
+            segment = Segment(FORMAT_VERSION, start, end, resume is not None, excused, batches)
             draft = self.path / ".draft"
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
@@ -146,7 +154,11 @@ class Archive:
         if read.size < signed.size or (segment.recovery and read.batches != end.batches):
             raise BrokenLogError("the index has read another stream. Delete it to have it rebuilt")
         agree(index.tree, signed)
-        index.move_to(Position(end if segment.recovery else read, end, index.position.segments + 1))
+        index.move_to(
+            Position(
+                end if segment.recovery else read, end, index.position.segments + 1, segment.excused
+            )
+        )
 
 
 def agree(tree: Tree, signed: Checkpoint) -> None:

@@ -42,7 +42,7 @@ class Budget:
         if settings.auto_archive and used > ARCHIVE_SHARE * settings.evidence_bytes:
             try:
                 await self.archive()
-            except UnavailableError as error:
+            except (UnavailableError, BrokenLogError) as error:
                 self._error = str(error)
                 self._service.complain(error)
                 await asyncio.sleep(RETRY_SECONDS)
@@ -80,7 +80,7 @@ class Budget:
             self._error = None
             return done
 
-    async def _segment(self, resume: int | None = None) -> logbook.Archived:
+    async def _segment(self, resume: streams.StreamState | None = None) -> logbook.Archived:
         collector = self._collector
         archive, index = collector.archive, collector.index
         try:
@@ -90,7 +90,7 @@ class Budget:
                 await on_disk(lambda: archive.write(index.path, before, resume))
                 await collector.follow_archive()
         except BrokenLogError as error:
-            raise UnavailableError(f"nothing was archived: {error}") from None
+            raise BrokenLogError(f"nothing was archived: {error}") from None
         end = index.position.archived
         more = end.batches < before.read.batches
         return logbook.Archived(str(archive.path), end.size - before.archived.size, end.size, more)
@@ -100,11 +100,15 @@ class Budget:
         async with self._archiving:
             if not (cause := collector.alert):
                 raise RefusedError(Code.CONFLICT, "the evidence log is whole; nothing to recover")
-            segments = collector.index.position.segments
-            done = await self._segment(
-                max(0, (await streams.state_of(bus, EVIDENCE)).first_seq - 1)
-            )
-            if collector.index.position.segments == segments:
+            position, stream = collector.index.position, await streams.state_of(bus, EVIDENCE)
+            if stream.first_seq > 1 and not position.read.size and not command.new_log:
+                raise RefusedError(
+                    Code.CONFLICT,
+                    "the log's first records are in no index, archive or stream. Restore the "
+                    "archive, or set a new CAPWARD_EVIDENCE_ORIGIN and pass --new-log.",
+                )
+            done = await self._segment(stream)
+            if collector.index.position.segments == position.segments:
                 raise RefusedError(
                     Code.CONFLICT,
                     f"records that were signed are not in {collector.index.path}. "

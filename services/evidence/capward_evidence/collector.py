@@ -46,7 +46,7 @@ class Collector:
         self._next = 0  # the sequence at which the reader stands; 0 if it must be opened
         self._checked_at = self._alerted_at = float("-inf")
         self._audit_due = asyncio.Event()
-        self._audited: tuple[int, str] = (0, "")  # what the audit found, and at which segment
+        self._finding = (0, "")  # damage met while reading, and how many segments there were
         self._writing = asyncio.Lock()
         self._waiting = 0  # callers of `catch_up`
 
@@ -77,9 +77,16 @@ class Collector:
             self._next = 0
             await asyncio.sleep(0.25)
             return
+        segments = self.index.position.segments
+        try:
+            await self._read()
+        except BrokenLogError as error:
+            self._finding = segments, str(error)
+
+    async def _read(self) -> None:
         before, standing, self._next = self.index.position.read, self._next, 0
         if standing != before.sequence + 1:
-            await self._reader.open(before.sequence + 1)
+            await self._reader.open(before.sequence + 1, self.index.position.excused)
             self._audit_due.set()
         batches, store_at = await self._reader.next(), time.monotonic() + STORE_SECONDS
         while batches and not self._waiting and time.monotonic() < store_at:
@@ -133,8 +140,8 @@ class Collector:
                 f"the stream is shorter than the log: {signed.size} records were signed, "
                 f"and {read.size} are left"
             )
-        if self._audited[1] and self._audited[0] == position.segments:
-            raise BrokenLogError(self._audited[1])
+        if self._finding[1] and self._finding[0] == position.segments:
+            raise BrokenLogError(self._finding[1])
 
     async def holds(self, sequence: int) -> bool:
         """Whether the stream's message is the batch that the index has in its place."""
@@ -152,15 +159,18 @@ class Collector:
         number, sequence = position.archived.batches, position.archived.sequence
         try:
             if number < position.read.batches:
-                await second.open(sequence + 1)
+                await second.open(sequence + 1, position.excused)
             while number < position.read.batches and (batches := await second.next()):
                 numbers = range(number, min(number + len(batches), position.read.batches))
                 known = await self.look(lambda tree: [*map(tree.digest, numbers)])  # noqa: B023
                 for batch, digest in zip(batches, known, strict=False):
                     number, sequence = number + 1, sequence + 1
                     if batch.digest() != digest:
-                        finding = f"the stream's message {sequence} differs from the log"
-                        self._audited = position.segments, finding
+                        raise BrokenLogError(
+                            f"the stream's message {sequence} differs from the log"
+                        )
+        except BrokenLogError as error:
+            self._finding = position.segments, str(error)
         finally:
             await second.close()
         self._audit_due.clear()

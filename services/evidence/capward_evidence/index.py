@@ -62,6 +62,7 @@ class Position(msgspec.Struct, frozen=True):
     read: Extent = Extent()
     archived: Extent = Extent()
     segments: int = 0
+    excused: int = 0  # the stream's last sequence at the last recovery
 
 
 def _free_slot(directory: Path) -> Path:

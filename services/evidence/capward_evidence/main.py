@@ -5,11 +5,10 @@ import secrets
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from capward.mesh import checkpoints, logbook
 from capward.mesh.changes import Tally, TallyFaults
-from capward.mesh.commands import Listing, SearchEvidence
+from capward.mesh.commands import Found, SearchEvidence
 from capward.mesh.service import Service
 from capward.mesh.settings import Settings, SetupError
 from capward_evidence import events, search
@@ -45,12 +44,16 @@ async def wire(service: Service) -> None:
     collector = Collector(service, index, archive)
     prover, budget = Prover(collector), Budget(service, collector)
 
-    async def find(query: SearchEvidence) -> Listing[dict[str, Any]]:
+    async def find(query: SearchEvidence) -> Found:
         await collector.catch_up()
-        return await on_disk(partial(search.search, index.path, query))
+        if query.incomplete:
+            collector.require_whole()
+        page = await on_disk(partial(search.search, index.path, query))
+        return Found(page.items, page.next_cursor, collector.alert or None)
 
     async def tally(command: TallyFaults) -> list[Tally]:
         await collector.catch_up()
+        collector.require_whole()
         return await on_disk(partial(search.tally, index.path, command.since))
 
     async def key(_: logbook.ReadLogKey) -> str:

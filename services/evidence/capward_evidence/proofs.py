@@ -23,8 +23,9 @@ class Prover:
             await collector.catch_up()
             if note := await collector.sign():
                 return note
-            if collector.alert and (note := await on_disk(collector.archive.last_note)):
-                return note
+            last = await on_disk(collector.archive.last_signed)  # raises if it is damaged
+            if collector.alert and last:
+                return await on_disk(collector.archive.last_note)
             collector.require_whole()
             await asyncio.sleep(0.1)
         raise UnavailableError("the evidence collector is behind what has been signed")

@@ -9,6 +9,7 @@ from nats.aio.subscription import Subscription
 from capward.errors import RefusedError, UnavailableError
 from capward.mesh import packets, streams
 from capward.mesh.bus import Bus
+from capward.mesh.checkpoints import BrokenLogError
 from capward.mesh.intake import delivery_of, ends_a_pull
 from capward.mesh.limits import MIB
 from capward.mesh.streams import EVIDENCE, NANOSECONDS
@@ -49,7 +50,9 @@ class Reader:
             self._subscription = None
             await old.unsubscribe()
 
-    async def open(self, start: int) -> None:
+    async def open(self, start: int, excused: int) -> None:
+        """A message up to the sequence `excused` may be missing, and then reads as empty."""
+        self._excused = excused
         await self.close()
         config = {
             "deliver_policy": "by_start_sequence",
@@ -77,8 +80,18 @@ class Reader:
                     break
                 raise UnavailableError("the evidence consumer is gone")
             delivery = delivery_of(message)
-            self._sequence += 1
-            if delivery.sequence != self._sequence:
-                raise UnavailableError("a delivery from the evidence stream was missed")
+            if delivery.sequence <= self._sequence:
+                raise UnavailableError("the evidence consumer has started again")
+            for skipped in range(self._sequence + 1, delivery.sequence):
+                batches.append(await self._missing(skipped))
+            self._sequence = delivery.sequence
             batches.append(_batch(message.data))
         return batches
+
+    async def _missing(self, sequence: int) -> Batch:
+        stored = await batch_at(self._bus, sequence)
+        if stored or (await streams.state_of(self._bus, EVIDENCE)).first_seq > sequence:
+            raise UnavailableError("a delivery from the evidence stream was missed")
+        if sequence > self._excused:
+            raise BrokenLogError(f"the stream has lost its message {sequence}")
+        return Batch("", ())

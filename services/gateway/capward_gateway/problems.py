@@ -16,6 +16,7 @@ _STATUS: Final[dict[str, int]] = {
     Code.NOT_FOUND: 404,
     Code.METHOD_NOT_ALLOWED: 405,
     Code.CONFLICT: 409,
+    Code.LOG_BROKEN: 409,
     Code.SCHEMA_IN_USE: 409,
     Code.DUPLICATE_JOB_ID: 409,
     Code.DUPLICATE_IDEMPOTENCY_KEY: 409,

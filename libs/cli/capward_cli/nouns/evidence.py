@@ -53,6 +53,11 @@ def print_records(records: Iterable[dict[str, Any]], empty: str = "No record mat
     output.table(("index", "time", "kind", "about", "who", "what"), map(_row, records), empty)
 
 
+def _warn_of_alert(api: Api) -> None:
+    if alert := api.get("/evidence", {"limit": 1})["alert"]:
+        output.note(f"warning: newer records are missing, because {alert}")
+
+
 @app.command("list")
 def list_records(
     job: Filter = None,
@@ -70,6 +75,7 @@ def list_records(
     query = {"job": job, "worker": worker, "topic": topic, "actor": actor, "operation": operation}
     query |= {"kind": kind, "since": since, "until": until}
     with Api.discover() as api:
+        _warn_of_alert(api)
         found = list(api.pages("/evidence", limit, query))[::-1]
     if as_json:
         output.json({"items": found})
@@ -92,6 +98,7 @@ def tail(
     query = {"job": job, "worker": worker, "topic": topic, "actor": actor, "operation": operation}
     query |= {"kind": kind}
     with Api.discover() as api:
+        _warn_of_alert(api)
         found, seen = list(api.pages("/evidence", limit, query))[::-1], -1
         while True:
             for record in found:
@@ -147,6 +154,7 @@ def export(
     from capward_cli import audit
 
     with Api.discover() as api:
+        _warn_of_alert(api)
         found = audit.export(api, out)
     output.result(found, as_json, f"Exported {found['size']} records to {out}.")
 
@@ -165,6 +173,8 @@ def verify(
     extends = f", extending the {found['since']} of {since}" if since else ""
     line = f"Verified {found['size']} records of {found['origin']}{extends}. Root: {found['root']}"
     output.result(found, as_json, line)
+    if found["signed"] > found["size"]:
+        output.note(f"{found['signed']} were signed. The others are in the stream, or missing.")
     if not key:
         output.note("The key came with the records. To know who signed them, pass --key.")
 
@@ -182,11 +192,16 @@ def archive(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def recover(as_json: AsJson = False) -> None:
-    """After an alert, go on with the stream as it is. Restore a backup of it first, if any.
+def recover(
+    new_log: Annotated[
+        bool, typer.Option("--new-log", help="Go on though the log's first records are gone.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """After an alert, go on with the stream as it is.
 
     All that was signed is archived and kept, so earlier checkpoints stay valid.
     """
     with Api.discover() as api:
-        done = api.post("/evidence/recover")
+        done = api.post("/evidence/recover", query={"new_log": new_log})
     output.result(done, as_json, f"Kept {done['archived']} records; the log goes on from there.")

@@ -21,7 +21,7 @@ def _evidence(log: dict[str, Any]) -> dict[str, Any]:
     if used >= budget:
         outlook = "spent: new jobs are refused until `capward evidence archive` has run"
     else:
-        outlook = "not shrinking now" if left is None else f"lasts {_span(left)} at this rate"
+        outlook = "not being spent now" if left is None else f"lasts {_span(left)} at this rate"
         outlook += "; archived automatically at half" if log["auto_archive"] else ""
     return {
         "evidence": f"{log['records']} records, {log['archived']} archived",

@@ -462,7 +462,11 @@ class DeleteDeadLetter(ToDispatcher[None], frozen=True):
 # The evidence collector.
 
 
-class SearchEvidence(Command[Listing[dict[str, Any]]], frozen=True):
+class Found(Listing[dict[str, Any]], frozen=True):
+    alert: str | None = None  # why records since then may be missing
+
+
+class SearchEvidence(Command[Found], frozen=True):
     """Each item is a record plus its `index` in the log. Includes all that was acknowledged."""
 
     service: ClassVar[str] = "evidence"

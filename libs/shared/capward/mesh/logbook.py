@@ -93,6 +93,7 @@ class ArchiveLog(ToCollector[Archived], frozen=True):
 
 class RecoverLog(ToCollector[Archived], frozen=True):
     actor: str
+    new_log: bool = False
 
 
 class EventReceipt(msgspec.Struct, frozen=True):

@@ -45,16 +45,22 @@ class ConsistencyQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     size: Place | None = None
 
 
+class RecoveryQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    new_log: bool = False
+
+
 class NewEvent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     event: dict[str, Any]
 
 
 class EvidenceList(msgspec.Struct, frozen=True):
     """Each item has `index`, `v`, `time` and `kind`, and those that apply of `job`, `topic`,
-    `worker`, `actor`, `operation`, `code` and `detail`."""
+    `worker`, `actor`, `operation`, `code` and `detail`. With an `alert`, the collector has
+    stopped reading, and newer records are missing."""
 
     items: list[dict[str, Any]]
     next_cursor: str | None
+    alert: str | None
 
 
 @routes.add("GET", "/evidence", VIEWERS)
@@ -77,7 +83,9 @@ async def list_incomplete(call: Call, query: EvidenceQuery) -> EvidenceList:
 
 async def _search(call: Call, query: EvidenceQuery, incomplete: bool) -> EvidenceList:
     page = await call.ask(SearchEvidence(**msgspec.structs.asdict(query), incomplete=incomplete))
-    return EvidenceList(page.items, None if page.next_cursor is None else str(page.next_cursor))
+    return EvidenceList(
+        page.items, None if page.next_cursor is None else str(page.next_cursor), page.alert
+    )
 
 
 @routes.add("GET", "/evidence/checkpoint", VIEWERS)
@@ -123,6 +131,6 @@ async def archive_evidence(call: Call) -> logbook.Archived:
 
 
 @routes.add("POST", "/evidence/recover", ADMINS, 409)
-async def recover_evidence(call: Call) -> logbook.Archived:
+async def recover_evidence(call: Call, query: RecoveryQuery) -> logbook.Archived:
     """After an alert: archive all that the index holds, and go on with the stream as it is."""
-    return await call.ask(logbook.RecoverLog(call.actor), LARGE_SECONDS)
+    return await call.ask(logbook.RecoverLog(call.actor, query.new_log), LARGE_SECONDS)
