@@ -109,7 +109,9 @@ def _parameters(route: Route) -> list[dict[str, Any]]:
             {
                 "name": field.name,
                 "in": "query",
-                "schema": msgspec.json.schema(field.type) | {"default": field.default},
+                "required": field.required,
+                "schema": msgspec.json.schema(field.type)
+                | ({} if field.required else {"default": field.default}),
             }
             for field in query
         ),
