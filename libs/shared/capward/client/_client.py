@@ -15,6 +15,7 @@ from capward.mesh import names, packets, subjects, submitting
 from capward.mesh.limits import BATCH_ITEMS
 from capward.mesh.link import Link, Logins
 from capward.mesh.submitting import Options, Submitter
+from capward.mesh.tasks import end
 from capward.wire import cap_pb2, mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
@@ -62,9 +63,7 @@ class Client:
 
     async def __aexit__(self, *_: object) -> None:
         tasks, self._tasks = self._tasks, []
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await end(tasks)
         self._tracker.close()
         await self._link.close()
 

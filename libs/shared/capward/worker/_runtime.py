@@ -16,6 +16,7 @@ from capward.mesh import identity, packets, payloads, subjects, submitting
 from capward.mesh.batching import Backlog
 from capward.mesh.link import Link, Logins
 from capward.mesh.submitting import Submitter
+from capward.mesh.tasks import end
 from capward.mesh.workers import DRAINING, STOPPED
 from capward.worker._handlers import Ending, Handler, log
 from capward.worker._job import Job
@@ -73,33 +74,28 @@ class Runtime:
         finally:
             for job in self._jobs.values():
                 job._interrupt("CANCELLED")
-            for task in (*tasks, *self._attempts):
+            for task in self._attempts:
                 task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await end(tasks, patience=1)  # `_live` has tasks of its own to end
             self._threads.shutdown(wait=False, cancel_futures=True)
             await self._link.close()
 
     async def _live(self, stop: asyncio.Event) -> None:
         opening, stopped = asyncio.create_task(self._open()), asyncio.create_task(stop.wait())
-        beating: asyncio.Future[Any] | None = None
+        beating: list[asyncio.Task[Any]] = []
         try:
             await asyncio.wait([opening, stopped], return_when=asyncio.FIRST_COMPLETED)
             if not opening.done():
                 return
             opening.result()
-            beating = asyncio.gather(
-                self._beat(), *([self._session.keep()] if self._session else [])
-            )
-            watched: list[asyncio.Future[Any]] = [beating, stopped]
-            await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
-            if beating.done():
-                beating.result()
+            loops = [self._beat(), *([self._session.keep()] if self._session else [])]
+            beating += map(asyncio.create_task, loops)
+            done, _ = await asyncio.wait([*beating, stopped], return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
             await self._drain()
         finally:
-            for task in (opening, stopped, beating):
-                if task:
-                    task.cancel()
-            await asyncio.gather(opening, *filter(None, [beating]), return_exceptions=True)
+            await end([opening, stopped, *beating])
 
     async def _open(self) -> None:
         link, worker_id = self._link, self._profile.id
