@@ -14,6 +14,7 @@ import nats
 from capward.client import Client
 from capward.mesh import packets, subjects
 from capward.mesh.connection import Connection
+from capward.mesh.tasks import end
 from capward.worker import Worker
 from capward_cli import output
 from capward_cli.api import Api
@@ -96,8 +97,7 @@ async def _measure(logins: Connection, api: Api, seconds: float) -> dict[str, An
             halves.append(await records())
         newcomer = await _newcomer(logins, api, client)
         rate = sent[0] / (time.monotonic() - started)
-        flooding.cancel()
-        await asyncio.gather(flooding, return_exceptions=True)
+        await end([flooding])
     moves = api.get("/evidence", {"kind": "worker.standing", "worker": honest})["items"]
     return {
         "packets_per_second": round(rate),
