@@ -2,8 +2,6 @@
 
 import asyncio
 import json
-import os
-from pathlib import Path
 
 import nats
 import pytest
@@ -11,14 +9,13 @@ import pytest
 from capward.mesh import subjects
 from capward.worker import Worker
 from tests.support.actors import packet, stays, unique
-from tests.support.mesh import Mesh, eventually, new_nats
+from tests.support.mesh import Mesh, eventually, with_new_nats
 
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
-    path = os.pathsep.join([str(Path(new_nats()).parent), os.environ["PATH"]])
     folder = tmp_path_factory.mktemp("mesh")
-    with Mesh(folder, "--no-shared-worker-login", env={"PATH": path}) as running:
+    with Mesh(folder, "--no-shared-worker-login", env=with_new_nats()) as running:
         yield running
 
 

@@ -12,7 +12,7 @@ import msgspec
 
 from capward.mesh import checkpoints, logfiles
 from capward.mesh.checkpoints import BrokenLogError, Checkpoint, Notary
-from capward.mesh.settings import SetupError
+from capward.mesh.settings import other_format
 from capward.mesh.streams import StreamState
 from capward_evidence.index import Batch, Extent, Index, Position
 from capward_evidence.tree import Tree
@@ -132,10 +132,7 @@ class Archive:
     def _apply(self, folder: Path, index: Index) -> None:
         manifest = (folder / MANIFEST).read_bytes()
         if (version := msgspec.json.decode(manifest, type=_Versioned).format) != FORMAT_VERSION:
-            raise SetupError(
-                f"{folder} has format {version}; this release reads {FORMAT_VERSION}. "
-                "Run the release that wrote it, or a later one."
-            )
+            raise other_format(folder, version, FORMAT_VERSION)
         segment = msgspec.json.decode(manifest, type=Segment)
         note = (folder / logfiles.CHECKPOINT).read_text("utf-8")
         signed = checkpoints.checked(note, (folder / logfiles.KEY).read_text("utf-8"))

@@ -52,7 +52,7 @@ async def store(service: Service, collector: Collector, command: StoreEvent) -> 
         event = msgspec.convert(command.event, _Event)
     except msgspec.ValidationError as error:
         raise RefusedError(Code.INVALID_REQUEST, f"the event is not valid: {error}") from None
-    text = msgspec.json.encode(command.event, order="sorted")
+    text = evidence.CANONICAL.encode(command.event)
     if len(text) > EVENT_BYTES:
         raise RefusedError(Code.PAYLOAD_TOO_LARGE, f"an event may have {EVENT_BYTES} bytes")
     digest = f"sha256:{sha256(text).hexdigest()}"

@@ -15,7 +15,7 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh.settings import SetupError
+from capward.mesh.settings import SetupError, other_format
 from capward_evidence import keys
 from capward_evidence.tree import STORED_HEIGHT, Tree
 
@@ -97,10 +97,7 @@ class Index:
     def _open(self) -> Position:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
         if version not in (0, FORMAT_VERSION):
-            raise SetupError(
-                f"{self.path} has format {version}; this release reads {FORMAT_VERSION}. "
-                "Run the release that wrote it, or a later one."
-            )
+            raise other_format(self.path, version, FORMAT_VERSION)
         for setting in ("journal_mode = WAL", "synchronous = FULL", "cache_size = -32768"):
             self._db.execute(f"PRAGMA {setting}")
         if not version:

@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack
@@ -53,10 +52,6 @@ async def _flood(url: str, sent: list[int]) -> None:
             await asyncio.sleep(0.02)
 
 
-def _megabytes(pid: int) -> float:
-    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])) / 1024
-
-
 async def _newcomer(logins: Connection, api: Api, client: Client) -> float:
     """Seconds from asking for its credential to its first result."""
     topic = f"job.bench.new-{secrets.token_hex(3)}"
@@ -93,7 +88,7 @@ async def _measure(logins: Connection, api: Api, seconds: float) -> dict[str, An
             while time.monotonic() - started < half * seconds / 2:
                 await asyncio.sleep(0.5)
                 for name in peaks:
-                    peaks[name] = max(peaks[name], _megabytes(logins.pids[name][0]))
+                    peaks[name] = max(peaks[name], measure.megabytes(logins.pids[name][0]))
             halves.append(await records())
         newcomer = await _newcomer(logins, api, client)
         rate = sent[0] / (time.monotonic() - started)

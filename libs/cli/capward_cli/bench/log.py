@@ -3,7 +3,6 @@
 import asyncio
 import random
 import statistics
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,12 +14,13 @@ from typing import Any, Final
 import nats
 
 from capward.errors import UnavailableError
-from capward.mesh import connection, evidence, subjects
+from capward.mesh import evidence, subjects
 from capward.mesh.bus import Bus
 from capward.mesh.evidence import Kind, Record
 from capward.mesh.times import now_ms, rfc3339
 from capward_cli import audit, output
 from capward_cli.api import Api
+from capward_cli.bench.measure import megabytes
 from capward_cli.local import provision, temporary
 from capward_cli.local.folder import Folder
 
@@ -70,11 +70,11 @@ def _milliseconds(ask: Callable[[int], object], below: int) -> list[float]:
 
 
 def _measure(api: Api, pid: int, jobs: int, out: Path) -> dict[str, Any]:
-    peak = 0
+    peak = 0.0
 
     def weigh() -> None:
         nonlocal peak
-        peak = max(peak, int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])))
+        peak = max(peak, megabytes(pid))
 
     def lookup(number: int) -> None:
         if len(api.get("/evidence", {"job": _job(number)})["items"]) != RECORDS_A_JOB:
@@ -104,7 +104,7 @@ def _measure(api: Api, pid: int, jobs: int, out: Path) -> dict[str, Any]:
     return {
         "records": size,
         **found,
-        "collector_mb": peak // 1024,
+        "collector_mb": int(peak),
         "verified_a_second": round(rate),
     }
 
@@ -112,15 +112,10 @@ def _measure(api: Api, pid: int, jobs: int, out: Path) -> dict[str, Any]:
 def run(records: int, as_json: bool) -> None:
     jobs = -(-records // RECORDS_A_JOB)
     with tempfile.TemporaryDirectory(prefix="capward-") as name:
-        settings = {"CAPWARD_EVIDENCE_BYTES": str(2**40)}
-        folder, environment = Path(name), temporary.own_environment(settings)
-        mesh = temporary.start(folder, (), environment, folder / temporary.OUTPUT_FILE)
-        try:
-            logins = connection.read(folder)
+        folder = Path(name)
+        with temporary.mesh_in(folder, env={"CAPWARD_EVIDENCE_BYTES": str(2**40)}) as logins:
             output.note(f"writing {jobs * RECORDS_A_JOB} records")
             asyncio.run(_fill(Folder(folder), jobs))
             with Api(logins.api_url, logins.api_key) as api:
                 found = _measure(api, logins.pids["evidence"][0], jobs, folder / "export")
-        finally:
-            temporary.stop(mesh)
     output.show(found, as_json)

@@ -39,6 +39,10 @@ SCHEMA: Final = {
 }
 
 
+def megabytes(pid: int) -> float:
+    return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])) / 1024
+
+
 def payload(number: int) -> dict[str, Any]:
     return {"n": number, "text": "x" * (PAYLOAD_BYTES - len(f'{{"n":{number},"text":""}}'))}
 

@@ -12,7 +12,7 @@ from typing import Final
 import msgspec
 
 from capward.mesh import connection
-from capward.mesh.settings import SERVICES, SetupError
+from capward.mesh.settings import SERVICES, SetupError, other_format
 from capward_cli.local.ports import Ports
 
 FORMAT_VERSION: Final = 1
@@ -89,10 +89,7 @@ class Folder:
         try:
             version = msgspec.json.decode(text, type=_Versioned).format
             if version != FORMAT_VERSION:
-                raise SetupError(
-                    f"{self.path} has format {version}; this release reads {FORMAT_VERSION}. "
-                    "Run the release that wrote it, or a later one."
-                )
+                raise other_format(self.path, version, FORMAT_VERSION)
             return msgspec.json.decode(text, type=State)
         except (msgspec.DecodeError, UnicodeError) as error:
             raise SetupError(

@@ -11,7 +11,13 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
-from capward.mesh import changes, commands, logbook, streams, subjects
+from capward.mesh import (
+    changes,
+    commands,
+    logbook,  # noqa: F401  # `_commands` finds only the commands that have been imported
+    streams,
+    subjects,
+)
 from capward.mesh.limits import MIB, PACKET_BYTES
 from capward.mesh.settings import SERVICES
 from capward_cli.local.folder import DOORMAN
@@ -44,7 +50,6 @@ _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
     commands.ListWorkers: ("gateway", "dispatcher"),
     changes.PreviewWorkers: ("registry",),
     changes.TallyFaults: ("registry",),
-    logbook.ArchiveLog: ("gateway",),
 }
 # Who announces each event, and who hears it.
 _EVENTS: Final[Mapping[type, tuple[str, tuple[str, ...]]]] = {

@@ -23,13 +23,23 @@ OUTPUT_FILE: Final = "up.out"
 @contextmanager
 def temporary_mesh(*up_args: str, env: Mapping[str, str] | None = None) -> Iterator[Connection]:
     """A ready mesh on free ports, removed with its data on exit. `env` adds variables."""
-    with tempfile.TemporaryDirectory(prefix="capward-") as name:
-        directory = Path(name)
-        process = start(directory, up_args, own_environment(env), directory / OUTPUT_FILE)
-        try:
-            yield connection.read(directory)
-        finally:
-            stop(process)
+    with (
+        tempfile.TemporaryDirectory(prefix="capward-") as name,
+        mesh_in(Path(name), *up_args, env=env) as logins,
+    ):
+        yield logins
+
+
+@contextmanager
+def mesh_in(
+    directory: Path, *up_args: str, env: Mapping[str, str] | None = None
+) -> Iterator[Connection]:
+    """The same in a folder of the caller's, which is left."""
+    process = start(directory, up_args, own_environment(env), directory / OUTPUT_FILE)
+    try:
+        yield connection.read(directory)
+    finally:
+        stop(process)
 
 
 def own_environment(extra: Mapping[str, object] | None = None) -> dict[str, str]:

@@ -22,7 +22,7 @@ OVER_BUDGET: Final = Refusal(
     "the evidence log has reached its size budget. "
     "Run `capward evidence archive`, or raise CAPWARD_EVIDENCE_BYTES.",
 )
-_CANONICAL: Final = msgspec.json.Encoder(order="sorted")
+CANONICAL: Final = msgspec.json.Encoder(order="sorted")
 
 
 class Kind(StrEnum):
@@ -66,7 +66,7 @@ async def append(bus: Bus, records: Sequence[Record], batch_id: str = "") -> Non
     To try again, pass the same records and batch id: they then show only once.
     """
     batch_id = batch_id or secrets.token_hex(12)
-    leaves = map(_CANONICAL.encode, records)
+    leaves = map(CANONICAL.encode, records)
     for number, group in enumerate(packets.split_by_bytes(leaves, len)):
         batch = EvidenceBatch(id=f"{batch_id}.{number}", records=group)
         data = packets.wrap(bus.sender, Mesh(evidence=batch))

@@ -30,6 +30,13 @@ class SetupError(CapwardError):
     """A setting or the stored data keeps the service from starting. Waiting will not help."""
 
 
+def other_format(path: Path, found: int, known: int) -> SetupError:
+    return SetupError(
+        f"{path} has format {found}; this release reads {known}. "
+        "Run the release that wrote it, or a later one."
+    )
+
+
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     nats_url: str = "nats://127.0.0.1:4222"
     redis_url: str = "redis://127.0.0.1:6379"
