@@ -134,7 +134,8 @@ def run(
     from capward_cli.local import plan, programs
 
     with _reporting(as_json):
-        plan.check_service(service)
+        if service != "kube":  # it runs beside a cluster, so `up` does not know it
+            plan.check_service(service)
         command = programs.service_command(service)
         os.execv(command[0], command)
 

@@ -69,7 +69,7 @@ _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
     ),
     "evidence": (subjects.ALERT, f"$JS.API.STREAM.PURGE.{streams.EVIDENCE.name}"),
     "validator": (f"$JS.API.STREAM.INFO.{streams.EVIDENCE.name}",),
-    "gateway": (_DISCOVERY,),
+    "gateway": (_DISCOVERY, subjects.SNAPSHOT_REQUEST),
     "verifier": (_INBOXES, f"{subjects.WORKER_INBOX}.>"),
 }
 _SUBSCRIBES: Final[Mapping[str, tuple[str, ...]]] = {
@@ -82,6 +82,7 @@ _SUBSCRIBES: Final[Mapping[str, tuple[str, ...]]] = {
     ),
     "validator": (subjects.SUBMIT_REQUEST,),
     "projector": (subjects.SNAPSHOT_REQUEST,),
+    "gateway": (subjects.SNAPSHOT, subjects.CHANGED, subjects.OUTCOME, subjects.ALERT),
     "dispatcher": (subjects.JOB_GET, subjects.JOB_WITHDRAW, subjects.SNAPSHOT, subjects.CHANGED),
 }
 

@@ -12,7 +12,10 @@ from capward_cli.nouns import (
     import_,
     job,
     key,
+    kube,
+    node,
     pack,
+    placement,
     pods,
     rollout,
     schema,
@@ -30,6 +33,6 @@ def register(app: typer.Typer) -> None:
     for declaring in (declarations.plan, declarations.apply, declarations.export):
         app.command()(declaring)
     records = (topic, schema, credential, key, trust, flags, pack, import_, rollout)
-    for noun in (*records, worker, job, dlq, explain, evidence, pods):
+    for noun in (*records, worker, job, dlq, explain, evidence, pods, placement, kube, node):
         name = noun.__name__.rpartition(".")[2].removesuffix("_")
         app.add_typer(noun.app, name=name, no_args_is_help=True)

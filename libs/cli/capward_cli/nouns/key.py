@@ -18,6 +18,7 @@ class Role(StrEnum):
     VIEWER = "viewer"
     WORKER = "worker"
     RECORDER = "recorder"
+    PLACER = "placer"
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """`capward demo` and `capward bench`. Each starts a mesh of its own, and removes it."""
 
 import importlib.util
+from enum import StrEnum
 from typing import Annotated
 
 import typer
@@ -15,12 +16,35 @@ def _need_sdk() -> None:
         raise InputError("this needs the CAP SDK. Run: pip install cap-sdk-python")
 
 
-def demo(as_json: AsJson = False) -> None:
-    """Show the boundary at work with SDK workers, checking each step. Exits 1 if one fails."""
-    _need_sdk()
-    from capward_cli.demo import story
+class Show(StrEnum):
+    JOBS = "jobs"
+    KUBERNETES = "kubernetes"
 
-    if not story.tell(as_json):
+
+def demo(
+    show: Annotated[Show, typer.Argument(help="What to show.")] = Show.JOBS,
+    stay: Annotated[
+        bool, typer.Option("--stay", help="Instead, run a lively fleet for the dashboard.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Show the boundary at work, checking each step. Exits 1 if one fails."""
+    if show is Show.KUBERNETES:
+        if stay:
+            raise InputError("--stay goes with the demo of jobs, not with that of Kubernetes")
+        from capward_cli.demo import kubernetes
+
+        passed = kubernetes.tell(as_json)
+    elif stay:
+        from capward_cli.demo import lively
+
+        passed = lively.stay(as_json)
+    else:
+        _need_sdk()
+        from capward_cli.demo import story
+
+        passed = story.tell(as_json)
+    if not passed:
         raise typer.Exit(exits.REFUSED)
 
 
@@ -35,9 +59,17 @@ def bench(
     evidence: Annotated[
         int, typer.Option(min=0, metavar="RECORDS", help="Instead, measure an evidence log.")
     ] = 0,
+    files: Annotated[
+        int, typer.Option(min=0, max=10_000, help="Instead, measure the node host on these.")
+    ] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Measure submit to outcome, with every check on, beside a bare NATS relay."""
+    if files:
+        from capward_cli.bench import host
+
+        host.run(files, as_json)
+        return
     if evidence:
         from capward_cli.bench import log
 

@@ -10,7 +10,9 @@ import msgspec
 
 Mode = Literal["off", "warn", "enforce"]
 TopicStatus = Literal["active", "deprecated", "disabled"]
-Role = Literal["admin", "publisher", "viewer", "worker", "recorder"]
+PlacementMode = Literal["observe", "enforce"]
+Profile = Literal["production", "lab-simulated"]
+Role = Literal["admin", "publisher", "viewer", "worker", "recorder", "placer"]
 
 R = TypeVar("R", bound=msgspec.Struct)
 
@@ -96,6 +98,23 @@ class TopicLimits(msgspec.Struct, frozen=True):
 
     timeout_seconds: float = DEFAULT_TIMEOUT_SECONDS
     max_retries: int = DEFAULT_MAX_RETRIES
+
+
+class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Where work may run. `node` and `device` are CEL rules, and all of them must hold."""
+
+    name: str
+    accepted_sources: tuple[str, ...]
+    max_age_seconds: int
+    node: tuple[str, ...] = ()
+    device: tuple[str, ...] = ()
+
+
+class Placement(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """`data.placement` of `cfg:system:default`."""
+
+    mode: PlacementMode = "observe"
+    profile: Profile = "production"
 
 
 class ApiKey(msgspec.Struct, frozen=True):

@@ -55,6 +55,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     http_port: Port = 8081
     grpc_port: Port = 0  # gateway; 0 for none
     health_port: Port = 0  # serves /healthz and /readyz on http_host; 0 for none
+    cors_origins: str = ""  # gateway: other sites that may read the API, separated by commas
     tls_ca: str = ""  # a file with the CAs that NATS and Redis are checked against
     tls_cert: str = ""  # gateway: a file with the certificate for HTTPS and gRPC
     tls_key: str = ""  # gateway: a file with its key

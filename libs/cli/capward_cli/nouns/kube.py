@@ -1,0 +1,5 @@
+"""`capward kube`."""
+
+import typer
+
+app = typer.Typer(help="Placement in Kubernetes.")

@@ -1,0 +1,5 @@
+"""`capward placement`."""
+
+import typer
+
+app = typer.Typer(help="Placement policies and node evidence.")

@@ -1,0 +1,1 @@
+"""The placement evaluator: the only code that holds placement policy."""

@@ -1,0 +1,5 @@
+"""Node declarations."""
+
+from capward_gateway.routing import Routes
+
+routes = Routes()

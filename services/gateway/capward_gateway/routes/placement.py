@@ -1,0 +1,5 @@
+"""Placement."""
+
+from capward_gateway.routing import Routes
+
+routes = Routes()

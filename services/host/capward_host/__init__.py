@@ -1,0 +1,1 @@
+"""The node host: applies a declaration, and owns only its footprint."""

@@ -1,0 +1,1 @@
+"""Placement in Kubernetes: a scheduler extender and an admission webhook."""
