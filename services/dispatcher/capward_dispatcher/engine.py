@@ -218,6 +218,8 @@ class Engine:
         published = self._published
         for event in entry.events:
             counts[event.kind] += 1
+            if event.kind == "outcome":
+                self._service.note_outcome(event.job.state, entry.at_ms - event.job.created)
             if event.kind != "send":
                 continue
             job = event.job

@@ -11,6 +11,7 @@ from nats.aio.msg import Msg
 from capward import __version__
 from capward.mesh import subjects
 from capward.mesh.bus import Bus
+from capward.mesh.readings import Histogram
 from capward.mesh.service import Service
 from capward.mesh.settings import SetupError
 from capward.mesh.times import now_ms, rfc3339
@@ -28,6 +29,9 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     waiting_for: list[str]  # empty when it is ready
     counts: dict[str, int]
     refusals: dict[str, int]
+    backlog: int = 0  # packets and requests that wait in this replica
+    outcomes: dict[str, int] = {}  # dispatcher: admitted jobs that it has ended, by state
+    job_seconds: Histogram | None = None  # dispatcher: from admission to outcome
 
 
 class _Stats(msgspec.Struct):
@@ -50,6 +54,9 @@ async def advertise(service: Service) -> None:
                 service.waiting_for(),
                 dict(service.counts),
                 dict(service.refusals),
+                service.backlog,
+                dict(service.outcomes.states),
+                service.outcomes.seconds() if service.outcomes.states else None,
             )
             return {"started": started, "endpoints": [], "data": status}
         return {}

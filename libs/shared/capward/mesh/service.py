@@ -26,6 +26,7 @@ from capward.mesh.batching import Backlog
 from capward.mesh.bus import Bus, call
 from capward.mesh.commands import Command
 from capward.mesh.intake import Arrival, Intake
+from capward.mesh.readings import Outcomes
 from capward.mesh.settings import Settings, SetupError
 from capward.mesh.streams import Stream
 from capward.wire.mesh_pb2 import Mesh
@@ -51,6 +52,8 @@ class Service:
         self.log = structlog.get_logger().bind(service=name)
         self.counts: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
+        self.outcomes = Outcomes()
+        self.note_outcome = self.outcomes.note  # a job's final state, and its age in milliseconds
         self.stopping = False
         self.subjects: list[str] = []
         self.on_reconnect: list[Callable[[], None]] = []
@@ -81,6 +84,11 @@ class Service:
     def waiting_for(self) -> list[str]:
         """Empty when the service is ready."""
         return [name for name, check in self._checks.items() if not check()]
+
+    @property
+    def backlog(self) -> int:
+        """Packets and requests that have reached this replica and wait their turn."""
+        return len(self._requests) + sum(len(backlog) for backlog, _ in self._stages)
 
     def refuse(self, code: str, count: int = 1) -> None:
         """Count input that was turned away."""
