@@ -77,6 +77,7 @@ services:
       - projector-secrets:/var/lib/capward/secrets/projector
       - dispatcher-secrets:/var/lib/capward/secrets/dispatcher
       - evidence-secrets:/var/lib/capward/secrets/evidence
+      - evaluator-secrets:/var/lib/capward/secrets/evaluator
       - gateway-secrets:/var/lib/capward/secrets/gateway
 
   nats:
@@ -175,6 +176,16 @@ services:
       - evidence-secrets:/var/lib/capward/secrets/evidence:ro
       - evidence-data:/var/lib/capward/data/evidence
 
+  evaluator:
+    <<: *service
+    command: [run, evaluator]
+    environment:
+      <<: *settings
+      CAPWARD_NATS_URL_FILE: /var/lib/capward/secrets/evaluator/nats_url
+      CAPWARD_REDIS_URL_FILE: /var/lib/capward/secrets/evaluator/redis_url
+    volumes:
+      - evaluator-secrets:/var/lib/capward/secrets/evaluator:ro
+
   gateway:
     <<: *service
     command: [run, gateway]
@@ -203,4 +214,5 @@ volumes:
   projector-secrets:
   dispatcher-secrets:
   evidence-secrets:
+  evaluator-secrets:
   gateway-secrets:

@@ -41,9 +41,16 @@ LOG = {
     "admin recorder": "POST /evidence/events",
     "admin": "POST /evidence/archive, POST /evidence/recover",
 }
+PLACEMENT = {
+    "admin viewer placer": "GET /placement/policies, GET /placement/settings, GET /placement/nodes",
+    "admin placer": "POST /placement/evaluate, POST /placement/filter, POST /placement/bindings, "
+    "POST /placement/bindings/x/outcome",
+    "admin": "POST /placement/policies, DELETE /placement/policies/x, PUT /placement/settings, "
+    "DELETE /placement/nodes/x",
+}
 ROLES_OF = {
     route: roles.split()
-    for table in (ALLOWED, ADOPTING, LOG)
+    for table in (ALLOWED, ADOPTING, LOG, PLACEMENT)
     for roles, row in table.items()
     for route in row.split(", ")
 }
@@ -101,7 +108,9 @@ def pages(http, path, field, **query):
         query["cursor"] = page["next_cursor"]
 
 
-@pytest.mark.parametrize("role", ["admin", "publisher", "viewer", "worker", "recorder", "nobody"])
+@pytest.mark.parametrize(
+    "role", ["admin", "publisher", "viewer", "worker", "recorder", "placer", "nobody"]
+)
 def test_each_route_admits_only_its_roles(http, role):
     key = "" if role == "nobody" else new_key(http, role)["key"]
     for route, roles in ROLES_OF.items():

@@ -13,6 +13,7 @@ from capward.mesh.commands import Proof
 from capward.mesh.fleet import FleetView
 from capward.mesh.intake import Arrival
 from capward.mesh.streams import StreamState
+from capward.mesh.verdicts import Verdicts
 from capward.mesh.workers import Standing, WorkerSnapshot
 from capward.wire.mesh_pb2 import FleetUpdate
 from capward_dispatcher.clock import Watermark
@@ -54,7 +55,11 @@ def test_a_stricter_mode_never_lets_a_worker_reach_more(credential, proof, pool,
         "w-1", pool, liveness=True, ready_topics=tuple(ready), credential=proof.credential
     )
     off, warn, enforce = (
-        set(standing.Reaches().of(authority_with(mode, credential), worker, 0).topics)
+        set(
+            standing.Reaches(Verdicts().barring)
+            .of(authority_with(mode, credential), worker, 0)
+            .topics
+        )
         for mode in ("off", "warn", "enforce")
     )
     assert enforce <= warn <= off

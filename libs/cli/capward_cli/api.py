@@ -94,8 +94,8 @@ class Api:
         named = {name: (name, data) for name, data in files.items()}
         return self._request("POST", path, files=named, data=fields)
 
-    def put(self, path: str) -> Any:
-        return self._request("PUT", path)
+    def put(self, path: str, body: Any = None) -> Any:
+        return self._request("PUT", path, body=body)
 
     def delete(self, path: str) -> Any:
         return self._request("DELETE", path)

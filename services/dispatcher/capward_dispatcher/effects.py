@@ -1,11 +1,12 @@
 """What an outbox entry stands for: evidence records first, then packets. No I/O."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from capward.mesh import packets, payloads, signing, subjects
 from capward.mesh.authority import SCHEDULER_ID
 from capward.mesh.evidence import FORMAT_VERSION, Kind, Record
+from capward.mesh.placement import Decision, summary_of
 from capward.mesh.signing import PrivateKey
 from capward.mesh.times import rfc3339
 from capward_dispatcher import jobs
@@ -13,7 +14,8 @@ from capward_dispatcher.jobs import Job
 from capward_dispatcher.ledger import Entry
 
 
-def records(entry: Entry) -> Iterator[Record]:
+def records(entry: Entry, placements: Mapping[str, Decision] = {}) -> Iterator[Record]:
+    """`placements` are the decisions on attempts whose topic names a policy, by nonce."""
     version, time = FORMAT_VERSION, rfc3339(entry.at_ms)
     for event in entry.events:
         kind, job = event.kind, event.job
@@ -24,9 +26,13 @@ def records(entry: Entry) -> Iterator[Record]:
                 version, time, Kind.JOB_ADMITTED, *head, "", job.actor, "", code, _input(job)
             )
         elif kind == "send":
-            detail = {"attempt": job.attempts}
+            detail: dict[str, Any] = {"attempt": job.attempts}
+            code = ""
+            if decision := placements.get(job.nonce):
+                detail["placement"] = summary_of(decision)
+                code = decision.reasons[0].code if decision.reasons else ""
             yield Record(
-                version, time, Kind.JOB_DISPATCH, *head, job.worker, "", job.nonce, "", detail
+                version, time, Kind.JOB_DISPATCH, *head, job.worker, "", job.nonce, code, detail
             )
         elif kind == "outcome":
             worker, nonce = (job.worker, job.nonce) if job.attempts else ("", "")

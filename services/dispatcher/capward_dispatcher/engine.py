@@ -9,6 +9,7 @@ entry for another cannot know what was sent, and so marks those workers as in do
 import asyncio
 import secrets
 import time
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
@@ -25,9 +26,11 @@ from capward.mesh.batching import Backlog
 from capward.mesh.bus import NO_RESPONDERS, REQUEST_SECONDS, status_of
 from capward.mesh.fleet import FleetFollower
 from capward.mesh.limits import BATCH_ITEMS
+from capward.mesh.placement import Decision
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward.mesh.signer import Signer
+from capward.mesh.verdicts import Follower, node_of
 from capward_dispatcher import effects
 from capward_dispatcher.ledger import LEASE_SECONDS, Answer, Entry, Ledger, Op, Plan
 from capward_dispatcher.roster import Roster
@@ -62,7 +65,9 @@ class Engine:
         ledger: Ledger,
         fleet: FleetFollower,
         roster: Roster,
+        verdicts: Follower,
     ) -> None:
+        self._verdicts = verdicts
         self._service = service
         self._replica = replica
         self._ledger = ledger
@@ -207,9 +212,27 @@ class Engine:
         if answer.more or unplanned or self._roster.has_news:
             self.later()
 
+    async def _placements(self, entry: Entry) -> dict[str, Decision]:
+        """Ask afresh about the nodes that jobs with a policy are about to go to."""
+        authority = self._replica.authority
+        if not authority.policies_in_use:
+            return {}
+        placed, nodes = [], defaultdict[str, set[str]](set)
+        for event in entry.events:
+            topic = authority.topics.get(event.job.topic) if event.kind == "send" else None
+            if topic and topic.placement_policy:
+                placed.append(event.job)
+                nodes[topic.placement_policy].add(node_of(authority, event.job.worker))
+        if nodes and self._verdicts.answered:  # else other topics would wait for each timeout
+            await asyncio.gather(
+                *(self._verdicts.ask(name, on - {""}) for name, on in nodes.items())
+            )
+        found = ((job.nonce, self._roster.placement_of(job.worker, job.topic)) for job in placed)
+        return {nonce: decision for nonce, decision in found if decision}
+
     async def _finish(self, run_id: str, entry: Entry, send_by: float) -> None:
         bus, counts = self._service.bus, self._service.counts
-        records = list(effects.records(entry))
+        records = list(effects.records(entry, await self._placements(entry)))
         await self._service.persist(partial(evidence.append, bus, records, run_id))
         sent_to = {event.job.worker for event in entry.events if event.kind == "send"}
         key = None

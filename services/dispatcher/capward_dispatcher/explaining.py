@@ -80,6 +80,7 @@ class Explainer:
                 [
                     *_own_reasons(authority, worker, slots),
                     *_topic_reasons(authority, worker, name, requires),
+                    *self._roster.misplaced(worker, name),
                 ],
             )
             for worker, slots in await self._workers()
@@ -139,7 +140,9 @@ class Explainer:
             name for name, topic in authority.topics.items() if worker.pool in topic.all_pools
         )
         parts = [
-            Reasons(name, _topic_reasons(authority, worker, name))
+            Reasons(
+                name, _topic_reasons(authority, worker, name) + self._roster.misplaced(worker, name)
+            )
             for name in {*worker.ready_topics, *in_pool}
         ]
         reasons = list(_own_reasons(authority, worker, slots))

@@ -19,6 +19,7 @@ from capward.mesh.limits import BATCH_ITEMS, MESSAGE_CHARS
 from capward.mesh.names import is_id, quoted
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
+from capward.mesh.verdicts import Follower
 from capward.wire import mesh_pb2
 from capward_dispatcher import jobs
 from capward_dispatcher.clock import TICK_SECONDS, Clock
@@ -180,13 +181,16 @@ async def wire(service: Service) -> None:
         with suppress(Exception):  # another replica then finishes what is left
             await asyncio.wait_for(clock.stop(), STOP_SECONDS)
 
+    verdicts = Follower(service, replica)
+    verdicts.on_change = lambda nodes: on_fleet(set(verdicts.on_nodes(nodes, fleet.view.workers)))
     fleet = FleetFollower(service.bus.nats, on_fleet)
-    roster = Roster(replica.authority, fleet.view)
-    engine = Engine(service, replica, ledger, fleet, roster)
+    roster = Roster(replica.authority, fleet.view, verdicts)
+    engine = Engine(service, replica, ledger, fleet, roster, verdicts)
     clock = Clock(service, engine, fleet, roster)
     replica.on_change(on_authority)
     await engine.open()
     await fleet.open()
+    await verdicts.open()
     service.repeat(clock.tick, TICK_SECONDS)
     service.cleanup.push_async_callback(stop)
     service.ready_when(

@@ -16,9 +16,11 @@ from capward.mesh import standing
 from capward.mesh.authority import Authority, Change
 from capward.mesh.commands import Report
 from capward.mesh.fleet import FleetView
+from capward.mesh.placement import Decision
 from capward.mesh.standing import NOTHING, Reach, Reaches
 from capward.mesh.times import now_ms
-from capward.mesh.workers import INSTANCE_LABEL, Standing
+from capward.mesh.verdicts import Verdicts
+from capward.mesh.workers import INSTANCE_LABEL, Standing, WorkerSnapshot
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.ledger import Op, Plan
 
@@ -43,10 +45,11 @@ class News(msgspec.Struct, frozen=True):
 
 
 class Roster:
-    def __init__(self, authority: Authority, fleet: FleetView) -> None:
+    def __init__(self, authority: Authority, fleet: FleetView, verdicts: Verdicts) -> None:
+        self._verdicts = verdicts
         self._authority = authority
         self._fleet = fleet
-        self._reaches = Reaches()
+        self._reaches = Reaches(verdicts.barring)
         self._reach_of: dict[str, Reach] = {}
         self._sizes: Counter[str] = Counter()
         self._crews: dict[str, dict[str, Reach]] = {}  # by topic
@@ -159,7 +162,33 @@ class Roster:
         )
 
     def may_send(self, job: Job) -> bool:
-        return self._reach_of.get(job.worker, NOTHING).crew in self.plan(job.lane).crews
+        if self._reach_of.get(job.worker, NOTHING).crew not in self.plan(job.lane).crews:
+            return False
+        return not (
+            self._authority.policies_in_use and self.misplaced(self._seen(job.worker), job.topic)
+        )
+
+    def _seen(self, worker_id: str) -> WorkerSnapshot:
+        return self._fleet.workers.get(worker_id) or WorkerSnapshot(worker_id)
+
+    def placement_of(self, worker_id: str, topic: str) -> Decision | None:
+        """None if the topic names no policy."""
+        return self._decision(self._seen(worker_id), topic)
+
+    def _decision(self, worker: WorkerSnapshot, name: str) -> Decision | None:
+        topic = self._authority.topics.get(name)
+        if topic is None or not topic.placement_policy:
+            return None
+        return self._verdicts.on(self._authority, worker, topic.placement_policy, now_ms())
+
+    def misplaced(self, worker: WorkerSnapshot, topic: str) -> list[Refusal]:
+        """Why the topic's policy keeps its jobs from the worker."""
+        enforced = self._authority.placement.mode == "enforce"
+        if not enforced or (decision := self._decision(worker, topic)) is None:
+            return []
+        lab = " (lab-simulated)" if decision.profile == "lab-simulated" else ""
+        where = f"policy {decision.policy}{lab}"
+        return [Refusal(each.code, f"{where}: {each.message}") for each in decision.reasons]
 
     def distrust(self, report: Report) -> str:
         """Why a report that the verifier let through still counts for nothing, or ""."""
@@ -191,6 +220,7 @@ class Roster:
         for worker in islice(near, EXPLAINED_WORKERS):
             reasons.update(standing.worker_obstacles(authority, worker, now))
             reasons.update(standing.topic_obstacles(authority, worker, topic, job.requires))
+            reasons.update({each.code for each in self.misplaced(worker, topic.name)})
         if not reasons:
             return f"It runs as soon as one starts in pool {pools}."
         listed = ", ".join(f"{code} ({count})" for code, count in reasons.most_common())

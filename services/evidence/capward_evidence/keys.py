@@ -8,9 +8,17 @@ from capward.errors import Code
 from capward.mesh.evidence import Kind
 
 HIDDEN: Final = ""  # the kind of a repeat, and of bytes that are no record
-INTENTS: Final = frozenset({Kind.REGISTRY_INTENT, Kind.JOB_DISPATCH, Kind.POD_INTENT})
+INTENTS: Final = frozenset(
+    {Kind.REGISTRY_INTENT, Kind.JOB_DISPATCH, Kind.POD_INTENT, Kind.BIND_INTENT}
+)
 OUTCOMES: Final = frozenset(
-    {Kind.REGISTRY_OUTCOME, Kind.JOB_OUTCOME, Kind.JOB_ATTEMPT_ENDED, Kind.POD_OUTCOME}
+    {
+        Kind.REGISTRY_OUTCOME,
+        Kind.JOB_OUTCOME,
+        Kind.JOB_ATTEMPT_ENDED,
+        Kind.POD_OUTCOME,
+        Kind.BIND_OUTCOME,
+    }
 )
 _FAULTS: Final = (Code.SCHEMA_VALIDATION_FAILED, Code.UNKNOWN_TOPIC)
 
@@ -40,6 +48,8 @@ class Keys(msgspec.Struct, frozen=True, gc=False):
         """The same for an intent and its outcome. A job's new dispatch replaces its last."""
         if self.job:
             return f"job {self.job}"
+        if self.kind in (Kind.BIND_INTENT, Kind.BIND_OUTCOME):
+            return f"binding {self.operation}"
         if isinstance(self.detail.pod, dict):
             return f"pod {self.operation} {self.detail.run_id} {self.detail.pod.get('uid')}"
         return f"registry {self.operation} {self.detail.target}"

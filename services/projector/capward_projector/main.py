@@ -19,6 +19,7 @@ from capward.mesh.commands import (
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward.mesh.times import now_ms
+from capward.mesh.verdicts import Follower
 from capward.mesh.workers import WorkerSnapshot
 from capward_projector.publisher import Publisher
 from capward_projector.storage import Storage
@@ -36,13 +37,21 @@ class Projector:
         self._bus = service.bus
         self._replica = replica
         self._storage = storage
-        self.table = Table(service.settings, replica.authority, service.refusals)
+        self.verdicts = Follower(service, replica)
+        self.verdicts.on_change = self._on_verdicts
+        self.table = Table(
+            service.settings, replica.authority, service.refusals, self.verdicts.barring
+        )
         self.publisher = Publisher(service, replica, self.table, storage)
         self._marked_at = time.monotonic()
         replica.on_change(self._on_authority)
 
     def _on_authority(self, changes: list[Change] | None) -> None:
         self.table.on_authority(self._replica.authority, changes)
+        self.publisher.nudge()
+
+    def _on_verdicts(self, nodes: set[str]) -> None:
+        self.table.touch(self.verdicts.on_nodes(nodes, self.table.tracks))
         self.publisher.nudge()
 
     async def on_seen(self, seen: WorkersSeen) -> None:
@@ -91,6 +100,7 @@ async def wire(service: Service) -> None:
     await service.persist(lambda: storage.load_into(projector.table))
     projector.table.refresh(now_ms())
     projector.table.take_changes()  # they were recorded when they happened
+    await projector.verdicts.open()
     await service.bus.listen(WorkersSeen, projector.on_seen)
     await service.answer(StoreHandshakes, projector.store_handshakes)
     await service.answer(PreviewWorkers, projector.preview)

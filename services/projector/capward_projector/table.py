@@ -21,7 +21,7 @@ from capward.mesh.commands import Beat, Hello, Proof
 from capward.mesh.limits import MIB
 from capward.mesh.records import Flags
 from capward.mesh.settings import Settings
-from capward.mesh.standing import Reaches
+from capward.mesh.standing import Barring, Reaches
 from capward.mesh.workers import INSTANCE_LABEL, STATE_LABEL, STOPPED, Standing, WorkerSnapshot
 from capward_projector.twins import Twins
 
@@ -51,7 +51,9 @@ class Track(msgspec.Struct):
 
 
 class Table:
-    def __init__(self, settings: Settings, authority: Authority, refusals: Counter[str]) -> None:
+    def __init__(
+        self, settings: Settings, authority: Authority, refusals: Counter[str], barring: Barring
+    ) -> None:
         self.tracks: dict[str, Track] = {}
         self.clock = 0.0
         self.urgent = False  # something that dispatch depends on has changed
@@ -61,16 +63,17 @@ class Table:
         self._settings = settings
         self._authority = authority
         self._refusals = refusals
-        self._reaches = Reaches()
+        self._barring = barring
+        self._reaches = Reaches(barring)
         self._stale: set[str] = set()
         self._strangers: set[str] = set()  # tracked without ever having shown a valid token
         self._stranger_bytes = 0
 
     def on_authority(self, authority: Authority, changes: list[Change] | None) -> None:
         self._authority = authority
-        self._touch(self._reaches.affected(changes, self.tracks))
+        self.touch(self._reaches.affected(changes, self.tracks))
 
-    def _touch(self, ids: Iterable[str]) -> None:
+    def touch(self, ids: Iterable[str]) -> None:
         for worker_id in ids:
             self._stale.add(worker_id)
             self.notable.add(worker_id)
@@ -136,10 +139,10 @@ class Table:
             track.rival_heard = self.clock
             if not was_there:
                 self.moves.append(self._rival_view(beat))
-                self._touch([beat.worker_id])
+                self.touch([beat.worker_id])
             return
         if last is None or not self._recent(track.heard) or _claims(last) != _claims(beat):
-            self._touch([beat.worker_id])
+            self.touch([beat.worker_id])
         if track.twins.suggests_two(beat.labels.get(INSTANCE_LABEL, ""), beat.at_ms):
             track.twins_heard = self.clock
         both_idle = last is not None and not last.active_jobs and not beat.active_jobs
@@ -163,7 +166,7 @@ class Table:
         if hello != held:
             track.twins.greeted(self._recent(track.heard))
         track.hello = hello
-        self._touch([hello.worker_id])
+        self.touch([hello.worker_id])
         return True
 
     def note_reports(self, worker_id: str, attested: bool, count: int) -> None:
@@ -174,7 +177,7 @@ class Table:
     def preview(self, flags: Flags, now_ms: int) -> Iterator[WorkerPreview]:
         """Each worker as it stands, and as it would with these flags."""
         then = copy.copy(self)
-        then._authority, then._reaches = copy.copy(self._authority), Reaches()
+        then._authority, then._reaches = copy.copy(self._authority), Reaches(self._barring)
         then._authority.flags = flags
         for track in self.tracks.values():
             if track.beat and track.view:
@@ -203,12 +206,12 @@ class Table:
         silent_since = self.clock - self._settings.liveness_seconds
         forget_since = min(silent_since, self.clock - self._settings.forget_seconds)
         quiet = [(name, t) for name, t in self.tracks.items() if t.heard < silent_since]
-        self._touch(name for name, track in quiet if track.view and track.view.liveness)
+        self.touch(name for name, track in quiet if track.view and track.view.liveness)
         forgotten = [name for name, track in quiet if track.touched < forget_since]
         for worker_id in forgotten:
             self._stranger_bytes -= self.tracks.pop(worker_id).weight
             self._strangers.discard(worker_id)
-        self._touch(forgotten)
+        self.touch(forgotten)
         return forgotten
 
     def refresh(self, now_ms: int) -> None:

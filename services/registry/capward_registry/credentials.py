@@ -36,6 +36,7 @@ _HASH: Final = re.compile(
     r"\$argon2id\$v=19\$m=\d{1,9},t=\d{1,3},p=\d{1,3}\$[A-Za-z0-9+/$.]{1,256}"
 )
 ENROLMENT: Final = ("proof_public_key", "proof_key_id", "agent_id", "tenant_id")
+PLACE: Final = ("node", "evidence_source")
 DEFAULT_TENANT: Final = "default"
 PEM_CHARS: Final = 1024
 OVERLAP_SECONDS: Final = 90 * 86400
@@ -83,6 +84,16 @@ def _enrolment(credential: WorkerCredential, what: str) -> dict[str, Any]:
     return fields
 
 
+def _place(credential: WorkerCredential, what: str) -> dict[str, Any]:
+    fields = {name: getattr(credential, name) for name in PLACE}
+    for name, value in fields.items():
+        if value and not names.is_label(value):
+            raise invalid(f"{name} of {what} must be {names.LABEL_RULE}")
+    if credential.evidence_source and not credential.node:
+        raise invalid(f"{what} has an evidence_source, so name the node that it reports on")
+    return fields
+
+
 def _record(credential: WorkerCredential) -> dict[str, Any]:
     _check_id(credential.worker_id)
     what = f"credential {quoted(credential.worker_id)}"
@@ -90,7 +101,7 @@ def _record(credential: WorkerCredential) -> dict[str, Any]:
     children = tidy(
         credential.submit_topics, f"submit_topics of {what}", names.is_topic_pattern, _PATTERN_RULE
     )
-    added = {"submit_topics": children} | _enrolment(credential, what)
+    added = {"submit_topics": children} | _enrolment(credential, what) | _place(credential, what)
     return {
         "worker_id": credential.worker_id,
         "credential_hash": credential.credential_hash or None,
@@ -138,9 +149,13 @@ def requested(command: IssueCredential, stored: dict[str, Any]) -> dict[str, Any
     # A revoked key is not carried over, and neither is the id of a key that is replaced.
     stale = stored.get("revoked_at") or command.proof_public_key is not None
     kept: dict[str, Any] = {
-        name: stored.get(name) for name in (ENROLMENT[2:] if stale else ENROLMENT)
+        name: stored.get(name) for name in (*(ENROLMENT[2:] if stale else ENROLMENT), *PLACE)
     }
-    given = {name: value for name in ENROLMENT if (value := getattr(command, name)) is not None}
+    given = {
+        name: value
+        for name in (*ENROLMENT, *PLACE)
+        if (value := getattr(command, name)) is not None
+    }
     return _record(
         WorkerCredential(
             command.worker_id,

@@ -3,10 +3,12 @@
 from difflib import get_close_matches
 from typing import Any, Final, get_args
 
+import msgspec
+
 from capward.mesh import names
-from capward.mesh.authority import DEFAULT, DRAINED, FLAGS, Authority, Change
+from capward.mesh.authority import DEFAULT, DRAINED, FLAGS, PLACEMENT, Authority, Change
 from capward.mesh.names import quoted
-from capward.mesh.records import Flags, Mode, Pool, TopicLimits
+from capward.mesh.records import Flags, Mode, Placement, Pool, TopicLimits
 from capward_registry.state import DEFAULT_KEY, Edit, State, invalid, parsed, same, tidy
 from capward_registry.topics import check_limits
 
@@ -45,6 +47,9 @@ def patched(state: State, name: str, patch: Any) -> Edit:
             _check_drained(value)
         elif name == "timeouts":
             _check_timeouts(value)
+        elif name == PLACEMENT:
+            shown = msgspec.structs.asdict(parsed(Placement, value, PLACEMENT))
+            return Edit(DEFAULT_KEY, name, value, {PLACEMENT: shown})
     return Edit(DEFAULT_KEY, name, value)
 
 

@@ -4,11 +4,12 @@ import secrets
 from functools import partial
 from typing import Any, Final
 
-from capward.mesh import commands
+from capward.mesh import commands, placement
 from capward.mesh.authority import Revision
+from capward.mesh.bus import Bus
 from capward.mesh.records import Role
 from capward.mesh.service import Service
-from capward_registry import catalog, config, credentials, keys, migration, topics, trust
+from capward_registry import catalog, config, credentials, keys, migration, policies, topics, trust
 from capward_registry.desk import Desk, deadline, now
 from capward_registry.keeper import Keeper
 from capward_registry.operations import Operations
@@ -17,6 +18,7 @@ from capward_registry.storage import Storage
 from capward_registry.tokens import TOKEN_BYTES
 
 ANNOUNCE_SECONDS: Final = 0.5
+COMPILE_SECONDS: Final = 5.0
 
 
 def _new_key(name: str, role: Role, key: str) -> commands.KeyIssued:
@@ -24,7 +26,8 @@ def _new_key(name: str, role: Role, key: str) -> commands.KeyIssued:
 
 
 class Registry:
-    def __init__(self, desk: Desk, keeper: Keeper) -> None:
+    def __init__(self, bus: Bus, desk: Desk, keeper: Keeper) -> None:
+        self._bus = bus
         self._desk = desk
         self._write = desk.write
         self._keeper = keeper
@@ -73,6 +76,17 @@ class Registry:
     async def delete_topic(self, command: commands.DeleteTopic) -> None:
         await self._write("topic.delete", command.actor, lambda s: topics.delete(s, command.name))
 
+    async def put_policy(self, command: placement.PutPolicy) -> Any:
+        until = deadline()
+        await self._bus.ask(placement.CompilePolicy(command.policy), COMPILE_SECONDS)
+        rule = partial(policies.put, policy=command.policy)
+        return await self._write("policy.put", command.actor, rule, until=until)
+
+    async def delete_policy(self, command: placement.DeletePolicy) -> None:
+        await self._write(
+            "policy.delete", command.actor, partial(policies.delete, name=command.name)
+        )
+
     async def issue_credential(self, command: commands.IssueCredential) -> Any:
         credentials.requested(command, {})
         until = deadline()
@@ -113,7 +127,7 @@ async def wire(service: Service) -> None:
     keeper = Keeper(service, storage, seed)
     await service.persist(keeper.current)
     desk = Desk(service, keeper, storage)
-    registry, operations = Registry(desk, keeper), Operations(service, desk)
+    registry, operations = Registry(service.bus, desk, keeper), Operations(service, desk)
     await service.persist(operations.migrate)
     first_keys = partial(trust.rotate, now=now(), only_if_missing=True)
     await service.persist(
@@ -130,6 +144,8 @@ async def wire(service: Service) -> None:
         commands.DeleteSchema: registry.delete_schema,
         commands.PutTopic: registry.put_topic,
         commands.DeleteTopic: registry.delete_topic,
+        placement.PutPolicy: registry.put_policy,
+        placement.DeletePolicy: registry.delete_policy,
         commands.IssueCredential: registry.issue_credential,
         commands.RevokeCredential: registry.revoke_credential,
         commands.ReadSigningKey: registry.read_signing_key,

@@ -185,7 +185,8 @@ def _registration(
         f: getattr(topic, f) or taken.get(f) or stored.get(f) for f in topics.BINDINGS
     }
     kept: dict[str, Any] = {
-        f: stored.get(f) for f in ("timeout_seconds", "max_retries", "schema_enforcement")
+        f: stored.get(f)
+        for f in ("timeout_seconds", "max_retries", "schema_enforcement", "placement_policy")
     }
     return TopicRegistration(
         topic.name,

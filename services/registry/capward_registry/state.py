@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from capward.errors import Code, RefusedError
-from capward.mesh.authority import DEFAULT, KEYS, SCHEMAS, TOPICS, TRUST, WORKERS, Change
+from capward.mesh.authority import DEFAULT, KEYS, POLICIES, SCHEMAS, TOPICS, TRUST, WORKERS, Change
 from capward.mesh.limits import LIST_ITEMS, NAME_CHARS
 from capward.mesh.names import quoted
 from capward.mesh.records import R, load
@@ -30,12 +30,14 @@ WORKERS_KEY: Final = config_key(SYSTEM, WORKERS)
 DEFAULT_KEY: Final = config_key(SYSTEM, DEFAULT)
 KEYS_KEY: Final = config_key(SYSTEM, KEYS)
 TRUST_KEY: Final = config_key(SYSTEM, TRUST)
+POLICIES_KEY: Final = config_key(SYSTEM, POLICIES)
 PACKS_KEY: Final = config_key(SYSTEM, "packs")
 OWNERS_KEY: Final = config_key(SYSTEM, "owners")  # what each declaration has made
 IMPORTS_KEY: Final = config_key(SYSTEM, "imports")
 OWN_KEYS: Final = (
     KEYS_KEY,
     TRUST_KEY,
+    POLICIES_KEY,
     PACKS_KEY,
     OWNERS_KEY,
     IMPORTS_KEY,
@@ -46,6 +48,7 @@ SECTIONS: Final = {
     DEFAULT_KEY: DEFAULT,
     KEYS_KEY: KEYS,
     TRUST_KEY: TRUST,
+    POLICIES_KEY: POLICIES,
 }
 
 

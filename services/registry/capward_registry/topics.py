@@ -10,6 +10,7 @@ from capward.mesh.commands import TopicStored
 from capward.mesh.names import quoted
 from capward.mesh.records import TopicRegistration, load
 from capward_registry.state import (
+    POLICIES_KEY,
     TEXT_RULE,
     TOPICS_KEY,
     Edit,
@@ -63,6 +64,16 @@ def _binding(state: State, topic: TopicRegistration, field: str) -> str | None:
     return schema_id or None
 
 
+def _policy(state: State, topic: TopicRegistration) -> str | None:
+    name = (topic.placement_policy or "").strip()
+    if name and name not in state.data(POLICIES_KEY):
+        raise invalid(
+            f"placement_policy of topic {quoted(topic.name)} is {quoted(name)}, which is not "
+            "registered. Register it first with `capward placement add`."
+        )
+    return name or None
+
+
 def _edit(state: State, topic: TopicRegistration, extras: dict[str, Any]) -> Edit:
     if not names.is_topic(topic.name):
         raise invalid(f"{quoted(topic.name)} is not a topic name. Use {names.TOPIC_RULE}.")
@@ -77,6 +88,7 @@ def _edit(state: State, topic: TopicRegistration, extras: dict[str, Any]) -> Edi
         "timeout_seconds": int(seconds) if seconds and seconds % 1 == 0 else seconds,
         "max_retries": topic.max_retries,
         "schema_enforcement": topic.schema_enforcement,
+        "placement_policy": _policy(state, topic),
         "status_reason": (topic.status == "disabled" and (topic.status_reason or "")[:REASON_CHARS])
         or None,
     }

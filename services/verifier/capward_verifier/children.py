@@ -11,11 +11,9 @@ from capward.mesh.records import WorkerCredential
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward.mesh.times import now_ms
-from capward.mesh.workers import Standing
 from capward.wire.mesh_pb2 import Submissions
 from capward_verifier import reading
 from capward_verifier.proofs import Proofs
-from capward_verifier.reading import Claim
 
 
 class Children:
@@ -28,7 +26,9 @@ class Children:
         try:
             claim = reading.read(Arrival(message.subject, message.data, now_ms()))
             items = receipts.items_of(claim.packet)
-            credential = await self._credential(claim)
+            credential = await self._proofs.attested(
+                await self._replica.confirmed(), claim, "submit child jobs"
+            )
         except RefusedError as error:
             self._service.refuse(error.code)
             raise
@@ -48,15 +48,6 @@ class Children:
         judged = iter(await bus.ask(SubmitJobs(allowed)) if allowed else ())
         answers = [Receipt("", "", "DENIED", no) if no else next(judged) for no in refusals]
         await bus.nats.publish(message.reply, receipts.reply_to(claim.packet, bus.sender, answers))
-
-    async def _credential(self, claim: Claim) -> WorkerCredential:
-        authority, at_ms = await self._replica.confirmed(), claim.arrival.at_ms
-        credential = authority.credential_for(claim.sender)
-        proof = await self._proofs.awaited(authority, claim)
-        judgement = standing.judge(authority, claim.sender, proof, at_ms)
-        if credential is None or judgement.standing is not Standing.ATTESTED:
-            raise RefusedError(judgement.reason, "only an attested worker may submit child jobs")
-        return credential
 
 
 def _refusal(credential: WorkerCredential, item: Submissions.Item) -> Refusal | None:

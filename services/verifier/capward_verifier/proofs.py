@@ -3,11 +3,12 @@
 import asyncio
 from collections.abc import Iterable
 
-from capward.errors import UnavailableError
+from capward.errors import RefusedError, UnavailableError
 from capward.mesh import standing
 from capward.mesh.authority import Authority, fingerprint
 from capward.mesh.commands import Proof
 from capward.mesh.records import WorkerCredential
+from capward.mesh.workers import Standing
 from capward_verifier import sessions
 from capward_verifier.reading import Claim
 from capward_verifier.sessions import Session, Sessions, is_signed
@@ -87,3 +88,12 @@ class Proofs:
                 if not self.tokens.check_later(unchecked, checked.set):
                     raise UnavailableError("the verifier is busy checking tokens") from None
             await checked.wait()
+
+    async def attested(self, authority: Authority, claim: Claim, deed: str) -> WorkerCredential:
+        """For what needs a valid token in every mode. Raise RefusedError without one."""
+        credential = authority.credential_for(claim.sender)
+        proof = await self.awaited(authority, claim)
+        judgement = standing.judge(authority, claim.sender, proof, claim.arrival.at_ms)
+        if credential is None or judgement.standing is not Standing.ATTESTED:
+            raise RefusedError(judgement.reason, f"only an attested worker may {deed}")
+        return credential

@@ -15,6 +15,7 @@ from capward.mesh import (
     changes,
     commands,
     logbook,  # noqa: F401  # `_commands` finds only the commands that have been imported
+    placement,
     streams,
     subjects,
 )
@@ -50,6 +51,9 @@ _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
     commands.ListWorkers: ("gateway", "dispatcher"),
     changes.PreviewWorkers: ("registry",),
     changes.TallyFaults: ("registry",),
+    placement.CompilePolicy: ("registry",),
+    placement.StoreEvidence: ("verifier",),
+    placement.FilterNodes: ("gateway", "dispatcher", "projector"),
 }
 # Who announces each event, and who hears it.
 _EVENTS: Final[Mapping[type, tuple[str, tuple[str, ...]]]] = {
@@ -57,6 +61,7 @@ _EVENTS: Final[Mapping[type, tuple[str, tuple[str, ...]]]] = {
     commands.MarkerSent: ("projector", ("verifier",)),
     commands.WorkersSeen: ("verifier", ("projector",)),
     commands.HandshakesStored: ("projector", ("projector",)),
+    placement.NodeReported: ("evaluator", ("dispatcher", "projector")),
 }
 _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
     "projector": (subjects.SNAPSHOT, subjects.CHANGED, _WORKERS),
@@ -77,6 +82,7 @@ _SUBSCRIBES: Final[Mapping[str, tuple[str, ...]]] = {
         subjects.HEARTBEAT,
         subjects.PROGRESS,
         subjects.CHILD_SUBMIT,
+        subjects.NODE_EVIDENCE,
         subjects.CHALLENGE,
         subjects.AUTHENTICATE,
     ),

@@ -41,6 +41,7 @@ RULES: Final[Mapping[str, tuple[str, ...]]] = {
         f"({_keys('R', CONTEXT, INPUT, RESULT)} {_keys('W', OUTPUT)} +copy)",
         _scripts_may_name(*_JOBS, *_PAYLOADS),
     ),
+    "evaluator": (_keys("RW", "placement:"), _SERVICE),
     "gateway": (_keys("RW", CONTEXT), _keys("R", INPUT, RESULT, OUTPUT), _SERVICE),
     "worker": (_keys("R", INPUT), _keys("W", RESULT), _SESSION, _VALUES),
     "publisher": (

@@ -28,6 +28,10 @@ SubmitTopics = Annotated[
 Expires = Annotated[
     str | None, typer.Option(help="A duration such as 30d, an RFC 3339 time, or never.")
 ]
+Node = Annotated[str | None, typer.Option(help="The node that its holder runs on.")]
+Source = Annotated[
+    str | None, typer.Option("--evidence-source", help="Let it report on --node, as this source.")
+]
 Overlap = Annotated[str, typer.Option(help="How long the old token still counts, such as 1h.")]
 
 
@@ -84,11 +88,16 @@ def create(
     topics: Topics = None,
     submit_topics: SubmitTopics = None,
     expires: Expires = None,
+    node: Node = None,
+    source: Source = None,
     as_json: AsJson = False,
 ) -> None:
     """Issue a credential and print its token. Without --pool, the topics' pools are allowed."""
     with Api.discover() as api:
-        body = {"worker_id": id, **grants(api, pools, topics), "expires_at": expiry(expires)}
+        body = {"worker_id": id, "expires_at": expiry(expires)}
+        body |= {"node": node or "", "evidence_source": source or ""}
+        if topics or not source:
+            body |= grants(api, pools, topics)
         if (old := stored(api, id)) and not old.get("revoked_at"):
             raise RefusedError(
                 Code.CONFLICT, f"{id} has a credential. `capward credential rotate` replaces it."
@@ -104,6 +113,8 @@ def rotate(
     submit_topics: SubmitTopics = None,
     overlap: Overlap = "0",
     expires: Expires = None,
+    node: Node = None,
+    source: Source = None,
     as_json: AsJson = False,
 ) -> None:
     """Issue a new token, which ends the old one and any revocation. Lists not given are kept."""
@@ -111,7 +122,8 @@ def rotate(
     with Api.discover() as api:
         if (old := stored(api, id)) is None:
             raise RefusedError(Code.NOT_FOUND, f"{id} has no credential. Create one.")
-        _issue(api, {"worker_id": id} | replacement(old, given, expires, overlap), as_json)
+        body = {"worker_id": id, "node": node, "evidence_source": source}
+        _issue(api, body | replacement(old, given, expires, overlap), as_json)
 
 
 @app.command("list")
@@ -129,6 +141,7 @@ def list_credentials(as_json: AsJson = False) -> None:
         "allowed_pools",
         "allowed_topics",
         "submit_topics",
+        "node",
         "last_used_at",
     )
     columns += ("expires_at", "revoked_at", "old_token")

@@ -1,5 +1,226 @@
 """`capward placement`."""
 
+import asyncio
+import logging
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+
+import msgspec
 import typer
 
-app = typer.Typer(help="Placement policies and node evidence.")
+from capward.errors import RefusedError, UnavailableError
+from capward.mesh import documents
+from capward.mesh.documents import DocumentError
+from capward.mesh.records import Placement, Policy
+from capward.mesh.times import now_ms
+from capward_cli import exits, files, output
+from capward_cli.api import Api, segment
+from capward_cli.arguments import pairs, seconds_of
+from capward_cli.exits import InputError
+from capward_cli.output import AsJson
+
+if TYPE_CHECKING:
+    from capward.mesh.placement import NodeEvidence
+
+T = TypeVar("T")
+
+app = typer.Typer(help="Placement policies and node evidence. Experimental.")
+
+_LAB = "Profile lab-simulated: mock evidence counts, so this is no real enforcement."
+
+
+class Mode(StrEnum):
+    OBSERVE = "observe"
+    ENFORCE = "enforce"
+
+
+class Profile(StrEnum):
+    PRODUCTION = "production"
+    LAB = "lab-simulated"
+
+
+class Source(StrEnum):
+    INVENTORY = "inventory"
+    MOCK = "mock"
+
+
+def _read(path: Path, kind: type[T], what: str) -> T:
+    data, name = files.read(path)
+    try:
+        return msgspec.convert(documents.load(data, name), kind)
+    except msgspec.ValidationError as error:
+        raise DocumentError(name, f"is not {what}: {error}") from None
+
+
+def _reasons(decision: dict[str, Any]) -> None:
+    for reason in decision["reasons"]:
+        output.say(f"  {output.refusal(reason)}")
+
+
+@app.command()
+def check(
+    policy: Annotated[Path, typer.Option(help="A policy, in YAML or JSON.")],
+    evidence: Annotated[Path, typer.Option(help="A node's evidence; - for standard input.")],
+    profile: Profile = Profile.PRODUCTION,
+    node_uid: Annotated[str, typer.Option(help="The UID that the node is known by.")] = "",
+    incarnation: Annotated[str, typer.Option(help="The incarnation it is known by.")] = "",
+    at: Annotated[str, typer.Option(help="Judge as of this RFC 3339 time.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Judge evidence against a policy, without a mesh. Exits 0 only for allow."""
+    from capward.mesh.placement import Candidate, NodeEvidence
+    from capward_evaluator.judging import Observation, decide, moment_of
+    from capward_evaluator.rules import compiled
+
+    written, seen = _read(policy, Policy, "a policy"), _read(evidence, NodeEvidence, "evidence")
+    if (moment := moment_of(at) if at else now_ms()) is None:
+        raise InputError("--at is not a time such as 2026-01-31T12:00:00Z")
+    try:
+        rules = compiled(written)
+    except RefusedError as error:
+        raise DocumentError(str(policy), f"cannot be used: {error.message}") from None
+    settings = msgspec.convert({"mode": "enforce", "profile": profile.value}, Placement)
+    asked = Candidate(seen.node, node_uid, incarnation)
+    decision = msgspec.to_builtins(decide(rules, Observation(seen), asked, settings, moment))
+    output.result(decision, as_json, f"{decision['verdict']} (profile {profile})")
+    if not as_json:
+        _reasons(decision)
+    if decision["verdict"] != "allow":
+        raise typer.Exit(exits.REFUSED)
+
+
+@app.command()
+def add(
+    file: Annotated[Path, typer.Argument(help="A policy, in YAML or JSON.")],
+    as_json: AsJson = False,
+) -> None:
+    """Compile and register a policy, or replace the one of that name."""
+    policy = _read(file, Policy, "a policy")
+    with Api.discover() as api:
+        stored = api.post("/placement/policies", policy)
+    output.result(stored, as_json, f"Registered policy {policy.name}.")
+
+
+@app.command("list")
+def list_policies(as_json: AsJson = False) -> None:
+    """List policies."""
+    with Api.discover() as api:
+        found = api.get("/placement/policies")["items"]
+    columns = ("name", "accepted_sources", "max_age_seconds", "node", "device")
+    empty = "No policies yet. Register one with `capward placement add FILE`."
+    output.listing(found, as_json, columns, empty)
+
+
+@app.command()
+def remove(name: Annotated[str, typer.Argument()], as_json: AsJson = False) -> None:
+    """Remove a policy that no topic names."""
+    with Api.discover() as api:
+        api.delete(f"/placement/policies/{segment(name)}")
+    output.result({"name": name}, as_json, f"Removed policy {name}.")
+
+
+@app.command()
+def settings(
+    mode: Annotated[Mode | None, typer.Option(help="Observe records; enforce blocks.")] = None,
+    profile: Annotated[Profile | None, typer.Option(help="Only the lab accepts mock.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the mesh's mode and profile, or change them."""
+    with Api.discover() as api:
+        if mode or profile:
+            found = api.put("/placement/settings", {"mode": mode, "profile": profile})
+        else:
+            found = api.get("/placement/settings")
+    output.show(found, as_json)
+    if found["profile"] == Profile.LAB and not as_json:
+        output.note(_LAB)
+
+
+@app.command()
+def nodes(as_json: AsJson = False) -> None:
+    """Show each node that has evidence, with every policy's verdict and reasons."""
+    with Api.discover() as api:
+        found = api.get("/placement/nodes")
+    if as_json:
+        return output.json(found)
+    for each in found["items"]:
+        said = each["evidence"]
+        output.say(f"{each['node']}: {said['source']}, observed {said['observed_at']}")
+        for decision in each["decisions"]:
+            output.say(f" policy {decision['policy']}: {decision['verdict']}")
+            _reasons(decision)
+    if not found["items"]:
+        output.say("No node has reported. Run `capward placement collect inventory` on one.")
+    if found["profile"] == Profile.LAB:
+        output.note(_LAB)
+    return None
+
+
+@app.command()
+def forget(node: Annotated[str, typer.Argument()], as_json: AsJson = False) -> None:
+    """Remove the evidence of a node that is gone."""
+    with Api.discover() as api:
+        api.delete(f"/placement/nodes/{segment(node)}")
+    output.result({"node": node}, as_json, f"Forgot {node}.")
+
+
+@app.command()
+def collect(
+    source: Annotated[Source, typer.Argument()],
+    every: Annotated[str, typer.Option(help="Go on, with this pause, such as 30s.")] = "",
+    fact: Annotated[list[str] | None, typer.Option(help="NAME=VALUE. Repeatable.")] = None,
+    node_uid: Annotated[str, typer.Option(help="Its Kubernetes Node's UID.")] = "",
+    template: Annotated[Path | None, typer.Option(help="For mock: evidence to repeat.")] = None,
+    print_as: Annotated[
+        str, typer.Option("--print", metavar="NODE", help="Print it as this node's; send nothing.")
+    ] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Report this node's evidence, as CAPWARD_WORKER_ID with CAPWARD_WORKER_TOKEN."""
+    from capward.mesh.placement import NodeEvidence
+    from capward_cli import collectors
+
+    if template and source is not Source.MOCK:
+        raise InputError("--template goes with mock")
+    stated, pause = pairs(fact, "--fact"), seconds_of(every, "--every") if every else 0
+    made_up = _read(template, NodeEvidence, "evidence") if template else collectors.SAMPLE
+
+    def observe() -> NodeEvidence:
+        mocked = source is Source.MOCK
+        seen = collectors.mock(made_up, stated) if mocked else collectors.inventory(stated)
+        return msgspec.structs.replace(seen, node=print_as, node_uid=node_uid or seen.node_uid)
+
+    if print_as:
+        return output.json(msgspec.to_builtins(observe()))
+    with suppress(asyncio.CancelledError, KeyboardInterrupt):
+        asyncio.run(_report(observe, pause, as_json))
+    return None
+
+
+async def _report(observe: Callable[[], "NodeEvidence"], pause: float, as_json: bool) -> None:
+    from capward.mesh import collecting, identity
+
+    if task := asyncio.current_task():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
+    log = logging.getLogger("capward")
+    last: str | None = None  # the latest fault; only a change is told
+    async with collecting.connected(identity.environment_with(None), log, bool(pause)) as login:
+        while True:
+            try:
+                await collecting.report(*login, seen := observe())
+                if last != "":
+                    line = f"Reported as {seen.source}, incarnation {seen.incarnation}."
+                    output.result(msgspec.to_builtins(seen), as_json, line)
+                last = ""
+            except (RefusedError, UnavailableError) as error:
+                if not pause:
+                    raise
+                if str(error) != last:
+                    output.note(f"not reported: {(last := str(error))}")
+            if not pause:
+                return
+            await asyncio.sleep(pause)

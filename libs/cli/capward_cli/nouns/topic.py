@@ -49,6 +49,7 @@ def add(
         SchemaMode | None,
         typer.Option(case_sensitive=False, help="In place of the flag schema_enforcement."),
     ] = None,
+    policy: Annotated[str | None, typer.Option(help="A placement policy; '' for none.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Register a topic. For one that exists, only what is given changes."""
@@ -60,6 +61,7 @@ def add(
         "status": status,
         "timeout_seconds": timeout,
         "max_retries": max_retries,
+        "placement_policy": policy,
     }
     if pools := several(pool):
         given |= {"pool": pools[0], "pools": pools}

@@ -17,6 +17,8 @@ from capward.mesh.records import (
     ApiKey,
     Flags,
     Mode,
+    Placement,
+    Policy,
     Pool,
     SchemaEntry,
     SigningKeys,
@@ -35,10 +37,12 @@ WORKERS: Final = "workers"
 DEFAULT: Final = "default"
 KEYS: Final = "api_keys"
 TRUST: Final = "trust"
+POLICIES: Final = "placement_policies"
 SCHEMAS: Final = "schemas"
 
 FLAGS: Final = "boundary_hardening"
 DRAINED: Final = "drained_workers"  # worker id to the time when it was drained
+PLACEMENT: Final = "placement"
 KEYRING: Final = "signing_keys"  # the one entry of TRUST
 SCHEDULER_ID: Final = "capward"  # the sender of all that the mesh signs
 STRICTEST: Final = Flags("enforce", "enforce", True)
@@ -92,11 +96,15 @@ class Authority:
         self.pools: dict[str, Pool] = {}
         self.signing_keys = SigningKeys()
         self.drained: dict[str, Any] = {}
+        self.placement = Placement()
+        self.policies: dict[str, Policy] = {}
+        self.policies_in_use: frozenset[str] = frozenset()  # by topics
         self._limits: dict[str, TopicLimits] = {}
         self._prefix_lengths: list[int] = []  # longest first
         self.apply(changes)
 
     def apply(self, changes: Iterable[Change]) -> None:
+        topics_changed = False
         for change in changes:
             name, value = change.name, change.value
             if change.section == DEFAULT:
@@ -104,6 +112,7 @@ class Authority:
             elif change.section == TOPICS:
                 disabled = TopicRegistration(name, status="disabled")
                 _store(self.topics, change, disabled, {"name": name})
+                topics_changed = True
             elif change.section == WORKERS:
                 revoked = WorkerCredential(name, revoked_at="unreadable")
                 _store(self.credentials, change, revoked, {"worker_id": name})
@@ -117,10 +126,17 @@ class Authority:
                 self.signing_keys = _read(SigningKeys, value, SigningKeys())
             elif change.section == SCHEMAS:
                 _store(self.schemas, change, SchemaEntry(""), {})
+            elif change.section == POLICIES:
+                _store(self.policies, change, Policy(name, (), 0), {"name": name})
+        if topics_changed:
+            named = (topic.placement_policy for topic in self.topics.values())
+            self.policies_in_use = frozenset(filter(None, named))
 
     def _configure(self, name: str, value: Any) -> None:
         if name == FLAGS:
             self.flags = _read(Flags, value or {}, STRICTEST)
+        elif name == PLACEMENT:
+            self.placement = _read(Placement, value or {}, Placement("enforce"))
         elif name == DRAINED:
             self.drained = value if isinstance(value, dict) else {}
         elif name == "pools":

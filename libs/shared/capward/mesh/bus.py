@@ -32,6 +32,15 @@ def call(name: str, value: Any) -> Mesh:
     return Mesh(call=Call(name=name, body=msgspec.json.encode(value)))
 
 
+def checked(answer: Mesh) -> Mesh:
+    """Raise what a refusal stands for."""
+    if answer.HasField("refusal"):
+        if answer.refusal.code == Code.UNAVAILABLE:
+            raise UnavailableError(answer.refusal.message)
+        raise packets.refused_from_wire(answer.refusal)
+    return answer
+
+
 def status_of(message: Msg) -> str:
     """The status of a message that the server itself sent, or ""."""
     return message.headers.get("Status", "") if message.headers and not message.data else ""
@@ -103,11 +112,7 @@ class Bus:
                     answer = await _joined(answer, replies)
         except (TimeoutError, NatsError, UnavailableError):
             raise UnavailableError(f"the {command.service} service did not answer") from None
-        if answer.HasField("refusal"):
-            if answer.refusal.code == Code.UNAVAILABLE:
-                raise UnavailableError(answer.refusal.message)
-            raise packets.refused_from_wire(answer.refusal)
-        value: R = msgspec.json.decode(answer.call.body, type=command.answer_type())
+        value: R = msgspec.json.decode(checked(answer).call.body, type=command.answer_type())
         return value
 
     async def _request(self, subject: str, data: bytes, reply: str) -> None:

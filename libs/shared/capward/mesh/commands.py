@@ -131,10 +131,14 @@ class IssueCredential(Write[CredentialIssued], frozen=True):
     submit_topics: tuple[str, ...] = ()
     expires_at: str | None = None
     overlap_seconds: float = 0  # for which the token before still counts
-    proof_public_key: str | None = None  # these four stay as they are unless given; "" clears
+    proof_public_key: str | None = (
+        None  # from here on, fields stay as they are unless given; "" clears
+    )
     proof_key_id: str | None = None
     agent_id: str | None = None
     tenant_id: str | None = None
+    node: str | None = None
+    evidence_source: str | None = None
 
 
 class RevokeCredential(Write[None], frozen=True):

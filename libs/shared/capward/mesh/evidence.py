@@ -40,6 +40,9 @@ class Kind(StrEnum):
     POD_INTENT = "pod.delete_intent"
     POD_OUTCOME = "pod.delete_outcome"
     POD_COMPLETED = "pod.operation_completed"
+    PLACEMENT_VERDICT = "placement.verdict"  # when it changes
+    BIND_INTENT = "placement.bind_intent"
+    BIND_OUTCOME = "placement.bind_outcome"
     LOG_RECOVERED = "log.recovered"
 
 

@@ -12,6 +12,7 @@ _TOPIC = re.compile(rf"job(\.{_PART})+")
 _TOPIC_PATTERN = re.compile(rf">|(job|\*)(\.({_PART}|\*))*\.({_PART}|\*|>)")
 _POOL = re.compile(r"(?=.{3,63}\Z)[a-z0-9]+(-[a-z0-9]+)*")
 _WORKER_ID = re.compile(r"[^ .*>]+(\.[^ .*>]+)*")
+_LABEL = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,252}")
 _SCHEMA_ID = re.compile(r"[A-Za-z0-9_][\w.@+-]*(/[A-Za-z0-9_][\w.@+-]*)*", re.ASCII)
 
 TOPIC_RULE: Final = "'job.' and then dot-separated parts of letters, digits, '_' and '-'"
@@ -19,6 +20,7 @@ POOL_RULE: Final = "3 to 63 of a-z, 0-9 and single inner hyphens"
 WORKER_ID_RULE: Final = (
     f"1 to {NAME_CHARS} printable characters without whitespace, '*', '>' or empty dotted parts"
 )
+LABEL_RULE: Final = "1 to 253 letters, digits and '._-', starting with a letter or digit"
 SCHEMA_ID_RULE: Final = "parts of letters, digits and '_.@+-', joined by '/', and not 'index'"
 ID_RULE: Final = f"1 to {ID_CHARS} printable characters without whitespace"
 
@@ -45,6 +47,11 @@ def is_credential_id(name: str) -> bool:
     if len(name) > 1 and name.endswith("*"):
         return is_worker_id(name[:-1] + "x")
     return is_worker_id(name)
+
+
+def is_label(name: str) -> bool:
+    """The name of a node, a placement policy or a source of evidence."""
+    return bool(_LABEL.fullmatch(name))
 
 
 def is_schema_id(name: str) -> bool:

@@ -5,13 +5,17 @@ These are only shapes. What a policy means is known to the evaluator alone.
 
 import hashlib
 from enum import StrEnum
-from typing import Any, Final, Literal
+from typing import Annotated, Any, ClassVar, Final, Literal, TypeVar
 
 import msgspec
 
-from capward.mesh.limits import KIB
-from capward.mesh.records import PlacementMode, Policy, Profile
+from capward.mesh.commands import Command, Event, Value, Write
+from capward.mesh.limits import KIB, NAME_CHARS
+from capward.mesh.records import Placement, PlacementMode, Policy, Profile
 
+R = TypeVar("R")
+
+Detail = Annotated[str, msgspec.Meta(max_length=NAME_CHARS)]
 Verdict = Literal["allow", "deny", "indeterminate"]
 
 EVIDENCE_BYTES: Final = 64 * KIB
@@ -46,9 +50,9 @@ class NodeEvidence(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Candidate(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """A node, with the UID and incarnation that the asker knows it by, if it knows them."""
 
-    node: str
-    node_uid: str = ""
-    incarnation: str = ""
+    node: Detail
+    node_uid: Detail = ""
+    incarnation: Detail = ""
 
 
 class Reason(msgspec.Struct, frozen=True):
@@ -75,3 +79,90 @@ class Decision(msgspec.Struct, frozen=True):
 def digest_of(value: Policy | NodeEvidence) -> str:
     """SHA-256 of its key-sorted JSON."""
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+def undecided(settings: Placement, policy: str, node: str, code: Why, message: str) -> Decision:
+    """For whoever got no answer from the evaluator. It never allows."""
+    reasons = [Reason(code, message)]
+    return Decision("indeterminate", reasons, settings.profile, settings.mode, policy, node)
+
+
+def summary_of(decision: Decision) -> dict[str, Any]:
+    """What the evidence log keeps of a decision."""
+    fields = msgspec.structs.asdict(decision)
+    fields["reasons"] = list(dict.fromkeys(reason.code for reason in decision.reasons))
+    return {name: value for name, value in fields.items() if value}
+
+
+class PutPolicy(Write[bool], frozen=True):
+    """Answered with whether it is new."""
+
+    policy: Policy
+
+
+class DeletePolicy(Write[None], frozen=True):
+    name: str
+
+
+class ToEvaluator(Command[R], frozen=True):
+    service: ClassVar[str] = "evaluator"
+
+
+class CompilePolicy(ToEvaluator[None], frozen=True):
+    policy: Policy
+
+
+class StoreEvidence(ToEvaluator[None], frozen=True):
+    """From the verifier, which has attested the collector."""
+
+    evidence: NodeEvidence
+
+
+class NodeReported(Event, frozen=True):
+    """Its evidence was replaced or, without an incarnation, removed."""
+
+    node: Candidate
+
+
+class ForgetNode(ToEvaluator[None], frozen=True):
+    node: str
+
+
+class Evaluate(ToEvaluator[Decision], frozen=True):
+    """A question only: nothing is recorded. Without `evidence`, the node's own is judged."""
+
+    policy: str | Policy
+    candidate: Candidate
+    evidence: NodeEvidence | None = None
+
+
+class FilterNodes(ToEvaluator[list[Decision]], frozen=True):
+    """On current policy and evidence. Answered once each changed verdict is recorded."""
+
+    policy: str
+    nodes: list[Candidate]
+    enforced: bool = False  # the asker enforces, whatever the mesh's mode
+
+
+class Binding(msgspec.Struct, frozen=True):
+    """`operation` names the stored intent. It is empty unless the verdict is allow."""
+
+    decision: Decision
+    operation: str = ""
+
+
+class IntendBinding(ToEvaluator[Binding], frozen=True):
+    policy: str
+    candidate: Candidate
+    pod: dict[str, str]
+    actor: str
+
+
+class NodeView(Value, frozen=True):
+    node: str
+    evidence: NodeEvidence
+    decisions: list[Decision]  # one for each policy
+
+
+class ListNodes(ToEvaluator[list[NodeView]], frozen=True):
+    pass

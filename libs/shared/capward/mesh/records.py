@@ -35,6 +35,7 @@ class TopicRegistration(msgspec.Struct, frozen=True):
     max_retries: int | None = None
     schema_enforcement: Mode | None = None  # in place of the flag
     status_reason: str | None = None  # why it is disabled
+    placement_policy: str | None = None
 
     @property
     def all_pools(self) -> tuple[str, ...]:
@@ -67,6 +68,8 @@ class WorkerCredential(msgspec.Struct, frozen=True):
     proof_key_id: str | None = None
     agent_id: str | None = None
     tenant_id: str | None = None
+    node: str | None = None  # where its holder runs
+    evidence_source: str | None = None  # its holder may report on that node, as this source
 
 
 def covered_prefix(credential: WorkerCredential) -> str:

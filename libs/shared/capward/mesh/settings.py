@@ -16,6 +16,7 @@ SERVICES: Final = (
     "projector",
     "dispatcher",
     "evidence",
+    "evaluator",
     "gateway",
 )
 FLAG_VARIABLES: Final = ("SCHEMA_ENFORCEMENT", "WORKER_ATTESTATION", "WORKER_READINESS_REQUIRED")

@@ -5,13 +5,21 @@ shown or previewed cannot drift from what is enforced.
 """
 
 import hashlib
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Final
 
 import msgspec
 
 from capward.errors import Code
-from capward.mesh.authority import DEFAULT, TOPICS, WORKERS, Authority, Change, fingerprint
+from capward.mesh.authority import (
+    DEFAULT,
+    POLICIES,
+    TOPICS,
+    WORKERS,
+    Authority,
+    Change,
+    fingerprint,
+)
 from capward.mesh.commands import Proof
 from capward.mesh.names import topic_matches
 from capward.mesh.records import Mode, RetiredToken, TopicRegistration, WorkerCredential
@@ -163,17 +171,23 @@ class Reach(msgspec.Struct, frozen=True):
 
 NOTHING: Final = Reach()
 
+# The placement policies that keep a worker from their topics at a given time.
+Barring = Callable[[Authority, WorkerSnapshot, int], frozenset[str]]
+
 
 class Reaches:
     """Works out each kind of worker once, since fleets are many copies of a few kinds."""
 
-    def __init__(self) -> None:
+    def __init__(self, barring: Barring) -> None:
+        self._barring = barring
         self._known: dict[object, Reach] = {}
         self._by_pool: dict[str, list[TopicRegistration]] | None = None
 
     def affected(self, changes: list[Change] | None, ids: Collection[str]) -> Collection[str]:
         """Note a change of authority, and return those of the workers that it may concern."""
-        if changes is None or any(change.section in (TOPICS, DEFAULT) for change in changes):
+        if changes is None or any(
+            change.section in (TOPICS, DEFAULT, POLICIES) for change in changes
+        ):
             self._known, self._by_pool = {}, None
             return list(ids)
         names = [change.name for change in changes if change.section == WORKERS]
@@ -184,14 +198,18 @@ class Reaches:
         if any(worker_obstacles(authority, worker, at_ms)):
             return NOTHING
         allowed = _allow_list(authority, worker)
-        kind = (worker.pool, worker.ready_topics, frozenset(worker.capabilities.items()), allowed)
+        barred = authority.policies_in_use and self._barring(authority, worker, at_ms)
+        offered = frozenset(worker.capabilities.items())
+        kind = (worker.pool, worker.ready_topics, offered, allowed, barred)
         if (reach := self._known.get(kind)) is None:
             if len(self._known) >= KINDS_KEPT:
                 self._known.clear()
-            reach = self._known[kind] = self._work_out(authority, worker)
+            reach = self._known[kind] = self._work_out(authority, worker, barred)
         return reach
 
-    def _work_out(self, authority: Authority, worker: WorkerSnapshot) -> Reach:
+    def _work_out(
+        self, authority: Authority, worker: WorkerSnapshot, barred: frozenset[str]
+    ) -> Reach:
         if self._by_pool is None:
             self._by_pool = {}
             for topic in authority.topics.values():
@@ -202,6 +220,7 @@ class Reaches:
             topic.name
             for topic in self._by_pool.get(worker.pool, ())
             if (not declared or topic.name in declared)
+            and topic.placement_policy not in barred
             and not any(topic_obstacles(authority, worker, topic))
         )
         if not topics:

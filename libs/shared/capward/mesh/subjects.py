@@ -19,6 +19,7 @@ SUBMIT_REQUEST: Final = "capward.job.submit"
 JOB_GET: Final = "capward.job.get"
 JOB_WITHDRAW: Final = "capward.job.withdraw"  # a cancel that is answered
 CHILD_SUBMIT: Final = "capward.worker.submit"
+NODE_EVIDENCE: Final = "capward.node.evidence"
 OUTCOME: Final = "capward.job.outcome"  # publishers also see it as sys.job.result
 VERIFIED_PROGRESS: Final = "capward.job.progress"  # publishers also see it as sys.job.progress
 PUBLISHER_CANCEL: Final = "capward.job.cancel"  # where a publisher's sys.job.cancel arrives
@@ -28,6 +29,7 @@ CHANGED: Final = "sys.workers.changed"
 
 FROM_WORKERS: Final = (
     *(HEARTBEAT, HANDSHAKE, RESULT, PROGRESS, CANCEL, CHILD_SUBMIT, CHALLENGE, AUTHENTICATE),
+    NODE_EVIDENCE,
 )
 WORKER_INBOX: Final = "_INBOX_WORKER"
 

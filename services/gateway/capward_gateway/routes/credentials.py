@@ -22,7 +22,8 @@ class CredentialBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     `submit_topics` are those on which the worker may submit child jobs. On a rotation the
     token before counts for `overlap_seconds` more. `proof_public_key` (P-256, PEM) enrols the
-    worker for CAP's trust exchange; it and the three fields after it stay unless they are given.
+    worker for CAP's trust exchange; it and the fields after it stay unless they are given.
+    `node` is where the holder runs, and with `evidence_source` it may report on that node.
     """
 
     worker_id: str
@@ -35,6 +36,8 @@ class CredentialBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     proof_key_id: str | None = None
     agent_id: str | None = None
     tenant_id: str | None = None
+    node: str | None = None
+    evidence_source: str | None = None
 
 
 class PreviousToken(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -56,6 +59,8 @@ class Credential(msgspec.Struct, frozen=True, omit_defaults=True):
     proof_key_id: str | None = None
     agent_id: str | None = None
     tenant_id: str | None = None
+    node: str | None = None
+    evidence_source: str | None = None
     last_used_at: str | None = None
     previous_token: PreviousToken | None = None
 

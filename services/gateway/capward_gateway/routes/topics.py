@@ -37,6 +37,7 @@ class TopicBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     max_retries: int | None = None
     schema_enforcement: Mode | None = None
     status_reason: str | None = None
+    placement_policy: str | None = None
     active_worker_count: int | None = None
     waiting_jobs: int | None = None
 
@@ -57,6 +58,7 @@ class Topic(msgspec.Struct, frozen=True, omit_defaults=True):
     max_retries: int | None = None
     schema_enforcement: Mode | None = None
     status_reason: str | None = None
+    placement_policy: str | None = None
     active_worker_count: int | None = None
     waiting_jobs: int | None = None
 

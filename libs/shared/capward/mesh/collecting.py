@@ -1,0 +1,55 @@
+"""Requests that a program on a node makes with its worker token, such as reporting evidence."""
+
+import logging
+import secrets
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, Final
+
+from nats.aio.client import Client
+from nats.errors import Error as NatsError
+
+from capward.errors import UnavailableError
+from capward.mesh import identity, names, packets, subjects
+from capward.mesh.bus import call, checked
+from capward.mesh.link import Link, Logins
+from capward.mesh.placement import NodeEvidence
+from capward.mesh.settings import SetupError, lookup
+
+ANSWER_SECONDS: Final = 12  # longer than the verifier waits for another service
+
+
+@asynccontextmanager
+async def connected(
+    environment: Mapping[str, str], log: logging.Logger, patient: bool
+) -> AsyncIterator[tuple[Client, str, str]]:
+    """NATS, the id and the token, from a worker's variables. Redis is not needed."""
+    wanted = lookup(environment, "CAPWARD_WORKER_ID")
+    token = lookup(environment, "CAPWARD_WORKER_TOKEN")
+    if not names.is_credential_id(wanted) or not token:
+        raise SetupError("set CAPWARD_WORKER_ID and CAPWARD_WORKER_TOKEN to the node's credential")
+    worker_id = identity.own_id(wanted)
+    logins = Logins.find("worker", None, "redis://", environment)  # never connected to
+    link = Link(logins, worker_id, log, **identity.broker_login(logins.nats, worker_id, token))
+    try:
+        await link.open(patient)
+        yield link.nats, worker_id, token
+    finally:
+        await link.close()
+
+
+async def ask(nats: Client, subject: str, worker_id: str, token: str, body: Any) -> bytes:
+    """The answer's JSON. Raise RefusedError or UnavailableError."""
+    packet = packets.envelope(worker_id, secrets.token_hex(16))
+    packet.auth_token = token
+    packet.mesh.CopyFrom(call(type(body).__name__, body))
+    try:
+        answer = await nats.request(subject, packet.SerializeToString(), ANSWER_SECONDS)
+    except (NatsError, TimeoutError):
+        raise UnavailableError("the verifier service did not answer") from None
+    return checked(packets.parse(answer.data).mesh).call.body
+
+
+async def report(nats: Client, worker_id: str, token: str, evidence: NodeEvidence) -> None:
+    """Return once the evaluator has stored it."""
+    await ask(nats, subjects.NODE_EVIDENCE, worker_id, token, evidence)

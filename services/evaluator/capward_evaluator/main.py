@@ -1,0 +1,154 @@
+"""The evaluator's wiring, and its answer to each command."""
+
+import asyncio
+import secrets
+from typing import Final
+
+import msgspec
+from msgspec.structs import replace
+
+from capward.errors import Code, RefusedError
+from capward.mesh import evidence, placement
+from capward.mesh.authority import Authority
+from capward.mesh.evidence import Kind
+from capward.mesh.limits import NAME_CHARS
+from capward.mesh.names import quoted
+from capward.mesh.placement import Binding, Candidate, Decision, NodeReported, NodeView, summary_of
+from capward.mesh.replica import Replica
+from capward.mesh.service import Service
+from capward.mesh.times import now_ms, rfc3339
+from capward_evaluator.judging import Observation, decide
+from capward_evaluator.rules import Compiled, compiled
+from capward_evaluator.storage import Storage
+
+SKEW_MS: Final = 2000  # evidence from a clock this far ahead is stored once its time has come
+
+
+def _rules(authority: Authority, name: str) -> Compiled:
+    if (policy := authority.policies.get(name)) is None:
+        raise RefusedError(Code.NOT_FOUND, f"no placement policy is called {quoted(name)}")
+    return compiled(policy)
+
+
+def _gist(decision: Decision) -> bytes:
+    """Equal for decisions that differ only in which observation they rest on."""
+    codes = [reason.code for reason in decision.reasons]
+    under = (decision.profile, decision.mode, decision.policy_digest[:16])
+    return msgspec.json.encode((codes, *under, decision.node_uid, decision.incarnation))
+
+
+class Evaluator:
+    def __init__(self, service: Service, replica: Replica, storage: Storage) -> None:
+        self._service = service
+        self._bus = service.bus
+        self._replica = replica
+        self._storage = storage
+
+    async def compile(self, command: placement.CompilePolicy) -> None:
+        compiled(command.policy)
+
+    async def store(self, command: placement.StoreEvidence) -> None:
+        said = command.evidence
+        seen = Observation(said)
+        if seen.at_ms is None:
+            message = "observed_at must be an RFC 3339 time with a zone"
+            raise RefusedError(Code.INVALID_REQUEST, message)
+        if not said.incarnation or max(len(said.incarnation), len(said.node_uid)) > NAME_CHARS:
+            message = f"name the incarnation. It and node_uid have up to {NAME_CHARS} characters."
+            raise RefusedError(Code.INVALID_REQUEST, message)
+        if (ahead := seen.at_ms - now_ms()) > SKEW_MS:  # stored, it would shut out all before it
+            message = f"observed_at lies {ahead // 1000} s in the future. Check the node's clock."
+            raise RefusedError(Code.INVALID_REQUEST, message)
+        await asyncio.sleep(max(0, ahead + 1) / 1000)
+        await self._storage.put(seen)
+        self._service.counts["observations"] += 1
+        await self._bus.announce(
+            NodeReported(Candidate(said.node, said.node_uid, said.incarnation))
+        )
+
+    async def forget(self, command: placement.ForgetNode) -> None:
+        if not await self._storage.remove(command.node):
+            raise RefusedError(Code.NOT_FOUND, f"there is no evidence on {quoted(command.node)}")
+        await self._bus.announce(NodeReported(Candidate(command.node)))
+
+    async def evaluate(self, command: placement.Evaluate) -> Decision:
+        authority, policy = await self._replica.confirmed(), command.policy
+        rules = _rules(authority, policy) if isinstance(policy, str) else compiled(policy)
+        seen = Observation(command.evidence) if command.evidence else None
+        if seen is None:
+            (seen,) = await self._storage.get([command.candidate.node])
+        return decide(rules, seen, command.candidate, authority.placement, now_ms())
+
+    async def filter(self, command: placement.FilterNodes) -> list[Decision]:
+        authority, asked = await self._replica.confirmed(), command.nodes
+        rules, settings = _rules(authority, command.policy), authority.placement
+        if command.enforced:
+            settings = replace(settings, mode="enforce")
+        found, now = await self._storage.get([each.node for each in asked]), now_ms()
+        decisions = [
+            decide(rules, seen, each, settings, now)
+            for each, seen in zip(asked, found, strict=True)
+        ]
+        if decisions:
+            await self._record(command, decisions)
+        self._service.counts["decisions"] += len(decisions)
+        return decisions
+
+    async def _record(self, command: placement.FilterNodes, decisions: list[Decision]) -> None:
+        """Those that differ from the last of their kind."""
+        subjects = [f"{command.enforced:d} {each.node_uid} {each.node}" for each in command.nodes]
+        before = await self._storage.recorded(command.policy, subjects)
+        changed, records, time = {}, [], rfc3339(now_ms())
+        for subject, decision, last in zip(subjects, decisions, before, strict=True):
+            if (gist := _gist(decision)) != last:
+                changed[subject] = gist
+                code = decision.reasons[0].code if decision.reasons else ""
+                detail = summary_of(decision)
+                records.append(
+                    evidence.record(Kind.PLACEMENT_VERDICT, time, code=code, detail=detail)
+                )
+        if records:
+            await evidence.append(self._bus, records)
+            await self._storage.note_recorded(command.policy, changed)
+
+    async def intend_binding(self, command: placement.IntendBinding) -> Binding:
+        asked = placement.FilterNodes(command.policy, [command.candidate], enforced=True)
+        (decision,) = await self.filter(asked)
+        if decision.verdict != "allow":
+            return Binding(decision)
+        operation = secrets.token_hex(12)
+        intent = evidence.record(
+            Kind.BIND_INTENT,
+            rfc3339(now_ms()),
+            actor=command.actor,
+            operation=operation,
+            detail=summary_of(decision) | {"pod": command.pod},
+        )
+        await evidence.append(self._bus, [intent])
+        return Binding(decision, operation)
+
+    async def list_nodes(self, _: placement.ListNodes) -> list[NodeView]:
+        authority = await self._replica.confirmed()
+        found = await self._storage.get(await self._storage.nodes())
+        policies = [_rules(authority, name) for name in sorted(authority.policies)]
+        settings, now = authority.placement, now_ms()
+
+        def view(seen: Observation) -> NodeView:
+            asked = Candidate(seen.evidence.node)
+            decisions = [decide(rules, seen, asked, settings, now) for rules in policies]
+            return NodeView(asked.node, seen.evidence, decisions)
+
+        return [view(seen) for seen in found if seen]
+
+
+async def wire(service: Service) -> None:
+    storage = Storage(service.redis())
+    await service.persist(storage.open)
+    evaluator = Evaluator(service, await Replica.start(service), storage)
+    await service.answer(placement.CompilePolicy, evaluator.compile)
+    await service.answer(placement.StoreEvidence, evaluator.store)
+    await service.answer(placement.ForgetNode, evaluator.forget)
+    await service.answer(placement.Evaluate, evaluator.evaluate)
+    await service.answer(placement.FilterNodes, evaluator.filter)
+    await service.answer(placement.IntendBinding, evaluator.intend_binding)
+    await service.answer(placement.ListNodes, evaluator.list_nodes)
