@@ -1,0 +1,1 @@
+"""Making what a node needs: its declaration, and the host as one file."""

@@ -1,0 +1,3 @@
+from capward_host.cli import main
+
+main()
