@@ -64,7 +64,13 @@ _EVENTS: Final[Mapping[type, tuple[str, tuple[str, ...]]]] = {
     placement.NodeReported: ("evaluator", ("dispatcher", "projector")),
 }
 _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
-    "projector": (subjects.SNAPSHOT, subjects.CHANGED, _WORKERS),
+    "projector": (
+        subjects.SNAPSHOT,
+        subjects.CHANGED,
+        subjects.ALERT,
+        _WORKERS,
+        *(f"$JS.API.STREAM.INFO.{s.name}" for s in streams.STREAMS if s is not streams.EVIDENCE),
+    ),
     "dispatcher": (
         _WORKERS,
         subjects.OUTCOME,
