@@ -242,7 +242,8 @@ class Engine:
         for event in entry.events:
             counts[event.kind] += 1
             if event.kind == "outcome":
-                self._service.note_outcome(event.job.state, entry.at_ms - event.job.created)
+                job, note = event.job, self._service.note_outcome
+                note(job.id, job.trace, job.state, job.code, entry.at_ms - job.created)
             if event.kind != "send":
                 continue
             job = event.job

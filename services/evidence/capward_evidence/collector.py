@@ -6,12 +6,11 @@ import time
 from collections.abc import Callable
 from typing import Final, TypeVar
 
-from capward.errors import UnavailableError
-from capward.mesh import packets, streams, subjects
+from capward.errors import Code, UnavailableError
+from capward.mesh import streams
 from capward.mesh.checkpoints import BrokenLogError
 from capward.mesh.service import Service
 from capward.mesh.streams import EVIDENCE
-from capward.wire import cap_pb2
 from capward_evidence import reader
 from capward_evidence.archive import Archive, agree
 from capward_evidence.index import Index
@@ -180,10 +179,7 @@ class Collector:
         if news or time.monotonic() - self._alerted_at > ALERT_SECONDS:
             self._alerted_at = time.monotonic()
             self._service.log.error("the evidence log is broken; nothing is signed", cause=cause)
-            packet = packets.envelope(self._bus.sender, self._service.id)
-            packet.alert.severity = cap_pb2.ALERT_SEVERITY_CRITICAL
-            packet.alert.source_component, packet.alert.message = self._bus.sender, cause
-            await self._bus.nats.publish(subjects.ALERT, packet.SerializeToString())
+            await self._service.alert(Code.LOG_BROKEN, cause, critical=True)
 
     async def catch_up(self) -> None:
         """Return once the index has all that was acknowledged, or there is an alert."""

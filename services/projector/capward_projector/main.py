@@ -1,6 +1,7 @@
 """The projector's wiring. Every replica keeps the whole table; the lease holder publishes it."""
 
 import time
+from itertools import chain
 from typing import Final
 
 import msgspec
@@ -16,11 +17,14 @@ from capward.mesh.commands import (
     StoreHandshakes,
     WorkersSeen,
 )
+from capward.mesh.readings import Census, CountWorkers, ReadIntakes
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward.mesh.times import now_ms
 from capward.mesh.verdicts import Follower
 from capward.mesh.workers import WorkerSnapshot
+from capward_projector import census
+from capward_projector.intakes import IntakeWatch
 from capward_projector.publisher import Publisher
 from capward_projector.storage import Storage
 from capward_projector.table import Table
@@ -83,6 +87,10 @@ class Projector:
         wanted = (worker for worker in found if command.worker_id in ("", worker.worker_id))
         return sorted(wanted, key=lambda worker: worker.worker_id)
 
+    async def count_workers(self, _: CountWorkers) -> Census:
+        self.table.refresh(now_ms())
+        return census.take(chain(self.table.members(), self.table.refused()))
+
     async def preview(self, command: PreviewWorkers) -> list[WorkerPreview]:
         await self._replica.confirmed()
         self.table.refresh(now_ms())
@@ -105,6 +113,9 @@ async def wire(service: Service) -> None:
     await service.answer(StoreHandshakes, projector.store_handshakes)
     await service.answer(PreviewWorkers, projector.preview)
     await service.answer(ListWorkers, projector.list_workers)
+    await service.answer(CountWorkers, projector.count_workers)
+    watch = IntakeWatch(service, lambda: projector.publisher.leading)
+    await service.answer(ReadIntakes, watch.read)
     await service.subscribe(subjects.SNAPSHOT_REQUEST, projector.publisher.on_request, shared=False)
     service.repeat(projector.publisher.step, 0)
     service.repeat(projector.send_marker, MARKER_SECONDS)

@@ -52,13 +52,19 @@ class Validator:
     async def _admit(self, candidates: list[Candidate]) -> list[Receipt]:
         admissions = await self._judge.inputs(candidates)
         answers = await self._service.bus.ask(AdmitJobs(admissions))
-        counts = self._service.counts
+        counts, log = self._service.counts, self._service.job_log
         counts["judged"] += len(admissions)
-        for admission in admissions:
-            if admission.refusal:
-                self._service.refuse(admission.refusal.code)
-            for warning in admission.warnings:
+        for job in admissions:
+            if job.refusal:
+                self._service.refuse(job.refusal.code)
+                log.trouble(
+                    "job refused", job.id, job.trace, topic=job.topic, code=job.refusal.code
+                )
+            elif log.everything:
+                log.step("job passed", job.id, job.trace, topic=job.topic)
+            for warning in job.warnings:
                 counts[f"warned.{warning.code}"] += 1
+                log.trouble("job warned", job.id, job.trace, topic=job.topic, code=warning.code)
         return answers
 
     async def watch_intake(self) -> None:

@@ -1,12 +1,14 @@
 """`capward status`."""
 
-from typing import Any
+from typing import Any, Final
 
 import typer
 
 from capward_cli import exits, output
 from capward_cli.api import Api
 from capward_cli.output import AsJson
+
+SHOWN_SHARE: Final = 0.01
 
 
 def _span(seconds: int) -> str:
@@ -45,11 +47,20 @@ def status(as_json: AsJson = False) -> None:
         for name, replicas in found["services"].items():
             missing = sorted({each for replica in replicas for each in replica["waiting_for"]})
             ready = sum(not replica["waiting_for"] for replica in replicas)
-            rows.append((name, f"{ready}/{len(replicas)}", missing if replicas else "a replica"))
-        output.table(("service", "ready", "waits for"), rows)
+            backlog = sum(replica["backlog"] for replica in replicas) + sum(
+                fill["messages"] for fill in found["intakes"].values() if fill["reader"] == name
+            )
+            waits = missing if replicas else "a replica"
+            rows.append((name, f"{ready}/{len(replicas)}", backlog, waits))
+        output.table(("service", "ready", "backlog", "waits for"), rows)
         output.say()
         output.record(
             {name: found[name] for name in ("topics", "waiting", "refusals")}
+            | {
+                f"{name} intake": f"{fill['share']:.0%} of its limit"
+                for name, fill in found["intakes"].items()
+                if fill["share"] >= SHOWN_SHARE
+            }
             | found["flags"]
             | (_evidence(found["evidence"]) if found["evidence"] else {})
         )

@@ -1,12 +1,16 @@
 """`capward worker`."""
 
+import shutil
+import sys
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, NamedTuple, NoReturn
 
 import typer
 
-from capward.errors import Code, RefusedError
+from capward.errors import Code, RefusedError, UnavailableError
 from capward_cli import output
 from capward_cli.api import Api, segment
 from capward_cli.nouns import credential
@@ -16,6 +20,10 @@ app = typer.Typer(help="The fleet.")
 
 Id = Annotated[str, typer.Argument(help="A worker id.")]
 POLL_SECONDS: Final = 0.25
+WATCH_SECONDS: Final = 1.0
+WATCH_SECONDS_PER_WORKER: Final = 0.0005  # a large fleet is read less often
+CLEAR_SCREEN: Final = "\x1b[H\x1b[J"
+FRAME_LINES: Final = 4  # the time, the headings, the count of the rest, and the cursor
 
 
 @app.command()
@@ -78,34 +86,94 @@ def _state(worker: dict[str, Any]) -> str:
     return "draining" if worker["draining"] else "online" if worker["ready"] else "not ready"
 
 
+def _row(worker: dict[str, Any]) -> tuple[Any, ...]:
+    return (
+        *(worker["worker_id"], worker["pool"], _state(worker), worker["standing"]),
+        worker["reason"],
+        f"{worker['active_jobs']}/{worker['max_parallel_jobs']}",
+        worker["topics"],
+    )
+
+
+class _Fleet(NamedTuple):
+    """What a listing shows. Two are equal if they look the same."""
+
+    rows: list[tuple[Any, ...]]
+    notes: list[str]
+    empty: str
+
+    def print(self, note: Callable[[str], None], room: int | None = None) -> None:
+        headings = ("worker", "pool", "state", "standing", "reason", "jobs", "topics")
+        output.table(headings, self.rows[:room], self.empty)
+        if room is not None and len(self.rows) > room:
+            note(f"and {len(self.rows) - room} more")
+        for line in self.notes[:room]:
+            note(line)
+
+
+def _read(api: Api, refused: bool, as_json: bool) -> tuple[Any, _Fleet]:
+    found = api.get("/workers", {"refused": refused})
+    shut_out = [] if refused or as_json else api.get("/workers", {"refused": True})["items"]
+    notes = [
+        f"warning: two processes use the id {each['worker_id']}; both run each job"
+        for each in found["items"]
+        if each["duplicated"]
+    ]
+    if shut_out:
+        notes.append(f"{len(shut_out)} more shut out; see `capward worker list --refused`")
+    empty = (
+        "None is shut out." if refused else "No workers yet. `capward worker new NAME` writes one."
+    )
+    return found, _Fleet([*map(_row, found["items"])], notes, empty)
+
+
+def _watch(api: Api, refused: bool, as_json: bool) -> NoReturn:
+    """Only the first reading must succeed. After it, an outage shows as stale data."""
+    screen = sys.stdout.isatty() and not as_json
+    found, fleet = _read(api, refused, as_json)
+    read_at, trouble, shown = time.strftime("%X"), "", None
+    while True:
+        heading = f"STALE since {read_at}: {trouble}" if trouble else f"As of {read_at}"
+        if screen:
+            sys.stdout.write(CLEAR_SCREEN)
+            output.say(f"{heading}  (Ctrl-C stops)")
+            lines = shutil.get_terminal_size().lines - FRAME_LINES - len(fleet.notes)
+            fleet.print(output.say, max(1, lines))
+        elif shown != (shown := (fleet, bool(trouble))):
+            if trouble:
+                output.note(heading)
+            elif as_json:
+                output.say(output.compact(found))
+            else:
+                output.say(heading)
+                fleet.print(output.note)
+        time.sleep(max(WATCH_SECONDS, len(fleet.rows) * WATCH_SECONDS_PER_WORKER))
+        try:
+            found, fleet = _read(api, refused, as_json)
+            read_at, trouble = time.strftime("%X"), ""
+        except UnavailableError as error:
+            trouble = str(error)
+
+
 @app.command("list")
 def list_workers(
     refused: Annotated[bool, typer.Option("--refused", help="List who is shut out.")] = False,
+    watch: Annotated[
+        bool, typer.Option("--watch", help="Keep the list current, until interrupted.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """List workers, with their standing and the topics that they can really get."""
     with Api.discover() as api:
-        found = api.get("/workers", {"refused": refused})
-        shut_out = [] if refused or as_json else api.get("/workers", {"refused": True})["items"]
+        if watch:
+            with suppress(KeyboardInterrupt):
+                _watch(api, refused, as_json)
+            return
+        found, fleet = _read(api, refused, as_json)
     if as_json:
-        return output.json(found)
-    output.table(
-        ("worker", "pool", "state", "standing", "reason", "jobs", "topics"),
-        (
-            (
-                *(each["worker_id"], each["pool"], _state(each), each["standing"], each["reason"]),
-                *(f"{each['active_jobs']}/{each['max_parallel_jobs']}", each["topics"]),
-            )
-            for each in found["items"]
-        ),
-        "None is shut out." if refused else "No workers yet. `capward worker new NAME` writes one.",
-    )
-    for each in found["items"]:
-        if each["duplicated"]:
-            output.note(f"warning: two processes use the id {each['worker_id']}; both run each job")
-    if shut_out:
-        output.note(f"{len(shut_out)} more shut out; see `capward worker list --refused`")
-    return None
+        output.json(found)
+    else:
+        fleet.print(output.note)
 
 
 @app.command()

@@ -1,8 +1,11 @@
-"""How a service is seen from outside: NATS `$SRV` discovery, and a health port."""
+"""How a service is seen from outside: NATS `$SRV` discovery."""
 
 import asyncio
+import os
+import time
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, Final
 
 import msgspec
@@ -13,8 +16,6 @@ from capward.mesh import subjects
 from capward.mesh.bus import Bus
 from capward.mesh.readings import Histogram
 from capward.mesh.service import Service
-from capward.mesh.settings import SetupError
-from capward.mesh.times import now_ms, rfc3339
 
 NAME_PREFIX: Final = "capward-"
 
@@ -32,33 +33,47 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
     backlog: int = 0  # packets and requests that wait in this replica
     outcomes: dict[str, int] = {}  # dispatcher: admitted jobs that it has ended, by state
     job_seconds: Histogram | None = None  # dispatcher: from admission to outcome
+    cpu_seconds: float = 0
+    memory_bytes: int | None = None  # resident; known only on Linux
 
 
 class _Stats(msgspec.Struct):
     data: ReplicaStatus
 
 
+def report_on(service: Service) -> ReplicaStatus:
+    return ReplicaStatus(
+        service.name,
+        service.id,
+        __version__,
+        service.started,
+        service.waiting_for(),
+        dict(service.counts),
+        dict(service.refusals),
+        service.backlog,
+        dict(service.outcomes.states),
+        service.outcomes.seconds() if service.name == "dispatcher" else None,
+        round(time.process_time(), 3),
+        _resident_bytes(),
+    )
+
+
+def _resident_bytes() -> int | None:
+    try:
+        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return None
+
+
 async def advertise(service: Service) -> None:
-    started, name = rfc3339(now_ms()), NAME_PREFIX + service.name
+    name = NAME_PREFIX + service.name
 
     def describe(verb: str) -> dict[str, Any]:
         if verb == "INFO":
             endpoints = [{"name": each, "subject": each} for each in service.subjects]
             return {"description": f"capward {service.name}", "endpoints": endpoints}
         if verb == "STATS":
-            status = ReplicaStatus(
-                service.name,
-                service.id,
-                __version__,
-                started,
-                service.waiting_for(),
-                dict(service.counts),
-                dict(service.refusals),
-                service.backlog,
-                dict(service.outcomes.states),
-                service.outcomes.seconds() if service.outcomes.states else None,
-            )
-            return {"started": started, "endpoints": [], "data": status}
+            return {"started": service.started, "endpoints": [], "data": report_on(service)}
         return {}
 
     async def respond(verb: str, message: Msg) -> None:
@@ -84,23 +99,3 @@ async def survey(bus: Bus, seconds: float = 0.2) -> list[ReplicaStatus]:
                 with suppress(msgspec.DecodeError):  # somebody else's service
                     found.append(msgspec.json.decode(message.data, type=_Stats).data)
     return found
-
-
-async def serve_health(service: Service) -> None:
-    """`/healthz` answers 200 while the process runs, `/readyz` while it can do its work."""
-
-    async def respond(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError, EOFError, asyncio.LimitOverrunError):
-            request = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), 2)
-            missing = service.waiting_for() if request.startswith(b"GET /readyz") else []
-            status = "503 Service Unavailable" if missing else "200 OK"
-            body = f"waiting for {', '.join(missing)}\n" if missing else "ok\n"
-            writer.write(f"HTTP/1.0 {status}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        writer.close()
-
-    host, port = service.settings.http_host, service.settings.health_port
-    try:
-        server = await asyncio.start_server(respond, host, port)
-    except OSError as error:
-        raise SetupError(f"CAPWARD_HEALTH_PORT {port} cannot be used: {error.strerror}") from None
-    service.cleanup.callback(server.close)

@@ -2,10 +2,8 @@
 
 import asyncio
 import gc
-import logging
 import os
 import signal
-import sys
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -16,7 +14,7 @@ from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
 from capward.errors import UnavailableError
-from capward.mesh import discovery, evidence, subjects, tls
+from capward.mesh import discovery, evidence, health, logs, subjects, tls
 from capward.mesh.bus import Bus
 from capward.mesh.limits import MIB
 from capward.mesh.service import Service
@@ -28,6 +26,7 @@ Wiring = Callable[[Service], Awaitable[None]]
 TALLY_SECONDS: Final = 2.0
 FLOOD_COUNT: Final = 100  # refusals in one record, past which the next waits longer
 FLOOD_SECONDS: Final = 60.0
+EXIT_FAILED: Final = 1
 EXIT_SETUP: Final = 2
 
 
@@ -36,37 +35,22 @@ def run(name: str, wire: Wiring, check: Callable[[Settings], None] = lambda _: N
 
     `check` may refuse the settings before anything is opened.
     """
-    _configure_logging()
+    logs.configure({})  # for the case that the settings are wrong
     # Batches are many short-lived objects without cycles; frequent collection only costs time.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     try:
+        logs.configure(os.environ)
         settings = Settings.from_environment(os.environ)
         check(settings)
         asyncio.run(_live(name, settings, wire))
     except SetupError as error:
         structlog.get_logger().error("cannot start", service=name, cause=str(error))
         return EXIT_SETUP
+    except Exception as error:
+        structlog.get_logger().exception("failed", service=name, cause=str(error))
+        return EXIT_FAILED
     return 0
-
-
-def _configure_logging() -> None:
-    # Tracebacks are plain: the richer kinds print local variables, and so tokens.
-    renderer = (
-        structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback)
-        if sys.stderr.isatty()
-        else structlog.processors.JSONRenderer()
-    )
-    structlog.configure(
-        processors=[
-            structlog.processors.add_log_level,
-            structlog.processors.TimeStamper(fmt="iso"),
-            structlog.processors.format_exc_info,
-            renderer,
-        ],
-        wrapper_class=structlog.make_filtering_bound_logger(logging.INFO),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
-    )
 
 
 async def _live(name: str, settings: Settings, wire: Wiring) -> None:
@@ -93,7 +77,7 @@ async def _start(service: Service, wire: Wiring) -> None:
     started = False
     service.ready_when("start-up", lambda: started)
     if service.settings.health_port:
-        await discovery.serve_health(service)
+        await health.serve(service)
     await _connect(service)
     await discovery.advertise(service)
     await wire(service)

@@ -1,9 +1,11 @@
-"""What a service measures about itself, as plain numbers that cost little to keep."""
+"""What services measure, as plain numbers that cost little to keep."""
 
 from bisect import bisect_left
 from typing import Final
 
 import msgspec
+
+from capward.mesh.commands import ToProjector
 
 _JOB_MS: Final = (
     *(2, 5, 10, 25, 50, 100, 250, 500),
@@ -41,8 +43,30 @@ class Outcomes:
 
 
 class Fill(msgspec.Struct, frozen=True):
-    """What waits in an intake stream. Every replica that reads it reports the same one."""
+    """What waits in one intake stream for the service that reads it.
 
+    `share` is of the nearest limit: the stream's bytes or, for submissions, CAPWARD_MAX_INTAKE.
+    """
+
+    reader: str
     messages: int
     bytes: int
     max_bytes: int
+    share: float
+
+
+class Census(msgspec.Struct, frozen=True):
+    """The workers that are online now."""
+
+    standings: dict[str, int]
+    unattested: int  # without a valid token, whether or not they are let in
+    without_ready_topics: int
+    by_topic: dict[str, int]  # those that can get its jobs
+
+
+class ReadIntakes(ToProjector[dict[str, Fill]], frozen=True):
+    """As of a second ago. A stream that has not been made yet is left out."""
+
+
+class CountWorkers(ToProjector[Census], frozen=True):
+    pass

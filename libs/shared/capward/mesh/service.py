@@ -8,7 +8,7 @@ import asyncio
 import secrets
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, Final, TypeVar
@@ -26,9 +26,13 @@ from capward.mesh.batching import Backlog
 from capward.mesh.bus import Bus, call
 from capward.mesh.commands import Command
 from capward.mesh.intake import Arrival, Intake
+from capward.mesh.limits import MESSAGE_CHARS
+from capward.mesh.logs import JobLog
 from capward.mesh.readings import Outcomes
 from capward.mesh.settings import Settings, SetupError
 from capward.mesh.streams import Stream
+from capward.mesh.times import now_ms, rfc3339
+from capward.wire.cap_pb2 import ALERT_SEVERITY_CRITICAL, ALERT_SEVERITY_WARNING
 from capward.wire.mesh_pb2 import Mesh
 
 if TYPE_CHECKING:
@@ -41,19 +45,21 @@ RETRY_SECONDS: Final = (0.02, 0.05, 0.1, 0.1, 0.1, 0.25)  # the last one repeats
 QUIET_SECONDS: Final = 10.0  # between log lines about the same outage
 OPEN_REQUESTS: Final = 4096
 DRAIN_SECONDS: Final = 3.0
+UNREMARKABLE_STATES: Final = ("SUCCEEDED", "CANCELLED")
 
 
 class Service:
     def __init__(self, name: str, settings: Settings, bus: Bus) -> None:
         self.name = name
         self.id = secrets.token_hex(8)
+        self.started = rfc3339(now_ms())
         self.settings = settings
         self.bus = bus
         self.log = structlog.get_logger().bind(service=name)
         self.counts: Counter[str] = Counter()
         self.refusals: Counter[str] = Counter()
         self.outcomes = Outcomes()
-        self.note_outcome = self.outcomes.note  # a job's final state, and its age in milliseconds
+        self.job_log = JobLog(self.log)
         self.stopping = False
         self.subjects: list[str] = []
         self.on_reconnect: list[Callable[[], None]] = []
@@ -83,6 +89,8 @@ class Service:
 
     def waiting_for(self) -> list[str]:
         """Empty when the service is ready."""
+        if self.stopping:
+            return ["shutdown"]
         return [name for name, check in self._checks.items() if not check()]
 
     @property
@@ -93,6 +101,14 @@ class Service:
     def refuse(self, code: str, count: int = 1) -> None:
         """Count input that was turned away."""
         self.refusals[code] += count
+
+    def note_outcome(self, job_id: str, trace_id: str, state: str, code: str, ms: int) -> None:
+        """An admitted job has ended, that long after it was stored."""
+        self.outcomes.note(state, ms)
+        if state not in UNREMARKABLE_STATES:
+            self.job_log.trouble("job ended", job_id, trace_id, state=state, code=code, ms=ms)
+        elif self.job_log.everything:
+            self.job_log.step("job ended", job_id, trace_id, state=state, ms=ms)
 
     def is_outage(self, error: BaseException) -> bool:
         if isinstance(error, UnavailableError | NatsError | TimeoutError | ConnectionError):
@@ -105,9 +121,25 @@ class Service:
             self._complained_at = time.monotonic()
             self.log.warning("holding work", cause=str(error) or type(error).__name__)
 
-    def report_bug(self) -> None:
+    async def alert(
+        self, code: str, message: str, critical: bool, details: Mapping[str, str] | None = None
+    ) -> None:
+        """Tell whoever listens on `sys.alert`, at most once."""
+        packet = packets.envelope(self.bus.sender, self.id)
+        alert = packet.alert
+        alert.severity = ALERT_SEVERITY_CRITICAL if critical else ALERT_SEVERITY_WARNING
+        alert.source_component, alert.code, alert.message = self.bus.sender, code, message
+        alert.details.update(details or {})
+        await self.bus.nats.publish(subjects.ALERT, packet.SerializeToString())
+
+    def report_bug(self, cause: object = None) -> None:
+        """If `cause` is the packet that led to it, the line carries its trace id."""
         self.refuse(Code.INTERNAL_ERROR)
-        self.log.exception("unexpected error")
+        trace = {}
+        if isinstance(cause, Arrival | Msg):
+            with suppress(RefusedError):
+                trace["trace_id"] = packets.parse(cause.data).trace_id[:MESSAGE_CHARS]
+        self.log.exception("unexpected error", **trace)
 
     async def persist(self, action: Callable[[], Awaitable[T]]) -> T:
         """Run the action until no outage stops it. It must be safe to repeat."""
@@ -170,7 +202,7 @@ class Service:
                     await run(batch[: len(batch) // 2])
                     await run(batch[len(batch) // 2 :])
                     return
-                self.report_bug()
+                self.report_bug(batch[0])
                 if drop:
                     await self.persist(partial(drop, batch))
 
@@ -208,7 +240,7 @@ class Service:
             try:
                 answer = await respond(message)
             except Exception as error:
-                answer = Mesh(refusal=packets.refusal_to_wire(self._refusal_for(error)))
+                answer = Mesh(refusal=packets.refusal_to_wire(self._refusal_for(error, message)))
             if answer is not None:
                 with suppress(NatsError):  # the caller's timeout tells it
                     await self.bus.reply(message.reply, answer)
@@ -227,7 +259,7 @@ class Service:
 
         await self.subscribe(subject, receive, shared)
 
-    def _refusal_for(self, error: Exception) -> Refusal:
+    def _refusal_for(self, error: Exception, request: Msg) -> Refusal:
         if isinstance(error, RefusedError):
             return error.refusal
         if isinstance(error, UnavailableError):
@@ -235,7 +267,7 @@ class Service:
         if self.is_outage(error):
             self.complain(error)
             return Refusal(Code.UNAVAILABLE, f"the {self.name} service cannot reach its servers")
-        self.report_bug()
+        self.report_bug(request)
         return Refusal(Code.INTERNAL_ERROR, f"the {self.name} service failed; its log says why")
 
     async def answer(self, kind: type[C], handler: Callable[[C], Awaitable[Any]]) -> None:

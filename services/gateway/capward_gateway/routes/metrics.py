@@ -1,5 +1,45 @@
-"""The mesh's own metrics."""
+"""The whole mesh's metrics in one scrape. It is answered even when parts of the mesh are down."""
 
-from capward_gateway.routing import Routes
+import asyncio
+from typing import Final
+
+from capward.mesh.commands import CountWaiting
+from capward.mesh.logbook import ReadLogStatus
+from capward.mesh.readings import CountWorkers, ReadIntakes
+from capward_gateway.access import VIEWERS
+from capward_gateway.routes.status import find_replicas, if_answered
+from capward_gateway.routing import Call, Routes
+
+# Longer than for the status: nobody watches a scrape, and a busy replica should be in it.
+SURVEY_SECONDS: Final = (0.5, 1.5)
+ANSWER_SECONDS: Final = 2.0
 
 routes = Routes()
+
+
+@routes.add("GET", "/metrics", VIEWERS, stale_ok=True)
+async def get_metrics(call: Call) -> bytes:
+    """Give every replica's metrics and those of the mesh, in Prometheus's text format.
+
+    What a service that is down would have measured is left out, never given as 0.
+    """
+    from capward.mesh import metrics  # keeps prometheus-client out of the start-up
+
+    bus, authority = call.gateway.service.bus, call.gateway.replica.authority
+    replicas, waiting, census, intakes, log = await asyncio.gather(
+        find_replicas(bus, SURVEY_SECONDS),
+        if_answered(bus, CountWaiting(), ANSWER_SECONDS),
+        if_answered(bus, CountWorkers(), ANSWER_SECONDS),
+        if_answered(bus, ReadIntakes(), ANSWER_SECONDS),
+        if_answered(bus, ReadLogStatus(), ANSWER_SECONDS),
+    )
+    samples = [
+        *metrics.of_services(replicas),
+        *metrics.of_replicas(replicas),
+        *metrics.of_flags(authority),
+        *metrics.of_topics(authority, waiting, census),
+        *(metrics.of_workers(census) if census else ()),
+        *metrics.of_intakes(intakes or {}),
+        *(metrics.of_evidence(log) if log else ()),
+    ]
+    return await asyncio.to_thread(metrics.text, samples)

@@ -2,20 +2,24 @@
 
 import asyncio
 from collections import Counter
-from typing import Final
+from collections.abc import Sequence
+from typing import Final, TypeVar
 
 import msgspec
 
 from capward import __version__
 from capward.errors import UnavailableError
 from capward.mesh.bus import Bus
-from capward.mesh.commands import CountWaiting
+from capward.mesh.commands import Command, CountWaiting
 from capward.mesh.discovery import ReplicaStatus, survey
 from capward.mesh.logbook import LogStatus, ReadLogStatus
+from capward.mesh.readings import Fill, ReadIntakes
 from capward.mesh.records import Flags
 from capward.mesh.settings import SERVICES
 from capward_gateway.access import VIEWERS
 from capward_gateway.routing import Call, Routes
+
+R = TypeVar("R")
 
 SURVEY_SECONDS: Final = (0.15, 0.4)  # the second only if a service missed the first
 WAITING_SECONDS: Final = 0.5
@@ -29,6 +33,7 @@ class Status(msgspec.Struct, frozen=True):
 
     `waiting` counts jobs without a worker by topic, and is empty if the dispatcher is down.
     `refusals` are summed by code over the replicas that run now.
+    `intakes` are the streams in which packets wait for a service, as the projector sees them.
     """
 
     healthy: bool
@@ -39,13 +44,19 @@ class Status(msgspec.Struct, frozen=True):
     waiting: dict[str, int]
     refusals: dict[str, int]
     evidence: LogStatus | None
+    intakes: dict[str, Fill]
 
 
 @routes.add("GET", "/status", VIEWERS, stale_ok=True)
 async def get_status(call: Call) -> Status:
     """Report on every service. The answer is 200 also when the mesh is not healthy."""
     bus, authority = call.gateway.service.bus, call.gateway.replica.authority
-    replicas, waiting, log = await asyncio.gather(_replicas(bus), _waiting(bus), _log(bus))
+    replicas, waiting, log, intakes = await asyncio.gather(
+        find_replicas(bus),
+        if_answered(bus, CountWaiting()),
+        if_answered(bus, ReadLogStatus()),
+        if_answered(bus, ReadIntakes()),
+    )
     services: dict[str, list[ReplicaStatus]] = {name: [] for name in SERVICES}
     refusals: Counter[str] = Counter()
     for replica in replicas:
@@ -54,27 +65,24 @@ async def get_status(call: Call) -> Status:
     healthy = all(any(not each.waiting_for for each in services[name]) for name in SERVICES)
     if log and (log.alert or log.stream_bytes >= log.budget_bytes):
         healthy = False
-    topics = len(authority.topics)
-    return Status(healthy, __version__, services, authority.flags, topics, waiting, refusals, log)
+    flags, topics = authority.flags, len(authority.topics)
+    return Status(
+        healthy, __version__, services, flags, topics, waiting or {}, refusals, log, intakes or {}
+    )
 
 
-async def _replicas(bus: Bus) -> list[ReplicaStatus]:
+async def find_replicas(
+    bus: Bus, patience: Sequence[float] = SURVEY_SECONDS
+) -> list[ReplicaStatus]:
     found: dict[str, ReplicaStatus] = {}
-    for seconds in SURVEY_SECONDS:
+    for seconds in patience:
         if bus.nats.is_connected and not {each.service for each in found.values()} >= {*SERVICES}:
             found |= {each.id: each for each in await survey(bus, seconds)}
     return sorted(found.values(), key=lambda each: (each.started, each.id))
 
 
-async def _waiting(bus: Bus) -> dict[str, int]:
+async def if_answered(bus: Bus, command: Command[R], seconds: float = WAITING_SECONDS) -> R | None:
     try:
-        return await bus.ask(CountWaiting(), WAITING_SECONDS)
-    except UnavailableError:
-        return {}
-
-
-async def _log(bus: Bus) -> LogStatus | None:
-    try:
-        return await bus.ask(ReadLogStatus(), WAITING_SECONDS)
+        return await bus.ask(command, seconds)
     except UnavailableError:
         return None

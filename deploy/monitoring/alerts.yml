@@ -1,0 +1,153 @@
+# Prometheus rules for one mesh. Every gateway reports the whole mesh, so each expression takes
+# a `max` or `min` first, and holds however many gateways and health ports are scraped.
+
+groups:
+  - name: capward-health
+    rules:
+      - alert: CapwardUnreachable
+        expr: absent(up{job="capward"} == 1)
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No gateway answers a scrape, so the other rules are blind.
+          description: Check the gateway, and that the scrape's API key is not revoked.
+      - alert: CapwardServiceDown
+        expr: max by (service) (capward_ready_replicas) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "No {{ $labels.service }} is ready, and work is held."
+          description: "`capward status` says what it waits for. If all are down, check NATS and Redis."
+      - alert: CapwardServiceRestarting
+        expr: >-
+          count by (service) (max by (service, replica) (max_over_time(capward_start_time_seconds[15m])))
+          - count by (service) (max by (service, replica) (capward_start_time_seconds))
+          > 3 * count by (service) (max by (service, replica) (capward_start_time_seconds))
+        labels: {severity: warning}
+        annotations:
+          summary: "Replicas of {{ $labels.service }} keep ending."
+          description: Read the last lines of its log, and check its memory limit.
+      - alert: CapwardInternalErrors
+        expr: >-
+          sum by (service) (max by (service, replica)
+          (increase(capward_refusals_total{code="internal_error"}[10m]))) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.service }} met an error that it did not expect."
+          description: Search its log for "unexpected error".
+
+  - name: capward-flow
+    rules:
+      - alert: CapwardIntakeFilling
+        expr: max by (stream, reader) (capward_intake_fill_ratio) >= 0.4
+        for: 30s
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.stream }} intake is at {{ $value | humanizePercentage }} of its limit."
+          description: "Check that a {{ $labels.reader }} is ready, or add more."
+      - alert: CapwardIntakeNearlyFull
+        expr: max by (stream, reader) (capward_intake_fill_ratio) >= 0.8
+        labels: {severity: critical}
+        annotations:
+          summary: "The {{ $labels.stream }} intake is nearly full. A full stream drops packets."
+          description: "Start or add a {{ $labels.reader }} now, and slow the senders."
+      - alert: CapwardOverloaded
+        expr: sum(max by (replica) (rate(capward_refusals_total{code="overloaded"}[5m]))) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The mesh is refusing work as overloaded.
+          description: Look at the intakes, the waiting jobs and the evidence budget.
+      - alert: CapwardTopicWithoutWorkers
+        expr: max by (topic) (capward_topic_backlog) > 0 and max by (topic) (capward_topic_workers) == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} jobs wait in {{ $labels.topic }}, and no worker can get them."
+          description: "Run `capward explain topic {{ $labels.topic }}`."
+      - alert: CapwardBacklogGrowing
+        expr: >-
+          max by (topic) (capward_topic_backlog) > 1000
+          and max by (topic) (deriv(capward_topic_backlog[10m])) > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.topic }} gets jobs faster than its workers finish them."
+          description: Add workers, or raise their max_parallel_jobs.
+      - alert: CapwardJobsFailing
+        expr: >-
+          sum(max by (replica, state) (rate(capward_job_outcomes_total{state=~"FAILED|TIMEOUT"}[10m])))
+          / sum(max by (replica, state) (rate(capward_job_outcomes_total[10m]))) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of jobs fail or time out."
+          description: Run `capward dlq list`.
+
+  - name: capward-evidence
+    rules:
+      - alert: CapwardEvidenceBroken
+        expr: max(capward_evidence_broken) == 1
+        labels: {severity: critical}
+        annotations:
+          summary: The evidence log no longer fits what was signed.
+          description: "`capward status` says why. See `capward evidence recover --help`."
+      - alert: CapwardEvidenceBudget
+        expr: max(capward_evidence_budget_ratio) >= 0.75
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of the evidence budget is spent. At 100%, new jobs are refused."
+          description: Run `capward evidence archive`, or raise CAPWARD_EVIDENCE_BYTES.
+      - alert: CapwardArchiveFailing
+        expr: max(capward_evidence_archive_failing) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Evidence cannot be archived.
+          description: "`capward status` says why. Check the archive's disk."
+
+  - name: capward-rollout
+    rules:
+      - alert: CapwardUnregisteredTopics
+        expr: sum(max by (replica) (increase(capward_unregistered_topic_jobs_total[15m]))) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: Jobs are submitted to topics that are not registered, and are refused.
+          description: "`capward rollout check` names the topics and the senders."
+      - alert: CapwardWorkersRefused
+        expr: max(capward_workers{standing="refused"}) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value }} workers are shut out."
+          description: Run `capward worker list --refused`.
+      - alert: CapwardUnattestedWorkers
+        expr: max(capward_workers_unattested) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} workers have no valid token."
+          description: "`capward rollout check` gives the fix for each."
+      - alert: CapwardWorkersWithoutReadyTopics
+        expr: max(capward_workers_without_ready_topics) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} workers have named no ready topics."
+          description: "`capward rollout check` names them."
+      - alert: CapwardTopicsWithoutSchema
+        expr: max(capward_topics_without_schema) > 0
+        for: 1h
+        labels: {severity: info}
+        annotations:
+          summary: "{{ $value }} topics take any payload."
+          description: Bind a schema with `capward topic add NAME --input-schema ID`.
+      - alert: CapwardPayloadsWouldBeRejected
+        expr: >-
+          sum(max by (replica)
+          (increase(capward_warnings_total{code="schema_validation_failed"}[15m]))) > 0
+        labels: {severity: info}
+        annotations:
+          summary: Payloads break their schemas. Enforcement would reject them.
+          description: "`capward rollout check` names the topics and the senders."

@@ -1,0 +1,29 @@
+"""Counting the fleet, for metrics. No I/O."""
+
+from collections import Counter
+from collections.abc import Iterable
+from typing import Final
+
+from capward.errors import Code
+from capward.mesh.readings import Census
+from capward.mesh.workers import Standing, WorkerSnapshot
+
+_TOKEN_FAULTS: Final = frozenset(
+    {Code.UNKNOWN_WORKER, Code.TOKEN_MISSING, Code.TOKEN_INVALID, Code.TOKEN_EXPIRED}
+)
+
+
+def take(workers: Iterable[WorkerSnapshot]) -> Census:
+    online = [worker for worker in workers if worker.liveness]
+    let_in = [worker for worker in online if worker.standing != Standing.REFUSED]
+    standings = Counter(worker.standing for worker in online)
+    by_topic: Counter[str] = Counter()
+    # Most workers have the same few lists, which may be long.
+    for topics, count in Counter(worker.topics for worker in let_in).items():
+        by_topic.update(dict.fromkeys(topics, count))
+    return Census(
+        {standing.value: standings[standing] for standing in Standing},
+        sum(worker.reason in _TOKEN_FAULTS for worker in online),
+        sum(not worker.ready_topics for worker in let_in),
+        dict(by_topic),
+    )

@@ -1,0 +1,73 @@
+"""Watching the intake streams fill.
+
+A full one drops what is published to it, and nobody is told. The usual cause is that its
+reader is down, so the watch is kept here, by a service that reads none of them.
+"""
+
+import time
+from collections.abc import Callable
+from typing import Final
+
+from capward.mesh import streams
+from capward.mesh.readings import Fill, ReadIntakes
+from capward.mesh.service import Service
+from capward.mesh.streams import Stream
+
+WATCH_SECONDS: Final = 1.0
+ALERT_SECONDS: Final = 10.0  # between repeats, unless it has become critical
+WARNING_SHARE: Final = 0.4  # the validator refuses jobs from 0.7 of the bytes
+CRITICAL_SHARE: Final = 0.8
+ALERT_CODE: Final = "intake_filling"
+INTAKES: Final = {
+    stream.name.removeprefix("CAPWARD_").lower(): stream
+    for stream in streams.STREAMS
+    if stream is not streams.EVIDENCE
+}
+
+
+class IntakeWatch:
+    def __init__(self, service: Service, leading: Callable[[], bool]) -> None:
+        self._service = service
+        self._leading = leading
+        self._fills: dict[str, Fill] = {}
+        self._alerted: dict[str, tuple[float, bool]] = {}  # when, and whether as critical
+
+    async def read(self, _: ReadIntakes) -> dict[str, Fill]:
+        return self._fills
+
+    async def look(self) -> None:
+        fills = {}
+        try:
+            for name, stream in INTAKES.items():
+                if fill := await self._measure(stream):
+                    fills[name] = fill
+        finally:
+            self._fills = fills  # an old reading must not pass for a current one
+        for name, fill in fills.items():
+            if fill.share >= WARNING_SHARE and self._leading():
+                await self._alert(name, fill)
+
+    async def _measure(self, stream: Stream) -> Fill | None:
+        info = await self._service.bus.jetstream(f"$JS.API.STREAM.INFO.{stream.name}")
+        if "error" in info:  # its reader makes it
+            return None
+        messages, used = info["state"]["messages"], info["state"]["bytes"]
+        limit = info["config"]["max_bytes"]  # an operator may have changed it
+        share = max(0.0, used / limit)
+        if stream is streams.SUBMISSIONS:
+            share = max(share, messages / self._service.settings.max_intake)
+        return Fill(stream.owner, messages, used, limit, min(1.0, round(share, 4)))
+
+    async def _alert(self, name: str, fill: Fill) -> None:
+        critical = fill.share >= CRITICAL_SHARE
+        last, was_critical = self._alerted.get(name, (float("-inf"), False))
+        if time.monotonic() - last < ALERT_SECONDS and (was_critical or not critical):
+            return
+        self._alerted[name] = time.monotonic(), critical
+        message = (
+            f"the {name} intake is at {fill.share:.0%} of its limit, with {fill.messages} "
+            f"packets waiting. Check that a {fill.reader} is ready, or add more."
+        )
+        self._service.log.warning("an intake is filling", cause=message)
+        details = {"stream": name, "reader": fill.reader, "share": str(fill.share)}
+        await self._service.alert(ALERT_CODE, message, critical, details)
