@@ -62,9 +62,17 @@ def bench(
     files: Annotated[
         int, typer.Option(min=0, max=10_000, help="Instead, measure the node host on these.")
     ] = 0,
+    nodes: Annotated[
+        int, typer.Option(min=0, max=5000, help="Instead, measure placement over these.")
+    ] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Measure submit to outcome, with every check on, beside a bare NATS relay."""
+    if nodes:
+        from capward_cli.bench import placement
+
+        placement.run(nodes, as_json)
+        return
     if files:
         from capward_cli.bench import host
 

@@ -1,0 +1,88 @@
+"""Filtering nodes over HTTP, as a scheduler extender does it."""
+
+import asyncio
+import random
+import time
+from collections.abc import Callable
+from statistics import median
+from typing import Any, Final
+
+import nats
+
+from capward.errors import UnavailableError
+from capward.mesh import collecting
+from capward.mesh.placement import NodeEvidence
+from capward.mesh.times import now_ms, rfc3339
+from capward_cli import output
+from capward_cli.api import Api
+from capward_cli.local import temporary
+
+DEVICES: Final = 8
+ROUNDS: Final = 15
+
+
+def _evidence(number: int) -> NodeEvidence:
+    """Every tenth node has one device that fails. No two devices have the same free memory."""
+    chance = random.Random(number)
+    devices = [
+        {"id": f"gpu{slot}", "cc_mode": "on", "free_bytes": chance.randrange(2**34, 2**36)}
+        for slot in range(DEVICES)
+    ]
+    if number % 10 == 0:
+        devices[-1]["cc_mode"] = "off"
+    facts = {"region": "eu", "kernel": "6.12"}
+    return NodeEvidence("", f"uid-{number}", "boot", "", rfc3339(now_ms()), True, facts, devices)
+
+
+def _policy(version: int) -> dict[str, Any]:
+    return {
+        "name": "bench",
+        "accepted_sources": ["bench"],
+        "max_age_seconds": 86400,
+        "node": ["node.region == 'eu'"],
+        "device": ["device.cc_mode == 'on'", f"device.free_bytes > {version}"],
+    }
+
+
+async def _report(api: Api, nats_url: str, nodes: int) -> None:
+    async with await nats.connect(nats_url) as bus:
+
+        async def enrol(numbers: range) -> None:
+            for number in numbers:
+                name = f"node-{number}"
+                body = {"worker_id": name, "node": name, "evidence_source": "bench"}
+                issued = await asyncio.to_thread(api.post, "/workers/credentials", body)
+                await collecting.report(bus, name, issued["token"], _evidence(number))
+
+        await asyncio.gather(enrol(range(0, nodes, 2)), enrol(range(1, nodes, 2)))
+
+
+def _milliseconds(action: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    action()
+    return 1000 * (time.perf_counter() - started)
+
+
+def run(nodes: int, as_json: bool) -> None:
+    asked = [{"node": f"node-{n}", "node_uid": f"uid-{n}"} for n in range(nodes)]
+    wanted = ["allow" if number % 10 else "deny" for number in range(nodes)]
+    with temporary.temporary_mesh() as logins, Api(logins.api_url, logins.api_key) as api:
+
+        def filter_nodes() -> None:
+            found = api.post("/placement/filter", {"policy": "bench", "nodes": asked})["items"]
+            if [each["verdict"] for each in found] != wanted:
+                raise UnavailableError("the evaluator gave other verdicts than it should")
+
+        output.note(f"enrolling {nodes} nodes")
+        asyncio.run(_report(api, logins.nats["worker"], nodes))
+        rounds = []
+        for version in range(ROUNDS):
+            api.post("/placement/policies", _policy(version))
+            first = _milliseconds(filter_nodes)
+            time.sleep(0.3)  # the collector indexes the changed verdicts
+            plain = _milliseconds(lambda: api.get("/placement/settings"))
+            rounds.append((plain, _milliseconds(filter_nodes), first))
+    names = ("plain_request_ms", "filter_ms", "first_after_policy_change_ms")
+    columns = zip(names, zip(*rounds, strict=True), strict=True)
+    figures = {name: round(median(column), 1) for name, column in columns}
+    output.show({"nodes": nodes, "devices_each": DEVICES} | figures, as_json)
