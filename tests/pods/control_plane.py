@@ -1,25 +1,17 @@
-"""A real etcd and kube-apiserver on free loopback ports. No kubelet runs, so tests set statuses."""
+"""The demo's control plane, with what tests add. No kubelet runs, so tests set statuses."""
 
 import ipaddress
 import secrets
-import ssl
-import subprocess
-import sys
-from contextlib import ExitStack, contextmanager
 from datetime import UTC, datetime, timedelta
-from pathlib import Path
 
-import httpx
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from capward_cli.local.ports import LOOPBACK, free_port
+from capward_cli.demo import control_plane
+from capward_cli.demo.control_plane import MERGE
+from capward_cli.local.ports import LOOPBACK
 from tests.pods.fakes import write_kubeconfig
-from tests.support.mesh import until
-
-PROGRAMS = Path(sys.prefix) / "kubernetes" / "bin"
-MERGE = {"Content-Type": "application/merge-patch+json"}
 
 
 def write_certificate(folder, name, group="servers"):
@@ -40,74 +32,16 @@ def write_certificate(folder, name, group="servers"):
     (folder / f"{name}.crt").write_bytes(certificate.public_bytes(pem))
 
 
-@contextmanager
-def _running(folder, program, *arguments):
-    assert (PROGRAMS / program).exists(), f"{program} is missing; run deploy/dev test --kubernetes"
-    with (folder / f"{program}.log").open("wb") as log:
-        process = subprocess.Popen(
-            [PROGRAMS / program, *arguments], cwd=folder, stdout=log, stderr=log
-        )
-    try:
-        yield process
-    finally:
-        process.kill()
-        process.wait()
-
-
-class ControlPlane(ExitStack):
-    def __init__(self, folder):
-        super().__init__()
-        self.folder, self.token, self.port = folder, secrets.token_hex(16), free_port()
-        self.url, self.authority = f"https://{LOOPBACK}:{self.port}", folder / "tls.crt"
-
+class ControlPlane(control_plane.ControlPlane):
     def start(self):
-        folder = self.folder
-        write_certificate(folder, "tls")
-        write_certificate(folder, "client", "system:masters")
-        (folder / "tokens.csv").write_text(f'{self.token},admin,1,"system:masters"\n')
-        first = free_port([self.port])
-        store, peer = (f"http://{LOOPBACK}:{n}" for n in (first, free_port([self.port, first])))
-        etcd = f"""etcd --data-dir=etcd --initial-cluster=default={peer}
-            --listen-client-urls={store} --advertise-client-urls={store}
-            --listen-peer-urls={peer} --initial-advertise-peer-urls={peer}"""
-        server = f"""kube-apiserver --etcd-servers={store} --secure-port={self.port}
-            --bind-address={LOOPBACK} --advertise-address={LOOPBACK}
-            --endpoint-reconciler-type=none --service-cluster-ip-range=10.0.0.0/24
-            --tls-cert-file=tls.crt --tls-private-key-file=tls.key --client-ca-file=client.crt
-            --token-auth-file=tokens.csv --authorization-mode=RBAC --anonymous-auth=false
-            --service-account-issuer={self.url} --service-account-key-file=tls.key
-            --service-account-signing-key-file=tls.key"""
-        processes = [self.enter_context(_running(folder, *line.split())) for line in (etcd, server)]
-        self.http = self.enter_context(self.client(self.token))
-        until(lambda: self._is_ready(processes), 90)
-        self.kubeconfig = self.write_kubeconfig(folder / "kubeconfig", {"token": self.token})
+        write_certificate(self.folder, "client", "system:masters")
+        super().start("--client-ca-file=client.crt")
+        self.kubeconfig = self.write_kubeconfig(self.folder / "kubeconfig", {"token": self.token})
         return self
-
-    def _is_ready(self, processes):
-        assert all(each.poll() is None for each in processes), f"see the logs in {self.folder}"
-        try:
-            return self.http.get("/readyz").is_success
-        except httpx.TransportError:
-            return False
-
-    def client(self, token):
-        return httpx.Client(
-            base_url=self.url,
-            headers={"Authorization": f"Bearer {token}"},
-            verify=ssl.create_default_context(cafile=self.authority),
-            trust_env=False,
-            timeout=30,
-        )
 
     def write_kubeconfig(self, path, user):
         authority = {"certificate-authority": str(self.authority)}
         return write_kubeconfig(path, self.url, user, **authority)
-
-    def create(self, path, body, **query):
-        response = self.http.post(path, json=body, params=query)
-        assert response.is_success, response.text
-        assert "warning" not in response.headers, response.headers["warning"]
-        return response.json()
 
     def forward(self, request):
         """Pass on what a scripted server received, as the admin."""

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from capward.errors import CapwardError
-from capward_reaper import kubeconfig
+from capward.mesh.kubernetes import kubeconfig
 from tests.pods.fakes import write_kubeconfig
 
 SERVER = "https://127.0.0.1:1"
@@ -31,8 +31,8 @@ users:
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_names_and_tokens_stay_text_whatever_saved_the_file(tmp_path, encoding):
     (path := tmp_path / "config").write_text(YAML, encoding, newline="\r\n")
-    access = kubeconfig.load([path], None, explicit=False)
-    assert (access.credentials.context, access.server, access.token) == ("2024", SERVER, "0123")
+    access = kubeconfig.load([path], None)
+    assert (access.context, access.server, access.token) == ("2024", SERVER, "0123")
     assert "token" not in repr(access)
 
 
@@ -43,7 +43,7 @@ def test_the_first_file_wins_and_paths_start_from_it(tmp_path, monkeypatch):
     second = write_kubeconfig(tmp_path / "second", SERVER, {"token": "shadowed"})
     paths = (tmp_path / "missing", folder / "config", second)
     monkeypatch.setenv("KUBECONFIG", os.pathsep.join(map(str, paths)))
-    assert kubeconfig.load(kubeconfig.ambient_files(), None, explicit=False).token == "from-file"
+    assert kubeconfig.load(kubeconfig.ambient_files(), None).token == "from-file"
 
 
 @pytest.mark.parametrize(
@@ -67,5 +67,5 @@ def test_the_first_file_wins_and_paths_start_from_it(tmp_path, monkeypatch):
 def test_a_fault_is_named_without_the_secret(tmp_path, user, cluster, context, cause):
     path = write_kubeconfig(tmp_path / "config", user=user, **{"server": SERVER} | cluster)
     with pytest.raises(CapwardError, match=cause) as raised:
-        kubeconfig.load([path], context, explicit=True)
+        kubeconfig.load([path], context)
     assert "hunter2" not in str(raised.value)

@@ -1,1 +1,1 @@
-"""Placement in Kubernetes: a scheduler extender and an admission webhook."""
+"""Placement in Kubernetes: a scheduler extender and an admission webhook. It holds no policy."""

@@ -13,12 +13,12 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
+from capward._configuration import check_label
 from capward.errors import Code, RefusedError, UnavailableError
-from capward_reaper import access, kubeconfig, pod_documents
-from capward_reaper.addresses import is_loopback
+from capward.mesh.kubernetes import access, kubeconfig
+from capward_reaper import pod_documents
 from capward_reaper.core.applying import require_explicit
 from capward_reaper.core.errors import ConfigurationError
-from capward_reaper.core.policy import check_label
 from capward_reaper.core.records import Answer, Credentials, Outcome, Pod, PodRef
 
 PAGE_PODS: Final = 250
@@ -32,17 +32,12 @@ _REFUSALS: Final = {401: Code.UNAUTHENTICATED, 403: Code.FORBIDDEN, 400: Code.IN
 class Cluster:
     """Make one with `in_cluster`, `from_kubeconfig` or, only to plan, `auto`."""
 
-    def __init__(self, way: access.Access) -> None:
+    def __init__(self, way: access.Access, *, explicit: bool) -> None:
         self._way = way
-        direct = way.credentials.mode == "in_cluster" or is_loopback(way.server)
+        self._explicit = explicit
         try:
             self._client = httpx.Client(
-                base_url=way.server,
-                headers={"Accept": "application/json", "User-Agent": "capward-reaper"}
-                | ({"Authorization": f"Bearer {way.token}"} if way.token else {}),
-                verify=way.tls or False,
-                proxy=way.proxy or None,
-                trust_env=not direct,
+                **way.client_options("capward-reaper"),
                 timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
             )
         except (ValueError, ImportError, httpx.InvalidURL):
@@ -50,22 +45,22 @@ class Cluster:
 
     @classmethod
     def in_cluster(cls, directory: Path = access.SERVICE_ACCOUNT) -> Self:
-        return cls(access.in_cluster(directory, explicit=True))
+        return cls(access.in_cluster(directory), explicit=True)
 
     @classmethod
     def from_kubeconfig(cls, path: str | Path, context: str) -> Self:
         if not (path and context):
             raise ConfigurationError("name both a kubeconfig and one of its contexts")
-        return cls(kubeconfig.load([Path(path)], context, explicit=True))
+        return cls(kubeconfig.load([Path(path)], context), explicit=True)
 
     @classmethod
     def auto(cls, path: str | Path | None = None, context: str | None = None) -> Self:
         """Take what is not named from the surroundings. The result refuses to delete."""
         named = path or context is not None or os.environ.get("KUBECONFIG")
         if not named and os.environ.get(access.HOST_VARIABLE):
-            return cls(access.in_cluster(access.SERVICE_ACCOUNT, explicit=False))
+            return cls(access.in_cluster(access.SERVICE_ACCOUNT), explicit=False)
         paths = [Path(path)] if path else kubeconfig.ambient_files()
-        return cls(kubeconfig.load(paths, context, explicit=False))
+        return cls(kubeconfig.load(paths, context), explicit=False)
 
     def __enter__(self) -> Self:
         return self
@@ -78,7 +73,10 @@ class Cluster:
 
     @property
     def credentials(self) -> Credentials:
-        return self._way.credentials
+        context = self._way.context
+        return Credentials(
+            "in_cluster" if context is None else "kubeconfig", context, self._explicit
+        )
 
     def pods(self, namespace: str, selector: str) -> Iterator[Pod]:
         return self._list(namespace, {"labelSelector": selector})
@@ -148,8 +146,7 @@ class Cluster:
             raise UnavailableError(f"{failed}: its answer is not a Kubernetes list") from None
 
     def _send(self, method: str, path: str, **request: Any) -> httpx.Response:
-        extensions = {"sni_hostname": name} if (name := self._way.server_name) else {}
-        return self._client.request(method, path, extensions=extensions, **request)
+        return self._client.request(method, path, extensions=self._way.extensions, **request)
 
     def _silence(self, error: httpx.HTTPError) -> str:
         return f"the API server at {self._way.server} did not answer ({str(error) or 'timed out'})"

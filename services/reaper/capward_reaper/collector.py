@@ -1,6 +1,5 @@
 """The mesh's evidence collector, reached through the gateway: a durable sink and a history."""
 
-import os
 import time
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, Self, TypeVar
@@ -9,14 +8,11 @@ import httpx
 import msgspec
 
 from capward.errors import RefusedError, UnavailableError
-from capward.mesh import connection, tls
-from capward.mesh.settings import lookup
-from capward_reaper.addresses import checked_secret, checked_url, is_loopback
-from capward_reaper.core.errors import ConfigurationError
+from capward.mesh import tls
+from capward.mesh.addresses import API_PREFIX, checked_url, find_gateway, gateway_options
 from capward_reaper.core.events import Event, canonical
 from capward_reaper.core.records import Intent
 
-PREFIX: Final = "/api/v1"
 CONNECT_SECONDS: Final = 3.0
 ANSWER_SECONDS: Final = 30.0
 PAUSES_SECONDS: Final = (0.2, 1.0)  # between tries; storing an event twice is harmless
@@ -43,26 +39,16 @@ class Collector:
     """The API key needs the role `recorder` or `admin`. `ca` is the file of a private CA."""
 
     def __init__(self, url: str, api_key: str, ca: str = "") -> None:
-        self._url = checked_url(url, "the mesh's URL").removesuffix(PREFIX)
+        self._url = checked_url(url, "the mesh's URL").removesuffix(API_PREFIX)
         self._client = httpx.Client(
-            base_url=self._url + PREFIX,
-            headers={"X-API-Key": checked_secret(api_key, "the API key")},
+            **gateway_options(self._url, api_key, ca),
             timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
-            trust_env=not is_loopback(self._url),
-            verify=not self._url.startswith("http:") and tls.client_context(ca),  # slow to load
         )
 
     @classmethod
     def discover(cls) -> Self:
         """CAPWARD_URL with CAPWARD_API_KEY, or else the mesh in CAPWARD_DIR or ./.capward."""
-        url, key = lookup(os.environ, "CAPWARD_URL"), lookup(os.environ, "CAPWARD_API_KEY")
-        ca = tls.ca_from(os.environ)
-        if not url:
-            found = connection.read(connection.default_directory())
-            return cls(found.api_url, key or found.api_key, ca or found.tls_ca)
-        if not key:
-            raise ConfigurationError("CAPWARD_URL is set without CAPWARD_API_KEY. Set both.")
-        return cls(url, key, ca)
+        return cls(*find_gateway())
 
     def __enter__(self) -> Self:
         return self

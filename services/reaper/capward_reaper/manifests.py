@@ -1,34 +1,24 @@
 """A CronJob that runs the reaper, with no more rights than its mode needs."""
 
-import io
 import re
-from collections.abc import Iterable
 from typing import Any, Final
 
-from ruamel.yaml import YAML
-from ruamel.yaml.scalarstring import DoubleQuotedScalarString
-
-from capward import __version__
+from capward._configuration import ConfigurationError, check_label
+from capward.mesh.kubernetes import objects
+from capward.mesh.kubernetes.objects import IMAGE, RBAC, Manifest
 from capward.mesh.tls import CA_VARIABLE
-from capward_reaper.addresses import checked_url
-from capward_reaper.core.errors import ConfigurationError
-from capward_reaper.core.policy import Policy, check_label
+from capward_reaper.core.policy import Policy
 
 NAME: Final = "capward-reaper"
-IMAGE: Final = f"capward:{__version__}"
 SCHEDULE: Final = "17 * * * *"
 NAME_CHARACTERS: Final = 52  # Kubernetes adds 11 to name each Job
 RUN_SECONDS: Final = 1800
 CA_FOLDER: Final = "/etc/capward"
-USER_ID: Final = 10001  # the image's
 
-_RBAC: Final = "rbac.authorization.k8s.io"
 _FIELD: Final = r"[0-9A-Za-z*?/,-]+"
 _SCHEDULE: Final = (
     rf"@(yearly|annually|monthly|weekly|daily|midnight|hourly)|{_FIELD}( {_FIELD}){{4}}"
 )
-
-Manifest = dict[str, Any]
 
 
 def render(
@@ -51,8 +41,7 @@ def render(
     schedule = " ".join(schedule.split())
     if not re.fullmatch(_SCHEDULE, schedule):
         raise ConfigurationError(f"the schedule {schedule!r} is not five cron fields, or @daily")
-    if not re.fullmatch(r"[A-Za-z0-9][\w./:@-]*", image, re.ASCII):
-        raise ConfigurationError(f"the image {image!r} is not a reference such as host/capward:1")
+    objects.check_image(image)
     if (key_secret is not None or mesh_ca) and mesh_url is None:
         raise ConfigurationError("the mesh's Secret and CA are of no use without its URL")
     container = _container(policy, apply, image)
@@ -60,7 +49,7 @@ def render(
     secret = name if key_secret is None else key_secret
     if mesh_url is not None:
         container["args"].append("--sink=mesh")
-        container["env"] = _mesh_variables(mesh_url, secret)
+        container["env"] = objects.mesh_variables(mesh_url, secret)
     if mesh_ca:
         source = {"secretName": secret, "items": [{"key": "ca.crt", "path": "ca.crt"}]}
         contents["volumes"] = [{"name": "mesh-ca", "secret": source}]
@@ -76,14 +65,14 @@ def render(
     return [
         manifest("v1", "ServiceAccount", automountServiceAccountToken=False),
         manifest(
-            f"{_RBAC}/v1",
+            f"{RBAC}/v1",
             "Role",
             rules=[{"apiGroups": [""], "resources": ["pods"], "verbs": verbs}],
         ),
         manifest(
-            f"{_RBAC}/v1",
+            f"{RBAC}/v1",
             "RoleBinding",
-            roleRef={"apiGroup": _RBAC, "kind": "Role", "name": name},
+            roleRef={"apiGroup": RBAC, "kind": "Role", "name": name},
             subjects=[{"kind": "ServiceAccount", "name": name, "namespace": policy.namespace}],
         ),
         manifest("batch/v1", "CronJob", spec=_cron_job(name, schedule, contents)),
@@ -104,39 +93,12 @@ def _container(policy: Policy, apply: bool, image: str) -> Manifest:
             "--json",
         ],
         "resources": {"requests": {"cpu": "50m", "memory": "96Mi"}, "limits": {"memory": "256Mi"}},
-        "securityContext": {
-            "allowPrivilegeEscalation": False,
-            "readOnlyRootFilesystem": True,
-            "capabilities": {"drop": ["ALL"]},
-        },
+        "securityContext": objects.confined_container(),
     }
-
-
-def _mesh_variables(url: str, secret: str) -> list[Manifest]:
-    for part in secret.split("."):
-        check_label(part, "Secret's name")
-    literal = checked_url(url, "the mesh's URL").replace("$", "$$")  # Kubernetes expands $(NAME)
-    key = {"secretKeyRef": {"name": secret, "key": "api-key"}}
-    return [
-        {"name": "CAPWARD_URL", "value": literal},
-        {"name": "CAPWARD_API_KEY", "valueFrom": key},
-    ]
 
 
 def _cron_job(name: str, schedule: str, contents: Manifest) -> Manifest:
-    pod = {
-        "serviceAccountName": name,
-        "automountServiceAccountToken": True,
-        "enableServiceLinks": False,  # a Service called capward would set CAPWARD_ variables
-        "restartPolicy": "Never",
-        "securityContext": {
-            "runAsNonRoot": True,
-            "runAsUser": USER_ID,
-            "runAsGroup": USER_ID,
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-        **contents,
-    }
+    pod = {**objects.confined_pod(name), "restartPolicy": "Never", **contents}
     job = {"backoffLimit": 0, "activeDeadlineSeconds": RUN_SECONDS, "template": {"spec": pod}}
     return {
         "schedule": schedule,
@@ -145,19 +107,3 @@ def _cron_job(name: str, schedule: str, contents: Manifest) -> Manifest:
         "failedJobsHistoryLimit": 3,
         "jobTemplate": {"spec": job},
     }
-
-
-def to_yaml(manifests: Iterable[Manifest]) -> str:
-    """Every string is quoted, since kubectl reads a bare `no` or `1e3` as something else."""
-    writer, text = YAML(), io.StringIO()
-    writer.width = 1 << 16
-    writer.dump_all([_quoted(each) for each in manifests], text)
-    return text.getvalue()
-
-
-def _quoted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _quoted(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_quoted(each) for each in value]
-    return DoubleQuotedScalarString(value) if isinstance(value, str) else value

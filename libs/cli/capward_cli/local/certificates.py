@@ -32,18 +32,27 @@ class Files(msgspec.Struct, frozen=True):
 
 def issue(directory: Path, names: Iterable[str]) -> Files:
     """Write a server certificate for these host names and addresses, and a CA if there is none."""
-    if not (directory / "ca.pem").exists():
-        _create_authority(directory)
-    ca, ca_key = _load_authority(directory)
+    alternatives = x509.SubjectAlternativeName(map(_alternative, dict.fromkeys(names)))
+    usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+    return _issue(directory / "server", "capward", usage, alternatives)
+
+
+def issue_client(directory: Path, name: str) -> Files:
+    """The same for a client. Neither kind of certificate can stand in for the other."""
+    return _issue(directory / name, name, x509.ExtendedKeyUsage([ExtendedKeyUsageOID.CLIENT_AUTH]))
+
+
+def _issue(stem: Path, subject: str, *extensions: x509.ExtensionType) -> Files:
+    authority = stem.with_name("ca.pem")
+    if not authority.exists():
+        _create_authority(stem.parent)
+    ca, ca_key = _load_authority(stem.parent)
     key = ec.generate_private_key(ec.SECP256R1())
-    certificate = (
-        _draft(_name("capward"), key, ca.subject, ca_key, SERVER_LIFE, is_ca=False)
-        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False)
-        .add_extension(x509.SubjectAlternativeName(map(_alternative, dict.fromkeys(names))), False)
-        .sign(ca_key, hashes.SHA256())
-    )
-    _write(directory / "server", certificate, key)
-    return Files(*(str(directory / name) for name in ("server.pem", "server.key", "ca.pem")))
+    draft = _draft(_name(subject), key, ca.subject, ca_key, SERVER_LIFE, is_ca=False)
+    for extension in extensions:
+        draft = draft.add_extension(extension, False)
+    _write(stem, draft.sign(ca_key, hashes.SHA256()), key)
+    return Files(str(stem.with_suffix(".pem")), str(stem.with_suffix(".key")), str(authority))
 
 
 def _create_authority(directory: Path) -> None:

@@ -15,6 +15,7 @@ import typer
 from capward_cli import exits, output
 from capward_cli.arguments import seconds_of
 from capward_cli.exits import InputError
+from capward_cli.nouns.kube import print_manifests
 from capward_cli.output import AsJson
 
 if TYPE_CHECKING:
@@ -189,11 +190,7 @@ def render(
         mesh_ca=mesh_ca,
         **{key: value for key, value in given.items() if value is not None},
     )
-    if as_json:
-        output.json({"apiVersion": "v1", "kind": "List", "items": items})
-    else:
-        for line in manifests.to_yaml(items).splitlines():
-            output.say(line)
+    print_manifests(items, as_json)
 
 
 def _print_pods(report: "PlanReport | ApplyReport", results: dict[str, tuple[str, str]]) -> None:

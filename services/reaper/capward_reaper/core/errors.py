@@ -1,10 +1,9 @@
 """The reaper's own failures. A server that refuses or is away raises capward's usual errors."""
 
+from capward._configuration import ConfigurationError
 from capward.errors import CapwardError
 
-
-class ConfigurationError(CapwardError):
-    """An argument or a credential is wrong. No Pod was deleted."""
+__all__ = ["ConfigurationError", "PublicationError"]
 
 
 class PublicationError(CapwardError):

@@ -7,7 +7,7 @@ from typing import Final
 
 import msgspec
 
-from capward_reaper.core.errors import ConfigurationError
+from capward._configuration import DNS_LABEL, ConfigurationError, check_label
 
 DEFAULT_AGE_SECONDS: Final = 24 * 3600
 MAX_AGE_SECONDS: Final = 100 * 365 * 24 * 3600
@@ -15,7 +15,6 @@ DEFAULT_LIMIT: Final = 100
 MAX_LIMIT: Final = 100_000
 SELECTOR_CHARACTERS: Final = 2048  # keeps every event far below its size limit
 
-DNS_LABEL: Final = r"[a-z0-9](?:[-a-z0-9]{0,61}[a-z0-9])?"
 _WORD: Final = r"[A-Za-z0-9](?:[-A-Za-z0-9_.]{0,61}[A-Za-z0-9])?"
 _KEY: Final = rf"(?:{DNS_LABEL}(?:\.{DNS_LABEL})*/)?{_WORD}"
 _EXISTS: Final = re.compile(rf"(!?) *({_KEY})")
@@ -63,14 +62,6 @@ def _requirement(term: str) -> Requirement:
         f"{term[:80]!r} in the selector is not a label requirement. Separate with commas any of: "
         "key=value, key!=value, key in (a,b), key notin (a,b), key, !key."
     )
-
-
-def check_label(text: str, what: str, longest: int = 63) -> None:
-    if not (isinstance(text, str) and re.fullmatch(DNS_LABEL, text) and len(text) <= longest):
-        raise ConfigurationError(
-            f"the {what} {str(text)[:80]!r} is not a Kubernetes name: up to {longest} lower-case "
-            "letters, digits and inner hyphens"
-        )
 
 
 class Policy(msgspec.Struct, frozen=True):

@@ -4,12 +4,11 @@ import os
 import ssl
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
+from capward._configuration import ConfigurationError
 from capward.mesh import documents
-from capward_reaper.addresses import checked_secret, checked_url
-from capward_reaper.core.errors import ConfigurationError
-from capward_reaper.core.records import Credentials
+from capward.mesh.addresses import checked_secret, checked_url, is_loopback
 
 SERVICE_ACCOUNT: Final = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 HOST_VARIABLE: Final = "KUBERNETES_SERVICE_HOST"
@@ -17,12 +16,27 @@ HOST_VARIABLE: Final = "KUBERNETES_SERVICE_HOST"
 
 @dataclass(frozen=True)
 class Access:
-    credentials: Credentials
+    context: str | None  # of a kubeconfig; None in a cluster
     server: str
     tls: ssl.SSLContext | None = None  # None for plain HTTP
     token: str = field(default="", repr=False)
     server_name: str = ""
     proxy: str = field(default="", repr=False)
+
+    def client_options(self, agent: str) -> dict[str, Any]:
+        """For an httpx client. Each request also needs `extensions`."""
+        return {
+            "base_url": self.server,
+            "headers": {"Accept": "application/json", "User-Agent": agent}
+            | ({"Authorization": f"Bearer {self.token}"} if self.token else {}),
+            "verify": self.tls or False,
+            "proxy": self.proxy or None,
+            "trust_env": not (self.context is None or is_loopback(self.server)),
+        }
+
+    @property
+    def extensions(self) -> dict[str, str]:
+        return {"sni_hostname": self.server_name} if self.server_name else {}
 
 
 def read_token(path: Path) -> str:
@@ -43,7 +57,7 @@ def trusting(authority: bytes | None, what: str) -> ssl.SSLContext:
     return context
 
 
-def in_cluster(directory: Path, *, explicit: bool) -> Access:
+def in_cluster(directory: Path) -> Access:
     host, port = os.environ.get(HOST_VARIABLE), os.environ.get("KUBERNETES_SERVICE_PORT")
     if not (host and port):
         raise ConfigurationError(
@@ -53,7 +67,7 @@ def in_cluster(directory: Path, *, explicit: bool) -> Access:
     address = f"[{host}]" if ":" in host else host
     authority = directory / "ca.crt"
     return Access(
-        Credentials("in_cluster", None, explicit),
+        None,
         checked_url(f"https://{address}:{port}", HOST_VARIABLE),
         trusting(documents.read_bytes(authority), str(authority)),
         read_token(directory / "token"),

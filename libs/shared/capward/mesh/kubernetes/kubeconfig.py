@@ -12,11 +12,10 @@ from typing import Any, Final, TypeVar
 
 import msgspec
 
+from capward._configuration import ConfigurationError
 from capward.mesh import documents
-from capward_reaper.access import Access, read_token, trusting
-from capward_reaper.addresses import checked_secret, checked_url
-from capward_reaper.core.errors import ConfigurationError
-from capward_reaper.core.records import Credentials
+from capward.mesh.addresses import checked_secret, checked_url
+from capward.mesh.kubernetes.access import Access, read_token, trusting
 
 PLUGIN_SECONDS: Final = 60
 _UNSUPPORTED: Final = ("auth-provider", "username", "as", "as-uid", "as-groups", "as-user-extra")
@@ -90,7 +89,7 @@ def ambient_files() -> list[Path]:
     return found
 
 
-def load(paths: Sequence[Path], context: str | None, *, explicit: bool) -> Access:
+def load(paths: Sequence[Path], context: str | None) -> Access:
     """Among several files, the first to define a name wins."""
     files = {path: _read(path) for path in paths}
     if context is None:
@@ -99,10 +98,9 @@ def load(paths: Sequence[Path], context: str | None, *, explicit: bool) -> Acces
             raise ConfigurationError(f"{paths[0]} has no current-context. Name a context.")
     chosen, _ = _entry(files, "context", context, _Context)
     cluster, folder = _entry(files, "cluster", chosen.cluster, _Cluster)
-    credentials = Credentials("kubeconfig", context, explicit)
     server = checked_url(cluster.server, f"the server of cluster {chosen.cluster!r}")
     if server.lower().startswith("http:"):  # as for `kubectl proxy`; no secret travels in the clear
-        return Access(credentials, server, proxy=cluster.proxy_url or "")
+        return Access(context, server, proxy=cluster.proxy_url or "")
     authority = _pem(
         cluster.certificate_authority_data, cluster.certificate_authority, folder, "authority"
     )
@@ -122,7 +120,7 @@ def load(paths: Sequence[Path], context: str | None, *, explicit: bool) -> Acces
         if identity.token:
             token = checked_secret(identity.token, f"the token of user {chosen.user!r}")
     name, proxy = cluster.tls_server_name or "", cluster.proxy_url or ""
-    return Access(credentials, server, tls, token, name, proxy)
+    return Access(context, server, tls, token, name, proxy)
 
 
 def _read(path: Path) -> _File:

@@ -1,0 +1,1 @@
+"""What the reaper and the kube service both need of Kubernetes."""

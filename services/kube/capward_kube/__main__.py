@@ -1,0 +1,3 @@
+from capward_kube.main import run
+
+raise SystemExit(run())

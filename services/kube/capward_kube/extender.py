@@ -1,0 +1,193 @@
+"""The scheduler's three calls.
+
+A Pod is bound only to a node that passed its filter, whose UID and incarnation are still those
+that were judged, that the evaluator allows again, and after the intent is stored.
+"""
+
+import asyncio
+from typing import Annotated, Any, Final
+
+import msgspec
+import structlog
+
+from capward.errors import CapwardError, Code, RefusedError, UnavailableError
+from capward.mesh import tasks
+from capward.mesh.placement import Candidate, Why
+from capward.mesh.times import now_ms, parse_rfc3339
+from capward_kube import names
+from capward_kube.cluster import Cluster
+from capward_kube.evaluator import Evaluator, Intent, Ruling, ruling_for
+from capward_kube.judging import Judge, without_policy, words
+from capward_kube.shapes import Object
+from capward_kube.waiting import Waiting
+
+WORDY_NODES: Final = 10  # with more, only codes: the scheduler joins all distinct texts
+REMEMBERED_PODS: Final = 1000  # between filter and bind; a Pod that is forgotten starts again
+REMEMBERED_NODES: Final = 500_000  # over all of those
+BINDINGS_AT_ONCE: Final = 8
+QUEUE_SECONDS: Final = 5.0
+OUTCOME_PAUSES_SECONDS: Final = (0, 0.5, 2, 5, 15, 30)
+
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=253)]
+
+log = structlog.get_logger()
+
+
+class FilterCall(msgspec.Struct, rename="pascal"):
+    pod: Object
+    node_names: list[Name]
+
+
+class PreemptCall(msgspec.Struct, rename="pascal"):
+    pod: Object
+    node_name_to_meta_victims: dict[Name, msgspec.Raw]
+
+
+class BindCall(msgspec.Struct, rename="pascal"):
+    pod_name: Name
+    pod_namespace: Name
+    node: Name
+    pod_uid: Name = msgspec.field(name="PodUID")
+
+
+class _BlockedError(CapwardError):
+    def __init__(self, ruling: Ruling) -> None:
+        super().__init__(words(ruling))
+
+
+class Extender:
+    def __init__(self, cluster: Cluster, evaluator: Evaluator, judge: Judge, waiting: Waiting):
+        self._cluster = cluster
+        self._evaluator = evaluator
+        self._judge = judge
+        self._waiting = waiting
+        self._passed: dict[str, dict[str, Candidate]] = {}  # by Pod UID, the oldest first
+        self._turns = asyncio.Semaphore(BINDINGS_AT_ONCE)
+        self._reports: set[asyncio.Task[None]] = set()
+
+    async def filter(self, call: FilterCall) -> dict[str, Any]:
+        pod = call.pod.metadata
+        self._passed.pop(pod.uid, None)
+        try:
+            policy = await self._cluster.policy_of(pod.namespace)
+        except CapwardError as error:
+            return {"NodeNames": [], "Error": f"TENANT_UNRESOLVED: {error}"}
+        rulings, allowed = await self._judge.rule(pod.namespace, policy, call.node_names)
+        if allowed:
+            self._remember(pod.uid, allowed)
+        else:
+            self._waiting.note(pod.namespace, policy, rulings)
+        brief = len(rulings) - len(allowed) > WORDY_NODES
+        return {
+            "NodeNames": list(allowed),
+            # Unresolvable, because evicting other Pods changes no verdict.
+            "FailedAndUnresolvableNodes": {
+                node: words(ruling, brief=brief)
+                for node, ruling in rulings.items()
+                if node not in allowed
+            },
+        }
+
+    async def preempt(self, call: PreemptCall) -> dict[str, Any]:
+        """The answer has no field for an error, so one is raised."""
+        namespace, victims = call.pod.metadata.namespace, call.node_name_to_meta_victims
+        policy = await self._cluster.policy_of(namespace)
+        rulings, allowed = await self._judge.rule(namespace, policy, victims)
+        if not allowed:
+            self._waiting.note(namespace, policy, rulings)
+        return {"NodeNameToMetaVictims": {node: victims[node] for node in allowed}}
+
+    async def bind(self, call: BindCall) -> dict[str, Any]:
+        judged = self._passed.pop(call.pod_uid, {}).get(call.node)
+        about = {"namespace": call.pod_namespace, "pod": call.pod_name, "node": call.node}
+        try:
+            async with asyncio.timeout(QUEUE_SECONDS):
+                await self._turns.acquire()
+        except TimeoutError:
+            return {"Error": f"{Code.OVERLOADED}: too many Pods are being bound at once"}
+        try:
+            intent = await self._intend(call, judged)
+            await self._act(call, intent)
+        except CapwardError as error:
+            log.info("not bound", **about, cause=str(error))
+            return {"Error": str(error)}
+        finally:
+            self._turns.release()
+        log.info("bound", **about, operation=intent.operation, profile=intent.decision.profile)
+        return {"Error": ""}
+
+    async def drain(self, seconds: float) -> None:
+        if self._reports:
+            await asyncio.wait(self._reports, timeout=seconds)
+        await tasks.end(self._reports)
+
+    def _remember(self, pod_uid: str, allowed: dict[str, Candidate]) -> None:
+        passed = self._passed
+        passed[pod_uid] = allowed
+        while len(passed) > REMEMBERED_PODS or sum(map(len, passed.values())) > REMEMBERED_NODES:
+            del passed[next(iter(passed))]
+
+    async def _intend(self, call: BindCall, judged: Candidate | None) -> Intent:
+        if judged is None:
+            raise _blocked("NODE_NOT_FILTERED", "this replica did not pass the node for this Pod")
+        if not (policy := await self._cluster.policy_of(call.pod_namespace)):
+            raise _BlockedError(without_policy(call.pod_namespace))
+        node = await self._cluster.node(call.node)
+        if node.node_uid != judged.node_uid:
+            raise _blocked(Why.NODE_UID_CHANGED, "the Node was replaced after the filter")
+        if node.incarnation not in ("", judged.incarnation):
+            raise _blocked(Why.INCARNATION_CHANGED, "the Node started again after the filter")
+        pod = {"namespace": call.pod_namespace, "pod": call.pod_name, "pod_uid": call.pod_uid}
+        try:
+            intent = await self._evaluator.intend(policy, judged, pod)
+        except CapwardError as error:
+            raise _BlockedError(ruling_for(error)) from None
+        if (ruling := Ruling.of(intent.decision)).reasons:
+            raise _BlockedError(ruling)
+        if not intent.operation:
+            raise _blocked(Why.EVALUATOR_UNAVAILABLE, "the intent to bind was not stored")
+        return intent
+
+    async def _act(self, call: BindCall, intent: Intent) -> None:
+        decision = intent.decision
+        annotations = {
+            names.POLICY: decision.policy,
+            names.PROFILE: decision.profile,
+            names.EVIDENCE: decision.evidence_digest,
+            names.OPERATION: intent.operation,
+        }
+        result, code = "unknown", str(Code.UNAVAILABLE)
+        try:
+            if decision.valid_until and parse_rfc3339(decision.valid_until) < now_ms():
+                raise RefusedError(Why.EVIDENCE_STALE, "the verdict expired before it was used")
+            await self._cluster.bind(
+                call.pod_namespace, call.pod_name, call.pod_uid, call.node, annotations
+            )
+            result, code = "bound", ""
+        except RefusedError as error:
+            result, code = "failed", error.code
+            raise
+        finally:
+            report = asyncio.create_task(self._report(intent.operation, result, code))
+            self._reports.add(report)
+            report.add_done_callback(self._reports.discard)
+
+    async def _report(self, operation: str, result: str, code: str) -> None:
+        cause = "kube stopped"
+        try:
+            for pause in OUTCOME_PAUSES_SECONDS:
+                await asyncio.sleep(pause)
+                try:
+                    await self._evaluator.conclude(operation, result, code)
+                except (RefusedError, UnavailableError) as error:
+                    cause = str(error)
+                else:
+                    cause = ""
+                    return
+        finally:
+            if cause:
+                log.error("outcome not stored", operation=operation, result=result, cause=cause)
+
+
+def _blocked(code: str, message: str) -> _BlockedError:
+    return _BlockedError(Ruling.against(code, message))
