@@ -11,7 +11,7 @@ import msgspec
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
 from capward.mesh import tls
 from capward.mesh.addresses import checked_url, gateway_options
-from capward.mesh.placement import FILTER_NODES, Candidate, Decision, Reason, Why
+from capward.mesh.placement import FILTER_NODES, Binding, Candidate, Decision, Reason, Why
 
 ANSWER_SECONDS: Final = 4.0
 POLICY_UNKNOWN: Final = "POLICY_UNKNOWN"
@@ -37,11 +37,6 @@ class Ruling(NamedTuple):
     @property
     def codes(self) -> frozenset[str]:
         return frozenset(each.code for each in self.reasons)
-
-
-class Intent(msgspec.Struct):
-    decision: Decision
-    operation: str = ""
 
 
 class _Decisions(msgspec.Struct):
@@ -82,10 +77,10 @@ class Evaluator:
             return dict.fromkeys((each.node for each in nodes), ruling_for(error))
         return rulings
 
-    async def intend(self, policy: str, node: Candidate, pod: Mapping[str, str]) -> Intent:
+    async def intend(self, policy: str, node: Candidate, pod: Mapping[str, str]) -> Binding:
         """Judge afresh. With an `operation`, the intent is in the evidence log."""
         body = {"policy": policy, **msgspec.structs.asdict(node), **pod}
-        intent: Intent = await self._post("/placement/bindings", body, Intent)
+        intent: Binding = await self._post("/placement/bindings", body, Binding)
         return intent
 
     async def conclude(self, operation: str, result: str, code: str) -> None:

@@ -12,11 +12,11 @@ import structlog
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
 from capward.mesh import tasks
-from capward.mesh.placement import Candidate, Why
+from capward.mesh.placement import Binding, Candidate, Why
 from capward.mesh.times import now_ms, parse_rfc3339
 from capward_kube import names
 from capward_kube.cluster import Cluster
-from capward_kube.evaluator import Evaluator, Intent, Ruling, ruling_for
+from capward_kube.evaluator import Evaluator, Ruling, ruling_for
 from capward_kube.judging import Judge, without_policy, words
 from capward_kube.shapes import Object
 from capward_kube.waiting import Waiting
@@ -127,7 +127,7 @@ class Extender:
         while len(passed) > REMEMBERED_PODS or sum(map(len, passed.values())) > REMEMBERED_NODES:
             del passed[next(iter(passed))]
 
-    async def _intend(self, call: BindCall, judged: Candidate | None) -> Intent:
+    async def _intend(self, call: BindCall, judged: Candidate | None) -> Binding:
         if judged is None:
             raise _blocked("NODE_NOT_FILTERED", "this replica did not pass the node for this Pod")
         if not (policy := await self._cluster.policy_of(call.pod_namespace)):
@@ -148,7 +148,7 @@ class Extender:
             raise _blocked(Why.EVALUATOR_UNAVAILABLE, "the intent to bind was not stored")
         return intent
 
-    async def _act(self, call: BindCall, intent: Intent) -> None:
+    async def _act(self, call: BindCall, intent: Binding) -> None:
         decision = intent.decision
         annotations = {
             names.POLICY: decision.policy,

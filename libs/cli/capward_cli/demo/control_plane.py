@@ -76,7 +76,7 @@ class ControlPlane(ExitStack):
             --endpoint-reconciler-type=none --service-cluster-ip-range=10.0.0.0/24
             --token-auth-file={tokens} --authorization-mode=RBAC --anonymous-auth=false
             --service-account-issuer={self.url} --tls-cert-file=tls/server.pem
-            --tls-private-key-file=tls/server.key --service-account-key-file=tls/server.key
+            --tls-private-key-file=tls/server.key --service-account-key-file=tls/server.pem
             --service-account-signing-key-file=tls/server.key"""
         self._trust = tls.client_context(files.ca)
         self.run("etcd", [find("etcd"), *etcd.split()])

@@ -91,7 +91,7 @@ class Guarded:
         if policy and user == TENANT:
             self.plane.wait("the tenant has rights", lambda: self.tenant.get(pods(name)).is_success)
 
-    def add_node(self, name: str, boot_id: str = "boot-1", **labels: str) -> Candidate:
+    def add_node(self, name: str, /, boot_id: str = "boot-1", **labels: str) -> Candidate:
         status = {"allocatable": {"cpu": "4", "pods": "110"}, "nodeInfo": {"bootID": boot_id}}
         node = {"metadata": {"name": name, "labels": labels}, "status": status}
         uid = self.plane.create("/api/v1/nodes", node)["metadata"]["uid"]
