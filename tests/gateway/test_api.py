@@ -18,8 +18,8 @@ ALLOWED = {
     "admin publisher viewer": "GET /topics, GET /topics/x, GET /schemas, GET /schemas/x, "
     "GET /jobs, GET /jobs/x",
     "admin publisher": "POST /jobs, POST /jobs/batch, POST /jobs/x/cancel",
-    "admin viewer": "GET /status, GET /metrics, GET /config, GET /workers, GET /workers/x, GET /drains, "
-    "GET /dlq, GET /dlq/page, GET /evidence",
+    "admin viewer": "GET /status, GET /config, GET /workers, GET /workers/x, GET /drains, "
+    "GET /dlq, GET /dlq/page, GET /evidence, GET /metrics",
     "admin": "POST /topics, DELETE /topics/x, POST /schemas, DELETE /schemas/x, POST /config, "
     "PUT /config, GET /workers/credentials, POST /workers/credentials, "
     "DELETE /workers/credentials/x, GET /keys, POST /keys, DELETE /keys/x, PUT /drains/x, "
