@@ -24,7 +24,7 @@ from capward.mesh.times import now_ms
 from capward.mesh.verdicts import Follower
 from capward.mesh.workers import WorkerSnapshot
 from capward_projector import census
-from capward_projector.intakes import IntakeWatch
+from capward_projector.intakes import WATCH_SECONDS, IntakeWatch
 from capward_projector.publisher import Publisher
 from capward_projector.storage import Storage
 from capward_projector.table import Table
@@ -116,6 +116,7 @@ async def wire(service: Service) -> None:
     await service.answer(CountWorkers, projector.count_workers)
     watch = IntakeWatch(service, lambda: projector.publisher.leading)
     await service.answer(ReadIntakes, watch.read)
+    service.repeat(watch.look, WATCH_SECONDS)
     await service.subscribe(subjects.SNAPSHOT_REQUEST, projector.publisher.on_request, shared=False)
     service.repeat(projector.publisher.step, 0)
     service.repeat(projector.send_marker, MARKER_SECONDS)
