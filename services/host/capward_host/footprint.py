@@ -40,7 +40,9 @@ class Footprint:
     ) -> None:
         intent = self._intend(SCRATCH, entry, owes)
         inode = self._tree.make(intent.scratch, entry.type, content, access)
-        self._store.record(intent=intent._replace(phase=PUBLISH, inode=inode))
+        # A record that fails may be on disk all the same, so `settle` must assume that it is.
+        self._store.state.intent = intent = intent._replace(phase=PUBLISH, inode=inode)
+        self._store.record(intent=intent)
         if replace:
             self._tree.rename(intent.scratch, entry.place)
         else:

@@ -147,6 +147,8 @@ class DurableStore(Store):
 
     def __init__(self, folder: str) -> None:
         super().__init__(folder)
+        if self.state.intent:  # its writer may have died before the sync, and we will act on it
+            _sync(os.path.join(folder, NAME))
         self._as_read = self.state.snapshot()
         self._file: int | None = None
         self._length = 0
@@ -210,8 +212,8 @@ class DurableStore(Store):
         return file
 
 
-def _sync(folder: str) -> None:
-    handle = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+def _sync(path: str) -> None:
+    handle = os.open(path, os.O_RDONLY)
     try:
         os.fsync(handle)
     finally:
