@@ -11,15 +11,17 @@ import msgspec
 from litestar import Litestar, Request, Response
 from litestar.exceptions import HTTPException
 from litestar.handlers import HTTPRouteHandler
+from litestar.response import Stream
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from capward.errors import Code, Refusal, RefusedError
 from capward.mesh.names import quoted
-from capward_gateway import openapi, parsing
-from capward_gateway.access import Keyring, require
+from capward_gateway import openapi, pages, parsing
+from capward_gateway.access import passes_for, require
+from capward_gateway.origins import check_origin, cors_for
 from capward_gateway.problems import Problem, problem_for
 from capward_gateway.routes import ROUTES
-from capward_gateway.routing import PREFIX, Call, Gateway, Route
+from capward_gateway.routing import PREFIX, Call, Events, Gateway, Route
 
 HttpRequest = Request[Any, Any, Any]
 
@@ -27,7 +29,7 @@ _REQUEST_ID: Final = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
 _HEADERS: Final = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
 
 
-def create_app(gateway: Gateway, keyring: Keyring) -> ASGIApp:
+def create_app(gateway: Gateway, origins: frozenset[str]) -> ASGIApp:
     document = cache(lambda: msgspec.Raw(msgspec.json.encode(openapi.describe(ROUTES))))
 
     async def health(request: HttpRequest) -> Response[bytes]:
@@ -45,8 +47,10 @@ def create_app(gateway: Gateway, keyring: Keyring) -> ASGIApp:
         [
             HTTPRouteHandler("/health", http_method="GET")(health),
             HTTPRouteHandler(list(openapi.PATHS), http_method="GET")(description),
-            *(_endpoint(gateway, keyring, route) for route in ROUTES),
+            *pages.handlers(),
+            *(_endpoint(gateway, origins, route) for route in ROUTES),
         ],
+        cors_config=cors_for(origins),
         exception_handlers={Exception: refuse, HTTPException: refuse},
         request_max_body_size=None,  # parsing.read_body has the limit
         openapi_config=None,
@@ -62,9 +66,12 @@ def create_app(gateway: Gateway, keyring: Keyring) -> ASGIApp:
     return route_undecoded
 
 
-def _endpoint(gateway: Gateway, keyring: Keyring, route: Route) -> HTTPRouteHandler:
-    async def handle(request: HttpRequest) -> Response[bytes]:
-        key = await keyring.identify(request.headers, stale_ok=route.stale_ok)
+def _endpoint(gateway: Gateway, origins: frozenset[str], route: Route) -> HTTPRouteHandler:
+    kinds = passes_for(route.method, route.path, route.roles)
+
+    async def handle(request: HttpRequest) -> Response[Any]:
+        check_origin(request.headers, origins)
+        key = await gateway.keyring.identify(request.headers, stale_ok=route.stale_ok, kinds=kinds)
         require(key, route.roles)
         call = Call(gateway, key, request.headers)
         arguments: dict[str, Any] = {
@@ -90,16 +97,20 @@ def _endpoint(gateway: Gateway, keyring: Keyring, route: Route) -> HTTPRouteHand
 
 def _respond(
     request: HttpRequest, status: int, body: Any, headers: Mapping[str, str] | None = None
-) -> Response[bytes]:
+) -> Response[Any]:
     request_id = request.headers.get("x-request-id", "")
     if not _REQUEST_ID.fullmatch(request_id):
         request_id = secrets.token_hex(16)
+    headers = {"X-Request-Id": request_id, **_HEADERS, **(headers or {})}
+    if isinstance(body, Events):
+        unbuffered = {**headers, "X-Accel-Buffering": "no"}  # for nginx
+        return Stream(body.frames, media_type="text/event-stream", headers=unbuffered)
     plain = isinstance(body, bytes)
     return Response(
         body if plain else b"" if body is None else msgspec.json.encode(body),
         status_code=status,
         media_type="text/plain" if plain else "application/json",
-        headers={"X-Request-Id": request_id, **_HEADERS, **(headers or {})},
+        headers=headers,
     )
 
 

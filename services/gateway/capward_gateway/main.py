@@ -1,18 +1,24 @@
 """Wiring: the HTTP server runs in the service's own loop, and stops with it."""
 
 import socket
+from functools import partial
 from typing import Final
 
 import uvicorn
 
 from capward.mesh import tls
+from capward.mesh.records import ApiKey
 from capward.mesh.replica import Replica
 from capward.mesh.service import DRAIN_SECONDS, Service
 from capward.mesh.settings import SetupError
 from capward_gateway import rpc
 from capward_gateway.access import Keyring
 from capward_gateway.app import create_app
-from capward_gateway.routing import Gateway
+from capward_gateway.feed import Feed
+from capward_gateway.origins import allowed_origins
+from capward_gateway.passes import Seal
+from capward_gateway.routes.status import get_status
+from capward_gateway.routing import Call, Gateway
 
 # Longer than clients keep an idle connection, so that they never send into one that is closing.
 KEEP_ALIVE_SECONDS: Final = 75
@@ -22,12 +28,16 @@ async def wire(service: Service) -> None:
     # Bound now, to report a taken port at once. It listens only when requests can be judged.
     listener = _bind(service.settings.http_host, service.settings.http_port)
     service.cleanup.callback(listener.close)
-    gateway = Gateway(service, await Replica.start(service), service.redis())
-    keyring = Keyring(gateway.replica)
+    origins = allowed_origins(service.settings.cors_origins)
+    replica = await Replica.start(service)
+    keyring = Keyring(replica, Seal(service.settings.nats_url, service.settings.redis_url))
+    gateway = Gateway(service, replica, service.redis(), keyring, Feed(service, replica))
+    itself = Call(gateway, ApiKey("", service.name, "viewer", ""), {})
+    gateway.feed.start(partial(get_status, itself))
     if service.settings.grpc_port:
         await rpc.serve(gateway, keyring)
     config = uvicorn.Config(
-        create_app(gateway, keyring),
+        create_app(gateway, origins),
         interface="asgi3",
         lifespan="off",
         ws="none",
@@ -47,6 +57,7 @@ async def wire(service: Service) -> None:
     server.lifespan = config.lifespan_class(config)
     await server.startup([listener])
     service.cleanup.push_async_callback(server.shutdown)
+    service.cleanup.callback(gateway.feed.close)  # first, or the server would wait for viewers
     service.spawn(server.main_loop())
     service.log.info("listening", address=listener.getsockname()[:2])
 

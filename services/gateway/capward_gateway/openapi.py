@@ -9,12 +9,13 @@ import msgspec
 
 from capward import __version__
 from capward_gateway.problems import Problem
-from capward_gateway.routing import PREFIX, Route
+from capward_gateway.routing import PREFIX, Events, Route
 
 PATHS: Final = (f"{PREFIX}/openapi.json", "/openapi.json")
 
 _PARAMETER: Final = re.compile(r"\{(\w+):\w+\}")
 _REFERENCE: Final = "#/components/schemas/{name}"
+_TEXTS: Final[dict[Any, str]] = {bytes: "text/plain", Events: "text/event-stream"}
 _MEANING: Final = {
     200: "Done.",
     201: "Created.",
@@ -35,6 +36,7 @@ def describe(routes: Sequence[Route]) -> dict[str, Any]:
         Problem,
         *(kind for route in routes for kind in (route.body, route.form, route.answer) if kind),
     ]
+    kinds = [str if kind is Events else kind for kind in kinds]
     found, components = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
     schemas = dict(zip(kinds, found, strict=True))
     paths: dict[str, dict[str, Any]] = {
@@ -77,9 +79,11 @@ def _operation(route: Route, schemas: dict[Any, dict[str, Any]]) -> dict[str, An
     statuses |= {400, 413} if route.body or route.form else set()
     responses: dict[str, Any] = {}
     for status in sorted(statuses):
-        content = {} if status == 204 else _json(schemas[Problem if status > 299 else route.answer])
-        if status == route.success and route.answer is bytes:
-            content = {"content": {"text/plain": {"schema": {"type": "string"}}}}
+        answer = Problem if status > 299 else route.answer
+        if answer in _TEXTS:
+            content: dict[str, Any] = {"content": {_TEXTS[answer]: {"schema": {"type": "string"}}}}
+        else:
+            content = {} if status == 204 else _json(schemas[answer])
         responses[str(status)] = {"description": _MEANING[status], **content}
     operation = {
         "operationId": route.handler.__name__,

@@ -2,10 +2,10 @@
 
 A handler takes the `Call`, then its path parameters by name, and optionally `query` and `body`,
 whose annotations say how they are parsed. It returns the answer's body: bytes for plain
-text, None for 204, and otherwise a value for JSON.
+text, `Events` for a stream, None for 204, and otherwise a value for JSON.
 """
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Final, TypeVar, get_type_hints
 
@@ -17,7 +17,8 @@ from capward.mesh.commands import Command
 from capward.mesh.records import ApiKey
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
-from capward_gateway.access import Roles
+from capward_gateway.access import Keyring, Roles
+from capward_gateway.feed import Feed
 from capward_gateway.parsing import BODY_BYTES
 
 R = TypeVar("R")
@@ -32,6 +33,15 @@ class Gateway:
     service: Service
     replica: Replica
     redis: Redis
+    keyring: Keyring
+    feed: Feed
+
+
+@dataclass(frozen=True)
+class Events:
+    """Server-sent events, as whole frames."""
+
+    frames: AsyncIterator[bytes]
 
 
 @dataclass

@@ -1,13 +1,14 @@
-"""`capward up`, `run`, `env` and `init`. Each imports what it needs when it runs."""
+"""`capward up`, `dashboard`, `run`, `env` and `init`. Each imports what it needs when it runs."""
 
 import os
 import shlex
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 import typer
@@ -15,8 +16,11 @@ import typer
 from capward.errors import UnavailableError
 from capward.mesh import connection, documents
 from capward.mesh.connection import Connection
-from capward_cli import exits
+from capward_cli import exits, output
 from capward_cli.output import AsJson
+
+if TYPE_CHECKING:
+    from capward_cli.local.folder import Folder
 
 Directory = Annotated[
     Path | None,
@@ -40,7 +44,7 @@ class Role(StrEnum):
 
 
 def register(app: typer.Typer) -> None:
-    for command in (up, run, env, init):
+    for command in (up, dashboard, run, env, init):
         app.command()(command)
 
 
@@ -102,6 +106,7 @@ def up(
 
     def announce(logins: Connection) -> None:
         places = {
+            "dashboard": _sign_in_link(folder, logins),
             "api_url": logins.api_url,
             "grpc": logins.grpc_address,
             "nats": _without_login(logins.nats["worker"]),
@@ -116,7 +121,10 @@ def up(
             "  API     {api_url}\n  gRPC    {grpc}\n  NATS    {nats}\n  Redis   {redis}\n"
             "  Data    {directory}\n  Logs    {logs}\n"
             + ("  CA      {tls_ca}\n" if logins.tls_ca else "")
-        ).format_map(places) + f'  Logins  eval "$(capward env{where})"'
+        ).format_map(places) + (
+            f'  Logins  eval "$(capward env{where})"\n'
+            f"This link signs in to the dashboard, for the next hour:\n  {places['dashboard']}"
+        )
         _show({"ready": True, **places}, text, as_json)
 
     with _reporting(as_json, exits.REFUSED):
@@ -124,6 +132,30 @@ def up(
             port, enforce, plan.replicas(scale or ()), parent, shared_worker_login
         )
         supervisor.run(folder, options, announce, _notify, exposure)
+
+
+def _sign_in_link(folder: "Folder", logins: Connection) -> str:
+    """Made here, since the supervisor must not wait for a gateway."""
+    from capward.mesh.authority import hash_api_key
+    from capward_cli.local import provision
+    from capward_gateway import passes
+
+    anywhere = provision.Addresses("nats:1", "redis:1")  # only the passwords count
+    own = provision.secrets_of("gateway", folder.load(), anywhere)
+    seal = passes.Seal(own["CAPWARD_NATS_URL"], own["CAPWARD_REDIS_URL"])
+    token = seal.issue("link", hash_api_key(logins.api_key), time.time())
+    return passes.link_to(logins.api_url, token)
+
+
+def dashboard(as_json: AsJson = False) -> None:
+    """Print a link that signs in to the dashboard with your key's role, for the next hour."""
+    from capward_cli.api import Api
+    from capward_gateway import passes
+
+    with Api.discover() as api:
+        issued = api.post("/sign-in-links")
+    url = passes.link_to(api.url, issued["token"])
+    output.result({"url": url, "expires_at": issued["expires_at"]}, as_json, url)
 
 
 def run(

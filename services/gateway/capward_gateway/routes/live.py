@@ -1,5 +1,70 @@
-"""What the dashboard follows."""
+"""What the dashboard signs in with, and what it follows."""
 
-from capward_gateway.routing import Routes
+import time
+
+import msgspec
+
+from capward.errors import Code, RefusedError
+from capward.mesh.names import quoted
+from capward.mesh.records import Role
+from capward.mesh.times import rfc3339
+from capward_gateway import passes
+from capward_gateway.access import VIEWERS
+from capward_gateway.feed import KINDS
+from capward_gateway.parsing import Filter
+from capward_gateway.routing import Call, Events, Routes
 
 routes = Routes()
+
+
+class IssuedPass(msgspec.Struct, frozen=True):
+    """`token` is sent in place of the key called `name`."""
+
+    token: str
+    expires_at: str
+    name: str
+    role: Role
+
+
+class EventQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    kinds: Filter
+
+
+@routes.add("POST", "/sign-in-links", VIEWERS, stale_ok=True)
+async def issue_sign_in_link(call: Call) -> IssuedPass:
+    """Give a token that is good for `POST /sessions` only, for an hour."""
+    return _issue(call, "link")
+
+
+@routes.add("POST", "/sessions", VIEWERS, stale_ok=True)
+async def issue_session(call: Call) -> IssuedPass:
+    """Exchange a key, or a sign-in link's token, for a token that lasts 12 hours.
+
+    Within the key's role, it reads what a viewer may, except `/config`, and changes only jobs,
+    dead letters, drains and the rollout. It ends when the key is revoked.
+    """
+    return _issue(call, "session")
+
+
+def _issue(call: Call, kind: passes.Kind) -> IssuedPass:
+    now = int(time.time())
+    token = call.gateway.keyring.seal.issue(kind, call.key.key_hash, now)
+    expires_at = rfc3339(1000 * (now + passes.LIFE_SECONDS[kind]))
+    return IssuedPass(token, expires_at, call.key.name, call.key.role)
+
+
+@routes.add("GET", "/events", VIEWERS, 429, stale_ok=True)
+async def stream_events(call: Call, query: EventQuery) -> Events:
+    """Follow the mesh, as server-sent events with JSON data.
+
+    `kinds` lists, with commas, any of status, points, workers, refused, outcomes, registry and
+    alert. The stream starts with the present state, and ends when the key is revoked.
+    """
+    kinds = frozenset(kind.strip() for kind in query.kinds.split(","))
+    if unknown := kinds.difference(KINDS):
+        raise RefusedError(
+            Code.INVALID_REQUEST,
+            f"{quoted(min(unknown))} is not a kind of event. Choose from {', '.join(KINDS)}.",
+        )
+    keyring = call.gateway.keyring
+    return Events(call.gateway.feed.watch(kinds, lambda: bool(keyring.find(call.headers))))

@@ -9,8 +9,8 @@ from capward.mesh.authority import DEFAULT, DRAINED
 from capward.mesh.commands import ListWorkers, PatchConfig
 from capward.mesh.names import is_worker_id, quoted
 from capward.mesh.times import now_ms, rfc3339
-from capward.mesh.workers import DRAINING, STATE_LABEL, WorkerSnapshot
 from capward_gateway.access import ADMINS, VIEWERS
+from capward_gateway.fleet import Worker, view_of
 from capward_gateway.parsing import Limit
 from capward_gateway.routes.jobs import JobQuery, list_jobs
 from capward_gateway.routing import Call, Routes
@@ -23,38 +23,6 @@ class WorkerQuery(msgspec.Struct, frozen=True):
     limit: Limit = 50  # of a worker's jobs
 
 
-class Worker(msgspec.Struct, frozen=True, omit_defaults=True):
-    """Telemetry. `topics` are those it can really get; `online` is the same as `liveness`.
-
-    `duplicated` means that two processes seem to use the id, and so both run each job.
-    """
-
-    worker_id: str
-    pool: str
-    region: str
-    type: str
-    standing: str
-    reason: str
-    topics: tuple[str, ...]
-    online: bool
-    liveness: bool
-    ready: bool
-    ready_topics: tuple[str, ...]
-    active_jobs: int
-    max_parallel_jobs: int
-    cpu_load: float
-    memory_load: float
-    gpu_utilization: float
-    capabilities: list[str]
-    capability_map: dict[str, bool]
-    labels: dict[str, str]
-    draining: bool
-    duplicated: bool
-    last_heartbeat: str | None = None
-    heartbeat_age_seconds: int | None = None
-    last_handshake: str | None = None
-
-
 class WorkerList(msgspec.Struct, frozen=True):
     items: list[Worker]
 
@@ -64,7 +32,7 @@ async def list_workers(call: Call, query: WorkerQuery) -> WorkerList:
     """List the fleet by id, or with `refused=true` the workers that are shut out."""
     workers = await call.ask(ListWorkers(refused=query.refused))
     now = now_ms()
-    return WorkerList([_view(call, worker, now) for worker in workers])
+    return WorkerList([view_of(call.gateway.replica.authority, worker, now) for worker in workers])
 
 
 @routes.add("GET", "/workers/{worker_id:path}", VIEWERS, 404)
@@ -81,7 +49,7 @@ async def get_worker(call: Call, worker_id: str, query: WorkerQuery) -> Any:
             Code.NOT_FOUND,
             f"there is no worker {quoted(worker_id)}. A worker appears with its first heartbeat.",
         )
-    return _view(call, found[0], now_ms())
+    return view_of(call.gateway.replica.authority, found[0], now_ms())
 
 
 @routes.add("GET", "/drains", VIEWERS)
@@ -103,18 +71,3 @@ async def resume_worker(call: Call, worker_id: str) -> None:
     if worker_id not in await list_drains(call):
         raise RefusedError(Code.NOT_FOUND, f"worker {quoted(worker_id)} is not drained")
     await call.ask(PatchConfig("system", DEFAULT, {DRAINED: {worker_id: None}}, actor=call.actor))
-
-
-def _view(call: Call, worker: WorkerSnapshot, now: int) -> Worker:
-    beat, hello = worker.last_heartbeat_ms, worker.last_handshake_ms
-    derived = {
-        "online": worker.liveness,
-        "draining": worker.worker_id in call.gateway.replica.authority.drained
-        or worker.labels.get(STATE_LABEL) == DRAINING,
-        "capabilities": sorted(name for name, offered in worker.capabilities.items() if offered),
-        "capability_map": worker.capabilities,
-        "last_heartbeat": rfc3339(beat) if beat else None,
-        "heartbeat_age_seconds": max(0, now - beat) // 1000 if beat else None,
-        "last_handshake": rfc3339(hello) if hello else None,
-    }
-    return msgspec.convert(msgspec.structs.asdict(worker) | derived, Worker)

@@ -1,0 +1,203 @@
+// Jobs and dead letters. A job's timeline is its evidence, so it outlives the job.
+
+import { action } from "./actions.js";
+import { load, segment } from "./api.js";
+import { h } from "./dom.js";
+import { clock, duration, moment } from "./format.js";
+import { icon } from "./icons.js";
+import { jobStamp, live } from "./live.js";
+import { NONE, badge, callout, card, chips, choice, code, crumb, empty, facts, field, heading, link, loaded, meter, noMatch, obstacles, pager, pointedAt, prose, reasons, table, tabs, toneOf, when } from "./parts.js";
+import { payload, violation } from "./payload.js";
+import { search, to } from "./route.js";
+
+const PAGE = 50;
+const OPEN = ["PENDING", "DISPATCHED", "RUNNING"];
+const STATES = [...OPEN, "SUCCEEDED", "FAILED", "TIMEOUT", "DENIED", "CANCELLED"];
+
+const between = (start, end) => duration(Math.max(0, Date.parse(end) - Date.parse(start)) / 1000);
+const took = (job) => (OPEN.includes(job.state) ? NONE : between(job.created_at, job.updated_at));
+const page = (path, query) => load(`${path}${search({ ...query, limit: PAGE })}`, jobStamp(), { gap: 1500, held: pointedAt() });
+
+const COLUMNS = [
+  ["Job", (job) => link("jobs", job.id), "clipped"],
+  ["State", (job) => [badge(job.state), h("code.faint.wide", job.error_code ?? job.waiting?.code ?? job.warnings?.[0].code)], "state"],
+  ["Topic", (job) => link("topics", job.topic), "wide"],
+  ["Worker", (job) => link("workers", job.worker_id), "widest"],
+  ["Took", took, "number wide"],
+  ["Submitted", (job) => when(job.created_at), "number"],
+];
+
+export function jobs({ query: { state, topic, worker, cursor } }) {
+  const open = (event) => {
+    event.preventDefault();
+    location.hash = to("jobs", event.target.elements.job.value.trim());
+  };
+  const list = ({ items, next_cursor }) => {
+    if (items.length) return [table(COLUMNS, items, (job) => job.id), pager(next_cursor)];
+    if (next_cursor) return [empty("None among these", "Older jobs may match."), pager(next_cursor)];
+    if (state || topic || worker || cursor) return noMatch("jobs");
+    return empty("No jobs yet", "Submit one from a topic's page, or with `capward job submit TOPIC '{}'`.");
+  };
+  const names = load("/topics", live.revision).data?.items.map((each) => each.name) ?? [];
+  return [
+    heading(
+      "Jobs",
+      "Every submission, whether it was admitted or refused.",
+      h("form", { onsubmit: open }, h("input", { name: "job", type: "search", placeholder: "Go to a job id", "aria-label": "Go to a job id" })),
+    ),
+    h(
+      "div.filters",
+      tabs("state", [["", "all"], ...STATES.map((name) => [name, name.toLowerCase()])]),
+      field("worker", "Worker id", "onchange"),
+      choice("topic", "Any topic", names),
+    ),
+    h("div.card", loaded(page("/jobs", { state, topic, worker, cursor }), list)),
+  ];
+}
+
+const retry = (id) =>
+  action("Retry", {
+    question: `Retry ${id}?`,
+    effect: "It is submitted again under a new id, and judged again. If that is refused, the dead letter stays.",
+    request: ["POST", `/dlq/${segment(id)}/retry`],
+    then: (answer) => (location.hash = to("jobs", answer.job_id)),
+  });
+
+const discard = (id) =>
+  action("Discard", {
+    question: `Discard ${id}?`,
+    effect: "The dead letter is removed for good. Its evidence stays.",
+    request: ["DELETE", `/dlq/${segment(id)}`],
+    style: "danger",
+  });
+
+const LETTER_COLUMNS = [
+  ["Job", (letter) => [link("jobs", letter.job_id), h("div.faint", code(letter.topic))], "clipped"],
+  ["Why", (letter) => [badge(letter.status), code(letter.reason_code), h("div.faint", prose(letter.reason))], "text"],
+  ["Attempts", (letter) => letter.attempts, "number widest"],
+  ["Ended", (letter) => when(letter.created_at), "number wide"],
+  [h("span.unseen", "Actions"), (letter) => h("div.actions", retry(letter.job_id), discard(letter.job_id)), "number"],
+];
+
+export function letters({ query: { cursor } }) {
+  const list = ({ items, next_cursor }) =>
+    items.length || cursor
+      ? [table(LETTER_COLUMNS, items, (letter) => letter.job_id), pager(next_cursor)]
+      : empty("No dead letters", "There is nothing to do. Jobs that are refused, or run out of attempts, show here.");
+  return [
+    heading("Dead letters", "Jobs that were refused or ran out of attempts. Fix the cause, then retry."),
+    h("div.card", loaded(page("/dlq/page", { cursor }), list)),
+  ];
+}
+
+/** `[tone, words]` for one of a job's records. */
+function step({ kind, worker, actor, detail = {} }) {
+  const by = actor && [" by ", code(actor)];
+  const on = link("workers", worker);
+  switch (kind) {
+    case "job.admitted":
+      return [detail.warnings ? "warn" : "good", ["Admitted, sent", by]];
+    case "job.refused":
+      return ["bad", ["Refused, sent", by]];
+    case "job.dispatch":
+      return ["info", [`Attempt ${detail.attempt} sent to `, on]];
+    case "job.attempt_ended":
+      return ["warn", ["The attempt on ", on, " ended"]];
+    case "job.outcome":
+      return [toneOf(detail.state), [`Ended as ${detail.state.toLowerCase()}`, by]];
+    case "dlq.deleted":
+      return ["plain", ["Dead letter retried or discarded", by]];
+    default:
+      return ["plain", kind];
+  }
+}
+
+function timeline({ items }) {
+  if (!items.length) return empty("No evidence", "No job with this id has been admitted or refused.");
+  const entry = (record) => {
+    const [tone, words] = step(record);
+    const time = record === items.at(-1) ? clock(record.time) : `+${between(items.at(-1).time, record.time)}`;
+    return h(
+      "li",
+      { key: record.index, class: tone },
+      icon(tone),
+      h("div", h("div", words), record.code && h("code.faint", record.code)),
+      h("time.faint", { datetime: record.time, title: moment(record.time) }, time),
+      h("a", { href: to("evidence", record.index), title: "Check this record's proof" }, `#${record.index}`),
+    );
+  };
+  return h("ol.timeline", items.toReversed().map(entry));
+}
+
+// The gateway wraps a request that has a prompt, and then the schema judges only its context.
+const judged = (value) => (["prompt", "adapter_id", "created_at", "context"].every((name) => value?.[name] !== undefined) ? "/context" : "");
+
+function stored(value, violations) {
+  if (value !== undefined) return payload(value, violations, judged(value));
+  return [violations.map((each) => violation(each)), empty("Not available", "It has expired, was never stored, or is not JSON.")];
+}
+
+function values(job) {
+  const warned = (job.warnings ?? []).flatMap((each) => each.violations ?? []);
+  const own = job.violations ?? [];
+  const ran = job.attempts > 0; // its input had passed, so its own violations are the result's
+  const ofResult = (each) => ran && /\b(output|result)\b/.test(each.message);
+  const resultWarned = (job.warnings ?? []).filter(ofResult).flatMap((each) => each.violations ?? []);
+  return [
+    card("Payload", stored(job.context, [...(ran ? [] : own), ...warned.filter((each) => !resultWarned.includes(each))])),
+    (job.result_ptr || (ran && own.length > 0)) && card("Result", stored(job.result, [...(ran ? own : []), ...resultWarned])),
+  ];
+}
+
+function waiting(id) {
+  const why = load(`/explain/job/${segment(id)}`, live.surveys, { gap: 3000 });
+  return card("Why it waits", loaded(why, (said) => [said.reasons.length > 0 && reasons(said.reasons), obstacles("workers", said.workers, said.left_out, 4)]));
+}
+
+const particulars = (job) =>
+  facts({
+    Topic: link("topics", job.topic),
+    Worker: link("workers", job.worker_id),
+    Progress: job.progress && [meter(job.progress.percent, 100), `${job.progress.percent}% ${job.progress.message}`],
+    Attempts: job.attempts,
+    Priority: job.priority,
+    Submitted: moment(job.created_at),
+    Took: took(job),
+    Tenant: job.tenant,
+    "Retry of": job.retry_of && link("jobs", job.retry_of),
+    Parent: job.parent_job_id && link("jobs", job.parent_job_id),
+    Requires: job.requires.length > 0 && chips(job.requires),
+    Labels: Object.keys(job.labels).length > 0 && chips(Object.entries(job.labels).map((pair) => pair.join("="))),
+    Trace: code(job.trace_id),
+  });
+
+export function job({ id }) {
+  const path = `/jobs/${segment(id)}`;
+  const found = load(path, jobStamp(), { held: ended.id === id });
+  const state = found.data?.state;
+  if (state && !OPEN.includes(state)) ended.id = id;
+  const trail = load(`/evidence${search({ job: id })}`, `${state}.${live.surveys}`);
+  const settled = trail.data?.items.some((record) => record.kind === "dlq.deleted");
+  const dead = state && isDeadLetter(found.data) && trail.data && !settled;
+  const cancel = {
+    question: `Cancel ${id}?`,
+    effect: "It ends as cancelled. A worker that runs it is told to stop.",
+    request: ["POST", `${path}/cancel`],
+    style: "danger",
+  };
+  const about = (job) => [
+    job.error_code && callout(state === "CANCELLED" ? "plain" : "bad", job.error_code, job.error_message),
+    job.warnings?.map((each) => callout("warn", each.violations ? `Enforce would reject this: ${each.code}` : each.code, each.message)),
+    state === "PENDING" && waiting(id),
+    card("Details", particulars(job)),
+  ];
+  return [
+    crumb("jobs", "Jobs"),
+    heading(id, state && badge(state), OPEN.includes(state) && action("Cancel job", cancel), dead && [retry(id), discard(id)]),
+    loaded(found, about),
+    h("div.columns", card("Timeline", loaded(trail, timeline), h("span.faint", "from the evidence")), state && values(found.data)),
+  ];
+}
+
+const ended = { id: null }; // an outcome never changes, so it is not read again
+const isDeadLetter = (job) => ["DENIED", "FAILED", "TIMEOUT"].includes(job.state);

@@ -1,0 +1,133 @@
+// The mesh as the event stream tells it. Every connection starts with the whole state.
+
+import { account, open, reload } from "./api.js";
+import { redraw } from "./dom.js";
+
+const KINDS = "status,points,workers,refused,outcomes,registry";
+const SILENCE_MS = 8000; // the gateway says something every 2 s
+const RETRY_MS = 1000;
+const HISTORY_MS = 3_600_000;
+
+const blank = () => ({
+  connected: false,
+  problem: "", // why not
+  heardAt: 0,
+  status: null,
+  points: [],
+  workers: null, // a Map by id, once it is known
+  refused: [],
+  fleetStale: false,
+  // Each of these differs after an event of its kind.
+  surveys: 0,
+  fleet: 0,
+  outcomes: 0,
+  revision: "",
+});
+
+export const live = blank();
+
+const APPLY = {
+  status(status) {
+    live.status = status;
+    live.surveys += 1;
+  },
+  points({ full, items }) {
+    const added = items.map((point) => ({ ...point, at: Date.parse(point.time) }));
+    const all = full ? added : [...live.points, ...added];
+    live.points = all.filter((point) => point.at > all.at(-1).at - HISTORY_MS);
+  },
+  workers({ full, stale, items, removed }) {
+    if (full) live.workers = new Map();
+    for (const worker of items) live.workers.set(worker.worker_id, worker);
+    for (const id of removed) live.workers.delete(id);
+    live.fleetStale = stale;
+    live.fleet += 1;
+  },
+  refused({ items }) {
+    live.refused = items;
+    live.fleet += 1;
+  },
+  outcomes: () => (live.outcomes += 1),
+  registry: ({ revision }) => (live.revision = revision),
+};
+
+/** Differs whenever a job may have moved. */
+export const jobStamp = () => `${live.surveys}.${live.outcomes}`;
+
+let following = null; // {token, stop}
+
+/** Follow while signed in and in sight: browsers allow all tabs only six connections together. */
+export function tend() {
+  const token = document.hidden ? undefined : account.session?.token;
+  if (token === following?.token) return;
+  following?.stop.abort();
+  if (!account.session) Object.assign(live, blank());
+  live.connected = false;
+  following = token ? { token, stop: new AbortController() } : null;
+  if (following) follow(following.stop.signal);
+}
+
+async function follow(stopped) {
+  while (!stopped.aborted) {
+    const problem = await listen(stopped).then(
+      () => "The gateway closed the connection.",
+      (error) => (error.status ? error.message : "The gateway does not answer."),
+    );
+    if (stopped.aborted) return;
+    Object.assign(live, { connected: false, problem });
+    redraw();
+    await new Promise((resume) => setTimeout(resume, RETRY_MS * (0.5 + Math.random())));
+  }
+}
+
+async function listen(stopped) {
+  const ended = new AbortController();
+  const watch = () => setTimeout(() => ended.abort(), SILENCE_MS);
+  let timer = watch();
+  try {
+    const signal = AbortSignal.any([stopped, ended.signal]);
+    const response = await open("GET", `/events?kinds=${KINDS}`, { signal });
+    const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+    let [kind, partial] = ["", ""];
+    for (let chunk; !(chunk = await reader.read()).done && !stopped.aborted; ) {
+      clearTimeout(timer);
+      timer = watch();
+      const lines = chunk.value.split("\n");
+      lines[0] = partial + lines[0];
+      partial = lines.pop();
+      for (const line of lines) {
+        if (line.startsWith("event: ")) kind = line.slice(7);
+        if (line.startsWith("data: ")) APPLY[kind](JSON.parse(line.slice(6)));
+      }
+      if (live.problem) reload();
+      Object.assign(live, { connected: true, problem: "", heardAt: Date.now() });
+      if (lines.length) redraw();
+    }
+  } finally {
+    clearTimeout(timer);
+    ended.abort();
+  }
+}
+
+/** A value that is worked out from the fleet again only when that, or `stamp`, changes. */
+export function fromFleet(work) {
+  let last = {};
+  return (stamp = "", ...rest) => {
+    if (last.fleet !== live.fleet || last.workers !== live.workers || last.stamp !== stamp) {
+      const value = work([...(live.workers?.values() ?? []), ...live.refused], ...rest);
+      last = { fleet: live.fleet, workers: live.workers, stamp, value };
+    }
+    return last.value;
+  };
+}
+
+/** How many workers have each standing, are offline, and can get each topic. */
+export const census = fromFleet((workers) => {
+  const [standings, serving] = [new Map(), new Map()];
+  const add = (counts, name) => counts.set(name, (counts.get(name) ?? 0) + 1);
+  for (const worker of workers) {
+    add(standings, worker.online ? worker.standing : "offline");
+    for (const topic of worker.topics) add(serving, topic);
+  }
+  return { all: workers.length, standings, serving };
+});

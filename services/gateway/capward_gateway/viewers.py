@@ -1,0 +1,63 @@
+"""One viewer's end of the event stream.
+
+Nothing waits for a viewer. One that falls behind loses its backlog, and starts again from the
+whole state, so it costs a bounded amount of memory and misses nothing that lasts.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable
+from contextlib import suppress
+from typing import Any, Final
+
+import msgspec
+
+from capward.mesh.limits import MIB
+
+BACKLOG_BYTES: Final = MIB  # beyond one frame, which may be of any size
+QUIET_SECONDS: Final = 5.0  # then a comment is sent, to keep proxies from closing the stream
+
+
+def frame(kind: str, data: Any) -> bytes:
+    """JSON has no raw line breaks, so no text in it can end the frame."""
+    return b"event: %s\ndata: %s\n\n" % (kind.encode(), msgspec.json.encode(data))
+
+
+class Viewer:
+    def __init__(self, kinds: frozenset[str]) -> None:
+        self.kinds = kinds
+        self.owed = set(kinds)  # those whose whole state it has yet to get
+        self._frames: list[bytes] = []
+        self._bytes = 0
+        self._wake = asyncio.Event()
+        self._closed = False
+
+    def offer(self, kind: str, data: bytes) -> None:
+        if kind not in self.kinds:
+            return
+        if self._bytes > BACKLOG_BYTES:
+            self._frames, self._bytes, self.owed = [], 0, set(self.kinds)
+        elif kind not in self.owed:
+            self._frames.append(data)
+            self._bytes += len(data)
+        self._wake.set()
+
+    def close(self) -> None:
+        self._closed = True
+        self._wake.set()
+
+    async def frames(
+        self, whole: Callable[[str], Iterable[bytes] | None], allowed: Callable[[], bool]
+    ) -> AsyncIterator[bytes]:
+        """`whole` gives a kind's present state, or None while that is not known."""
+        while not self._closed and allowed():
+            self._wake.clear()
+            ready, self._frames, self._bytes = self._frames, [], 0
+            for kind in sorted(self.owed):
+                if (state := whole(kind)) is not None:
+                    self.owed.discard(kind)
+                    ready.extend(state)
+            for data in ready or [b":\n\n"]:
+                yield data
+            with suppress(TimeoutError):
+                async with asyncio.timeout(QUIET_SECONDS):
+                    await self._wake.wait()
