@@ -16,12 +16,11 @@ from nats.aio.subscription import Subscription
 
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh import packets, subjects
-from capward.mesh.authority import DEFAULT, DRAINED, WORKERS, Change
+from capward.mesh.authority import WORKERS, Change
 from capward.mesh.commands import ListWorkers
 from capward.mesh.fleet import FleetFollower
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
-from capward.mesh.standing import Reaches
 from capward.mesh.times import now_ms, rfc3339
 from capward.mesh.workers import WorkerSnapshot
 from capward_gateway.fleet import News, view_of
@@ -35,7 +34,7 @@ KINDS: Final = ("status", "points", "workers", "refused", "outcomes", "registry"
 MAX_VIEWERS: Final = 100
 TURN_SECONDS: Final = 0.5
 SURVEY_SECONDS: Final = 2.0
-UNWATCHED_SECONDS: Final = 10.0  # between surveys without a viewer
+UNWATCHED_SECONDS: Final = 5.0  # between surveys without a viewer
 STALE_SECONDS: Final = 5.0  # the projector says something every second
 OUTCOMES_PER_TURN: Final = 100
 
@@ -61,6 +60,7 @@ class Feed:
         self._surveyed_at = float("-inf")
         self._outcomes: deque[bytes] = deque(maxlen=OUTCOMES_PER_TURN)
         self._outcomes_heard = 0
+        self._drained: set[str] = set()
         self._forget_fleet()
         self._on_authority(None)
         replica.on_change(self._on_authority)
@@ -168,12 +168,14 @@ class Feed:
         revision = self._replica.revision
         self._replace("registry", {"revision": f"{revision.epoch}.{revision.number}"})
         # Allow-lists and drains are shown with a worker, but are no part of its snapshot.
-        shown = changes and [
-            change
-            for change in changes
-            if change.section == WORKERS or (change.section, change.name) == (DEFAULT, DRAINED)
-        ]
-        self._news.retell(Reaches().affected(shown, self._follower.view.workers))
+        drained = {*self._replica.authority.drained}
+        toggled, self._drained = drained ^ self._drained, drained
+        granted = [each.name.removesuffix("*") for each in changes or () if each.section == WORKERS]
+        starts = ("",) if changes is None else (*granted, *toggled)
+        if starts:
+            self._news.retell(
+                name for name in self._follower.view.workers if name.startswith(starts)
+            )
 
     async def _on_outcome(self, message: Msg) -> None:
         self._outcomes.append(message.data)

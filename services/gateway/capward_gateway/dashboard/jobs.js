@@ -12,7 +12,8 @@ import { search, to } from "./route.js";
 
 const PAGE = 50;
 const OPEN = ["PENDING", "DISPATCHED", "RUNNING"];
-const STATES = [...OPEN, "SUCCEEDED", "FAILED", "TIMEOUT", "DENIED", "CANCELLED"];
+const DEAD = ["FAILED", "TIMEOUT", "DENIED"];
+const STATES = [...OPEN, "SUCCEEDED", ...DEAD, "CANCELLED"];
 
 const between = (start, end) => duration(Math.max(0, Date.parse(end) - Date.parse(start)) / 1000);
 const took = (job) => (OPEN.includes(job.state) ? NONE : between(job.created_at, job.updated_at));
@@ -92,13 +93,13 @@ export function letters({ query: { cursor } }) {
 
 /** `[tone, words]` for one of a job's records. */
 function step({ kind, worker, actor, detail = {} }) {
-  const by = actor && [" by ", code(actor)];
+  const [by, from] = [" by ", " from "].map((word) => actor && [word, code(actor)]);
   const on = link("workers", worker);
   switch (kind) {
     case "job.admitted":
-      return [detail.warnings ? "warn" : "good", ["Admitted, sent", by]];
+      return [detail.warnings ? "warn" : "good", ["Admitted", from]];
     case "job.refused":
-      return ["bad", ["Refused, sent", by]];
+      return ["bad", ["Refused", from]];
     case "job.dispatch":
       return ["info", [`Attempt ${detail.attempt} sent to `, on]];
     case "job.attempt_ended":
@@ -138,14 +139,13 @@ function stored(value, violations) {
 }
 
 function values(job) {
-  const warned = (job.warnings ?? []).flatMap((each) => each.violations ?? []);
-  const own = job.violations ?? [];
-  const ran = job.attempts > 0; // its input had passed, so its own violations are the result's
-  const ofResult = (each) => ran && /\b(output|result)\b/.test(each.message);
-  const resultWarned = (job.warnings ?? []).filter(ofResult).flatMap((each) => each.violations ?? []);
+  const refusals = [{ message: job.error_message ?? "", ...job }, ...(job.warnings ?? [])];
+  const [ofInput, ofResult] = [false, true].map((wanted) =>
+    refusals.filter((each) => each.message.startsWith("the result") === wanted).flatMap((each) => each.violations ?? []),
+  );
   return [
-    card("Payload", stored(job.context, [...(ran ? [] : own), ...warned.filter((each) => !resultWarned.includes(each))])),
-    (job.result_ptr || (ran && own.length > 0)) && card("Result", stored(job.result, [...(ran ? own : []), ...resultWarned])),
+    card("Payload", stored(job.context, ofInput)),
+    (job.result_ptr || ofResult.length > 0) && card("Result", stored(job.result, ofResult)),
   ];
 }
 
@@ -171,14 +171,16 @@ const particulars = (job) =>
     Trace: code(job.trace_id),
   });
 
+let ended = null; // an outcome never changes, so that job is not read again
+
 export function job({ id }) {
   const path = `/jobs/${segment(id)}`;
-  const found = load(path, jobStamp(), { held: ended.id === id });
+  const found = load(path, jobStamp(), { held: ended === id });
   const state = found.data?.state;
-  if (state && !OPEN.includes(state)) ended.id = id;
+  ended = state && !OPEN.includes(state) ? id : null;
   const trail = load(`/evidence${search({ job: id })}`, `${state}.${live.surveys}`);
   const settled = trail.data?.items.some((record) => record.kind === "dlq.deleted");
-  const dead = state && isDeadLetter(found.data) && trail.data && !settled;
+  const dead = DEAD.includes(state) && trail.data && !settled;
   const cancel = {
     question: `Cancel ${id}?`,
     effect: "It ends as cancelled. A worker that runs it is told to stop.",
@@ -195,9 +197,6 @@ export function job({ id }) {
     crumb("jobs", "Jobs"),
     heading(id, state && badge(state), OPEN.includes(state) && action("Cancel job", cancel), dead && [retry(id), discard(id)]),
     loaded(found, about),
-    h("div.columns", card("Timeline", loaded(trail, timeline), h("span.faint", "from the evidence")), state && values(found.data)),
+    h("div.columns", card("Timeline", loaded(trail, timeline), h("span.faint", "from the evidence")), state && h("div.stack", values(found.data))),
   ];
 }
-
-const ended = { id: null }; // an outcome never changes, so it is not read again
-const isDeadLetter = (job) => ["DENIED", "FAILED", "TIMEOUT"].includes(job.state);

@@ -102,7 +102,7 @@ function door() {
       h("h1", "Sign in"),
       h("p", "Open the link that ", h("code.box", "capward dashboard"), " prints, or enter an admin's or a viewer's key."),
       h("div", { role: "alert" }, account.notice && callout("bad", "Not signed in", account.notice)),
-      h("label", "API key", h("input", { name: "key", type: "password", required: true, autofocus: true })),
+      h("label", "API key", h("input", { name: "key", type: "password", autocomplete: "current-password", required: true, autofocus: true })),
       h("button.primary", "Sign in"),
     ),
   );

@@ -9,7 +9,7 @@ import { NONE, badge, callout, capped, card, code, empty, field, heading, loaded
 
 const VERDICT_COLUMNS = [
   ["Node", ({ node, evidence }) => [h("strong", node), h("div.faint", evidence?.devices?.length > 0 && plural(evidence.devices.length, "device"))]],
-  ["Policy", ({ decision }) => code(decision?.policy), "wide"],
+  ["Policy", ({ decision }) => code(decision?.policy), "state"],
   ["Verdict", ({ decision, evidence }) => [decision ? badge(decision.verdict) : badge("no policy"), simulated(decision?.profile, evidence?.source)]],
   ["Why", ({ decision }) => (decision?.reasons.length ? reasons(decision.reasons) : NONE), "text"],
   ["Evidence", ({ evidence }) => [code(evidence?.source), h("div.faint", when(evidence?.observed_at))], "number wide"],
@@ -24,14 +24,14 @@ const DECLARATION_COLUMNS = [
   ["Reported", (each) => when(each.reported_at), "number wide"],
 ];
 
-const NO_EVIDENCE = () => empty("No node has reported", "Add a policy, and have a collector report each node. `capward placement --help` shows how.");
+const NO_EVIDENCE = () => empty("No node has reported", "Add a policy with `capward placement add`, and run `capward placement collect` on each node.");
 const NO_DECLARATIONS = () => empty("No declarations", "Push one to a node. `capward node --help` shows how.");
 
 const listed = (entry, nothing, draw) =>
   entry.error?.status === 404 ? nothing() : loaded(entry, (data) => (data.items.length ? draw(data.items) : nothing()));
 
 export function nodes({ query }) {
-  const [placement, declared] = ["/placement/nodes", "/nodes"].map((path) => load(path, live.surveys, { gap: 3000 }));
+  const [placement, declared] = ["/placement/nodes", "/nodes"].map((path) => load(path, live.surveys, { gap: 5000 }));
   const { mode, profile } = placement.data ?? {};
   const rows = (columns, items, keyOf) => (items.length ? capped(items, (some) => table(columns, some, keyOf)) : noMatch("nodes"));
   const verdicts = (items) => {

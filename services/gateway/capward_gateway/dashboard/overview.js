@@ -6,7 +6,7 @@ import { h } from "./dom.js";
 import { bytes, duration, number, plural, short, sum } from "./format.js";
 import { icon } from "./icons.js";
 import { census, live } from "./live.js";
-import { LOADING, badge, callout, card, empty, facts, heading, loaded, meter, prose, table, tabs, when } from "./parts.js";
+import { LOADING, badge, callout, card, empty, facts, heading, loaded, meter, prose, table, tabs, toneOf, when } from "./parts.js";
 import { flags, phases, verdict } from "./rollout.js";
 import { to } from "./route.js";
 
@@ -17,6 +17,7 @@ const WINDOWS = new Map([
 ]);
 const NOW_SECONDS = 15; // what the large figures are taken over
 const CONCERNS = 6;
+const FILLING = 0.4; // of an intake, where the mesh starts to warn
 const COLOURS = ["red", "amber", "violet", "teal"];
 
 const ended = (point) => sum(Object.values(point.outcomes));
@@ -49,20 +50,20 @@ function charts(bins, now) {
     chart({
       title: "Throughput",
       figure: short(rate(ended)(now)),
-      unit: "jobs end a second",
+      unit: "jobs a second",
       bins,
       format: short,
       least: 1,
       series: [
         { label: "succeeded", colour: "teal", value: rate(succeeded) },
-        { label: "did not succeed", colour: "red", value: rate((point) => ended(point) - succeeded(point)) },
+        { label: "other ends", colour: "red", value: rate((point) => ended(point) - succeeded(point)) },
         { label: "admitted", colour: "grey", value: rate((point) => point.admitted) },
       ],
     }),
     chart({
       title: "Latency",
       figure: duration(percentile("p50")(now)),
-      unit: "median, admission to outcome",
+      unit: "median, end to end",
       bins,
       format: duration,
       least: 0.01,
@@ -135,19 +136,28 @@ function concerns(status) {
   });
   const archive = status.evidence?.archive_error;
   const log = archive ? [["warn", "Evidence is not archived", archive, to("evidence")]] : [];
-  return [...stuck, ...workers, ...log].sort(([a, x], [b, y]) => a.localeCompare(b) || x.localeCompare(y));
+  const filling = Object.entries(status.intakes)
+    .filter(([, fill]) => fill.share >= FILLING)
+    .map(([name, fill]) => ["bad", `The ${name} intake`, `${Math.round(100 * fill.share)}% full. Add a ${fill.reader}.`, to("")]);
+  return [...stuck, ...filling, ...workers, ...log].sort(([a, x], [b, y]) => a.localeCompare(b) || x.localeCompare(y));
 }
 
 function attention(status) {
   const found = concerns(status);
   const row = ([tone, title, text, href]) =>
-    h("li", { key: href, class: tone }, h("a", { href }, icon(tone), h("strong", title), h("span", prose(text))));
+    h("li", { key: title, class: tone }, h("a", { href }, icon(tone), h("strong", title), h("span", prose(text))));
   return card(
     "Needs attention",
     found.length
       ? [h("ul.concerns", found.slice(0, CONCERNS).map(row)), found.length > CONCERNS && h("footer", `and ${found.length - CONCERNS} more, under Workers and Topics`)]
       : empty("Nothing", "Workers that are refused or flagged, and topics that nobody serves, show here."),
   );
+}
+
+/** What waits in the service's replicas, and in the streams that it reads. */
+function backlog([name, replicas]) {
+  const streams = Object.values(live.status.intakes).filter((fill) => fill.reader === name);
+  return number(sum([...replicas.map((each) => each.backlog), ...streams.map((fill) => fill.messages)]));
 }
 
 const SERVICE_COLUMNS = [
@@ -161,17 +171,29 @@ const SERVICE_COLUMNS = [
     },
   ],
   ["Replicas", ([, replicas]) => `${replicas.filter(isReady).length} of ${replicas.length}`, "number"],
-  ["Backlog", ([, replicas]) => number(sum(replicas.map((replica) => replica.backlog))), "number"],
+  ["Backlog", backlog, "number"],
   ["Last start", ([, replicas]) => when(replicas.at(-1)?.started), "number wide"],
 ];
+
+function fleet() {
+  const { all, standings } = census();
+  if (!all) return live.workers ? empty("No workers yet", "A worker appears with its first heartbeat.") : LOADING;
+  const row = ([standing, count]) =>
+    h(
+      "li",
+      { key: standing, class: toneOf(standing) },
+      h("a", { href: to("workers", "", { standing }) }, badge(standing), meter(count, all), number(count)),
+    );
+  return h("ul.shares", [...standings].sort(([, a], [, b]) => b - a).map(row));
+}
 
 function log({ evidence }) {
   if (!evidence) return empty("The evidence service does not answer", "See `capward status`.");
   return facts({
     Records: number(evidence.records),
-    Archived: number(evidence.archived),
+    Archived: evidence.archived > 0 && number(evidence.archived),
     Budget: [meter(evidence.stream_bytes, evidence.budget_bytes), `${bytes(evidence.stream_bytes)} of ${bytes(evidence.budget_bytes)}`],
-    "Lasts another": evidence.seconds_left != null && duration(evidence.seconds_left),
+    "Full in": !evidence.auto_archive && evidence.seconds_left != null && duration(evidence.seconds_left),
     Archiving: evidence.auto_archive ? "automatic" : "by hand",
   });
 }
@@ -196,7 +218,11 @@ export function overview({ query }) {
         h("a", { href: to("rollout") }, "Review"),
       ),
       card("Services", table(SERVICE_COLUMNS, Object.entries(status.services), ([name]) => name)),
-      card("Evidence log", log(status), h("a", { href: to("evidence") }, "Search")),
+      h(
+        "div.stack",
+        card("Fleet", fleet(), h("a", { href: to("workers") }, "All workers")),
+        card("Evidence log", log(status), h("a", { href: to("evidence") }, "Search")),
+      ),
     ),
   ];
 }

@@ -1,7 +1,7 @@
 // The pieces that views are made of. Colour never stands alone: each tone has its icon.
 
 import { h } from "./dom.js";
-import { ago, moment, number } from "./format.js";
+import { ago, moment, number, plural } from "./format.js";
 import { icon } from "./icons.js";
 import { filter, here, to, toFiltered } from "./route.js";
 
@@ -130,7 +130,8 @@ export const pointedAt = () => Boolean(document.querySelector("tbody:hover, tbod
 export const pager = (next) =>
   h(
     "footer",
-    here().query.cursor ? "Older entries" : pointedAt() ? "Paused while you pick a row" : "Newest first",
+    here().query.cursor ? "Older entries" : "Newest first",
+    pointedAt() && h("span.paused", "Paused while you pick a row"),
     h(
       "div.actions",
       here().query.cursor && h("a.button", { href: toFiltered({}) }, "Newest"),
@@ -195,10 +196,9 @@ export function obstacles(view, parts, leftOut, shown = 8) {
     ["In the way", (part) => (part.reasons.length ? reasons(part.reasons) : badge("nothing", "good"))],
   ];
   const near = parts.filter((part) => !part.reasons.some((each) => each.code === "wrong_pool"));
-  const listed = (near.length ? near : parts).slice(0, near.length ? shown : 3);
+  const listed = near.slice(0, shown);
   const others = leftOut + parts.length - listed.length;
-  return [
-    listed.length > 0 && table(columns, listed, (part) => part.name),
-    others > 0 && h("footer", `${number(others)} more, none of them a nearer match`),
-  ];
+  const noun = view.slice(0, -1);
+  const rest = near.length > shown ? `and ${plural(others, `more ${noun}`)}` : `${plural(others, noun)} in other pools`;
+  return [listed.length > 0 && table(columns, listed, (part) => part.name), others > 0 && h("footer", rest)];
 }

@@ -8,8 +8,9 @@ const LINE_CHARS = 500;
 
 const escaped = (name) => name.replaceAll("~", "~0").replaceAll("/", "~1");
 
-/** `{pointer, depth, name, text}` for each line. A closing bracket has no pointer. */
-function* linesOf(value, pointer = "", depth = 0, name = "", comma = "") {
+/** `{pointer, depth, name, text}` for each line. A closing bracket has no pointer.
+ * With `tight`, a short list takes one line. */
+function* linesOf(value, tight, pointer = "", depth = 0, name = "", comma = "") {
   const nested = value !== null && typeof value === "object" && !JSON.isRawJSON?.(value);
   const entries = nested ? Object.entries(value) : [];
   if (!entries.length) {
@@ -17,10 +18,14 @@ function* linesOf(value, pointer = "", depth = 0, name = "", comma = "") {
     return;
   }
   const list = Array.isArray(value);
+  if (tight && list && value.length < 9 && value.every((each) => typeof each !== "object")) {
+    yield { pointer, depth, name, text: `[${value.map((each) => JSON.stringify(each)).join(", ")}]${comma}` };
+    return;
+  }
   yield { pointer, depth, name, text: list ? "[" : "{" };
   for (const [n, [key, inner]] of entries.entries()) {
     const label = list ? "" : `${JSON.stringify(key)}: `;
-    yield* linesOf(inner, `${pointer}/${escaped(key)}`, depth + 1, label, n + 1 < entries.length ? "," : "");
+    yield* linesOf(inner, tight, `${pointer}/${escaped(key)}`, depth + 1, label, n + 1 < entries.length ? "," : "");
   }
   yield { depth, name: "", text: (list ? "]" : "}") + comma };
 }
@@ -34,7 +39,7 @@ function draw(value, violations, root) {
   const open = Map.groupBy(violations, (each) => root + (each.path === "$" ? "" : each.path));
   const rows = [];
   let skipping = false;
-  for (const { pointer, depth, name, text } of linesOf(value)) {
+  for (const { pointer, depth, name, text } of linesOf(value, !violations.length)) {
     const faults = open.get(pointer) ?? [];
     open.delete(pointer);
     if (rows.length >= LINES && !faults.length) {

@@ -123,7 +123,7 @@ function details(topic) {
   const why = load(`/explain/topic/${segment(topic.name)}`, live.surveys, { gap: 3000 });
   const held = waiting(topic) ? `${plural(waiting(topic), "job")} waiting. ` : "Its jobs would wait. ";
   return [
-    unserved(topic) && callout("warn", "No workers", `${held}Start a worker in pool ${pools(topic).join(" or ")}, or see below what keeps the others away.`),
+    unserved(topic) && callout("warn", "No workers", `${held}Start a worker in the pool ${pools(topic).join(" or ")}. Any that is there, and passed over, is listed below.`),
     topic.status === "disabled" && callout("bad", "Disabled: its jobs are refused", topic.status_reason ?? "`capward topic enable` takes them again."),
     card(
       "Registration",
@@ -144,8 +144,11 @@ function details(topic) {
     h(
       "div.columns",
       card("Try a payload", tryout(topic.name, input?.data?.schema)),
-      shown("Input schema", input) || card("Input schema", empty("It takes any payload", `Bind a schema with \`capward topic add ${topic.name} --input-schema ID\`.`)),
-      shown("Output schema", output),
+      h(
+        "div.stack",
+        shown("Input schema", input) || card("Input schema", empty("It takes any payload", `Bind a schema with \`capward topic add ${topic.name} --input-schema ID\`.`)),
+        shown("Output schema", output),
+      ),
     ),
     card("Who can take its jobs", loaded(why, (said) => (said.workers.length ? obstacles("workers", said.workers, said.left_out) : empty("No workers yet", "Make one with `capward worker new NAME`.")))),
   ];

@@ -1,0 +1,149 @@
+"""`capward demo --stay`: a fleet at work, with a little of all that can go wrong, to look at."""
+
+import asyncio
+import logging
+import math
+import random
+import signal
+import time
+from collections.abc import Coroutine, Iterator
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Final
+
+import nats
+
+from capward.client import Client
+from capward.errors import CapwardError
+from capward.mesh import collecting
+from capward.mesh.connection import Connection
+from capward.mesh.placement import NodeEvidence
+from capward.mesh.tasks import end
+from capward.mesh.times import now_ms, rfc3339
+from capward.worker import FinalError, Job, RetryableError, Worker
+from capward_cli import output
+from capward_cli.api import Api
+from capward_cli.demo import cast
+from capward_cli.local.temporary import mesh_in
+from capward_gateway import passes
+
+TICK_SECONDS: Final = 0.2
+REPORT_SECONDS: Final = 10.0
+DEADLINE_SECONDS: Final = 300  # so that jobs which nobody takes do not pile up for ever
+# It may be left running, so it keeps less than a real mesh would.
+SETTINGS: Final = {"WORKER_ATTESTATION": "warn", "CAPWARD_RETENTION_SECONDS": "1800"}
+
+
+def _register(api: Api) -> dict[str, str]:
+    """Return the tokens, by credential."""
+    for name, schema in cast.SCHEMAS.items():
+        api.post("/schemas", {"id": name, "schema": schema})
+    for path, bodies in (("/placement/policies", cast.POLICIES), ("/topics", cast.TOPICS)):
+        for body in bodies:
+            api.post(path, body)
+    api.post("/config", {"placement": {"profile": "lab-simulated"}})
+    collectors: list[dict[str, Any]] = [
+        {"worker_id": f"collector-{node}", "node": node, "evidence_source": "mock"}
+        for node in cast.NODES
+    ]
+    tokens = {
+        body["worker_id"]: api.post("/workers/credentials", body)["token"]
+        for body in (*cast.CREDENTIALS, *collectors)
+    }
+    api.delete(f"/workers/credentials/{cast.REVOKED}")
+    return tokens
+
+
+async def _work(payload: Any, job: Job) -> dict[str, Any]:
+    seconds = cast.SECONDS.get(job.topic, 0.02) * random.lognormvariate(0, 0.5)
+    for step in range(steps := math.ceil(seconds)):
+        if step:
+            job.progress(100 * step / steps)
+        await asyncio.sleep(seconds / steps)
+    luck = random.random()
+    if luck < 0.02:
+        raise RetryableError("the storage service timed out")
+    if luck < 0.03:
+        raise FinalError("the file is damaged", "damaged_file")
+    return {"ok": True, "seconds": round(seconds, 3)}
+
+
+def _workers(logins: Connection, tokens: dict[str, str]) -> Iterator[Worker]:
+    for role in cast.WORKERS:
+        worker = Worker(
+            role.id,
+            token=tokens.get(role.credential, ""),
+            pool=role.pool,
+            region=random.choice(("eu-west", "eu-north")),
+            concurrency=role.slots,
+            nats_url=logins.nats["worker"],
+            redis_url=logins.redis["worker"],
+        )
+        for topic in role.topics:
+            worker.job(topic)(_work)
+        yield worker
+
+
+async def _submit(logins: Connection) -> None:
+    """Each topic's rate swells and ebbs. The first round has one job of every kind."""
+    async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
+        due = [1.0] * len(cast.TRAFFIC)
+        while True:
+            for number, (topic, rate, payload) in enumerate(cast.TRAFFIC):
+                wave = 1 + 0.5 * math.sin(time.monotonic() / 9 + number / 3)
+                due[number] += rate * wave * TICK_SECONDS * random.uniform(0, 2)
+                count, due[number] = divmod(due[number], 1)
+                with suppress(CapwardError):  # somebody may be trying what an outage looks like
+                    payloads = [payload] * int(count)
+                    await client.submit_many(topic, payloads, deadline=DEADLINE_SECONDS)
+            await asyncio.sleep(TICK_SECONDS)
+
+
+async def _report(logins: Connection, tokens: dict[str, str]) -> None:
+    async def ignore(_: Exception) -> None:
+        pass
+
+    async with await nats.connect(logins.nats["worker"], error_cb=ignore) as bus:
+        while True:
+            for node, (facts, devices) in cast.NODES.items():
+                said = NodeEvidence(
+                    node, node, "1", "mock", rfc3339(now_ms()), True, facts, devices
+                )
+                name = f"collector-{node}"
+                with suppress(CapwardError):
+                    await collecting.report(bus, name, tokens[name], said)
+            await asyncio.sleep(REPORT_SECONDS)
+
+
+async def _run(logins: Connection, folder: str, as_json: bool) -> None:
+    with Api(logins.api_url, logins.api_key) as api:
+        tokens = _register(api)
+        link = passes.link_to(logins.api_url, api.post("/sign-in-links")["token"])
+    stopped = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        asyncio.get_running_loop().add_signal_handler(number, stopped.set)
+    parts: list[Coroutine[Any, Any, Any]] = [each.serve() for each in _workers(logins, tokens)]
+    parts += [_submit(logins), _report(logins, tokens), stopped.wait()]
+    tasks = [asyncio.create_task(part) for part in parts]
+    if as_json:
+        output.json({"dashboard": link, "api_url": logins.api_url, "directory": folder})
+    else:
+        output.say(f"{len(cast.WORKERS)} workers are at work, and some misbehave. Have a look:")
+        output.say(f"  {link}")
+        output.say(f"Commands reach this mesh with CAPWARD_DIR={folder}. Ctrl-C removes it.")
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        if not stopped.is_set():
+            done.pop().result()
+    finally:
+        await end(tasks)
+
+
+def stay(as_json: bool) -> bool:
+    """Run until interrupted."""
+    logging.disable()  # the workers would each report what the dashboard is there to show
+    output.note("Starting NATS, Redis and the services in a temporary folder...")
+    with TemporaryDirectory(prefix="capward-") as name, mesh_in(Path(name), env=SETTINGS) as logins:
+        asyncio.run(_run(logins, name, as_json))
+    return True
