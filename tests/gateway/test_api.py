@@ -48,9 +48,10 @@ PLACEMENT = {
     "admin": "POST /placement/policies, DELETE /placement/policies/x, PUT /placement/settings, "
     "DELETE /placement/nodes/x",
 }
+DASHBOARD = {"admin viewer": "POST /sign-in-links, POST /sessions, GET /events"}
 ROLES_OF = {
     route: roles.split()
-    for table in (ALLOWED, ADOPTING, LOG, PLACEMENT)
+    for table in (ALLOWED, ADOPTING, LOG, PLACEMENT, DASHBOARD)
     for roles, row in table.items()
     for route in row.split(", ")
 }
@@ -190,7 +191,7 @@ def test_answers_fit_their_description(http, topic):
     for path, operations in document["paths"].items():
         if "get" in operations and "{" not in path and path != "/health":
             content = operations["get"]["responses"]["200"]["content"]
-            if "text/plain" in content:
+            if "application/json" not in content:
                 continue
             schema = content["application/json"]["schema"] | {"components": document["components"]}
             answer = http.get(path.removeprefix("/api/v1"), params=queries.get(path)).json()
