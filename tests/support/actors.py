@@ -10,8 +10,8 @@ from contextlib import AsyncExitStack, suppress
 import nats
 from cap.pb.cordum.agent.v1.buspacket_pb2 import BusPacket
 from cap.validate import validate_bus_packet
-from redis.asyncio import Redis
 
+from capward.mesh import store
 from capward.mesh.packets import STATE_OF, STATUS_OF
 from tests.support.mesh import eventually
 
@@ -72,7 +72,7 @@ class Scene:
 
     async def connect(self, role, **options):
         bus = await nats.connect(
-            self.logins.nats[role],
+            self.logins.nats[role].split(","),
             **options,
             error_cb=_ignore,
             reconnect_time_wait=0.1,
@@ -87,7 +87,7 @@ class Scene:
         return bus
 
     async def redis(self, role):
-        return await self.stack.enter_async_context(Redis.from_url(self.logins.redis[role]))
+        return await self.stack.enter_async_context(store.connect(self.logins.redis[role]))
 
     def post(self, path, body=None):
         response = self.http.post(path, json=body)

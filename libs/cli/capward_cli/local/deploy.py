@@ -15,8 +15,20 @@ app = typer.Typer(help="Run a mesh on your own NATS and Redis.")
 @app.command()
 def render(
     directory: Directory = None,
-    nats: Annotated[str, typer.Option(help="Where everyone reaches NATS.")] = "127.0.0.1:4222",
-    redis: Annotated[str, typer.Option(help="Where everyone reaches Redis.")] = "127.0.0.1:6379",
+    nats: Annotated[
+        str,
+        typer.Option(
+            help="Where everyone reaches NATS. Three or more, with commas, make a cluster."
+        ),
+    ] = "127.0.0.1:4222",
+    nats_routes: Annotated[
+        str, typer.Option(help="Where the nodes reach each other. Default: each port plus 2000.")
+    ] = "",
+    redis: Annotated[
+        str,
+        typer.Option(help="Where everyone reaches Redis. With --sentinels, its replicas follow."),
+    ] = "127.0.0.1:6379",
+    sentinels: Annotated[str, typer.Option(help="Three or more Sentinels, with commas.")] = "",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The gateway's HTTP port.")] = 8081,
     grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Its gRPC port.")] = 9080,
     worker_identities: Identities = False,
@@ -25,15 +37,17 @@ def render(
 ) -> None:
     """Write server configuration, settings and logins. Existing secrets are kept."""
     from capward.mesh.settings import SetupError
-    from capward_cli.local import own_servers, provision
+    from capward_cli.local import clusters, own_servers, provision
     from capward_cli.local.folder import Folder
     from capward_cli.local.ports import Ports
 
     folder = Folder(directory or connection.default_directory())
     try:
-        servers, ports = provision.Addresses(nats, redis), Ports(http=port, grpc=grpc_port)
+        servers = provision.Addresses(nats, redis, sentinels=sentinels)
+        ports = Ports(http=port, grpc=grpc_port)
+        clusters.check(servers, nats_routes)
         provision.for_containers(folder, servers, ports, worker_identities, shared_worker_login)
-        written = own_servers.complete(folder, servers, ports)
+        written = own_servers.complete(folder, servers, ports, nats_routes)
     except (SetupError, OSError) as error:
         raise exits.InputError(str(error)) from None
     if as_json:

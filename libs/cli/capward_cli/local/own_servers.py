@@ -6,11 +6,8 @@ from pathlib import Path
 from typing import Final, TypedDict
 from urllib.parse import urlsplit
 
-import msgspec
-
-from capward.mesh import connection
 from capward.mesh.settings import SERVICES
-from capward_cli.local import provision
+from capward_cli.local import clusters, provision
 from capward_cli.local.folder import ROLES, Folder, write_json, write_secret
 from capward_cli.local.ports import Ports
 
@@ -28,7 +25,9 @@ class Written(TypedDict):
     roles: dict[str, str]
 
 
-def complete(folder: Folder, servers: provision.Addresses, ports: Ports) -> Written:
+def complete(
+    folder: Folder, servers: provision.Addresses, ports: Ports, routes: str = ""
+) -> Written:
     """Follows `provision.for_containers`, whose logins name loopback, not these servers."""
 
     def relative(path: Path) -> str:
@@ -47,29 +46,36 @@ def complete(folder: Folder, servers: provision.Addresses, ports: Ports) -> Writ
         },
     }
     with folder.lock():
-        state, logins = folder.load(), connection.read(folder.path)
-        nats = {role: at_address(url, servers.nats) for role, url in logins.nats.items()}
-        redis = {role: at_address(url, servers.redis) for role, url in logins.redis.items()}
-        write_json(folder.connection_file, msgspec.structs.replace(logins, nats=nats, redis=redis))
+        state = folder.load()
+        logins = provision.logins(state, ports, servers=servers)
+        write_json(folder.connection_file, logins)
         users = folder.secrets("redis") / USERS_FILE
         write_secret(users, _users(folder.redis_config.read_text()))
-        urls = {"NATS_URL": nats, "REDIS_URL": redis}
+        urls = {"NATS_URL": logins.nats, "REDIS_URL": logins.redis}
+        shared = {}
+        if "," in servers.nats:
+            nats = clusters.nats(folder, state, servers.nats, routes)
+            shared["CAPWARD_STREAM_REPLICAS"] = clusters.COPIES
+        else:
+            start = ["nats-server", "--config", relative(folder.nats_config)]
+            nats = {"nats": start + clusters.listening("--addr", servers.nats)}
+        if servers.sentinels:
+            redis = clusters.redis(folder, state, servers)
+        else:
+            start = ["redis-server", relative(folder.redis_config)]
+            redis = {"redis": start + clusters.listening("--bind", servers.redis)}
         return Written(
             directory=str(folder.path),
-            servers={
-                "nats": [
-                    *("nats-server", "--config", relative(folder.nats_config)),
-                    *_listening("--addr", servers.nats),
-                ],
-                "redis": [
-                    *("redis-server", relative(folder.redis_config)),
-                    *_listening("--bind", servers.redis),
-                ],
-            },
+            servers=nats | redis,
             redis_users=relative(users),
             services={
                 name: settings(
-                    name, {**provision.secrets_of(name, state, servers), **places.get(name, {})}
+                    name,
+                    {
+                        **provision.secrets_of(name, state, servers),
+                        **shared,
+                        **places.get(name, {}),
+                    },
                 )
                 for name in SERVICES
             },
@@ -87,11 +93,6 @@ def at_address(url: str, address: str) -> str:
     return parts._replace(netloc=login + at + address).geturl()
 
 
-def _listening(option: str, address: str) -> list[str]:
-    host, _, port = address.rpartition(":")
-    return [option, host.strip("[]"), "--port", port]
-
-
 def _users(config: str) -> str:
     """Without `default`: an existing server's other clients may depend on it."""
     return "".join(
@@ -102,13 +103,12 @@ def _users(config: str) -> str:
 
 
 def next_steps(written: Written) -> str:
-    nats, redis = map(shlex.join, written["servers"].values())
+    servers = "\n     ".join(map(shlex.join, written["servers"].values()))
     return f"""\
 The configuration is in {written["directory"]}. Back up state.json: it holds every secret.
 In that folder:
 1. Start the servers.
-     {nats}
-     {redis}
+     {servers}
    For an existing NATS, copy all of nats.conf but JetStream's store_dir.
    For an existing Redis, add the lines of {written["redis_users"]}, set maxmemory-policy to
    noeviction, and turn the default user off or give it a password.

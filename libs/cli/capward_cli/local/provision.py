@@ -1,6 +1,7 @@
 """Turning a folder's state into what each party is given: files, variables and logins."""
 
 import re
+from typing import Final
 
 import msgspec
 
@@ -21,18 +22,29 @@ from capward_cli.local.folder import (
 )
 from capward_cli.local.ports import LOOPBACK, Ports
 
+PRIMARY_NAME: Final = "capward"  # what Sentinel calls our Redis
+
+
+def check_addresses(option: str, addresses: str) -> None:
+    for address in addresses.split(","):
+        found = re.fullmatch(r"(?:[\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", address, re.ASCII)
+        if not found or int(found[1]) >= 2**16:
+            raise SetupError(f"--{option} must be HOST:PORT, with no scheme or login")
+
 
 class Addresses(msgspec.Struct, frozen=True):
-    """The servers, each as host:port."""
+    """The servers, each as host:port, with commas between the nodes of a cluster."""
 
     nats: str
     redis: str
     tls: bool = False
+    sentinels: str = ""
 
     def __post_init__(self) -> None:
-        for name, address in (("nats", self.nats), ("redis", self.redis)):
-            if not re.fullmatch(r"([\w.-]+|\[[\da-fA-F:]+\]):\d{1,5}", address):
-                raise SetupError(f"--{name} must be HOST:PORT, with no scheme or login")
+        check_addresses("nats", self.nats)
+        check_addresses("redis", self.redis)
+        if self.sentinels:
+            check_addresses("sentinels", self.sentinels)
 
     @classmethod
     def on_loopback(cls, ports: Ports) -> "Addresses":
@@ -111,9 +123,11 @@ def for_containers(
         write_json(folder.connection_file, logins(state, published))
 
 
-def logins(state: State, ports: Ports, exposure: Exposure = LOCAL) -> Connection:
+def logins(
+    state: State, ports: Ports, exposure: Exposure = LOCAL, servers: Addresses | None = None
+) -> Connection:
     host = exposure.outside
-    servers = Addresses.at(host, ports, exposure.secure)
+    servers = servers or Addresses.at(host, ports, exposure.secure)
     return Connection(
         api_url=f"{'https' if exposure.secure else 'http'}://{with_port(host, ports.http)}",
         api_key=state.api_key,
@@ -129,8 +143,12 @@ def logins(state: State, ports: Ports, exposure: Exposure = LOCAL) -> Connection
 
 def _nats_url(user: str, state: State, servers: Addresses) -> str:
     login = f"{user}:{state.nats[user]}@" if user != "worker" or state.shared_worker_login else ""
-    return f"{'tls' if servers.tls else 'nats'}://{login}{servers.nats}"
+    scheme = "tls" if servers.tls else "nats"
+    return ",".join(f"{scheme}://{login}{node}" for node in servers.nats.split(","))
 
 
 def _redis_url(user: str, state: State, servers: Addresses) -> str:
-    return f"{'rediss' if servers.tls else 'redis'}://{user}:{state.redis[user]}@{servers.redis}/0"
+    scheme, login = "rediss" if servers.tls else "redis", f"{user}:{state.redis[user]}"
+    if servers.sentinels:
+        return f"{scheme}+sentinel://{login}@{servers.sentinels}/{PRIMARY_NAME}/0"
+    return f"{scheme}://{login}@{servers.redis}/0"

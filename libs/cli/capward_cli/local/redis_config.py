@@ -55,21 +55,45 @@ RULES: Final[Mapping[str, tuple[str, ...]]] = {
 }
 
 
+DURABILITY: Final = (
+    "appendonly yes",
+    "appendfsync everysec",
+    'save ""',
+    "auto-aof-rewrite-min-size 256mb",  # a rewrite takes a core, and at 64mb runs constantly
+    "maxmemory-policy noeviction",
+    "databases 1",
+)
+# Nobody can log in as default. It keeps its rights because Redis replays transactions
+# from its log as that user, and silently drops those that it may not make.
+_DEFAULT: Final = "user default off resetpass resetchannels ~* +@all"
+# The logins that replicas and Sentinels have on each Redis.
+PEERS: Final[Mapping[str, tuple[str, ...]]] = {
+    "replica": ("+psync +replconf +ping",),
+    "sentinel": (
+        "&__sentinel__:hello +multi +exec +slaveof +replicaof +ping +info +role",
+        "+subscribe +publish +config|rewrite +client +script|kill",
+    ),
+}
+
+
 def render(passwords: Mapping[str, str], store: str) -> str:
     """The whole file, less the address. It holds the passwords' digests only."""
-    lines = [
-        f"dir {store}",
-        "appendonly yes",
-        "appendfsync everysec",
-        'save ""',
-        "auto-aof-rewrite-min-size 256mb",  # a rewrite takes a core, and at 64mb runs constantly
-        "maxmemory-policy noeviction",
-        "databases 1",
-        # Nobody can log in as default. It keeps its rights because Redis replays transactions
-        # from its log as that user, and silently drops those that it may not make.
-        "user default off resetpass resetchannels ~* +@all",
-    ]
-    for user, rules in RULES.items():
+    return "\n".join([f"dir {store}", *DURABILITY, _users(RULES, passwords)])
+
+
+def replicated_users(passwords: Mapping[str, str]) -> str:
+    return _users({**RULES, **PEERS}, passwords)
+
+
+def sentinel_users(passwords: Mapping[str, str]) -> str:
+    """Services and roles may ask a Sentinel where the primary is, and nothing else."""
+    asking = dict.fromkeys(RULES, ("+ping +sentinel|get-master-addr-by-name",))
+    return _users({**asking, "sentinel": ("allchannels +@all",)}, passwords)
+
+
+def _users(rules_of: Mapping[str, tuple[str, ...]], passwords: Mapping[str, str]) -> str:
+    lines = [_DEFAULT]
+    for user, rules in rules_of.items():
         digest = hashlib.sha256(passwords[user].encode()).hexdigest()
         lines.append(f"user {user} on #{digest} resetchannels {' '.join(rules)}")
     return "\n".join(lines) + "\n"

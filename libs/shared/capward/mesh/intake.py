@@ -58,10 +58,11 @@ def ends_a_pull(message: Msg) -> bool:
 
 
 class Intake:
-    def __init__(self, bus: Bus, stream: Stream) -> None:
+    def __init__(self, bus: Bus, stream: Stream, replicas: int = 1) -> None:
         self.backlog: Backlog[Arrival] = Backlog()
         self._bus = bus
         self._stream = stream
+        self._replicas = replicas  # a durable consumer has as many as its stream
         self._held: dict[int, int] = {}  # sequence to bytes
         self._inbox = ""
         self._credit = 0
@@ -77,7 +78,7 @@ class Intake:
 
     async def _ensure(self) -> None:
         stream = self._stream
-        await streams.ensure(self._bus, stream)
+        await streams.ensure(self._bus, stream, self._replicas)
         config = {
             "durable_name": stream.owner,
             "ack_policy": "explicit",

@@ -216,7 +216,7 @@ class Service:
         self, stream: Stream, handle: Callable[[Intake, list[Arrival]], Awaitable[None]]
     ) -> None:
         """Make a stage of a work-queue stream. `handle` acknowledges what it has stored."""
-        intake = Intake(self.bus, stream)
+        intake = Intake(self.bus, stream, self.settings.stream_replicas)
         await self.persist(intake.open)
         self._intakes.append(intake)
         self.subjects += stream.subjects

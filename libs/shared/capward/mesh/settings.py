@@ -41,6 +41,7 @@ def other_format(path: Path, found: int, known: int) -> SetupError:
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     nats_url: str = "nats://127.0.0.1:4222"
     redis_url: str = "redis://127.0.0.1:6379"
+    stream_replicas: Annotated[int, msgspec.Meta(ge=1, le=5)] = 1  # copies, in a NATS cluster
     data_dir: str = ".capward/evidence"  # evidence: where the index is kept
     archive_dir: str = ""  # evidence: by default, `archive` in data_dir
     evidence_key: str = ""  # evidence: the secret from which the checkpoint key is derived

@@ -17,6 +17,7 @@ from capward.mesh.settings import SetupError
 FORMAT_VERSION: Final = 1
 _DESCRIPTION: Final = "capward format "
 _NOT_FOUND: Final = 404
+_NOT_CLUSTERED: Final = 10074
 NANOSECONDS: Final = 1_000_000_000
 
 
@@ -55,16 +56,23 @@ async def state_of(bus: Bus, stream: Stream) -> StreamState:
     return msgspec.convert(answer["state"], StreamState)
 
 
-async def ensure(bus: Bus, stream: Stream) -> dict[str, Any]:
+async def ensure(bus: Bus, stream: Stream, replicas: int = 1) -> dict[str, Any]:
     """Create the stream if it is missing, and return its info. One that exists is left as is."""
     answer = await bus.jetstream(f"$JS.API.STREAM.INFO.{stream.name}")
     if answer.get("error", {}).get("code") == _NOT_FOUND:
-        config = msgspec.json.encode(_config(stream))
+        config = msgspec.json.encode(_config(stream) | {"num_replicas": replicas})
         answer = await bus.jetstream(f"$JS.API.STREAM.CREATE.{stream.name}", config)
+        if answer.get("error", {}).get("err_code") == _NOT_CLUSTERED:
+            raise SetupError(f"CAPWARD_STREAM_REPLICAS is {replicas}, and NATS is not a cluster")
     version = checked(answer)["config"].get("description", "").removeprefix(_DESCRIPTION)
     if version != str(FORMAT_VERSION):
         raise SetupError(
             f"stream {stream.name} has format {version!r}; this release reads {FORMAT_VERSION}"
+        )
+    if (copies := answer["config"].get("num_replicas", 1)) < replicas:
+        raise SetupError(
+            f"CAPWARD_STREAM_REPLICAS is {replicas}, and stream {stream.name} was made with "
+            f"{copies}. Lower the setting, or raise the stream's replicas in NATS."
         )
     return answer
 

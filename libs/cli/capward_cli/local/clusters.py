@@ -1,0 +1,149 @@
+"""Server configuration for a NATS cluster, and for Redis with Sentinel."""
+
+import hmac
+import json
+from pathlib import Path
+from typing import Final
+
+from capward.mesh.settings import SetupError
+from capward_cli.local import redis_config
+from capward_cli.local.folder import Folder, State, make_private, write_secret
+from capward_cli.local.provision import PRIMARY_NAME, Addresses, check_addresses
+
+CLUSTER_NAME: Final = "capward"
+ROUTE_PORT_OFFSET: Final = 2000  # 4222 and 6222, as is usual
+QUORUM_NODES: Final = 3  # the fewest that can lose one
+COPIES: Final = 3
+DOWN_MS: Final = 3000  # Sentinel replaces a primary that is silent for this long
+FAILOVER_MS: Final = 10_000
+LAG_SECONDS: Final = 5  # a primary that no replica has answered for this long refuses writes
+
+Commands = dict[str, list[str]]
+
+
+def check(servers: Addresses, routes: str) -> None:
+    """Refuse a layout that would not survive the loss of one server."""
+    nats, redis = servers.nats.split(","), servers.redis.split(",")
+    if 1 < len(nats) < QUORUM_NODES:
+        raise SetupError("--nats takes one address, or at least three: two cannot lose one")
+    if routes:
+        check_addresses("nats-routes", routes)
+        if len(nats) == 1 or len(routes.split(",")) != len(nats):
+            raise SetupError("--nats-routes takes one address for each of a cluster's in --nats")
+    if (len(redis) > 1) != bool(servers.sentinels):
+        raise SetupError("--sentinels and several addresses in --redis go together")
+    if servers.sentinels and len(servers.sentinels.split(",")) < QUORUM_NODES:
+        raise SetupError("--sentinels takes at least three addresses: two cannot lose one")
+    everything = [*nats, *redis, *filter(None, servers.sentinels.split(","))]
+    if len(nats) > 1:
+        everything += _routes(nats, routes)
+        check_addresses("nats-routes", ",".join(_routes(nats, routes)))
+    if twice := {address for address in everything if everything.count(address) > 1}:
+        raise SetupError(f"two servers cannot both listen on {min(twice)}")
+
+
+def host_and_port(address: str) -> tuple[str, str]:
+    host, _, port = address.rpartition(":")
+    return host.strip("[]"), port
+
+
+def listening(option: str, address: str) -> list[str]:
+    host, port = host_and_port(address)
+    return [option, host, "--port", port]
+
+
+def _routes(nodes: list[str], given: str) -> list[str]:
+    parts = (node.rpartition(":") for node in nodes)
+    usual = [f"{host}:{int(port) + ROUTE_PORT_OFFSET}" for host, _, port in parts]
+    return given.split(",") if given else usual
+
+
+def _password(state: State, user: str) -> str:
+    """For the servers' logins with each other. It stays the same for as long as the folder."""
+    return hmac.new(state.stream_key.encode(), f"login {user}".encode(), "sha256").hexdigest()
+
+
+def nats(folder: Folder, state: State, addresses: str, routes: str) -> Commands:
+    """Each node's whole configuration: that of a single server, and its place in the cluster."""
+    nodes, password = addresses.split(","), _password(state, "route")
+    peers = _routes(nodes, routes)
+    commands = {}
+    for number, (node, route) in enumerate(zip(nodes, peers, strict=True), 1):
+        name = f"nats-{number}"
+        config = json.loads(folder.nats_config.read_text())
+        config["jetstream"]["store_dir"] += f"/{number}"
+        config["server_name"] = name
+        config["cluster"] = {
+            "name": CLUSTER_NAME,
+            "listen": route,
+            "authorization": {"user": "route", "password": password},
+            "routes": [f"nats://route:{password}@{peer}" for peer in peers if peer != route],
+            "no_advertise": True,  # nats-py would try advertised nodes without its login
+        }
+        path = folder.nats_config.with_name(f"{name}.conf")
+        write_secret(path, json.dumps(config, indent=2) + "\n")
+        commands[name] = ["nats-server", "--config", _within(folder, path)]
+        commands[name] += listening("--addr", node)
+    return commands
+
+
+def redis(folder: Folder, state: State, servers: Addresses) -> Commands:
+    """Redis and Sentinel note in their configuration who the primary is.
+
+    So that file is data, written only once. Users are in files that are written every time.
+    """
+    nodes, sentinels = servers.redis.split(","), servers.sentinels.split(",")
+    passwords = state.redis | {user: _password(state, user) for user in redis_config.PEERS}
+    users = folder.secrets("redis") / "replicated.acl"
+    watchers = folder.secrets("sentinel") / "sentinel.acl"
+    write_secret(users, redis_config.replicated_users(passwords))
+    write_secret(watchers, redis_config.sentinel_users(passwords))
+    primary = " ".join(host_and_port(nodes[0]))
+    commands = {}
+
+    def server(name: str, address: str, acl: Path, lines: list[str], *mode: str) -> None:
+        path = folder.data("redis") / name / "server.conf"
+        make_private(path.parent)
+        if not path.exists():
+            place = [
+                f"dir {_within(folder, path.parent)}",
+                f"aclfile ../../../{_within(folder, acl)}",
+            ]
+            write_secret(path, "\n".join([*place, *lines, ""]))
+        commands[name] = ["redis-server", _within(folder, path), *mode]
+        commands[name] += listening("--bind", address)
+
+    for number, node in enumerate(nodes, 1):
+        lines = [
+            *redis_config.DURABILITY,
+            "masteruser replica",
+            f"masterauth {passwords['replica']}",
+            f"replica-announce-ip {host_and_port(node)[0]}",
+            "repl-backlog-size 64mb",
+            "repl-diskless-sync-delay 0",
+            # Of two nodes, the one that is left has no replica.
+            f"min-replicas-to-write {int(len(nodes) >= QUORUM_NODES)}",
+            f"min-replicas-max-lag {LAG_SECONDS}",
+            *[f"replicaof {primary}"] * (number > 1),
+        ]
+        server(f"redis-{number}", node, users, lines)
+    for number, sentinel in enumerate(sentinels, 1):
+        settings = [
+            "resolve-hostnames yes",
+            "announce-hostnames yes",
+            f"announce-ip {host_and_port(sentinel)[0]}",
+            "sentinel-user sentinel",
+            f"sentinel-pass {passwords['sentinel']}",
+            f"monitor {PRIMARY_NAME} {primary} {len(sentinels) // 2 + 1}",
+            f"auth-user {PRIMARY_NAME} sentinel",
+            f"auth-pass {PRIMARY_NAME} {passwords['sentinel']}",
+            f"down-after-milliseconds {PRIMARY_NAME} {DOWN_MS}",
+            f"failover-timeout {PRIMARY_NAME} {FAILOVER_MS}",
+        ]
+        lines = [f"sentinel {setting}" for setting in settings]
+        server(f"sentinel-{number}", sentinel, watchers, lines, "--sentinel")
+    return commands
+
+
+def _within(folder: Folder, path: Path) -> str:
+    return str(path.relative_to(folder.path))
