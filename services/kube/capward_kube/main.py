@@ -33,7 +33,7 @@ log = structlog.get_logger()
 
 def run() -> int:
     """Until SIGTERM or SIGINT."""
-    process._configure_logging()
+    process.configure_logging()
     try:
         asyncio.run(_live(Settings.from_environment(os.environ)))
     except CapwardError as error:

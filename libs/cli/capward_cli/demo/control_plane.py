@@ -128,8 +128,9 @@ class ControlPlane(ExitStack):
             version, metadata = each["apiVersion"], each["metadata"]
             path = "/api/v1" if version == "v1" else f"/apis/{version}"
             path += f"/namespaces/{metadata['namespace']}" if "namespace" in metadata else ""
+            plural = each["kind"].lower() + ("es" if each["kind"].endswith("s") else "s")
             response = self.http.patch(
-                f"{path}/{each['kind'].lower()}s/{metadata['name']}",
+                f"{path}/{plural}/{metadata['name']}",
                 json=each,
                 params={"fieldManager": "capward", "force": "true", "fieldValidation": "Strict"},
                 headers={"Content-Type": "application/apply-patch+yaml"},
