@@ -11,7 +11,7 @@ from typing import Final, TypeVar
 import structlog
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
-from capward.mesh import addresses, process, tasks
+from capward.mesh import addresses, logs, process, tasks
 from capward_kube import names, serving
 from capward_kube.admission import Review, Webhook
 from capward_kube.cluster import Cluster
@@ -33,8 +33,9 @@ log = structlog.get_logger()
 
 def run() -> int:
     """Until SIGTERM or SIGINT."""
-    process.configure_logging()
+    logs.configure({})  # for the case that the settings are wrong
     try:
+        logs.configure(os.environ)
         asyncio.run(_live(Settings.from_environment(os.environ)))
     except CapwardError as error:
         log.error("cannot start", service="kube", cause=str(error))
