@@ -3,7 +3,7 @@
 import fcntl
 import itertools
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Final
@@ -146,7 +146,7 @@ class Archive:
         if known < end.batches:
             records = folder / logfiles.RECORDS
             logfiles.verify([records], [signed], index.tree.frontier(start.size))
-            _load(index, itertools.islice(_batches(segment, records), known - start.batches, None))
+            load(index, itertools.islice(_batches(segment, records), known - start.batches, None))
         read = index.position.read
         if read.size < signed.size or (segment.recovery and read.batches != end.batches):
             raise BrokenLogError("the index has read another stream. Delete it to have it rebuilt")
@@ -168,7 +168,7 @@ def _batches(segment: Segment, records: Path) -> Iterator[Batch]:
     return (Batch(name, list(itertools.islice(leaves, size))) for name, size in segment.batches)
 
 
-def _load(index: Index, batches: Iterator[Batch]) -> None:
+def load(index: Index, batches: Iterable[Batch]) -> None:
     group, size = [], 0
     for batch in batches:
         group.append(batch)

@@ -65,7 +65,7 @@ class Position(msgspec.Struct, frozen=True):
     excused: int = 0  # the stream's last sequence at the last recovery
 
 
-def _free_slot(directory: Path) -> Path:
+def _free_slot(directory: Path) -> tuple[Path, int]:
     """Replicas share a folder. Each locks one index for as long as it lives."""
     for slot in itertools.count():
         descriptor = os.open(directory / f"index-{slot}.lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -74,7 +74,7 @@ def _free_slot(directory: Path) -> Path:
             break
         except BlockingIOError:
             os.close(descriptor)
-    return directory / f"index-{slot}.sqlite"
+    return directory / f"index-{slot}.sqlite", descriptor
 
 
 class Index:
@@ -84,7 +84,7 @@ class Index:
         self.path = directory
         try:
             directory.mkdir(parents=True, exist_ok=True)
-            self.path = _free_slot(directory)
+            self.path, self._slot = _free_slot(directory)
             self._db = sqlite3.connect(self.path, check_same_thread=False)
             self.position = self._open()
         except (OSError, sqlite3.Error) as error:
@@ -107,6 +107,7 @@ class Index:
 
     def close(self) -> None:
         self._db.close()
+        os.close(self._slot)
 
     def add(self, batches: Sequence[Batch]) -> None:
         """Append the batches that follow the last. They are on disk on return."""

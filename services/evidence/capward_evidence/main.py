@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from capward.mesh import checkpoints, logbook
+from capward.mesh.batches import ReadBatches
 from capward.mesh.changes import Tally, TallyFaults
 from capward.mesh.commands import Found, SearchEvidence
 from capward.mesh.service import Service
@@ -69,6 +70,7 @@ async def wire(service: Service) -> None:
     await service.answer(logbook.ReadLogKey, key)
     await service.answer(logbook.ReadCheckpoint, prover.checkpoint)
     await service.answer(logbook.ReadLeaves, prover.leaves)
+    await service.answer(ReadBatches, prover.batches)
     await service.answer(logbook.ProveInclusion, prover.inclusion)
     await service.answer(logbook.ProveConsistency, prover.consistency)
     await service.answer(logbook.ReadLogStatus, budget.status)

@@ -5,6 +5,7 @@ from typing import Final
 
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh import checkpoints, logbook, merkle
+from capward.mesh.batches import PAGE_BATCHES, ReadBatches
 from capward.mesh.limits import MIB
 from capward_evidence.collector import Collector, on_disk
 from capward_evidence.tree import Tree
@@ -54,6 +55,11 @@ class Prover:
 
         await self._sized(command.end)
         return await self._collector.look(page)
+
+    async def batches(self, command: ReadBatches) -> list[tuple[str, int]]:
+        await self._collector.catch_up()
+        start = command.start
+        return await self._collector.look(lambda tree: [*tree.batches(start, start + PAGE_BATCHES)])
 
     async def inclusion(self, command: logbook.ProveInclusion) -> logbook.Inclusion:
         index, (size, note) = command.index, await self._sized(command.size)

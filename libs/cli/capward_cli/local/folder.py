@@ -5,7 +5,7 @@ import os
 import secrets
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
@@ -68,7 +68,7 @@ class Folder:
     def load(self) -> State:
         """The kept state, with new secrets for whatever lacks them. Writes nothing."""
         try:
-            state = self._decode(self.state_file.read_bytes())
+            state = decode_state(self.state_file.read_bytes(), self.state_file)
         except FileNotFoundError:
             if self.has_data():
                 raise SetupError(
@@ -85,19 +85,12 @@ class Folder:
             redis={user: _secret() for user in users} | state.redis,
         )
 
-    def _decode(self, text: bytes) -> State:
-        try:
-            version = msgspec.json.decode(text, type=_Versioned).format
-            if version != FORMAT_VERSION:
-                raise other_format(self.path, version, FORMAT_VERSION)
-            return msgspec.json.decode(text, type=State)
-        except (msgspec.DecodeError, UnicodeError) as error:
-            raise SetupError(
-                f"{self.state_file} is damaged ({error}). Restore it, or choose another folder."
-            ) from None
-
     def save(self, state: State) -> None:
-        write_json(self.state_file, state)
+        """What a later release has added to the same format is kept, for when it runs again."""
+        kept: dict[str, object] = {}
+        with suppress(FileNotFoundError):
+            kept = msgspec.json.decode(self.state_file.read_bytes())
+        write_json(self.state_file, kept | msgspec.to_builtins(state))
 
     @contextmanager
     def lock(self, name: str = "up", seconds: float = 0) -> Iterator[int]:
@@ -118,6 +111,18 @@ class Folder:
             yield descriptor
         finally:
             os.close(descriptor)
+
+
+def decode_state(text: bytes, path: Path) -> State:
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).format
+        if version != FORMAT_VERSION:
+            raise other_format(path, version, FORMAT_VERSION)
+        return msgspec.json.decode(text, type=State)
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise SetupError(
+            f"{path} is damaged ({error}). Restore it, or choose another folder."
+        ) from None
 
 
 def _try_lock(descriptor: int) -> bool:

@@ -3,6 +3,7 @@
 import typer
 
 from capward_cli.nouns import (
+    backup,
     credential,
     declarations,
     dlq,
@@ -28,7 +29,7 @@ from capward_cli.nouns import (
 
 
 def register(app: typer.Typer) -> None:
-    for command in (status.status, shows.demo, shows.bench):
+    for command in (status.status, backup.backup, backup.restore, shows.demo, shows.bench):
         app.command()(command)
     for declaring in (declarations.plan, declarations.apply, declarations.export):
         app.command()(declaring)

@@ -1,0 +1,1 @@
+"""`capward backup` and `capward restore`: authority, keys and evidence in one file."""

@@ -1,0 +1,160 @@
+"""The backup as a file: a zip with a fixed set of members, and a manifest of their checksums.
+
+A member's name is only ever compared with ours, and never becomes a path. Nothing is read
+from a member before the format is known and every checksum has been found right.
+"""
+
+import hashlib
+import lzma
+import os
+import stat
+import time
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Final, TypeVar
+
+import msgspec
+
+from capward import __version__
+from capward.errors import CapwardError
+from capward.mesh.limits import MIB
+from capward.mesh.names import quoted
+from capward.mesh.settings import other_format
+
+T = TypeVar("T")
+
+FORMAT_VERSION: Final = 1
+MANIFEST: Final = "manifest.json"
+STATE: Final = "state.json"
+REGISTRY: Final = "registry.jsonl"
+RECORDS: Final = "evidence/records.jsonl"
+BATCHES: Final = "evidence/batches.jsonl"
+CHECKPOINT: Final = "evidence/checkpoint"
+KEY: Final = "evidence/key"
+REQUIRED: Final = (STATE, REGISTRY, RECORDS, BATCHES, CHECKPOINT, KEY)
+CA_FILES: Final = ("tls/ca.key", "tls/ca.pem")  # both or neither
+
+SMALL_BYTES: Final = MIB  # the most that a member which is read whole may have
+LINE_BYTES: Final = 512 * MIB  # Redis holds no longer value
+_UNREADABLE: Final = (
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, msgspec.DecodeError),
+    *(EOFError, ValueError, RuntimeError, OSError, OverflowError),
+)
+
+
+class DamagedError(CapwardError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"the backup is damaged: {cause}. Use another copy.")
+
+
+class Sum(msgspec.Struct, frozen=True):
+    bytes: int
+    sha256: str
+
+
+class Manifest(msgspec.Struct, frozen=True):
+    format: int
+    release: str
+    taken: str
+    members: dict[str, Sum]
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Writer:
+    def __init__(self, file: zipfile.ZipFile) -> None:
+        self._file = file
+        self._sums: dict[str, Sum] = {}
+
+    def add(self, name: str, pieces: Iterable[bytes]) -> None:
+        info = zipfile.ZipInfo(name, max(time.localtime()[:6], (1980, 1, 1, 0, 0, 0)))
+        info.compress_type = zipfile.ZIP_DEFLATED
+        info.external_attr = (stat.S_IFREG | 0o600) << 16  # for whoever unzips it
+        digest, size = hashlib.sha256(), 0
+        with self._file.open(info, "w", force_zip64=True) as member:
+            for piece in pieces:
+                digest.update(piece)
+                size += member.write(piece)
+        self._sums[name] = Sum(size, digest.hexdigest())
+
+    def seal(self, taken: str) -> None:
+        manifest = Manifest(FORMAT_VERSION, __version__, taken, self._sums)
+        self.add(MANIFEST, [msgspec.json.format(msgspec.json.encode(manifest))])
+
+
+@contextmanager
+def create(path: Path) -> Iterator[Writer]:
+    """A new file that only its owner can read. It is on disk at the end."""
+    with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+        with zipfile.ZipFile(file, "w") as archive:
+            yield Writer(archive)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class Bundle:
+    def __init__(self, file: zipfile.ZipFile, path: Path) -> None:
+        self._file = file
+        names = file.namelist()
+        if MANIFEST not in names:
+            raise DamagedError(f"it has no {MANIFEST}, and may be no backup at all")
+        text = self.whole(MANIFEST)
+        if (version := msgspec.json.decode(text, type=_Versioned).format) != FORMAT_VERSION:
+            raise other_format(path, version, FORMAT_VERSION)
+        self.manifest = msgspec.json.decode(text, type=Manifest)
+        self.ca_files = CA_FILES if CA_FILES[0] in self.manifest.members else ()
+        expected = (*REQUIRED, *self.ca_files)
+        for name in (*names, *self.manifest.members):
+            if name not in (MANIFEST, *expected) or names.count(name) > 1:
+                raise DamagedError(f"{quoted(name)} does not belong in it")
+        for name in expected:
+            if name not in names or name not in self.manifest.members:
+                raise DamagedError(f"{name} is missing")
+            self._check(name, self.manifest.members[name])
+
+    def _check(self, name: str, promised: Sum) -> None:
+        if self._file.getinfo(name).file_size == promised.bytes:  # no more than that is unpacked
+            digest = hashlib.sha256()
+            with self._file.open(name) as member:
+                while piece := member.read(MIB):
+                    digest.update(piece)
+            if digest.hexdigest() == promised.sha256:
+                return
+        raise DamagedError(f"{name} does not have its checksum")
+
+    def whole(self, name: str) -> bytes:
+        if self._file.getinfo(name).file_size > SMALL_BYTES:
+            raise DamagedError(f"{name} is too large")
+        with self._file.open(name) as member:
+            return member.read(SMALL_BYTES)
+
+    def lines(self, name: str) -> Iterator[bytes]:
+        """Without their newlines."""
+        with self._file.open(name) as member:
+            while line := member.readline(LINE_BYTES):
+                if not line.endswith(b"\n"):
+                    raise DamagedError(f"{name} has a line that does not end")
+                yield line[:-1]
+
+    def values(self, name: str, kind: type[T]) -> Iterator[T]:
+        """Each line as JSON."""
+        try:
+            yield from map(msgspec.json.Decoder(kind).decode, self.lines(name))
+        except (msgspec.DecodeError, UnicodeError) as error:
+            raise DamagedError(f"{name} cannot be read ({error})") from None
+
+
+@contextmanager
+def read(path: Path) -> Iterator[Bundle]:
+    """Raise DamagedError, SetupError for another format, or OSError if it cannot be opened."""
+    with path.open("rb") as file:
+        try:
+            bundle = Bundle(zipfile.ZipFile(file), path)
+        except _UNREADABLE as error:
+            raise DamagedError(f"it is cut short, changed or no backup at all ({error})") from None
+        yield bundle

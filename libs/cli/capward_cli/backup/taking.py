@@ -1,0 +1,138 @@
+"""Taking a backup of a running mesh. It only reads.
+
+The registry is read before the checkpoint is signed. An intent is stored before its change,
+so the log in a backup accounts for all of the authority in it.
+"""
+
+import asyncio
+import os
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Final
+from urllib.parse import urlsplit
+
+import msgspec
+from redis.exceptions import AuthenticationError, RedisError
+
+from capward.errors import UnavailableError
+from capward.mesh import checkpoints, connection, logfiles, store, tls
+from capward.mesh.checkpoints import BrokenLogError
+from capward.mesh.settings import lookup
+from capward.mesh.times import now_ms, rfc3339
+from capward_cli.api import Api
+from capward_cli.backup import bundle, contents, keyspace
+from capward_cli.exits import InputError
+from capward_cli.local.folder import Folder, decode_state
+
+TRIES: Final = 3  # for a checkpoint during which the registry stands still
+
+
+def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
+    """The file appears only once it is whole, on disk and read back."""
+    if os.path.lexists(path):
+        raise InputError(f"{path} exists. Name a new file.")
+    if not folder.state_file.exists():
+        raise InputError(f"{folder.path} holds no mesh. Name its folder with --dir.")
+    state_text = folder.state_file.read_bytes()
+    state = decode_state(state_text, folder.state_file)
+    if not folder.connection_file.exists():
+        raise UnavailableError(
+            f"the mesh in {folder.path} is stopped. Start it, or copy the whole folder instead."
+        )
+    logins = connection.read(folder.path)
+    ca = tls.ca_from(os.environ) or logins.tls_ca
+    url = _as_registry(redis_url or logins.redis["publisher"], state.redis["registry"])
+    api_url = lookup(os.environ, "CAPWARD_URL") or logins.api_url
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
+    try:
+        with (
+            Api(api_url, lookup(os.environ, "CAPWARD_API_KEY") or logins.api_key, ca) as api,
+            bundle.create(draft) as writer,
+        ):
+            key = api.text("/evidence/key")
+            if not contents.signs(state, key.decode()):
+                raise InputError(
+                    f"the log at {api.url} is not signed with the secret in {folder.state_file}. "
+                    "Check CAPWARD_URL, and the evidence service's CAPWARD_EVIDENCE_KEY."
+                )
+            taken, entries, note, exact = _one_moment(api, url, ca)
+            alert = api.get("/evidence", {"limit": 1})["alert"]
+            signed = checkpoints.checked(note.decode(), key.decode())
+            writer.add(bundle.STATE, [state_text])
+            if all((folder.path / name).exists() for name in bundle.CA_FILES):
+                for name in bundle.CA_FILES:
+                    writer.add(name, [(folder.path / name).read_bytes()])
+            writer.add(bundle.REGISTRY, map(_line, entries))
+            writer.add(bundle.KEY, [key])
+            writer.add(bundle.CHECKPOINT, [note])
+            writer.add(bundle.RECORDS, _leaves(api, signed.size))
+            writer.add(bundle.BATCHES, map(_line, _batches(api, signed.size)))
+            writer.seal(taken)
+        with bundle.read(draft) as written:
+            summary = contents.Contents(written).check()
+        if os.path.lexists(path):
+            raise InputError(f"{path} has appeared meanwhile. Name a new file.")
+        logfiles.move(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+    return {"file": str(path), **summary, "exact": exact, "alert": alert}
+
+
+def _as_registry(url: str, password: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme not in ("redis", "rediss") or not parts.hostname or parts.port == 0:
+            raise ValueError
+    except ValueError:
+        raise InputError("--redis is not a URL such as redis://127.0.0.1:6379") from None
+    return parts._replace(netloc=f"registry:{password}@{parts.netloc.rpartition('@')[2]}").geturl()
+
+
+def _one_moment(api: Api, url: str, ca: str) -> tuple[str, list[keyspace.Entry], bytes, bool]:
+    """The last value is false if the log may tell of changes that the entries lack."""
+    after = asyncio.run(_registry(url, ca))
+    for _ in range(TRIES):
+        taken, entries, note = rfc3339(now_ms()), after, api.text("/evidence/checkpoint")
+        if (after := asyncio.run(_registry(url, ca))) == entries:
+            break
+    return taken, entries, note, after == entries
+
+
+async def _registry(url: str, ca: str) -> list[keyspace.Entry]:
+    redis, where = store.connect(url, "--redis", ca), urlsplit(url).netloc.rpartition("@")[2]
+    try:
+        entries = await keyspace.read(redis)
+    except AuthenticationError:
+        raise InputError(f"Redis at {where} does not know this folder's registry user") from None
+    except RedisError as error:
+        cause = tls.distrust(error, "Redis") or f"Redis at {where} cannot be read: {error}"
+        raise UnavailableError(cause) from None
+    finally:
+        await redis.aclose()
+    if not entries:
+        raise UnavailableError(f"Redis at {where} holds no registry")
+    return entries
+
+
+def _leaves(api: Api, size: int) -> Iterator[bytes]:
+    start = 0
+    while start < size and (page := api.text("/evidence/leaves", {"start": start, "end": size})):
+        start += page.count(b"\n")
+        yield page
+
+
+def _batches(api: Api, size: int) -> Iterator[tuple[str, int]]:
+    number = 0
+    while size > 0:
+        if not (page := api.get("/evidence/batches", {"start": number})["items"]):
+            raise BrokenLogError("the mesh has fewer batches than its records need")
+        number += len(page)
+        for batch_id, records in page:
+            if size > 0:
+                size -= records
+                yield batch_id, records
+
+
+def _line(value: object) -> bytes:
+    return msgspec.json.encode(value) + b"\n"

@@ -1,0 +1,82 @@
+"""`capward backup` and `capward restore`. Each imports what it needs when it runs."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from capward.mesh import connection
+from capward_cli import exits, output
+from capward_cli.local.commands import Directory
+from capward_cli.output import AsJson
+
+
+@contextmanager
+def _naming(file: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        ours = not error.filename or Path(error.filename).name.startswith(f".{file.name}.")
+        path = file if ours else error.filename
+        raise exits.InputError(f"{path} cannot be used: {error.strerror}") from None
+
+
+def _holding(found: dict[str, Any]) -> str:
+    return (
+        f"the secrets, the registry at revision {found['revision']}, "
+        f"and {found['records']} evidence records"
+    )
+
+
+def backup(
+    file: Annotated[Path, typer.Argument(help="The file to write, such as mesh.zip.")],
+    directory: Directory = None,
+    redis: Annotated[
+        str, typer.Option(metavar="URL", help="Where Redis is, if not where the folder says.")
+    ] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Write a running mesh's registry, secrets and evidence to one file.
+
+    Exits 1 if the evidence log has an alert; the file then ends at the last checkpoint."""
+    from capward_cli.backup import taking
+    from capward_cli.local.folder import Folder
+
+    with _naming(file):
+        found = taking.take(Folder(directory or connection.default_directory()), file, redis)
+    output.result(found, as_json, f"Wrote {file}: {_holding(found)}.")
+    if not as_json:
+        output.say("It is not encrypted, and holds every secret of the mesh.")
+        if not found["exact"]:
+            output.note("warning: the registry was changing, and the log is a little ahead of it")
+        if found["alert"]:
+            output.note(f"warning: newer records are missing. The log is broken: {found['alert']}")
+    if found["alert"]:
+        raise typer.Exit(exits.REFUSED)
+
+
+def restore(
+    file: Annotated[Path, typer.Argument(help="A file that `capward backup` wrote.")],
+    directory: Directory = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Check all of the file, and write nothing.")
+    ] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Make a mesh from a backup, in a folder that is new or empty."""
+    from capward_cli.backup import restoring
+    from capward_cli.local.folder import Folder
+
+    folder = Folder(directory or connection.default_directory())
+    with _naming(file):
+        found = restoring.restore(file, folder, dry_run)
+    done = f"{file} is whole" if dry_run else f"Restored {folder.path}"
+    output.result(found, as_json, f"{done}: {_holding(found)}, as of {found['taken']}.")
+    if not as_json and not dry_run:
+        settings = [f"{name}={shlex.quote(value)}" for name, value in found["settings"].items()]
+        up = shlex.join(["capward", "up", "--dir", str(folder.path), *["--tls"] * found["tls"]])
+        output.say("Make any later change again, revocations above all. Start it with:")
+        output.say(f"  {' '.join([*settings, up])}")

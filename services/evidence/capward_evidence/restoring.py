@@ -1,0 +1,43 @@
+"""Making a collector's index and archive from a copy of the log, to go on in a new stream."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from capward.mesh import evidence
+from capward.mesh.checkpoints import BrokenLogError, Checkpoint, Notary
+from capward.mesh.streams import StreamState
+from capward.mesh.times import now_ms, rfc3339
+from capward_evidence import archive
+from capward_evidence.archive import Archive
+from capward_evidence.index import Batch, Index
+
+
+def rebuild(
+    data_dir: Path,
+    archive_dir: Path,
+    notary: Notary,
+    batches: Iterable[Batch],
+    signed: Checkpoint,
+    taken: str,
+) -> None:
+    """Both folders must be empty. The log gets one more record, which tells of the restore."""
+    index, shelf = Index(data_dir), Archive(archive_dir, notary)
+    try:
+        archive.load(index, batches)
+        archive.agree(index.tree, signed)
+        record = evidence.record(
+            evidence.Kind.LOG_RECOVERED,
+            rfc3339(now_ms()),
+            actor="restore",
+            detail={"cause": f"restored from a backup taken at {taken}", "kept": signed.size},
+        )
+        index.add([Batch(f"restore-{signed.size}.0", [evidence.CANONICAL.encode(record)])])
+        last = False
+        while not last:
+            position = index.position
+            last = position.read.size - position.archived.size <= archive.SEGMENT_RECORDS
+            if not shelf.write(index.path, position, StreamState(0, 0, 0, 0) if last else None):
+                raise BrokenLogError(f"{shelf.path} holds another log")
+            shelf.follow(index)
+    finally:
+        index.close()

@@ -1,0 +1,361 @@
+"""One backup of a mesh at work: what it restores to, and what is refused."""
+
+import asyncio
+import hashlib
+import json
+import random
+import stat
+import threading
+import warnings
+import zipfile
+from types import SimpleNamespace
+
+import msgspec
+import nats
+import pytest
+from redis import Redis
+
+from capward.errors import CapwardError
+from capward.mesh import evidence, packets, store, subjects, tls
+from capward.wire.mesh_pb2 import EvidenceBatch
+from capward.wire.mesh_pb2 import Mesh as MeshMessage
+from capward_cli import main
+from capward_cli.backup import bundle, keyspace
+from capward_cli.local import certificates
+from capward_cli.local.ports import LOOPBACK, free_port
+from capward_evidence import archive, restoring
+from tests.support.actors import Scene
+from tests.support.log import event, grow, log_status, note_of, send, signed
+from tests.support.mesh import Mesh, eventually, until
+
+REPEATED = evidence.record(evidence.Kind.JOB_ADMITTED, "2026-01-01T00:00:00.000Z", job="twice")
+POD_EVENT = event()
+
+
+def registry_of(mesh):
+    return Redis.from_url(mesh.service_env("registry")["CAPWARD_REDIS_URL"])
+
+
+async def append_twice(mesh):
+    """As a producer does whose retry comes too late for the stream to notice."""
+    url, inbox = mesh.service_env("registry")["CAPWARD_NATS_URL"], subjects.inbox_prefix("registry")
+    batch = EvidenceBatch(id="again.0", records=[evidence.CANONICAL.encode(REPEATED)])
+    async with await nats.connect(url, inbox_prefix=inbox) as bus:
+        for _ in range(2):
+            await bus.request(subjects.EVIDENCE, packets.wrap("x", MeshMessage(evidence=batch)), 10)
+
+
+@pytest.fixture(scope="module")
+def old(tmp_path_factory):
+    """A mesh that has worked, been backed up, and stopped."""
+    home = tmp_path_factory.mktemp("old")
+    made = SimpleNamespace(file=home / "mesh.zip", key=home / "key", early=home / "checkpoint")
+
+    async def work(mesh):
+        async with Scene(mesh) as scene:
+            made.topic, made.pool = scene.topic, scene.pool
+            scene.put_topic(input_schema_id=scene.put_schema({"required": ["a"]}))
+            scene.flags(schema_enforcement="enforce", worker_attestation="enforce")
+            made.tokens = {name: scene.credential(name) for name in ("good", "gone")}
+            scene.revoke("gone")
+            made.keys = [scene.post("/keys", {"name": name, "role": "viewer"}) for name in "ab"]
+            scene.http.delete(f"/keys/{made.keys[1]['id']}").raise_for_status()
+            worker = await scene.worker("good", made.tokens["good"])
+            made.job = await scene.submit({"a": 1})
+            await worker.work()
+            await scene.outcome(made.job)
+            made.early.write_text(note_of(scene.http))
+            scene.post("/evidence/archive")
+            await append_twice(mesh)
+
+    with Mesh(home / "mesh") as mesh:
+        asyncio.run(work(mesh))
+        made.receipt = send(mesh.http, POD_EVENT).json()
+        made.key.write_text(mesh.http.get("/evidence/key").text)
+        made.views = {path: mesh.http.get(path).json() for path in ("/export", "/trust", "/keys")}
+        with registry_of(mesh) as redis:  # sections that a later release might add
+            redis.hset("cfg:later:hash", mapping={b"\xff\r\n": b"\0", "b": ""})
+            redis.rpush("cfg:later:list", "b", "a", "b")
+            redis.sadd("cfg:later:set", "x", "y")
+            redis.zadd("cfg:later:zset", {"m": 0.1, "n": float("inf")})
+            redis.set("cfg:later:brief", "1", ex=3600)
+        certificates.issue(mesh.directory / "tls", ["localhost"])
+        made.logins, made.directory = mesh.connection, mesh.directory
+        done = mesh.cli("backup", made.file, "--json")
+        assert done.returncode == 0, done.stdout + done.stderr
+        made.said = json.loads(done.stdout)
+    return made
+
+
+@pytest.fixture
+def run(capsys, monkeypatch):
+    for name in ("CAPWARD_URL", "CAPWARD_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+
+    def command(*arguments, exits=0):
+        code = main.run([*map(str, arguments), "--json"])
+        said = json.loads(capsys.readouterr().out)
+        assert code == exits, said
+        return said
+
+    return command
+
+
+async def test_a_restored_mesh_has_the_same_authority_keys_and_log(old, run, tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "SEGMENT_RECORDS", 10)
+    folder = tmp_path / "empty"
+    folder.mkdir()
+    assert run("restore", old.file, "--dir", folder)["records"] == old.said["records"]
+    assert len([*(folder / "data/archive").glob("0*")]) > 1
+    open_to_others = [p.name for p in folder.rglob("*") if p.stat().st_mode & 0o077]
+    assert open_to_others == ["ca.pem"]
+    assert (folder / "tls/ca.key").read_bytes() == (old.directory / "tls/ca.key").read_bytes()
+
+    with Mesh(folder) as mesh:
+        http = mesh.http
+        assert mesh.connection.api_key == old.logins.api_key
+        assert {path: http.get(path).json() for path in old.views} == old.views
+        answers = [http.get("/status", headers={"X-API-Key": key["key"]}) for key in old.keys]
+        assert [answer.status_code for answer in answers] == [200, 401]
+        async with Scene(mesh) as scene:
+            scene.topic, scene.pool = old.topic, old.pool
+            await scene.worker("gone", old.tokens["gone"], wait=False)
+            await eventually(lambda: scene.seen("gone", True).get("reason") == "worker_revoked")
+            worker = await scene.worker("good", old.tokens["good"])
+            assert await scene.outcome(await scene.submit({})) == (
+                "DENIED",
+                "schema_validation_failed",
+            )
+            job = await scene.submit({"a": 1})
+            await worker.work()
+            assert await scene.outcome(job) == ("SUCCEEDED", "")
+            assert scene.evidence(job=old.job)[-1]["kind"] == "job.outcome"
+            assert len(scene.evidence(job="twice")) == 1
+            (record,) = scene.evidence(kind="log.recovered")
+        assert (record["index"], record["actor"]) == (old.said["records"], "restore")
+        assert send(http, POD_EVENT).json() == old.receipt
+        http.post("/evidence/archive").raise_for_status()
+        assert mesh.cli("evidence", "export", "--out", tmp_path / "audit").returncode == 0
+        for log in (tmp_path / "audit", folder / "data/archive"):
+            run("evidence", "verify", log, "--key", old.key, "--since", old.early)
+        before = signed(http).size
+
+        mesh.stop()  # Redis has taken the file up, and the index can be made from the archive
+        for index in (folder / "data/evidence").glob("index-*"):
+            index.unlink()
+        mesh.start()
+        assert signed(mesh.http).size >= before
+        assert log_status(mesh.http)["alert"] is None
+        with registry_of(mesh) as redis:
+            assert redis.hgetall("cfg:later:hash") == {b"\xff\r\n": b"\0", b"b": b""}
+            assert redis.lrange("cfg:later:list", 0, -1) == [b"b", b"a", b"b"]
+            assert redis.smembers("cfg:later:set") == {b"x", b"y"}
+            assert redis.zmscore("cfg:later:zset", ["m", "n"]) == [0.1, float("inf")]
+            assert 0 < redis.ttl("cfg:later:brief") <= 3600
+        assert mesh.http.get("/topics/" + old.topic).is_success
+
+
+def test_the_file_is_its_owners_alone_and_the_summary_holds_no_secret(old, run, tmp_path):
+    assert stat.S_IMODE(old.file.stat().st_mode) == 0o600
+    assert (old.said["exact"], old.said["alert"]) == (True, None)
+    checked = run("restore", old.file, "--dry-run", "--dir", tmp_path / "new")
+    assert old.logins.api_key not in str([old.said, checked])
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_backup_needs_a_running_mesh_and_a_new_file(old, run, tmp_path):
+    def refusal(file, folder, exits):
+        return run("backup", file, "--dir", folder, exits=exits)["error"]
+
+    assert "is stopped" in refusal(tmp_path / "a.zip", old.directory, 3)
+    assert "holds no mesh" in refusal(tmp_path / "a.zip", tmp_path / "nowhere", 2)
+    assert "exists" in refusal(old.file, old.directory, 2)
+    assert [*tmp_path.iterdir()] == []
+
+
+def test_a_folder_that_is_not_empty_is_left_as_it_is(old, run, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "it has notes.txt" in run("restore", old.file, "--dir", tmp_path, exits=2)["error"]
+    assert "cannot be used" in run("restore", old.file, "--dir", old.file, exits=2)["error"]
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_restore_that_fails_half_way_can_be_run_again(old, run, tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(restoring, "rebuild", full)
+        assert "No space" in run("restore", old.file, "--dir", tmp_path, exits=2)["error"]
+    assert [path.name for path in tmp_path.iterdir()] == ["up.lock"]
+    run("restore", old.file, "--dir", tmp_path)
+
+
+def members_of(path):
+    with zipfile.ZipFile(path) as file:
+        return {name: file.read(name) for name in file.namelist()}
+
+
+def rewrite(source, target, changes, reseal=True):
+    """A change is new bytes, a function of the old ones, or None to remove the member."""
+    members = members_of(source)
+    for name, change in changes.items():
+        members[name] = change(members[name]) if callable(change) else change
+    members = {name: data for name, data in members.items() if data is not None}
+    if reseal:
+        manifest = json.loads(members.pop("manifest.json"))
+        manifest["members"] = {
+            name: {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}
+            for name, data in members.items()
+        }
+        members["manifest.json"] = json.dumps(manifest)
+    with zipfile.ZipFile(target, "w") as file:
+        for name, data in members.items():
+            file.writestr(name, data)
+
+
+def with_fields(**fields):
+    return lambda data: json.dumps(json.loads(data) | fields).encode()
+
+
+def entry(key, value):
+    return msgspec.json.encode({"key": key, "kind": "string", "values": [value]}) + b"\n"
+
+
+@pytest.mark.parametrize(
+    ("changes", "reseal", "cause"),
+    [
+        ({"manifest.json": b'{"format": 2}', "new": b""}, False, "format 2; this release reads 1"),
+        ({"state.json": with_fields(format=2)}, True, "state.json has format 2"),
+        ({"registry.jsonl": entry(b"cfg:registry:head", b'{"format":2}')}, True, "says format 2"),
+        ({"manifest.json": None}, False, "no manifest.json"),
+        ({"../outside": b"x"}, True, "does not belong"),
+        ({"tls/../../outside": b"x"}, False, "does not belong"),
+        ({"secrets/nats/nats.conf": b"x"}, True, "does not belong"),
+        ({"evidence/key": None}, True, "evidence/key is missing"),
+        ({"tls/ca.pem": None}, True, "tls/ca.pem is missing"),
+        ({"state.json": bytes.swapcase}, False, "state.json does not have its checksum"),
+        ({"state.json": bytes(2**21)}, True, "too large"),
+        ({"state.json": with_fields(evidence_key="other")}, True, "not signed with its secrets"),
+        ({"registry.jsonl": b""}, True, "holds no registry"),
+        ({"registry.jsonl": lambda d: d + entry(b"job:1", b"")}, True, "not the registry's"),
+        ({"evidence/records.jsonl": lambda d: d.replace(b"gone", b"good")}, True, "not those"),
+        ({"evidence/records.jsonl": lambda d: d[:-1]}, True, "does not end"),
+        ({"evidence/batches.jsonl": lambda d: d + b'["x",1]\n'}, True, "not those"),
+        (
+            {"evidence/checkpoint": lambda d: d.replace(b"\n", b"\n1", 1)},
+            True,
+            "no valid signature",
+        ),
+    ],
+)
+def test_a_backup_that_is_newer_or_changed_is_refused_and_nothing_is_written(
+    old, run, tmp_path, changes, reseal, cause
+):
+    rewrite(old.file, tmp_path / "a.zip", changes, reseal)
+    assert cause in run("restore", tmp_path / "a.zip", "--dir", tmp_path / "new", exits=2)["error"]
+    assert [path.name for path in tmp_path.iterdir()] == ["a.zip"]
+
+
+def test_a_member_that_is_there_twice_is_refused(old, run, tmp_path):
+    rewrite(old.file, tmp_path / "a.zip", {})
+    run("restore", tmp_path / "a.zip", "--dry-run")
+    with zipfile.ZipFile(tmp_path / "a.zip", "a") as file, warnings.catch_warnings(action="ignore"):
+        file.writestr("state.json", file.read("state.json"))
+    assert "does not belong" in run("restore", tmp_path / "a.zip", "--dry-run", exits=2)["error"]
+
+
+def test_no_cut_and_no_flipped_bit_gives_other_contents(old, tmp_path):
+    whole, path, chance, refused = old.file.read_bytes(), tmp_path / "a.zip", random.Random(7), 0
+    members = members_of(old.file)
+    for number in range(600):
+        data = bytearray(whole)
+        # The directory at the end is the part with structure.
+        at = chance.randrange(len(data) - (800 if number % 2 else len(data)), len(data))
+        if cut := number % 5 == 0:
+            del data[at:]
+        else:
+            data[at] ^= 1 << chance.randrange(8)
+        path.write_bytes(data)
+        try:
+            with bundle.read(path) as found:
+                assert not cut
+                assert {name: found.whole(name) for name in members} == members
+        except CapwardError:
+            refused += 1
+    assert refused > 400
+
+
+@pytest.fixture(scope="module")
+def mesh(tmp_path_factory):
+    named = {"CAPWARD_EVIDENCE_ORIGIN": "example.org/log"}
+    with Mesh(tmp_path_factory.mktemp("mesh"), "--tls", env=named) as running:
+        yield running
+
+
+def test_a_backup_taken_amid_writes_has_an_intent_for_all_its_authority(mesh, run, tmp_path):
+    stop = threading.Event()
+
+    def write():
+        while not stop.is_set():
+            grow(mesh.http)
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        until(lambda: mesh.http.get("/topics").json()["items"])
+        run("backup", tmp_path / "a.zip", "--dir", mesh.directory)
+    finally:
+        stop.set()
+        writer.join()
+    members = members_of(tmp_path / "a.zip")
+    decode = msgspec.json.Decoder(keyspace.Entry).decode
+    values = {e.key: e.values for e in map(decode, members["registry.jsonl"].splitlines())}
+    topics = json.loads(values[b"cfg:system:topics"][0])["data"]
+    records = [*map(json.loads, members["evidence/records.jsonl"].splitlines())]
+    assert topics
+    assert {*topics} <= {r.get("topic") for r in records if r["kind"] == "registry.intent"}
+    settings = run("restore", tmp_path / "a.zip", "--dry-run")["settings"]
+    assert settings == {"CAPWARD_EVIDENCE_ORIGIN": "example.org/log"}
+
+
+def test_a_wrong_folder_address_or_place_leaves_no_file(mesh, run, tmp_path):
+    other = tmp_path / "other"  # a folder of one mesh, and the address of another
+    run("init", "--dir", other)
+    logins = (mesh.directory / "connection.json").read_bytes()
+    (other / "connection.json").write_bytes(logins)
+    assert "not signed with" in run("backup", tmp_path / "b.zip", "--dir", other, exits=2)["error"]
+    said = run("backup", tmp_path / "no" / "b.zip", "--dir", mesh.directory, exits=2)
+    assert said["error"].startswith(f"{tmp_path}/no/b.zip cannot be used")
+    for url, code in (("localhost:6379", 2), (f"redis://{LOOPBACK}:{free_port()}", 3)):
+        run("backup", tmp_path / "b.zip", "--dir", mesh.directory, "--redis", url, exits=code)
+    assert [path.name for path in tmp_path.iterdir()] == ["other"]
+
+
+async def test_a_broken_log_is_saved_up_to_its_last_checkpoint_and_said_to_be(mesh, tmp_path):
+    size, url = signed(mesh.http).size, mesh.service_env("evidence")["CAPWARD_NATS_URL"]
+    url = url.replace("nats://", "tls://")
+    options = tls.nats_options(url, mesh.connection.tls_ca)
+    async with await nats.connect(
+        url, inbox_prefix=subjects.inbox_prefix("evidence"), **options
+    ) as bus:
+        await bus.jetstream().purge_stream("CAPWARD_EVIDENCE")
+    await eventually(lambda: log_status(mesh.http).get("alert"))
+    done = mesh.cli("backup", tmp_path / "a.zip")
+    assert (done.returncode, "The log is broken" in done.stderr) == (1, True)
+    checked = mesh.cli("restore", tmp_path / "a.zip", "--dry-run", "--json")
+    assert json.loads(checked.stdout)["records"] >= size
+
+
+async def test_a_key_that_is_made_during_the_reading_is_not_missed(plain_servers, monkeypatch):
+    redis, at_once = store.connect(plain_servers.redis_url), keyspace._at_once
+    await redis.mset({"cfg:a": "old", "job:1": "not ours"})
+
+    async def interrupted(*arguments):
+        await redis.mset({"cfg:a": "new", "schema:b": "new"})
+        return await at_once(*arguments)
+
+    monkeypatch.setattr(keyspace, "_at_once", interrupted)
+    found = await keyspace.read(redis)
+    await redis.aclose()
+    assert [(e.key, e.values) for e in found] == [(b"cfg:a", [b"new"]), (b"schema:b", [b"new"])]
