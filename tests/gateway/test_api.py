@@ -36,7 +36,7 @@ ADOPTING = {
 }
 LOG = {
     "admin viewer": "GET /evidence/checkpoint, GET /evidence/key, GET /evidence/leaves, "
-    "GET /evidence/proofs/inclusion, GET /evidence/proofs/consistency",
+    "GET /evidence/proofs/inclusion, GET /evidence/proofs/consistency, GET /evidence/batches",
     "admin viewer recorder": "GET /evidence/incomplete",
     "admin recorder": "POST /evidence/events",
     "admin": "POST /evidence/archive, POST /evidence/recover",
