@@ -1,0 +1,233 @@
+"""The six properties, judged from a history alone. Each check yields what breaks its property."""
+
+import json
+import math
+from bisect import bisect_left
+from collections import defaultdict
+from datetime import datetime
+from functools import cached_property
+
+from capward.mesh import checkpoints
+from capward.mesh.checkpoints import BrokenLogError
+from capward.mesh.merkle import Frontier
+
+RESUME_SECONDS = 10.0
+TERMINAL = {"SUCCEEDED", "FAILED", "CANCELLED", "TIMEOUT", "DENIED"}
+UNDOES = {"topic.put": "topic.delete", "credential.issue": "credential.revoke"}
+WAYS = ("client", "http", "bus", "registry")
+
+
+def is_valid(payload):
+    """The topics' schema, written again so that the mesh does not judge itself."""
+    return isinstance(payload, dict) and type(payload.get("n")) is int
+
+
+def time_of(record):
+    return datetime.fromisoformat(record["time"]).timestamp()
+
+
+class Checker:
+    def __init__(self, history, resume_seconds=RESUME_SECONDS):
+        self.history = history
+        self.resume_seconds = resume_seconds
+
+    def violations(self):
+        """By property. Those that hold are left out."""
+        checks = {
+            "outcome": self.one_outcome,
+            "permission": self.permitted_deliveries,
+            "evidence": self.evidence_first,
+            "registry": self.changes_kept,
+            "outage": self.healthy_workers_spared,
+            "resumption": self.work_resumes,
+            "other": lambda: self.history.troubles,
+        }
+        return {name: found for name, check in checks.items() if (found := list(check()))}
+
+    @cached_property
+    def _log(self):
+        """Records by kind, each once, with when the stream stored it if that was seen."""
+        found = defaultdict(list)
+        for leaf, index in _first_places(self.history.leaves).items():
+            record = json.loads(leaf) | {"index": index, "stored": self.history.stored_at.get(leaf)}
+            found[record["kind"]].append(record)
+        return found
+
+    @cached_property
+    def _dispatches(self):
+        return {(r["job"], r["worker"], r["operation"]): r for r in self._log["job.dispatch"]}
+
+    def one_outcome(self):
+        history = self.history
+        states, records, packets = defaultdict(set), defaultdict(int), defaultdict(set)
+        for record in (*self._log["job.outcome"], *self._log["job.refused"]):
+            states[record["job"]].add(record.get("detail", {}).get("state", "DENIED"))
+            records[record["job"]] += 1
+        for ending in history.endings:
+            states[ending.job].add(ending.state)
+            if ending.digest:
+                packets[ending.job].add(ending.digest)
+        for job, seen in states.items():
+            if len(seen := seen | ({history.states.get(job)} & TERMINAL)) > 1:
+                yield f"job {job} ended as {' and '.join(sorted(seen))}"
+            elif records[job] > 1 or len(packets[job]) > 1:
+                yield f"job {job} ended more than once"
+        told = {ending.job for ending in history.endings if ending.source == "client"}
+        for each in history.submissions:
+            if not each.acknowledged:
+                continue
+            if (state := history.states.get(each.job, "gone")) not in TERMINAL:
+                yield f"job {each.job} was acknowledged, and is {state}"
+            elif not records[each.job]:
+                yield f"job {each.job} has no outcome in the log"
+            elif each.way == "client" and each.job not in told:
+                yield f"the client never learnt how job {each.job} ended"
+
+    def permitted_deliveries(self):
+        history, revoked = self.history, {}
+        for change in history.changes:
+            if change.action == "credential.revoke" and change.acknowledged:
+                revoked.setdefault(change.name, change.acknowledged)
+        submitted = {each.job: each.began for each in reversed(history.submissions)}
+        for got in history.deliveries:
+            # A job that was on its way may arrive after any delay, so its choice is what counts.
+            intent = self._dispatches.get((got.job, got.worker, got.nonce))
+            chosen = max(submitted.get(got.job, 0), time_of(intent) if intent else 0)
+            if got.topic not in history.allowed.get(got.worker, ()):
+                yield f"{got.worker} got job {got.job}, and is not allowed {got.topic}"
+            elif (late := chosen - revoked.get(got.worker, math.inf)) > history.authority_seconds:
+                yield f"{got.worker} was given job {got.job} {late:.1f} s after its revocation"
+            if not is_valid(got.payload):
+                yield f"{got.worker} got the invalid payload {got.payload} in job {got.job}"
+
+    def evidence_first(self):
+        yield from self._log_verifies()
+        for got in self.history.deliveries:
+            intent = self._dispatches.get((got.job, got.worker, got.nonce))
+            yield from _before(intent, got.at, f"the dispatch of job {got.job} to {got.worker}")
+        intents, operations = {}, {}
+        for record in self._log["registry.intent"]:
+            name = record.get("topic") or record.get("worker")
+            intents.setdefault((record["detail"]["action"], name), record)
+            operations.setdefault(record["operation"], record["index"])
+        for (action, name), at in self._applied().items():
+            yield from _before(intents.get((action, name)), at, f"{action} of {name}")
+        for record in self._log["registry.outcome"]:
+            early = record["index"] < operations.get(record["operation"], math.inf)
+            if early and record["detail"]["result"] == "applied":
+                yield f"record {record['index']} is the outcome of a change with no earlier intent"
+
+    def _applied(self):
+        """Each change that is known to have been made, and the first moment of knowing it."""
+        history = self.history
+        known = [(c.action, c.name, math.inf) for c in history.changes if self._shows(c)]
+        known += [(c.action, c.name, c.acknowledged) for c in history.changes if c.acknowledged]
+        known += [(effect.action, effect.name, effect.at) for effect in history.effects]
+        return {(action, name): at for action, name, at in sorted(known, reverse=True)}
+
+    def _log_verifies(self):
+        history = self.history
+        if history.alert:
+            yield f"the collector raised an alert: {history.alert}"
+        try:
+            signed = [checkpoints.checked(note, history.key) for note in history.checkpoints]
+        except BrokenLogError as error:
+            yield f"the log does not verify: {error}"
+            return
+        tree, leaves = Frontier(), [leaf.encode() for leaf in history.leaves]
+        for each in sorted(signed, key=lambda each: each.size):
+            tree.extend(leaves[tree.size : each.size])
+            if (tree.size, tree.root()) != (each.size, each.root):
+                yield f"the log does not verify against the checkpoint of {each.size} records"
+                break
+        else:
+            if tree.size < len(leaves):
+                yield "the log does not verify: its last records are not signed"
+        for leaf in history.stored_at.keys() - set(history.leaves):
+            yield f"the stream had a record that the log lacks: {leaf}"
+
+    def _shows(self, change):
+        history = self.history
+        return {
+            "topic.put": change.name in history.topics,
+            "topic.delete": change.name not in history.topics,
+            "credential.issue": change.name in history.revoked,
+            "credential.revoke": history.revoked.get(change.name, False),
+        }[change.action]
+
+    def changes_kept(self):
+        tried = {(c.action, c.name): c for c in reversed(self.history.changes)}
+        for change in self.history.changes:
+            undoing = tried.get((UNDOES.get(change.action), change.name))
+            if not change.acknowledged:
+                continue
+            missed = undoing and undoing.refusal == "not_found"
+            removed = undoing and change.action == "topic.put"
+            if missed or not (self._shows(change) or removed):
+                yield f"{change.action} of {change.name} was acknowledged, and is lost"
+
+    def healthy_workers_spared(self):
+        """This is asked after every fault, not only after those longer than the limit."""
+        history, harms = self.history, defaultdict(list)
+        for harm in history.harms:
+            harms[harm.worker].append(harm)
+        delivered = {(got.job, got.nonce) for got in history.deliveries}
+        for record in (*self._log["job.attempt_ended"], *self._log["job.outcome"]):
+            job, worker, nonce = record["job"], record.get("worker"), record.get("operation")
+            code, state = record.get("code"), record.get("detail", {}).get("state")
+            failed = state in ("FAILED", "TIMEOUT") or code in ("worker_lost", "timeout")
+            if not failed or (job, nonce) not in delivered:
+                continue
+            intent = self._dispatches.get((job, worker, nonce), record)
+            since = time_of(intent) - history.liveness_seconds  # the mesh finds out late
+            if not any(h.began < time_of(record) and h.ended > since for h in harms[worker]):
+                yield f"job {job} was taken from {worker}, which was healthy: {code}"
+
+    def work_resumes(self):
+        for number, (fault, waits) in enumerate(self.resumptions(), 1):
+            way = max(waits, key=waits.get)
+            if waits[way] > self.resume_seconds:
+                took = "never resumed" if waits[way] == math.inf else f"took {waits[way]:.1f} s"
+                yield f"after fault {number}, {fault}, work by {way} {took}"
+
+    def resumptions(self):
+        """For each fault and way in, the seconds until work begun after the recovery was done."""
+        work = finished_work(self.history)
+        for fault in self.history.faults:
+            yield fault, {way: _wait(work[way], fault.recovered) for way in WAYS}
+
+
+def finished_work(history, since=0):
+    """By way in, when each job that succeeded and each change began and ended, in order."""
+    ended = {}
+    for ending in history.endings:
+        if ending.at >= since and ending.state == "SUCCEEDED":
+            ended.setdefault((ending.job, ending.source == "client"), ending.at)
+    work = {way: [] for way in WAYS}
+    for each in history.submissions:
+        if each.began >= since and (at := ended.get((each.job, each.way == "client"))):
+            work[each.way].append((each.began, max(at, each.acknowledged)))
+    for change in history.changes:
+        if change.began >= since and change.acknowledged:
+            work["registry"].append((change.began, change.acknowledged))
+    return {way: sorted(spans) for way, spans in work.items()}
+
+
+def _wait(spans, moment):
+    later = spans[bisect_left(spans, (moment,)) :]
+    return min((ended for _, ended in later), default=math.inf) - moment
+
+
+def _first_places(leaves):
+    places = {}
+    for index, leaf in enumerate(leaves):
+        places.setdefault(leaf, index)
+    return places
+
+
+def _before(intent, at, what):
+    """A record that was archived before the witness read it has no stream time."""
+    if intent is None:
+        yield f"{what} has no intent"
+    elif intent["stored"] and intent["stored"] > at:
+        yield f"{what} came {1000 * (intent['stored'] - at):.1f} ms before its intent"

@@ -1,0 +1,80 @@
+"""The workers of a run: some to kill and pause, some left alone, and some that must get nothing."""
+
+import asyncio
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from capward_cli.local.temporary import own_environment
+from tests.faults import worker
+from tests.faults.history import Harm
+from tests.faults.worker import COMMON, LONG, PRIVATE
+
+ROOT = Path(__file__).parents[2]
+DOOMED_SECONDS = 2.0  # a worker serves for this long before it is revoked
+LINGER_SECONDS = 3.0  # and goes on asking for work for this long after that must have taken hold
+
+
+class Crew:
+    def __init__(self, logins, admin, history, diary, spawn):
+        self._urls = {"nats_url": logins.nats["worker"], "redis_url": logins.redis["worker"]}
+        self._admin = admin
+        self._history = history
+        self._diary = diary
+        self._spawn = spawn
+        self._victim = None
+
+    def _serve(self, name, token):
+        return self._spawn(worker.serve(name, self._diary, token=token, **self._urls))
+
+    async def start(self):
+        self._login = await self._admin.enrol("victim", [COMMON])
+        self._start_victim()
+        self._serve(*await self._admin.enrol("steady", [COMMON, PRIVATE]))
+        self._serve(*await self._admin.enrol("patient", [LONG]))
+        self._serve("stranger", "a token that was never issued")
+        self._spawn(self._revoke_in_turn())
+
+    async def _revoke_in_turn(self):
+        while True:
+            name, token = await self._admin.enrol("doomed", [COMMON])
+            serving = self._serve(name, token)
+            await asyncio.sleep(DOOMED_SECONDS)
+            self._history.harms.append(Harm(name, time.time(), sys.float_info.max, "revocation"))
+            await self._admin.revoke(name)
+            await asyncio.sleep(self._history.authority_seconds + LINGER_SECONDS)
+            serving.cancel()
+
+    def _start_victim(self):
+        name, token = self._login
+        logins = {key.upper(): url for key, url in self._urls.items()}
+        with self._diary.with_name("victim.log").open("ab") as log:
+            self._victim = subprocess.Popen(
+                [sys.executable, "-m", worker.__name__, name, self._diary],
+                stdin=subprocess.PIPE,
+                stderr=log,
+                cwd=ROOT,
+                env=own_environment(logins | {"CAPWARD_WORKER_TOKEN": token}),
+            )
+
+    async def strike(self, kind, seconds):
+        """A worker that was killed comes back under its id."""
+        began = time.time()
+        if self._victim.poll() is not None:
+            self._history.troubles.append("a worker ended by itself; see victim.log")
+        if kind == "kill":
+            self.stop()
+            await asyncio.sleep(seconds)
+            self._start_victim()
+        else:
+            self._victim.send_signal(signal.SIGSTOP)
+            await asyncio.sleep(seconds)
+            self._victim.send_signal(signal.SIGCONT)
+        self._history.harms.append(Harm(self._login[0], began, time.time(), kind))
+
+    def stop(self):
+        if self._victim:
+            self._victim.kill()
+            self._victim.communicate()

@@ -1,0 +1,40 @@
+"""A run in a few lines."""
+
+from collections import Counter
+
+SHOWN = 5  # violations of each property
+
+
+def _counts(items):
+    return ", ".join(f"{count} {name}" for name, count in Counter(items).most_common())
+
+
+def lines(checker):
+    history, violations = checker.history, checker.violations()
+    faults, jobs, changes = history.faults, history.submissions, history.changes
+    long = sum(fault.seconds > history.liveness_seconds for fault in faults)
+    yield f"seed {history.seed}: {len(faults)} faults, {long} longer than the heartbeat limit"
+    for kind in sorted({fault.kind for fault in faults}):
+        yield f"  {kind}: {_counts(fault.target for fault in faults if fault.kind == kind)}"
+    stored = [history.states[job.job] for job in jobs if job.job in history.states]
+    acknowledged = sum(bool(job.acknowledged) for job in jobs)
+    yield f"jobs: {len(jobs)} submitted, {acknowledged} acknowledged; {_counts(stored)}"
+    runs = Counter(got.job for got in history.deliveries)
+    yield f"deliveries: {runs.total()}; {sum(n > 1 for n in runs.values())} jobs ran more than once"
+    acknowledged = sum(bool(change.acknowledged) for change in changes)
+    yield f"registry changes: {len(changes)} asked for, {acknowledged} acknowledged"
+    yield (
+        f"log: {len(history.leaves)} records, {len(history.stored_at)} timed in the stream, "
+        f"{len(history.checkpoints)} checkpoints"
+    )
+    waits = sorted((max(ways.values()), str(fault)) for fault, ways in checker.resumptions())
+    if waits:
+        median, (slowest, after) = waits[len(waits) // 2][0], waits[-1]
+        yield f"resumption: median {median:.1f} s, slowest {slowest:.1f} s, after {after}"
+    if stalls := [harm.ended - harm.began for harm in history.harms if harm.cause == "stall"]:
+        yield f"longest stall of a worker, pauses included: {max(stalls):.1f} s"
+    yield f"violations: {sum(map(len, violations.values()))}"
+    for name, found in violations.items():
+        yield from (f"  {name}: {each}" for each in found[:SHOWN])
+        if len(found) > SHOWN:
+            yield f"  {name}: and {len(found) - SHOWN} more"

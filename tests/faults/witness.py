@@ -1,0 +1,70 @@
+"""What is seen from beside the mesh: announcements, and when the stream stored each record.
+
+The time in a record says when it was made. Only the stream's own time shows that it was stored
+before the act, so the witness reads the stream with the collector's login.
+"""
+
+import asyncio
+import base64
+import hashlib
+import json
+import time
+from datetime import datetime
+
+from nats.errors import Error as NatsError
+
+from capward.mesh import packets, streams, subjects
+from capward.mesh.authority import TOPICS, WORKERS
+from capward.mesh.commands import AuthorityAnnounced
+from tests.faults.history import Effect, Ending
+
+POLL_SECONDS = 0.1
+
+
+class Witness:
+    def __init__(self, public, inside, history):
+        self._public = public
+        self._inside = inside
+        self._history = history
+
+    async def open(self):
+        await self._public.subscribe(subjects.OUTCOME, cb=self._on_outcome)
+        await self._inside.subscribe(subjects.event(AuthorityAnnounced.__name__), cb=self._on_news)
+
+    async def _on_outcome(self, message):
+        result = packets.parse(message.data).job_result
+        state, digest = packets.STATE_OF[result.status], hashlib.sha256(message.data).hexdigest()
+        ending = Ending(result.job_id, "announcement", state, time.time(), digest[:16])
+        self._history.endings.append(ending)
+
+    async def _on_news(self, message):
+        news = json.loads(packets.parse(message.data).mesh.call.body)
+        for section, name, value in news.get("changes") or ():
+            if section == TOPICS:
+                action = "topic.put" if value else "topic.delete"
+            elif section == WORKERS:
+                action = "credential.revoke" if value.get("revoked_at") else "credential.issue"
+            else:
+                continue
+            self._history.effects.append(Effect(action, name, time.time()))
+
+    async def _ask(self, verb, **request):
+        subject = f"$JS.API.STREAM.{verb}.{streams.EVIDENCE.name}"
+        try:
+            reply = await self._inside.request(subject, json.dumps(request).encode(), timeout=1)
+        except NatsError:
+            return {}
+        return json.loads(reply.data)
+
+    async def read_stream(self):
+        read = 0
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            if not (state := (await self._ask("INFO")).get("state")):
+                continue
+            for sequence in range(max(read + 1, state["first_seq"]), state["last_seq"] + 1):
+                if not (message := (await self._ask("MSG.GET", seq=sequence)).get("message")):
+                    break
+                read, at = sequence, datetime.fromisoformat(message["time"]).timestamp()
+                for leaf in packets.parse(base64.b64decode(message["data"])).mesh.evidence.records:
+                    self._history.stored_at.setdefault(leaf.decode(), at)
