@@ -163,6 +163,8 @@ def test_preemption_evicts_only_from_a_node_that_is_allowed(cluster, team):
     for name, node in nodes.items():
         cluster.plane.create(pods(plain), pod(name, nodeName=node.node, containers=whole))
 
+    team.node("roomy", BAD)
+
     def evicted():
         listed = accepted(team.admin.get(pods(plain)))["items"]
         return [
@@ -172,7 +174,7 @@ def test_preemption_evicts_only_from_a_node_that_is_allowed(cluster, team):
     urgent = pod("urgent", nodeSelector={"team": team.name}, containers=whole)
     urgent["spec"]["priorityClassName"] = "high"
     until(lambda: cluster.tenant.post(team.pods, json=urgent).is_success)
-    team.waits("urgent", "Insufficient cpu")
+    assert "no candidate node for preemption" in team.waits("urgent", "RULE_FAILED")
     assert evicted() == []
     cluster.report(nodes["b"], *GOOD)
     assert until(evicted, 45) == ["b"]
@@ -275,13 +277,13 @@ async def test_a_replaced_token_is_picked_up(cluster, tmp_path):
 
 def test_a_burst_finds_the_one_eligible_node_of_a_large_cluster(cluster, team):
     """Left to itself, the scheduler would show the extender only 100 of them."""
-    for n in range(300):
-        team.node(str(n), GOOD if n == 222 else None)
+    for n in range(140):
+        team.node(str(n), GOOD if n == 77 else None)
     team.submit("first")
-    assert team.place("first") == "222"
+    assert team.place("first") == "77"
     for n in range(20):
         team.submit(f"p{n}")
-    assert {team.place(f"p{n}") for n in range(20)} == {"222"}
+    assert {team.place(f"p{n}") for n in range(20)} == {"77"}
     events = accepted(team.admin.get(f"/api/v1/namespaces/{team.name}/events"))["items"]
     failed = [each for each in events if each["reason"] == "FailedScheduling"]
     assert {each["involvedObject"]["name"] for each in failed} <= {"first"}

@@ -3,6 +3,7 @@
 The scheduler hears nothing of evidence, and leaves an unschedulable Pod for five minutes unless
 the Pod changes. So we ask again about the nodes that were refused, and when an answer differs
 we annotate the namespace's unbound Pods. This only hurries the scheduler; it allows nothing.
+The scheduler ignores the annotation on a Pod for which our filter refused no node.
 """
 
 import time
