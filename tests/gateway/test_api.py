@@ -43,10 +43,11 @@ LOG = {
 }
 PLACEMENT = {
     "admin viewer placer": "GET /placement/policies, GET /placement/settings, GET /placement/nodes",
+    "admin viewer": "GET /nodes, GET /node-key",
     "admin placer": "POST /placement/evaluate, POST /placement/filter, POST /placement/bindings, "
     "POST /placement/bindings/x/outcome",
     "admin": "POST /placement/policies, DELETE /placement/policies/x, PUT /placement/settings, "
-    "DELETE /placement/nodes/x",
+    "DELETE /placement/nodes/x, GET /nodes/x, PUT /nodes/x, DELETE /nodes/x",
 }
 DASHBOARD = {"admin viewer": "POST /sign-in-links, POST /sessions, GET /events"}
 ROLES_OF = {

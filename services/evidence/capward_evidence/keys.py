@@ -9,7 +9,7 @@ from capward.mesh.evidence import Kind
 
 HIDDEN: Final = ""  # the kind of a repeat, and of bytes that are no record
 INTENTS: Final = frozenset(
-    {Kind.REGISTRY_INTENT, Kind.JOB_DISPATCH, Kind.POD_INTENT, Kind.BIND_INTENT}
+    {Kind.REGISTRY_INTENT, Kind.JOB_DISPATCH, Kind.POD_INTENT, Kind.BIND_INTENT, Kind.NODE_INTENT}
 )
 OUTCOMES: Final = frozenset(
     {
@@ -18,6 +18,7 @@ OUTCOMES: Final = frozenset(
         Kind.JOB_ATTEMPT_ENDED,
         Kind.POD_OUTCOME,
         Kind.BIND_OUTCOME,
+        Kind.NODE_OUTCOME,
     }
 )
 _FAULTS: Final = (Code.SCHEMA_VALIDATION_FAILED, Code.UNKNOWN_TOPIC)
@@ -50,6 +51,8 @@ class Keys(msgspec.Struct, frozen=True, gc=False):
             return f"job {self.job}"
         if self.kind in (Kind.BIND_INTENT, Kind.BIND_OUTCOME):
             return f"binding {self.operation}"
+        if self.kind in (Kind.NODE_INTENT, Kind.NODE_OUTCOME):  # the next apply settles a crash
+            return f"node {self.detail.target}"
         if isinstance(self.detail.pod, dict):
             return f"pod {self.operation} {self.detail.run_id} {self.detail.pod.get('uid')}"
         return f"registry {self.operation} {self.detail.target}"

@@ -36,7 +36,7 @@ _HASH: Final = re.compile(
     r"\$argon2id\$v=19\$m=\d{1,9},t=\d{1,3},p=\d{1,3}\$[A-Za-z0-9+/$.]{1,256}"
 )
 ENROLMENT: Final = ("proof_public_key", "proof_key_id", "agent_id", "tenant_id")
-PLACE: Final = ("node", "evidence_source")
+PLACE: Final = ("node", "evidence_source", "node_link")
 DEFAULT_TENANT: Final = "default"
 PEM_CHARS: Final = 1024
 OVERLAP_SECONDS: Final = 90 * 86400
@@ -87,10 +87,10 @@ def _enrolment(credential: WorkerCredential, what: str) -> dict[str, Any]:
 def _place(credential: WorkerCredential, what: str) -> dict[str, Any]:
     fields = {name: getattr(credential, name) for name in PLACE}
     for name, value in fields.items():
-        if value and not names.is_label(value):
+        if value and isinstance(value, str) and not names.is_label(value):
             raise invalid(f"{name} of {what} must be {names.LABEL_RULE}")
-    if credential.evidence_source and not credential.node:
-        raise invalid(f"{what} has an evidence_source, so name the node that it reports on")
+    if (credential.evidence_source or credential.node_link) and not credential.node:
+        raise invalid(f"{what} is for a collector or a link agent, so name its node")
     return fields
 
 

@@ -12,6 +12,7 @@ from capward.mesh.service import Service
 from capward_registry import catalog, config, credentials, keys, migration, policies, topics, trust
 from capward_registry.desk import Desk, deadline, now
 from capward_registry.keeper import Keeper
+from capward_registry.nodes import Nodes
 from capward_registry.operations import Operations
 from capward_registry.state import DEFAULT_KEY, PACKS_KEY, Plan, Rule, State
 from capward_registry.storage import Storage
@@ -123,7 +124,7 @@ async def wire(service: Service) -> None:
         admin = _new_key(keys.ADMIN, "admin", settings.api_key)
         return config.seed(state, settings.seed_flags, admin)
 
-    storage = Storage(service.redis())
+    storage = Storage(redis := service.redis())
     keeper = Keeper(service, storage, seed)
     await service.persist(keeper.current)
     desk = Desk(service, keeper, storage)
@@ -152,7 +153,8 @@ async def wire(service: Service) -> None:
         commands.RotateSigningKey: registry.rotate_signing_key,
         commands.IssueKey: registry.issue_key,
         commands.RevokeKey: registry.revoke_key,
-    } | operations.handlers()
+    }
+    handlers |= operations.handlers() | Nodes(service, desk, redis).handlers()
 
     for kind, handler in handlers.items():
         await service.answer(kind, handler)

@@ -11,7 +11,17 @@ import msgspec
 from msgspec.structs import replace
 
 from capward.errors import Code, RefusedError
-from capward.mesh.authority import DEFAULT, KEYS, POLICIES, SCHEMAS, TOPICS, TRUST, WORKERS, Change
+from capward.mesh.authority import (
+    DEFAULT,
+    KEYS,
+    NODES,
+    POLICIES,
+    SCHEMAS,
+    TOPICS,
+    TRUST,
+    WORKERS,
+    Change,
+)
 from capward.mesh.limits import LIST_ITEMS, NAME_CHARS
 from capward.mesh.names import quoted
 from capward.mesh.records import R, load
@@ -31,6 +41,7 @@ DEFAULT_KEY: Final = config_key(SYSTEM, DEFAULT)
 KEYS_KEY: Final = config_key(SYSTEM, KEYS)
 TRUST_KEY: Final = config_key(SYSTEM, TRUST)
 POLICIES_KEY: Final = config_key(SYSTEM, POLICIES)
+NODES_KEY: Final = config_key(SYSTEM, NODES)
 PACKS_KEY: Final = config_key(SYSTEM, "packs")
 OWNERS_KEY: Final = config_key(SYSTEM, "owners")  # what each declaration has made
 IMPORTS_KEY: Final = config_key(SYSTEM, "imports")
@@ -38,6 +49,7 @@ OWN_KEYS: Final = (
     KEYS_KEY,
     TRUST_KEY,
     POLICIES_KEY,
+    NODES_KEY,
     PACKS_KEY,
     OWNERS_KEY,
     IMPORTS_KEY,
@@ -49,6 +61,7 @@ SECTIONS: Final = {
     KEYS_KEY: KEYS,
     TRUST_KEY: TRUST,
     POLICIES_KEY: POLICIES,
+    NODES_KEY: NODES,
 }
 
 

@@ -32,9 +32,9 @@ from capward.mesh.times import now_ms
 from capward.mesh.workers import Standing
 from capward_verifier import reading
 from capward_verifier.children import Children
-from capward_verifier.collectors import Collectors
 from capward_verifier.doorman import Doorman
 from capward_verifier.exchange import Exchange
+from capward_verifier.nodes import Nodes
 from capward_verifier.proofs import Proofs
 from capward_verifier.reading import Claim
 from capward_verifier.sessions import Session, Sessions
@@ -174,7 +174,7 @@ async def wire(service: Service) -> None:
     replica, proofs = await Replica.start(service), Proofs(tokens, sessions)
     verifier = Verifier(service, replica, proofs)
     await service.serve(subjects.CHILD_SUBMIT, Children(service, replica, proofs).on_request)
-    await service.serve(subjects.NODE_EVIDENCE, Collectors(service, replica, proofs).on_report)
+    await Nodes(service, replica, proofs).open()
     exchange = Exchange(service, replica, sessions, redis)
     for subject in (subjects.CHALLENGE, subjects.AUTHENTICATE):
         await service.serve(subject, exchange.on_message)

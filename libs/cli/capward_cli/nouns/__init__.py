@@ -15,6 +15,7 @@ from capward_cli.nouns import (
     key,
     kube,
     node,
+    node_mesh,
     pack,
     placement,
     pods,
@@ -33,6 +34,8 @@ def register(app: typer.Typer) -> None:
         app.command()(command)
     for declaring in (declarations.plan, declarations.apply, declarations.export):
         app.command()(declaring)
+    for command in node_mesh.COMMANDS:
+        node.app.command()(command)
     records = (topic, schema, credential, key, trust, flags, pack, import_, rollout)
     for noun in (*records, worker, job, dlq, explain, evidence, pods, placement, kube, node):
         name = noun.__name__.rpartition(".")[2].removesuffix("_")

@@ -32,6 +32,7 @@ Node = Annotated[str | None, typer.Option(help="The node that its holder runs on
 Source = Annotated[
     str | None, typer.Option("--evidence-source", help="Let it report on --node, as this source.")
 ]
+LinkFlag = Annotated[bool, typer.Option("--link", help="Let it fetch the declaration of --node.")]
 Overlap = Annotated[str, typer.Option(help="How long the old token still counts, such as 1h.")]
 
 
@@ -90,13 +91,14 @@ def create(
     expires: Expires = None,
     node: Node = None,
     source: Source = None,
+    link: LinkFlag = False,
     as_json: AsJson = False,
 ) -> None:
     """Issue a credential and print its token. Without --pool, the topics' pools are allowed."""
     with Api.discover() as api:
-        body = {"worker_id": id, "expires_at": expiry(expires)}
-        body |= {"node": node or "", "evidence_source": source or ""}
-        if topics or not source:
+        body: dict[str, Any] = {"worker_id": id, "expires_at": expiry(expires)}
+        body |= {"node": node or "", "evidence_source": source or "", "node_link": link}
+        if topics or not (source or link):
             body |= grants(api, pools, topics)
         if (old := stored(api, id)) and not old.get("revoked_at"):
             raise RefusedError(

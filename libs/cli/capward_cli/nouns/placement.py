@@ -1,18 +1,13 @@
 """`capward placement`."""
 
-import asyncio
-import logging
-import signal
-from collections.abc import Callable
-from contextlib import suppress
 from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import typer
 
-from capward.errors import RefusedError, UnavailableError
+from capward.errors import RefusedError
 from capward.mesh import documents
 from capward.mesh.documents import DocumentError
 from capward.mesh.records import Placement, Policy
@@ -22,9 +17,6 @@ from capward_cli.api import Api, segment
 from capward_cli.arguments import pairs, seconds_of
 from capward_cli.exits import InputError
 from capward_cli.output import AsJson
-
-if TYPE_CHECKING:
-    from capward.mesh.placement import NodeEvidence
 
 T = TypeVar("T")
 
@@ -196,31 +188,16 @@ def collect(
 
     if print_as:
         return output.json(msgspec.to_builtins(observe()))
-    with suppress(asyncio.CancelledError, KeyboardInterrupt):
-        asyncio.run(_report(observe, pause, as_json))
-    return None
+    from capward.mesh import collecting
+    from capward_cli.nodes import repeating
 
-
-async def _report(observe: Callable[[], "NodeEvidence"], pause: float, as_json: bool) -> None:
-    from capward.mesh import collecting, identity
-
-    if task := asyncio.current_task():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    log = logging.getLogger("capward")
-    last: str | None = None  # the latest fault; only a change is told
-    async with collecting.connected(identity.environment_with(None), log, bool(pause)) as login:
-        while True:
-            try:
-                await collecting.report(*login, seen := observe())
-                if last != "":
-                    line = f"Reported as {seen.source}, incarnation {seen.incarnation}."
-                    output.result(msgspec.to_builtins(seen), as_json, line)
-                last = ""
-            except (RefusedError, UnavailableError) as error:
-                if not pause:
-                    raise
-                if str(error) != last:
-                    output.note(f"not reported: {(last := str(error))}")
+    def prepare(nats: Any, worker_id: str, token: str) -> repeating.Step:
+        async def report() -> None:
+            await collecting.report(nats, worker_id, token, seen := observe())
             if not pause:
-                return
-            await asyncio.sleep(pause)
+                line = f"Reported as {source}, incarnation {seen.incarnation}."
+                output.result(msgspec.to_builtins(seen), as_json, line)
+
+        return report
+
+    return repeating.run(prepare, pause)

@@ -20,6 +20,7 @@ from capward.mesh.records import (
     Placement,
     Policy,
     Pool,
+    Pushed,
     SchemaEntry,
     SigningKeys,
     TopicLimits,
@@ -38,6 +39,7 @@ DEFAULT: Final = "default"
 KEYS: Final = "api_keys"
 TRUST: Final = "trust"
 POLICIES: Final = "placement_policies"
+NODES: Final = "node_declarations"
 SCHEMAS: Final = "schemas"
 
 FLAGS: Final = "boundary_hardening"
@@ -96,6 +98,7 @@ class Authority:
         self.pools: dict[str, Pool] = {}
         self.signing_keys = SigningKeys()
         self.drained: dict[str, Any] = {}
+        self.declarations: dict[str, Pushed] = {}  # by node
         self.placement = Placement()
         self.policies: dict[str, Policy] = {}
         self.policies_in_use: frozenset[str] = frozenset()  # by topics
@@ -126,6 +129,8 @@ class Authority:
                 self.signing_keys = _read(SigningKeys, value, SigningKeys())
             elif change.section == SCHEMAS:
                 _store(self.schemas, change, SchemaEntry(""), {})
+            elif change.section == NODES:
+                _store(self.declarations, change, Pushed(), {})
             elif change.section == POLICIES:
                 _store(self.policies, change, Policy(name, (), 0), {"name": name})
         if topics_changed:

@@ -13,6 +13,7 @@ from typing import Any, Final, TypeVar
 import msgspec
 from nats.aio.client import Client
 from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsError
 
 from capward.errors import Code, RefusedError, UnavailableError
@@ -54,9 +55,9 @@ class Bus:
         self._numbers = itertools.count()
         self._waiting: dict[str, asyncio.Queue[Msg | None]] = {}
 
-    async def open(self) -> None:
+    async def open(self) -> Subscription:
         self._inbox = self.nats.new_inbox()
-        await self.nats.subscribe(f"{self._inbox}.*", cb=self._deliver)
+        return await self.nats.subscribe(f"{self._inbox}.*", cb=self._deliver)
 
     async def _deliver(self, message: Msg) -> None:
         if queue := self._waiting.get(message.subject):
@@ -114,6 +115,17 @@ class Bus:
             raise UnavailableError(f"the {command.service} service did not answer") from None
         value: R = msgspec.json.decode(checked(answer).call.body, type=command.answer_type())
         return value
+
+    async def exchange(self, subject: str, packet: bytes, seconds: float) -> Mesh:
+        """One packet of the caller's own, and an answer of any size. Raises as `ask` does."""
+        try:
+            with self.mailbox() as (reply, replies):
+                async with asyncio.timeout(seconds):
+                    await self._request(subject, packet, reply)
+                    answer = await _joined(await _next(replies), replies)
+        except (TimeoutError, NatsError, UnavailableError):
+            raise UnavailableError("the mesh did not answer") from None
+        return checked(answer)
 
     async def _request(self, subject: str, data: bytes, reply: str) -> None:
         if not self.nats.is_connected:  # buffered, it would run long after we gave up on it

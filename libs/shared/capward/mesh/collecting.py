@@ -3,20 +3,19 @@
 import logging
 import secrets
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Final
 
 from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
-from capward.errors import UnavailableError
 from capward.mesh import identity, names, packets, subjects
-from capward.mesh.bus import call, checked
+from capward.mesh.bus import Bus, call
 from capward.mesh.link import Link, Logins
 from capward.mesh.placement import NodeEvidence
 from capward.mesh.settings import SetupError, lookup
 
-ANSWER_SECONDS: Final = 12  # longer than the verifier waits for another service
+ANSWER_SECONDS: Final = 30  # longer than the verifier waits for another service
 
 
 @asynccontextmanager
@@ -43,11 +42,13 @@ async def ask(nats: Client, subject: str, worker_id: str, token: str, body: Any)
     packet = packets.envelope(worker_id, secrets.token_hex(16))
     packet.auth_token = token
     packet.mesh.CopyFrom(call(type(body).__name__, body))
+    bus = Bus(nats, worker_id)
+    replies = await bus.open()
     try:
-        answer = await nats.request(subject, packet.SerializeToString(), ANSWER_SECONDS)
-    except (NatsError, TimeoutError):
-        raise UnavailableError("the verifier service did not answer") from None
-    return checked(packets.parse(answer.data).mesh).call.body
+        return (await bus.exchange(subject, packet.SerializeToString(), ANSWER_SECONDS)).call.body
+    finally:
+        with suppress(NatsError):
+            await replies.unsubscribe()
 
 
 async def report(nats: Client, worker_id: str, token: str, evidence: NodeEvidence) -> None:

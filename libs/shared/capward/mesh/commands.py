@@ -139,6 +139,7 @@ class IssueCredential(Write[CredentialIssued], frozen=True):
     tenant_id: str | None = None
     node: str | None = None
     evidence_source: str | None = None
+    node_link: bool | None = None
 
 
 class RevokeCredential(Write[None], frozen=True):

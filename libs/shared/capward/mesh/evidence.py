@@ -43,6 +43,8 @@ class Kind(StrEnum):
     PLACEMENT_VERDICT = "placement.verdict"  # when it changes
     BIND_INTENT = "placement.bind_intent"
     BIND_OUTCOME = "placement.bind_outcome"
+    NODE_INTENT = "node.intent"
+    NODE_OUTCOME = "node.outcome"
     LOG_RECOVERED = "log.recovered"
 
 

@@ -10,12 +10,12 @@ from typing import Annotated, Any, ClassVar, Final, Literal, TypeVar
 import msgspec
 
 from capward.mesh.commands import Command, Event, Value, Write
-from capward.mesh.limits import KIB, NAME_CHARS
+from capward.mesh.limits import ID_CHARS, KIB
 from capward.mesh.records import Placement, PlacementMode, Policy, Profile
 
 R = TypeVar("R")
 
-Detail = Annotated[str, msgspec.Meta(max_length=NAME_CHARS)]
+Detail = Annotated[str, msgspec.Meta(max_length=ID_CHARS)]
 Verdict = Literal["allow", "deny", "indeterminate"]
 
 EVIDENCE_BYTES: Final = 64 * KIB

@@ -70,6 +70,7 @@ class WorkerCredential(msgspec.Struct, frozen=True):
     tenant_id: str | None = None
     node: str | None = None  # where its holder runs
     evidence_source: str | None = None  # its holder may report on that node, as this source
+    node_link: bool | None = None  # its holder may fetch that node's declaration
 
 
 def covered_prefix(credential: WorkerCredential) -> str:
@@ -118,6 +119,15 @@ class Placement(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     mode: PlacementMode = "observe"
     profile: Profile = "production"
+
+
+class Pushed(msgspec.Struct, frozen=True):
+    """What every service knows of a node's declaration. Only the registry has its text."""
+
+    serial: int = 0
+    digest: str = ""
+    pushed_at: str = ""
+    pushed_by: str = ""
 
 
 class ApiKey(msgspec.Struct, frozen=True):

@@ -1,13 +1,15 @@
 """CAP's signatures: DER ECDSA over SHA-256 with P-256 keys, of a packet without its signature."""
 
 import hashlib
+import os
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from typing import Final
 
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, InvalidTag, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from capward.wire.packet_pb2 import BusPacket
 
@@ -18,6 +20,7 @@ AUDIENCE: Final = "cordum-scheduler"  # fixed by CAP
 NONCE_BYTES: Final = 32
 SKEW_MS: Final = 60_000
 
+_SEAL_NONCE_BYTES: Final = 12
 _ECDSA: Final = ec.ECDSA(hashes.SHA256())
 _SIGNATURE_TAG: Final = b"\x72"  # field 14, length-delimited
 _PHASES: Final = {
@@ -96,10 +99,30 @@ def is_signed_by(data: bytes, keys: Iterable[PublicKey | None]) -> bool:
     """`data` must parse as a packet."""
     candidates = [key for key in keys if key]
     for signature, message in _covered(data):
-        for key in candidates:
-            try:
-                key.verify(signature, message, _ECDSA)
-            except InvalidSignature:
-                continue
+        if any(verifies(key, signature, message) for key in candidates):
             return True
     return False
+
+
+def sign(key: PrivateKey, message: bytes) -> bytes:
+    return key.sign(message, _ECDSA)
+
+
+def verifies(key: PublicKey, signature: bytes, message: bytes) -> bool:
+    try:
+        key.verify(signature, message, _ECDSA)
+    except InvalidSignature:
+        return False
+    return True
+
+
+def sealed(key: bytes, message: bytes) -> bytes:
+    nonce = os.urandom(_SEAL_NONCE_BYTES)
+    return nonce + AESGCM(key).encrypt(nonce, message, None)
+
+
+def unsealed(key: bytes, data: bytes) -> bytes | None:
+    try:
+        return AESGCM(key).decrypt(data[:_SEAL_NONCE_BYTES], data[_SEAL_NONCE_BYTES:], None)
+    except (InvalidTag, ValueError):
+        return None

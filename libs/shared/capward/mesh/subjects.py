@@ -20,6 +20,8 @@ JOB_GET: Final = "capward.job.get"
 JOB_WITHDRAW: Final = "capward.job.withdraw"  # a cancel that is answered
 CHILD_SUBMIT: Final = "capward.worker.submit"
 NODE_EVIDENCE: Final = "capward.node.evidence"
+NODE_FETCH: Final = "capward.node.fetch"
+NODE_REPORT: Final = "capward.node.report"
 OUTCOME: Final = "capward.job.outcome"  # publishers also see it as sys.job.result
 VERIFIED_PROGRESS: Final = "capward.job.progress"  # publishers also see it as sys.job.progress
 PUBLISHER_CANCEL: Final = "capward.job.cancel"  # where a publisher's sys.job.cancel arrives
@@ -29,7 +31,7 @@ CHANGED: Final = "sys.workers.changed"
 
 FROM_WORKERS: Final = (
     *(HEARTBEAT, HANDSHAKE, RESULT, PROGRESS, CANCEL, CHILD_SUBMIT, CHALLENGE, AUTHENTICATE),
-    NODE_EVIDENCE,
+    *(NODE_EVIDENCE, NODE_FETCH, NODE_REPORT),
 )
 WORKER_INBOX: Final = "_INBOX_WORKER"
 

@@ -23,7 +23,8 @@ class CredentialBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     `submit_topics` are those on which the worker may submit child jobs. On a rotation the
     token before counts for `overlap_seconds` more. `proof_public_key` (P-256, PEM) enrols the
     worker for CAP's trust exchange; it and the fields after it stay unless they are given.
-    `node` is where the holder runs, and with `evidence_source` it may report on that node.
+    `node` is where the holder runs. With `evidence_source` it may report on that node, and with
+    `node_link` fetch its declaration.
     """
 
     worker_id: str
@@ -38,6 +39,7 @@ class CredentialBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     tenant_id: str | None = None
     node: str | None = None
     evidence_source: str | None = None
+    node_link: bool | None = None
 
 
 class PreviousToken(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -61,6 +63,7 @@ class Credential(msgspec.Struct, frozen=True, omit_defaults=True):
     tenant_id: str | None = None
     node: str | None = None
     evidence_source: str | None = None
+    node_link: bool | None = None
     last_used_at: str | None = None
     previous_token: PreviousToken | None = None
 

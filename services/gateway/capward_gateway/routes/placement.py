@@ -8,7 +8,7 @@ from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh import evidence, placement
 from capward.mesh.authority import DEFAULT, PLACEMENT
 from capward.mesh.commands import PatchConfig
-from capward.mesh.limits import KIB, MIB, NAME_CHARS
+from capward.mesh.limits import ID_CHARS, KIB, MIB
 from capward.mesh.placement import Binding, Candidate, Decision, Detail, NodeEvidence, NodeView, Why
 from capward.mesh.records import Placement, PlacementMode, Policy, Profile
 from capward.mesh.times import now_ms, rfc3339
@@ -19,7 +19,7 @@ PLACERS: Final[Roles] = ("admin", "placer")
 READERS: Final[Roles] = (*VIEWERS, "placer")
 DECIDE_SECONDS: Final = 3.0
 
-Name = Annotated[str, msgspec.Meta(min_length=1, max_length=NAME_CHARS)]
+Name = Annotated[str, msgspec.Meta(min_length=1, max_length=ID_CHARS)]
 
 routes = Routes()
 
@@ -131,7 +131,7 @@ async def end_binding(call: Call, operation: str, body: BindingOutcome) -> None:
         evidence.Kind.BIND_OUTCOME,
         rfc3339(now_ms()),
         actor=call.actor,
-        operation=operation[:NAME_CHARS],
+        operation=operation[:ID_CHARS],
         code=body.code,
         detail={"result": body.result},
     )

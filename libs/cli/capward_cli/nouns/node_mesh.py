@@ -1,0 +1,160 @@
+"""The commands of `capward node` that go through the mesh."""
+
+import re
+import shlex
+import sys
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import typer
+
+from capward.errors import Code, RefusedError
+from capward.mesh import documents
+from capward_cli import exits, output
+from capward_cli.api import Api, segment
+from capward_cli.arguments import seconds_of
+from capward_cli.exits import InputError
+from capward_cli.nodes import changes
+from capward_cli.nouns.node import FleetFile, compiled
+from capward_cli.output import AsJson
+
+Nodes = Annotated[list[str], typer.Argument(help="Nodes of the fleet.", show_default=False)]
+
+
+def _wanted(api: Api, file: Path, names: list[str], as_json: bool) -> list[dict[str, Any]]:
+    """Each node's declaration, under the stored serial if that is all that would differ."""
+    serials = {each["node"]: each["serial"] for each in api.get("/nodes")["items"]}
+    found = []
+    for node in dict.fromkeys(names):
+        serial = serials.get(node, 0)
+        stored = api.text(f"/nodes/{segment(node)}") if node in serials else b""
+        changed = compiled(file, node, serial, as_json) != stored
+        data = compiled(file, node, serial + changed, as_json)
+        about = {"node": node, "serial": serial + changed, "changed": changed}
+        found.append(about | {"changes": list(changes.between(stored, data)), "data": data})
+    return found
+
+
+def _tell(nodes: list[dict[str, Any]], verb: str, as_json: bool) -> None:
+    if as_json:
+        return output.json({"items": nodes})
+    for each in nodes:
+        state = verb if each["changed"] else "unchanged at"
+        output.say(f"{each['node']}: {state} serial {each['serial']}")
+        for change in each["changes"]:
+            fields = f"  ({', '.join(change['fields'])})" if change["fields"] else ""
+            output.say(f"  {change['action']:7}  {change['id']}  {change['target']}{fields}")
+    return None
+
+
+def plan(nodes: Nodes, file: FleetFile = Path("fleet.yaml"), as_json: AsJson = False) -> None:
+    """Say how the nodes' declarations would differ from those in the registry."""
+    with Api.discover() as api:
+        wanted = _wanted(api, file, nodes, as_json)
+    for each in wanted:
+        del each["data"]
+    _tell(wanted, "would be", as_json)
+
+
+def push(
+    nodes: Nodes,
+    file: FleetFile = Path("fleet.yaml"),
+    serial: Annotated[int, typer.Option(min=0, help="In place of the next one.")] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Compile the nodes' declarations, and have the registry sign and store them."""
+    with Api.discover() as api:
+        wanted = _wanted(api, file, nodes, as_json)
+        for each in wanted:
+            data = each.pop("data")
+            if serial:
+                each |= {"serial": serial, "changed": True}
+                data = compiled(file, each["node"], serial, as_json)
+            each["digest"] = api.put(f"/nodes/{segment(each['node'])}", msgspec.Raw(data))["digest"]
+    _tell(wanted, "pushed", as_json)
+
+
+def status(
+    nodes: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show how each node's declaration fared. Exits 1 unless all are applied."""
+    with Api.discover() as api:
+        found = [each for each in api.get("/nodes")["items"] if not nodes or each["node"] in nodes]
+    if unknown := set(nodes or ()) - {each["node"] for each in found}:
+        raise RefusedError(
+            Code.NOT_FOUND, f"nothing has been pushed for {', '.join(sorted(unknown))}"
+        )
+    columns = ("node", "serial", "state", "applied_serial", "reported_at", "resource", "message")
+    output.listing(found, as_json, columns, "No declarations yet. Run `capward node push NODE`.")
+    if any(each["state"] != "applied" for each in found):
+        raise typer.Exit(exits.REFUSED)
+
+
+def forget(node: Annotated[str, typer.Argument()], as_json: AsJson = False) -> None:
+    """Remove a node's declaration from the registry. The node keeps what it has."""
+    with Api.discover() as api:
+        api.delete(f"/nodes/{segment(node)}")
+    output.result({"node": node}, as_json, f"Forgot {node}.")
+
+
+def key(as_json: AsJson = False) -> None:
+    """Print the public key that link agents pin."""
+    with Api.discover() as api:
+        pem = api.text("/node-key").decode()
+    if as_json:
+        return output.json({"key": pem})
+    for line in pem.splitlines():
+        output.say(line)
+    return None
+
+
+def link(
+    node: Annotated[str, typer.Argument(help="This node. The host refuses any other's.")],
+    key: Annotated[Path, typer.Option(help="From `capward node key`.")],
+    root: Annotated[Path, typer.Option(help="What / stands for.")],
+    state: Annotated[Path, typer.Option(help="The host's store.")],
+    every: Annotated[str, typer.Option(help="How often to ask; 0 for once.")] = "5s",
+    mend: Annotated[str, typer.Option(help="How often to look for drift.")] = "5m",
+    host: Annotated[str, typer.Option(help="The host's command, such as one with sudo.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Keep this node as declared, as CAPWARD_WORKER_ID with CAPWARD_WORKER_TOKEN."""
+    from capward.mesh import collecting, signing
+    from capward_cli.nodes import repeating
+    from capward_link.agent import Agent
+    from capward_link.host import Host
+
+    text = documents.decode(documents.read_bytes(key), str(key))
+    blocks = re.findall(r"-----BEGIN PUBLIC KEY-----[^-]+-----END PUBLIC KEY-----", text)
+    if not (keys := list(filter(None, map(signing.public_key, blocks)))):
+        raise InputError(f"{key} holds no P-256 public key. Write it with `capward node key`.")
+    try:
+        program = shlex.split(host) or [sys.executable, "-P", "-m", "capward_host"]
+    except ValueError as error:
+        raise InputError(f"--host is not a command: {error}") from None
+    runner = Host(program, [f"--root={root}", f"--state={state}", f"--identity={node}"])
+    pause, mend_seconds = seconds_of(every, "--every"), seconds_of(mend, "--mend")
+
+    def prepare(nats: Any, worker_id: str, token: str) -> repeating.Step:
+        async def ask(subject: str, body: Any) -> bytes:
+            return await collecting.ask(nats, subject, worker_id, token, body)
+
+        return partial(step, Agent(ask, keys, runner, mend_seconds))
+
+    async def step(agent: Agent) -> None:
+        if done := await agent.step():
+            why = ": ".join(filter(None, (done.code, done.resource, done.message)))
+            line = f"serial {done.serial}: {done.state}, {why or f'{done.changed} changed'}"
+            output.result(msgspec.to_builtins(done), as_json, line)
+            if not pause and done.state != "applied":
+                raise typer.Exit(exits.REFUSED)
+        elif not pause:
+            raise RefusedError(Code.NOT_FOUND, "nothing has been pushed for this credential's node")
+
+    repeating.run(prepare, pause)
+
+
+COMMANDS: tuple[Any, ...] = (plan, push, status, forget, key, link)

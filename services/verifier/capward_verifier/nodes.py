@@ -1,0 +1,98 @@
+"""Requests from programs on nodes. The credential, not the packet, says which node it is."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any, Final, TypeVar
+
+import msgspec
+from nats.aio.msg import Msg
+
+from capward.errors import Code, RefusedError
+from capward.mesh import nodes, signing, subjects
+from capward.mesh.bus import call
+from capward.mesh.intake import Arrival
+from capward.mesh.limits import KIB
+from capward.mesh.placement import EVIDENCE_BYTES, NodeEvidence, StoreEvidence
+from capward.mesh.records import WorkerCredential
+from capward.mesh.replica import Replica
+from capward.mesh.service import Service
+from capward.mesh.times import now_ms
+from capward.wire.mesh_pb2 import Mesh
+from capward_verifier import reading
+from capward_verifier.proofs import Proofs
+
+T = TypeVar("T")
+
+BODY_BYTES: Final = EVIDENCE_BYTES  # the largest of the requests
+
+
+def _lacks(credential: WorkerCredential, holder: str, options: str) -> RefusedError:
+    return RefusedError(
+        Code.FORBIDDEN,
+        f"credential {credential.worker_id} is not for {holder}. "
+        f"Issue one with `capward credential create ID --node NODE {options}`.",
+    )
+
+
+def _linked_node(credential: WorkerCredential) -> str:
+    if not credential.node or not credential.node_link:
+        raise _lacks(credential, "a link agent", "--link")
+    return credential.node
+
+
+class Nodes:
+    def __init__(self, service: Service, replica: Replica, proofs: Proofs) -> None:
+        self._service = service
+        self._bus = service.bus
+        self._replica = replica
+        self._proofs = proofs
+
+    async def open(self) -> None:
+        serve = self._service.serve
+        await serve(subjects.NODE_EVIDENCE, partial(self._respond, NodeEvidence, self._collect))
+        await serve(subjects.NODE_FETCH, partial(self._respond, nodes.Fetch, self._fetch))
+        await serve(subjects.NODE_REPORT, partial(self._respond, nodes.NodeReport, self._report))
+
+    async def _respond(
+        self,
+        kind: type[T],
+        handle: Callable[[str, WorkerCredential, T], Awaitable[Any]],
+        message: Msg,
+    ) -> Mesh:
+        try:
+            claim = reading.read(Arrival(message.subject, message.data, now_ms()))
+            if len(body := claim.packet.mesh.call.body) > BODY_BYTES:
+                raise RefusedError(Code.PACKET_TOO_LARGE, f"the limit is {BODY_BYTES // KIB} KiB")
+            authority = await self._replica.confirmed()
+            credential = await self._proofs.attested(authority, claim, "speak for a node")
+            try:
+                said = msgspec.json.decode(body, type=kind)
+            except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+                cause = f"the request is not valid: {str(error)[:200]}"
+                raise RefusedError(Code.MALFORMED_PACKET, cause) from None
+            return call(kind.__name__, await handle(claim.sender, credential, said))
+        except RefusedError as error:
+            self._service.refuse(error.code)
+            raise
+
+    async def _collect(self, sender: str, credential: WorkerCredential, said: NodeEvidence) -> None:
+        node, source = credential.node, credential.evidence_source
+        if not node or not source:
+            raise _lacks(credential, "a collector", "--evidence-source SOURCE")
+        if said.node not in ("", node) or said.source not in ("", source):
+            message = f"{sender} may report only on node {node}, as source {source}"
+            raise RefusedError(Code.FORBIDDEN, message)
+        await self._bus.ask(StoreEvidence(msgspec.structs.replace(said, node=node, source=source)))
+
+    async def _fetch(self, _: str, credential: WorkerCredential, said: nodes.Fetch) -> bytes | None:
+        node = _linked_node(credential)
+        pushed = self._replica.authority.declarations.get(node)
+        if pushed is None or pushed.digest == said.have:
+            return None
+        signed = await self._bus.ask(nodes.ReadDeclaration(node))
+        return signing.sealed(said.key, msgspec.json.encode(signed))
+
+    async def _report(
+        self, sender: str, credential: WorkerCredential, said: nodes.NodeReport
+    ) -> None:
+        await self._bus.ask(nodes.NoteNodeReport(_linked_node(credential), sender, said))
