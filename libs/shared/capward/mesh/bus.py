@@ -7,7 +7,7 @@ group, and the replica that takes it names an inbox of its own for the others.
 import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -26,6 +26,7 @@ R = TypeVar("R")
 E = TypeVar("E", bound=Event)
 
 REQUEST_SECONDS: Final = 10.0
+FIRST_TRY_SECONDS: Final = 3.0  # a request dies silently with the replica that holds it
 NO_RESPONDERS: Final = "503"
 
 
@@ -99,6 +100,13 @@ class Bus:
 
     async def ask(self, command: Command[R], seconds: float = REQUEST_SECONDS) -> R:
         """Raise RefusedError, or UnavailableError, after which it may or may not have run."""
+        if command.holds_work and seconds > FIRST_TRY_SECONDS:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(FIRST_TRY_SECONDS):
+                    return await self._ask(command, seconds)
+        return await self._ask(command, seconds)
+
+    async def _ask(self, command: Command[R], seconds: float) -> R:
         name = type(command).__name__
         first, *rest = self._pages(call(name, command))
         try:

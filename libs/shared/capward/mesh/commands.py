@@ -27,6 +27,7 @@ class Event(Value, frozen=True):
 
 class Command(Value, Generic[R], frozen=True):
     service: ClassVar[str]
+    holds_work: ClassVar[bool] = False  # jobs wait for its answer, and it is safe to repeat
 
     @classmethod
     def answer_type(cls) -> Any:
@@ -74,7 +75,7 @@ class ReadRevision(ToRegistry[Revision], frozen=True):
 
 
 class ReadAuthority(ToRegistry[AuthorityCopy], frozen=True):
-    pass
+    holds_work: ClassVar[bool] = True
 
 
 class SchemaBundle(Value, frozen=True):
@@ -85,6 +86,7 @@ class SchemaBundle(Value, frozen=True):
 
 
 class ReadSchemaBundle(ToRegistry[SchemaBundle], frozen=True):
+    holds_work: ClassVar[bool] = True
     id: str
 
 
@@ -148,6 +150,8 @@ class RevokeCredential(Write[None], frozen=True):
 
 class ReadSigningKey(ToRegistry[tuple[str, str]], frozen=True):
     """The current one's id and private PEM."""
+
+    holds_work: ClassVar[bool] = True
 
 
 class RotateSigningKey(Write[None], frozen=True):
@@ -254,6 +258,7 @@ class ToProjector(Command[R], frozen=True):
 
 
 class StoreHandshakes(ToProjector[None], frozen=True):
+    holds_work: ClassVar[bool] = True
     hellos: list[Hello]
 
 
@@ -309,6 +314,7 @@ class OutputVerdict(Value, frozen=True):
 
 
 class JudgeOutputs(ToValidator[list[OutputVerdict]], frozen=True):
+    holds_work: ClassVar[bool] = True
     jobs: list[tuple[str, str]]  # job id, topic
 
 
@@ -346,6 +352,7 @@ class Admission(Value, frozen=True):
 class AdmitJobs(ToDispatcher[list[Receipt]], frozen=True):
     """Answered with a receipt for each admission that is `answered`."""
 
+    holds_work: ClassVar[bool] = True
     admissions: list[Admission]
 
 
@@ -370,6 +377,7 @@ class Report(Value, frozen=True):
 
 
 class ApplyReports(ToDispatcher[None], frozen=True):
+    holds_work: ClassVar[bool] = True
     reports: list[Report]
 
 

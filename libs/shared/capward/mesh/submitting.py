@@ -8,7 +8,6 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import Any, Final, Literal, TypedDict
 
 import msgspec
@@ -23,7 +22,8 @@ from capward.mesh.times import now_ms
 from capward.wire import mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
-ATTEMPT_SECONDS: Final = 10.0
+# A request dies silently with whoever holds it, and holds up all behind it. The last one repeats.
+ATTEMPT_SECONDS: Final = (2.0, 4.0, 6.0)
 SMALL_BYTES: Final = 64 * KIB  # a larger payload goes through Redis
 STORED_SECONDS: Final = 3600  # it waits there this long to be admitted
 
@@ -84,18 +84,21 @@ def item_for(topic: str, payload: bytes, options: Options) -> Item:
 async def request(link: Link, subject: str, data: bytes, seconds: float) -> mesh_pb2.Mesh:
     """Ask until the mesh answers, or the time is up. The request must be safe to repeat."""
     deadline = time.monotonic() + seconds
-    cause = "NATS is not connected"
+    cause, silences = "NATS is not connected", 0
     while (left := deadline - time.monotonic()) > 0:
         if link.nats.is_connected:
             cause = "the mesh did not answer"
-            with suppress(NatsError):
-                reply = await link.nats.request(subject, data, min(left, ATTEMPT_SECONDS))
+            patience = ATTEMPT_SECONDS[min(silences, len(ATTEMPT_SECONDS) - 1)]
+            try:
+                reply = await link.nats.request(subject, data, min(left, patience))
                 mesh = packets.parse(reply.data).mesh
                 if not mesh.HasField("refusal"):
                     return mesh
                 if mesh.refusal.code != Code.UNAVAILABLE:
                     raise packets.refused_from_wire(mesh.refusal)
                 cause = mesh.refusal.message
+            except NatsError as error:
+                silences += isinstance(error, TimeoutError)
         await asyncio.sleep(RETRY_SECONDS)
     raise UnavailableError(f"{cause}, for {seconds:g} s")
 

@@ -1,0 +1,51 @@
+"""A request that dies with the process that held it is sent again before its time is up."""
+
+import asyncio
+import logging
+from contextlib import asynccontextmanager
+
+import pytest
+
+from capward.errors import UnavailableError
+from capward.mesh import bus, commands, packets, subjects, submitting
+from capward.mesh.link import Link, Logins
+
+
+@asynccontextmanager
+async def losing_the_first(servers, subject):
+    """A link, and the requests that have come. All but the first are answered."""
+    link = Link(Logins(servers.nats_url, servers.redis_url), "test", logging.getLogger())
+    await link.open()
+    requests = []
+
+    async def answer(message):
+        requests.append(message.data)
+        if len(requests) > 1:
+            await link.nats.publish(message.reply, packets.wrap("test", bus.call("done", None)))
+
+    await link.nats.subscribe(subject, cb=answer)
+    try:
+        yield link, requests
+    finally:
+        await link.close()
+
+
+async def test_a_client_sends_its_submission_again(plain_servers):
+    async with losing_the_first(plain_servers, subjects.SUBMIT_REQUEST) as (link, requests):
+        answer = await submitting.request(link, subjects.SUBMIT_REQUEST, b"jobs", 9)
+    assert (answer.call.name, set(requests)) == ("done", {b"jobs"})
+
+
+async def test_a_service_repeats_what_holds_up_work_and_never_a_write(plain_servers):
+    async def ask(command, seconds):
+        subject = subjects.command(command.service, type(command).__name__)
+        async with losing_the_first(plain_servers, subject) as (link, requests):
+            own = bus.Bus(link.nats, "test")
+            await own.open()
+            await own.ask(command, seconds)
+            return len(requests)
+
+    reports = asyncio.create_task(ask(commands.ApplyReports([]), bus.REQUEST_SECONDS))
+    with pytest.raises(UnavailableError):
+        await ask(commands.DeleteTopic("job.any", actor="test"), bus.FIRST_TRY_SECONDS + 0.3)
+    assert await reports == 2
