@@ -15,7 +15,15 @@ from capward.mesh.names import quoted
 from capward.mesh.times import parse_rfc3339, rfc3339
 from capward_evidence.keys import HIDDEN
 
-_WITHOUT_A_JOB: Final = ("registry", "worker", "refusals", "pod", "log", "node", "placement")  # `by_job` finds these
+_WITHOUT_A_JOB: Final = (
+    "registry",
+    "worker",
+    "refusals",
+    "pod",
+    "log",
+    "node",
+    "placement",
+)  # `by_job` finds these
 _TALLY: Final = """
 SELECT kind, iif(json_extract(leaf, '$.code') = ?, ?, ?),
     coalesce(json_extract(leaf, '$.topic'), ''),

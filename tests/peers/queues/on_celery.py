@@ -1,0 +1,26 @@
+"""Celery, with late acknowledgements, so that its jobs too run at least once."""
+
+import asyncio
+
+import load
+from celery import Celery
+
+app = Celery(broker=load.URL, backend=load.URL)
+app.conf.update(task_acks_late=True, worker_prefetch_multiplier=64, worker_disable_rate_limits=True)
+
+
+@app.task(name="echo")
+def echo(payload):
+    return load.echo(payload)
+
+
+async def submit(payload):
+    return echo.delay(payload)
+
+
+async def result(handle, _):
+    return handle.get()  # it is told through pub/sub
+
+
+if __name__ == "__main__":
+    asyncio.run(load.measure(submit, result))
