@@ -146,7 +146,11 @@ class World(Machine):
             ((code, name),) = faults(report)
             path = next(each["path"] for each in resources if each["id"] == name)
             if code == "conflict":
-                assert any(f"{each}/".startswith(f"{path}/") for each in self.foreign)
+                under = [each.get("path", "") for each in resources]  # nothing fits under a file
+                assert path in self.foreign or any(
+                    each.startswith(f"{path}/") and each in self.tree()
+                    for each in (*self.foreign, *under)
+                )
             else:
                 assert code == "no_parent"
                 assert not (self.root / path[1:]).parent.is_dir()
