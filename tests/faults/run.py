@@ -71,6 +71,8 @@ def run(directory, faults, options, tell=lambda line: None):
     try:
         with stage.mesh:
             asyncio.run(Run(directory, stage, history, options, tell).play(faults))
+            if options.cluster:
+                stage.keep_stream_states()
             if "Traceback" in stage.mesh.logs():
                 history.troubles.append("a service has logged a traceback")
     finally:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from capward.mesh import streams
 from capward.mesh.settings import SERVICES
+from tests.support.cluster import Cluster
 from tests.support.mesh import Mesh, until
 
 PATIENCE_SECONDS = 60
@@ -64,8 +65,6 @@ class Clustered:
     )
 
     def __init__(self, directory, env, replicas):
-        from tests.support.cluster import Cluster
-
         self.mesh = Cluster(directory, scale=replicas, env=env)
 
     def _choose(self, target, dice):
@@ -96,3 +95,9 @@ class Clustered:
             time.sleep(fault.seconds)
             for each in chosen:
                 each.start()
+
+    def keep_stream_states(self):
+        """What each node holds at the end, beside its log."""
+        for node in self.mesh.nodes:
+            if answer := node.status("/jsz?accounts=true&streams=true&consumers=true"):
+                node.log.with_suffix(".json").write_text(answer.text)
