@@ -106,6 +106,8 @@ def test_a_pod_waits_for_evidence_and_its_binding_is_in_the_log(cluster, team):
     cluster.report(node, *GOOD)
     marks = cluster.bound(team.name, "p")["metadata"]["annotations"]
 
+    assert "capward/retried-at" in marks
+
     def logged():
         found = cluster.api.get("/evidence", {"operation": marks["capward/operation"]})["items"]
         return found if len(found) == 2 else None
@@ -179,6 +181,13 @@ def test_preemption_evicts_only_from_a_node_that_is_allowed(cluster, team):
     cluster.report(nodes["b"], *GOOD)
     assert until(evicted, 45) == ["b"]
     accepted(team.admin.delete(f"{pods(plain)}/b", params={"gracePeriodSeconds": 0}))
+
+    def placed():  # the scheduler can miss a victim that goes while it is still preempting
+        poke = {"metadata": {"annotations": {"poke": secrets.token_hex(4)}}}
+        found = accepted(team.admin.patch(f"{team.pods}/urgent", json=poke, headers=MERGE))
+        return found["spec"].get("nodeName")
+
+    until(placed, 45)
     assert (team.place("urgent"), evicted()) == ("b", [])
 
 
