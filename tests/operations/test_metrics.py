@@ -11,6 +11,7 @@ from ruamel.yaml import YAML
 from capward.mesh import metrics
 from capward.mesh.authority import Authority
 from capward.mesh.discovery import ReplicaStatus
+from capward.mesh.readings import Outcomes
 from capward.mesh.records import TopicRegistration
 from capward.mesh.settings import SERVICES
 from tests.operations.scraping import scrape
@@ -88,6 +89,8 @@ async def test_backlog_and_outcomes_follow_the_jobs(scene):
     assert [rise("job_outcomes_total", state=s) for s in ("SUCCEEDED", "FAILED")] == [2, 1]
     assert rise("job_seconds_count") == rise("job_seconds_bucket", le="+Inf") == 3
     assert rise("job_seconds_bucket", le="0.1") == 0  # each waited for a scrape
+    dispatchers = scene.http.get("/status").json()["services"]["dispatcher"]
+    assert all(sum(d["job_seconds"]["counts"]) == sum(d["outcomes"].values()) for d in dispatchers)
 
 
 async def test_the_four_rollout_signals_rise_and_no_strangers_text_becomes_a_label(scene):
@@ -141,3 +144,13 @@ def test_labels_are_bounded_and_the_longest_queues_keep_their_series():
     replica = ReplicaStatus("verifier", "a", "1", "2026-01-01T00:00:00Z", [], {}, refusals)
     codes = {at["code"]: value for _, at, value in metrics.of_replicas([replica]) if "code" in at}
     assert codes == {"internal_error": 0, "other": 50}
+
+
+def test_a_duration_on_a_bound_falls_in_that_bucket():
+    outcomes = Outcomes()
+    for ms in (-3, 2, 3, 3_600_000, 3_600_001):
+        outcomes.note("SUCCEEDED", ms)
+    seconds = outcomes.seconds()
+    assert (seconds.counts[:2], seconds.counts[-2:]) == ([2, 1], [1, 1])
+    assert len(seconds.counts) == len(seconds.bounds) + 1
+    assert seconds.sum == 7200.006
