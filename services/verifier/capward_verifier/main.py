@@ -1,5 +1,6 @@
 """The verifier's stages: say who sent each worker packet, and pass it on without its token."""
 
+import re
 from collections import Counter
 from functools import partial
 from typing import Final
@@ -44,6 +45,7 @@ MARKER: Final = Arrival("", b"", 0)
 USES_SECONDS: Final = 5.0
 WAITING_PACKETS: Final = 8192  # heartbeats, and as many progress reports, of 16 KiB at most
 REPORTERS: Final = 1000  # counted between two markers, for the rollout's sake
+_PLAIN_SUBJECT: Final = re.compile(r"[\w-]{1,64}(\.[\w-]{1,64}){1,8}", re.ASCII)
 
 
 class Sorted(msgspec.Struct):
@@ -70,7 +72,15 @@ class Verifier:
         for arrival in dropped:
             intake.release(arrival)
         kept = {arrival.sequence for arrival in (*parked, *dropped)}
-        await intake.ack(arrival for arrival in arrivals if arrival.sequence not in kept)
+        done = [arrival for arrival in arrivals if arrival.sequence not in kept]
+        for arrival in done:
+            if arrival.headers:
+                await self._give_receipt(arrival.headers.get(subjects.RECEIPT_HEADER, ""))
+        await intake.ack(done)
+
+    async def _give_receipt(self, inbox: str) -> None:
+        if subjects.is_worker_inbox(inbox) and _PLAIN_SUBJECT.fullmatch(inbox):
+            await self._service.bus.nats.publish(inbox)
 
     async def handle(
         self, backlog: Backlog[Arrival], arrivals: list[Arrival]

@@ -35,6 +35,7 @@ class Arrival(msgspec.Struct, frozen=True, gc=False):
     reply: str = ""
     sequence: int = 0  # 0 unless it is stored in a stream
     behind: int = 0  # how many wait behind it
+    headers: dict[str, str] | None = None
 
 
 class Delivery(NamedTuple):
@@ -103,7 +104,9 @@ class Intake:
             return
         self._credit -= 1
         sequence, _, at_ms, behind = delivery_of(message)
-        arrival = Arrival(message.subject, message.data, at_ms, message.reply, sequence, behind)
+        arrival = Arrival(
+            message.subject, message.data, at_ms, message.reply, sequence, behind, message.headers
+        )
         if sequence not in self._held and self.backlog.put(arrival):
             self._held[sequence] = len(message.data)
         if self._credit <= 0:

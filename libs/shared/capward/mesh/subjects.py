@@ -34,6 +34,7 @@ FROM_WORKERS: Final = (
     *(NODE_EVIDENCE, NODE_FETCH, NODE_REPORT),
 )
 WORKER_INBOX: Final = "_INBOX_WORKER"
+RECEIPT_HEADER: Final = "Capward-Receipt"  # on a result: the inbox to tell once it is dealt with
 
 # Between services.
 EVIDENCE: Final = "capward.mesh.evidence"

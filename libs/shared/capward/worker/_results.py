@@ -1,13 +1,14 @@
 """Getting results to the mesh: stored in one Redis call for the lot, then published.
 
-Nothing acknowledges a result. So each is kept until the server has been seen alive well
+A single server acknowledges no result. So each is kept until the server has been seen alive well
 after it was sent, and is sent again if the connection breaks before that.
 """
 
 import asyncio
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Final
 
@@ -20,6 +21,7 @@ from capward.mesh.link import RETRY_SECONDS, Link
 from capward.worker._handlers import Ending, log
 from capward.worker._job import Job
 from capward.worker._presence import Presence
+from capward.worker._receipts import Receipts
 
 PACKET_RESULTS: Final = 64  # they fit even with the longest messages
 SETTLE_SECONDS: Final = 2.0  # by then the server has written what it received
@@ -31,6 +33,7 @@ class Results:
     def __init__(self, link: Link, presence: Presence, on_sent: Callable[[Job], None]) -> None:
         self.finished: Backlog[Finished] = Backlog(1 << 24)
         self.unsettled = False  # the server is not known to have every result
+        self.receipts = Receipts(link.nats)
         self._link = link
         self._reconnects = 0
         self._presence = presence
@@ -72,10 +75,14 @@ class Results:
         while True:
             if nats.is_connected:
                 self.unsettled = True
-                self._recent.append((time.monotonic(), results))
+                send: Callable[[bytes], Awaitable[None]] = partial(nats.publish, subjects.RESULT)
+                if self._presence.heard and self.receipts.needed:
+                    send = self.receipts.publish
+                else:
+                    self._recent.append((time.monotonic(), results))
                 try:
                     for data in results:
-                        await nats.publish(subjects.RESULT, data)
+                        await send(data)
                     return
                 except NatsError:
                     pass
@@ -93,6 +100,8 @@ class Results:
     async def tend(self) -> None:
         while True:
             await asyncio.sleep(SETTLE_SECONDS / 2)
+            with suppress(NatsError):
+                await self.receipts.repeat()
             if self._recent:
                 await self.settle()
 

@@ -123,6 +123,8 @@ class Runtime:
                 await self._inbox.drain()
         while self._jobs or (self._results.unsettled and not await self._results.settle()):
             await asyncio.sleep(0.02)
+        while self._results.receipts.worth_waiting_for:
+            await asyncio.sleep(0.02)
         self._presence.state = STOPPED
         with suppress(NatsError):
             await self._link.nats.publish(subjects.HEARTBEAT, self._presence.heartbeat(0))
@@ -142,7 +144,9 @@ class Runtime:
                     if presence.wants_handshake:
                         presence.wants_handshake = False
                         await nats.publish(subjects.HANDSHAKE, presence.handshake())
-                    await nats.publish(subjects.HEARTBEAT, presence.heartbeat(len(self._jobs)))
+                    # The mesh gives up the attempts of an idle worker.
+                    active = len(self._jobs) or min(1, len(self._results.receipts.awaited))
+                    await nats.publish(subjects.HEARTBEAT, presence.heartbeat(active))
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._beat_now.wait(), self._profile.heartbeat_seconds)
         raise UnavailableError("NATS closed the connection for good")

@@ -1,0 +1,58 @@
+"""On a cluster a published result can vanish, so a worker asks for a receipt."""
+
+import asyncio
+
+from capward.client import Client
+from capward.mesh import subjects
+from capward.worker import Worker
+from capward.worker._receipts import Receipts
+from tests.support.mesh import eventually
+
+
+async def test_a_result_that_vanishes_is_sent_again_and_fails_no_job(scene, monkeypatch):
+    send, sent = Receipts._send, []
+
+    async def lose_the_first(receipts, inbox, data):
+        sent.append(receipts)
+        if len(sent) > 1:
+            await send(receipts, inbox, data)
+        else:  # a fresh handshake puts the attempt in doubt, as an election does
+            again = await scene.connect("worker")
+            await again.publish(subjects.HANDSHAKE, runtimes[0]._presence.handshake())
+
+    monkeypatch.setattr(Receipts, "needed", True)
+    monkeypatch.setattr(Receipts, "_send", lose_the_first)
+    scene.put_topic(max_retries=0)
+    logins, runtimes = scene.logins, []
+    urls = {"nats_url": logins.nats["worker"], "redis_url": logins.redis["worker"]}
+    worker = Worker(pool=scene.pool, heartbeat_seconds=0.1, **urls)
+
+    @worker.job(scene.topic)
+    async def echo(payload, job):
+        runtimes.append(job._runtime)
+        await eventually(lambda: job._runtime._presence.heard)
+        return payload
+
+    serving = asyncio.create_task(worker.serve())
+    try:
+        async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
+            assert await (await client.submit(scene.topic, 7)).result(timeout=30) == 7
+        await eventually(lambda: not sent[0].awaited)
+    finally:
+        worker.stop()
+        await serving
+    assert len(runtimes) == 1 < len(sent)
+
+
+async def test_a_receipt_goes_only_to_a_plain_worker_inbox(scene):
+    bus, heard = await scene.connect("worker"), []
+
+    async def hear(message):
+        heard.append(message.subject)
+
+    for subject in ("_INBOX.>", "worker.>"):
+        await bus.subscribe(subject, cb=hear)
+    for inbox in ("worker.a.jobs", "_INBOX.a b", "_INBOX.*", f"_INBOX.{'a' * 5000}", "_INBOX.ok"):
+        await bus.publish(subjects.RESULT, b"junk", headers={subjects.RECEIPT_HEADER: inbox})
+    await eventually(lambda: "_INBOX.ok" in heard)
+    assert [subject for subject in heard if not subject.endswith(".control")] == ["_INBOX.ok"]
