@@ -23,6 +23,7 @@ from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward.mesh.times import now_ms, rfc3339
 from capward.mesh.workers import WorkerSnapshot
+from capward.wire.cap_pb2 import ALERT_SEVERITY_CRITICAL
 from capward_gateway.fleet import News, view_of
 from capward_gateway.history import History
 from capward_gateway.viewers import Viewer, frame
@@ -183,9 +184,10 @@ class Feed:
 
     async def _on_alert(self, message: Msg) -> None:
         with suppress(RefusedError):
-            self._tell(
-                "alert", frame("alert", {"message": packets.parse(message.data).alert.message})
-            )
+            alert = packets.parse(message.data).alert
+            critical = alert.severity == ALERT_SEVERITY_CRITICAL
+            said = {"code": alert.code, "message": alert.message, "critical": critical}
+            self._tell("alert", frame("alert", said))
 
     async def _survey(self) -> None:
         watched = self._wanted("status") or self._wanted("points")

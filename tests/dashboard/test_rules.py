@@ -1,0 +1,167 @@
+"""Passes, origins, the charts' history, and what a viewer is told."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from msgspec.structs import replace
+
+from capward.errors import RefusedError
+from capward.mesh.discovery import ReplicaStatus
+from capward.mesh.readings import Histogram
+from capward.mesh.settings import SetupError
+from capward.mesh.times import rfc3339
+from capward.mesh.workers import WorkerSnapshot
+from capward_gateway.fleet import TELEMETRY_PER_TURN, News
+from capward_gateway.history import KEPT_SECONDS, History, percentile
+from capward_gateway.origins import allowed_origins, check_origin
+from capward_gateway.passes import LIFE_SECONDS, Seal
+from capward_gateway.viewers import BACKLOG_BYTES, Viewer
+
+QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=100)
+SEAL = Seal("nats://gateway:one@a:1", "redis://gateway:two@b:2")
+NOW = 1_800_000_000
+
+
+def test_a_pass_holds_on_every_replica_for_its_own_key_until_it_expires():
+    token, end = SEAL.issue("link", "hash", NOW), NOW + LIFE_SECONDS["link"]
+    replica = Seal("tls://gateway:one@c:3,tls://gateway:one@d:3", "rediss://gateway:two@e:4")
+    assert replica.admits(token, "hash", end - 1)
+    assert not SEAL.admits(token, "hash", end)
+    assert not SEAL.admits(token, "other", NOW)
+    assert not SEAL.admits(token.replace("link", "session"), "hash", NOW)
+    assert not Seal("nats://gateway:new@a:1", "redis://gateway:two@b:2").admits(token, "hash", NOW)
+
+
+@QUICK
+@given(st.integers(0, 200), st.text("0123456789abcdef.é \n", max_size=2))
+def test_no_edit_of_a_pass_holds(place, text):
+    token = SEAL.issue("session", "hash", NOW)
+    edited = token[: place % len(token)] + text + token[place % len(token) + 1 :]
+    assert SEAL.admits(edited, "hash", NOW) == (edited == token)
+
+
+def test_origins_are_read_as_browsers_write_them():
+    written = (
+        " HTTPS://Ops.example.com/, http://localhost:3000,,https://a.example:443 http://[::1]:80"
+    )
+    assert allowed_origins(written) == {
+        "https://ops.example.com",
+        "http://localhost:3000",
+        "https://a.example",
+        "http://[::1]",
+    }
+
+
+@pytest.mark.parametrize("written", ["*", "null", "a.example", "https://*.example", "http://a/b"])
+def test_what_is_no_origin_is_named(written):
+    with pytest.raises(SetupError, match="CAPWARD_CORS_ORIGINS") as caught:
+        allowed_origins(f"https://fine.example,{written}")
+    assert written in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("origin", "site", "allowed"),
+    [
+        ("http://mesh:8081", None, True),
+        ("https://proxy.example", "same-origin", True),
+        ("https://ops.example", "cross-site", True),
+        ("http://mesh:8081", "cross-site", False),
+        ("http://mesh:9", "same-site", False),
+        ("http://mesh:9", None, False),
+        ("null", None, False),
+    ],
+)
+def test_only_its_own_page_and_named_sites_may_call(origin, site, allowed):
+    headers = {"host": "mesh:8081", "origin": origin, "sec-fetch-site": site}
+    if allowed:
+        check_origin(headers, frozenset({"https://ops.example"}))
+    else:
+        with pytest.raises(RefusedError, match="CAPWARD_CORS_ORIGINS"):
+            check_origin(headers, frozenset({"https://ops.example"}))
+
+
+def dispatcher(name, started, fast=0, slow=0):
+    done = {"SUCCEEDED": fast + slow}
+    took = Histogram([0.1, 1.1], [fast, slow, 0], 0)
+    counts = {"admitted": fast + slow}
+    return ReplicaStatus(
+        "dispatcher", name, "", rfc3339(started * 1000), [], counts, {"x": slow}, 0, done, took
+    )
+
+
+def test_history_counts_each_job_once_through_restarts_and_missed_surveys():
+    history = History()
+    surveys = [
+        [dispatcher("a", 0, fast=1000)],
+        [dispatcher("a", 0, fast=1000, slow=10), dispatcher("old", 0, fast=500)],
+        [],
+        [dispatcher("a", 0, fast=1004, slow=10), dispatcher("new", NOW + 5, fast=3)],
+    ]
+    for number, replicas in enumerate(surveys):
+        history.add(replicas, 7, 1000 * (NOW + 2 * number))
+    found = [
+        (p.seconds, p.admitted, p.outcomes, p.refusals, p.waiting, p.p50) for p in history.points
+    ]
+    assert found == [
+        (2, 10, {"SUCCEEDED": 10}, {"x": 10}, 7, 0.6),
+        (2, 0, {}, {}, None, None),
+        (2, 7, {"SUCCEEDED": 7}, {}, 7, 0.05),
+    ]
+    history.add([], 0, 1000 * (NOW + KEPT_SECONDS + 5))
+    assert len(history.points) == 2
+
+
+@QUICK
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=30), st.sampled_from([0.5, 0.95, 0.99]))
+def test_a_percentile_lies_in_the_bucket_of_the_true_one(buckets, share):
+    true = next(b for n, b in enumerate(sorted(buckets), 1) if n >= share * len(buckets))
+    found = percentile([1, 2, 3], [buckets.count(each) for each in range(4)], share)
+    assert min(true, 3) <= found <= min(true + 1, 3)
+
+
+@QUICK
+@given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("xyz-"), st.booleans())))
+def test_a_viewers_copy_of_the_fleet_ends_up_equal_to_it(steps):
+    news, fleet, copy = News(), {}, {}
+    for load, (name, pool, turn) in enumerate([*steps, ("a", "x", True)]):
+        fleet[name] = WorkerSnapshot(name, pool, cpu_load=load)
+        if pool == "-":
+            del fleet[name]
+        news.hear([name])
+        if turn:
+            changed, removed = news.take(fleet)
+            copy = {n: w for n, w in copy.items() if n not in removed}
+            copy |= {worker.worker_id: worker for worker in changed}
+    assert copy == fleet
+
+
+def test_telemetry_takes_turns_and_a_change_of_standing_does_not_wait():
+    news = News()
+    fleet = {str(n): WorkerSnapshot(str(n)) for n in range(4 * TELEMETRY_PER_TURN)}
+    news.hear(fleet)
+    assert len(news.take(fleet)[0]) == len(fleet)
+    told = set()
+    for beat in range(1, 5):
+        fleet = {name: replace(worker, last_heartbeat_ms=beat) for name, worker in fleet.items()}
+        fleet["7"] = replace(fleet["7"], reason=str(beat))
+        news.hear(fleet)
+        changed = {worker.worker_id for worker in news.take(fleet)[0]}
+        assert "7" in changed
+        assert len(changed) == TELEMETRY_PER_TURN + 1
+        told |= changed
+    assert told == fleet.keys()
+
+
+async def test_a_viewer_that_falls_behind_starts_again_from_the_whole_state():
+    viewer, state = Viewer(frozenset({"workers"})), [b"whole"]
+    frames = viewer.frames(lambda kind: state, lambda: True)
+    assert await anext(frames) == b"whole"
+    viewer.offer("status", b"unwanted")
+    viewer.offer("workers", b"change")
+    assert await anext(frames) == b"change"
+    for _ in range(100):
+        viewer.offer("workers", bytes(BACKLOG_BYTES // 4))
+    state = [b"whole again"]
+    assert await anext(frames) == b"whole again"
+    viewer.close()
+    assert [data async for data in frames] == []
