@@ -125,7 +125,7 @@ async def test_a_viewer_signs_in_by_keyboard_and_is_offered_no_change(visiting, 
         await expect(main.get_by_role("button")).to_have_count(0)
 
         mesh.http.delete(f"/keys/{key['id']}")
-        await expect(page.get_by_role("heading")).to_have_text("Sign in")
+        await expect(page.get_by_role("heading", level=1)).to_have_text("Sign in")
 
 
 async def test_a_payload_is_tried_submitted_and_cancelled_after_asking(page, scene):

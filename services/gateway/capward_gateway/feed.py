@@ -71,7 +71,7 @@ class Feed:
         self._read_status = read_status
         self._service.repeat(self._turn, TURN_SECONDS)
         self._service.repeat(self._survey, TURN_SECONDS / 2)
-        self._service.repeat(self._list_refused, 2 * TURN_SECONDS)
+        self._service.repeat(self._list_refused, 3 * TURN_SECONDS)
 
     def close(self) -> None:
         for viewer in self._viewers:

@@ -11,7 +11,8 @@ const dialog = document.querySelector("dialog");
  * `then` gets the answer. A refusal is shown in the dialog.
  */
 export const action = (label, plan) =>
-  isAdmin() && h("button", { key: label, class: plan.style, onclick: () => ask(label, plan) }, label);
+  isAdmin() &&
+  h("button", { key: label, class: plan.style, onclick: () => ask(label, plan) }, label);
 
 export function ask(label, { question, effect, request, style, then }) {
   const mine = {};

@@ -4,6 +4,7 @@ import { redraw } from "./dom.js";
 
 const STORED = "capward.session.v1";
 const ANSWER_MS = 70_000; // the gateway gives up on a service before this
+const REST = 4; // times as long as an answer took, before it is asked for again
 
 export const account = { session: stored(), notice: "" };
 export const isAdmin = () => account.session?.role === "admin";
@@ -83,20 +84,24 @@ let changes = 0;
  * It is read again when `stamp` differs, but at most once in `gap` ms, and not while `held`.
  */
 export function load(path, stamp, { gap = 1000, held = false } = {}) {
-  const entry = loaded.get(path) ?? { at: -Infinity };
+  const entry = loaded.get(path) ?? { at: -Infinity, took: 0 };
   loaded.set(path, entry);
   entry.used = true;
-  const rested = performance.now() - entry.at > (entry.error ? 2000 : gap);
-  const due = entry.changes !== changes || (rested && !held && (entry.error || entry.stamp !== stamp));
+  const rested =
+    performance.now() - entry.at > (entry.error ? 2000 : Math.max(gap, REST * entry.took));
+  const due =
+    entry.changes !== changes || (rested && !held && (entry.error || entry.stamp !== stamp));
   if (due && !entry.busy) {
     Object.assign(entry, { busy: true, stamp, changes });
+    const asked = performance.now();
     call("GET", path)
       .then(
         (data) => ({ data, error: null }),
         (error) => ({ error, ...(error.status < 500 && { data: undefined }) }),
       )
       .then((answer) => {
-        Object.assign(entry, answer, { busy: false, at: performance.now() });
+        const at = performance.now();
+        Object.assign(entry, answer, { busy: false, at, took: at - asked });
         redraw();
       });
   }

@@ -11,7 +11,9 @@ export function binned(points, seconds) {
   const recent = points.filter((point) => point.at > points.at(-1).at - 1000 * seconds);
   const span = recent.length ? recent.at(-1).at - recent[0].at : 0;
   const step = 5000 * Math.ceil(span / BINS / 5000);
-  const groups = Map.groupBy(recent, (point) => (span < 120_000 ? point.at : Math.floor(point.at / step)));
+  const groups = Map.groupBy(recent, (point) =>
+    span < 120_000 ? point.at : Math.floor(point.at / step),
+  );
   return [...groups.values()].map(bin);
 }
 
@@ -22,7 +24,8 @@ export const bin = (points) => ({
 });
 
 /** Of a count in each point, its rate in a bin. */
-export const rate = (count) => (bin) => (bin.seconds ? sum(bin.points.map(count)) / bin.seconds : null);
+export const rate = (count) => (bin) =>
+  bin.seconds ? sum(bin.points.map(count)) / bin.seconds : null;
 
 function ceiling(value) {
   const power = 10 ** Math.floor(Math.log10(value));
@@ -49,12 +52,15 @@ export function chart({ title, figure, unit, bins, series, format, least, stacke
   function shape(row, n) {
     const known = row.flatMap((value, at) => (value == null ? [] : [at]));
     const floor = (at) => spot(at, (stacked && tops[n - 1]?.[at]) || 0);
-    const line = known.map((at) => `${row[at - 1] == null ? "M" : "L"}${spot(at, row[at])}h0`).join("");
+    const line = known
+      .map((at) => `${row[at - 1] == null ? "M" : "L"}${spot(at, row[at])}h0`)
+      .join("");
     const area = [...known.map((at) => spot(at, row[at])), ...known.toReversed().map(floor)];
     return h(
       "g",
       { "--colour": `var(--${series[n].colour})` },
-      (stacked || (n === 0 && known.length === row.length)) && h("polygon", { points: area.join(" ") }),
+      (stacked || (n === 0 && known.length === row.length)) &&
+        h("polygon", { points: area.join(" ") }),
       h("path", { d: line }),
     );
   }
@@ -62,7 +68,10 @@ export function chart({ title, figure, unit, bins, series, format, least, stacke
   const plot = () =>
     h(
       "div.plot",
-      h("div.levels", [top, top / 2, 0].map((level) => h("span", level ? format(level) : "0"))),
+      h(
+        "div.levels",
+        [top, top / 2, 0].map((level) => h("span", level ? format(level) : "0")),
+      ),
       h(
         "svg",
         {

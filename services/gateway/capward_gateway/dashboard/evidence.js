@@ -5,21 +5,61 @@ import { h, redraw } from "./dom.js";
 import { clock, moment, number } from "./format.js";
 import { icon } from "./icons.js";
 import { live } from "./live.js";
-import { NONE, badge, callout, card, choice, code, crumb, empty, facts, field, heading, link, loaded, noMatch, pager, pointedAt, table } from "./parts.js";
+import {
+  NONE,
+  badge,
+  callout,
+  card,
+  choice,
+  code,
+  crumb,
+  empty,
+  facts,
+  field,
+  heading,
+  link,
+  loaded,
+  noMatch,
+  pager,
+  pointedAt,
+  table,
+} from "./parts.js";
 import { payload } from "./payload.js";
 import { isSigned, stated, verify } from "./proof.js";
 import { search, to } from "./route.js";
 
-const KINDS = ["job", "job.refused", "job.outcome", "worker", "registry", "refusals", "placement", "dlq", "pod", "log"];
-const TYPED = { job: "Job id", worker: "Worker id", topic: "Topic", actor: "Actor", since: "Since: 2026-05-03" };
+const KINDS = [
+  "job",
+  "job.refused",
+  "job.outcome",
+  "worker",
+  "registry",
+  "refusals",
+  "placement",
+  "dlq",
+  "pod",
+  "log",
+];
+const TYPED = {
+  job: "Job id",
+  worker: "Worker id",
+  topic: "Topic",
+  actor: "Actor",
+  since: "Since: 2026-05-03",
+};
 const KEPT_KEY = "capward.log-key.v1";
 
 /** Placement that was judged on simulated evidence must never pass for the real thing. */
 export const simulated = (...values) => values.includes("lab-simulated") && badge("lab-simulated");
 
 function outcome({ code: reason, detail = {} }) {
-  const word = detail.live === false ? "offline" : (detail.state ?? detail.standing ?? detail.verdict);
-  const marks = [typeof word === "string" && badge(word), simulated(detail.profile, detail.source), reason && code(reason)];
+  const word =
+    detail.live === false ? "offline" : (detail.state ?? detail.standing ?? detail.verdict);
+  const marks = [
+    typeof word === "string" && badge(word),
+    simulated(detail.profile, detail.source),
+    reason && code(reason),
+  ];
   return marks.some(Boolean) ? marks : NONE;
 }
 
@@ -31,14 +71,20 @@ function subject({ job, worker, topic, actor, detail }) {
 
 const COLUMNS = [
   ["Record", (record) => h("a.id", { href: to("evidence", record.index) }, `#${record.index}`)],
-  ["Time", (record) => h("time", { datetime: record.time, title: moment(record.time) }, stamp(record.time)), "wide"],
+  [
+    "Time",
+    (record) =>
+      h("time", { datetime: record.time, title: moment(record.time) }, stamp(record.time)),
+    "wide",
+  ],
   ["Kind", (record) => code(record.kind)],
   ["About", subject, "clipped wide"],
   ["Topic", (record) => code(record.topic), "widest"],
   ["Result", outcome, "state"],
 ];
 
-const stamp = (time) => (new Date(time).toDateString() === new Date().toDateString() ? clock(time) : moment(time));
+const stamp = (time) =>
+  new Date(time).toDateString() === new Date().toDateString() ? clock(time) : moment(time);
 
 export const records = (items) => table(COLUMNS, items, (record) => record.index);
 
@@ -53,7 +99,10 @@ function checked(check, ...inputs) {
   if (checking.name !== name) {
     const mine = (checking = { name });
     check(...inputs)
-      .then((value) => (mine.value = value), (error) => (mine.error = error))
+      .then(
+        (value) => (mine.value = value),
+        (error) => (mine.error = error),
+      )
       .then(redraw);
   }
   return checking;
@@ -62,13 +111,28 @@ function checked(check, ...inputs) {
 function checkpoint(note) {
   const { origin, size, root } = stated(note);
   const { value, error } = logKey() ? checked(isSigned, note, logKey()) : {};
-  const signature = value ? badge("verified here", "good") : value === false ? badge("not valid", "bad") : badge(error ? "cannot be checked here" : "checking");
-  return facts({ Log: code(origin), Records: number(size), Signature: signature, Root: code(root) });
+  const signature = value
+    ? badge("verified here", "good")
+    : value === false
+      ? badge("not valid", "bad")
+      : badge(error ? "cannot be checked here" : "checking");
+  return facts({
+    Log: code(origin),
+    Records: number(size),
+    Signature: signature,
+    Root: code(root),
+  });
 }
 
 export function evidence({ query }) {
-  const filters = Object.fromEntries(["kind", "cursor", ...Object.keys(TYPED)].map((name) => [name, query[name]]));
-  const found = load(`/evidence${search({ ...filters, limit: 50 })}`, live.status?.evidence?.records, { gap: 1500, held: pointedAt() });
+  const filters = Object.fromEntries(
+    ["kind", "cursor", ...Object.keys(TYPED)].map((name) => [name, query[name]]),
+  );
+  const found = load(
+    `/evidence${search({ ...filters, limit: 50 })}`,
+    live.status?.evidence?.records,
+    { gap: 1500, held: pointedAt() },
+  );
   const latest = load("/evidence/checkpoint", live.status?.evidence?.records, { gap: 5000 });
   const keep = (note) => {
     const href = `data:text/plain;charset=utf-8,${encodeURIComponent(note)}`;
@@ -76,12 +140,23 @@ export function evidence({ query }) {
   };
   const list = ({ items, next_cursor, alert }) => [
     alert && callout("bad", "The log is broken, and newer records are missing here", alert),
-    items.length ? [records(items), pager(next_cursor)] : search(filters) ? noMatch("records") : empty("No records yet", "Submit a job or change the registry."),
+    items.length
+      ? [records(items), pager(next_cursor)]
+      : search(filters)
+        ? noMatch("records")
+        : empty("No records yet", "Submit a job or change the registry."),
   ];
   return [
-    heading("Evidence", "Stored before each act, in a signed log. Open a record to check its proof."),
+    heading(
+      "Evidence",
+      "Stored before each act, in a signed log. Open a record to check its proof.",
+    ),
     card("Latest checkpoint", loaded(latest, checkpoint), latest.data && keep(latest.data)),
-    h("div.filters", choice("kind", "Any kind", KINDS), Object.entries(TYPED).map(([name, label]) => field(name, label, "onchange"))),
+    h(
+      "div.filters",
+      choice("kind", "Any kind", KINDS),
+      Object.entries(TYPED).map(([name, label]) => field(name, label, "onchange")),
+    ),
     h("div.card", loaded(found, list)),
   ];
 }
@@ -91,8 +166,15 @@ function ownKey() {
     localStorage.setItem(KEPT_KEY, target.value.trim());
     redraw();
   };
-  const input = { value: keptKey(), placeholder: "ORIGIN+ID+BASE64", spellcheck: "false", onchange: keep };
-  const note = keptKey() ? "This browser checks with the key that you gave it." : "The gateway supplied the key. To check with one that you kept, enter it here.";
+  const input = {
+    value: keptKey(),
+    placeholder: "ORIGIN+ID+BASE64",
+    spellcheck: "false",
+    onchange: keep,
+  };
+  const note = keptKey()
+    ? "This browser checks with the key that you gave it."
+    : "The gateway supplied the key. To check with one that you kept, enter it here.";
   return h("label.own-key", note, h("input", input));
 }
 
@@ -100,20 +182,53 @@ function proven(index, proof) {
   const { value: steps, error } = logKey() ? checked(verify, index, proof, logKey()) : {};
   const passed = steps?.every(([ok]) => ok);
   const record = parse(proof.leaf); // what is shown is what was hashed
-  const step = ([ok, words]) => h("li", { class: ok ? "good" : "bad" }, icon(ok ? "good" : "bad"), h("div", !ok && h("strong", "Not so: "), words));
+  const step = ([ok, words]) =>
+    h(
+      "li",
+      { class: ok ? "good" : "bad" },
+      icon(ok ? "good" : "bad"),
+      h("div", !ok && h("strong", "Not so: "), words),
+    );
   return [
     h(
       "div",
       { role: "status" },
-      error && callout("warn", "It could not be checked here", `${error.message} Try \`capward evidence prove ${index}\`.`),
-      passed && callout("good", "Verified in this browser", "This exact record is in the signed log, at this place."),
-      passed === false && callout("bad", "The proof does not hold", "Do not rely on this record. Run `capward evidence verify` on an export."),
+      error &&
+        callout(
+          "warn",
+          "It could not be checked here",
+          `${error.message} Try \`capward evidence prove ${index}\`.`,
+        ),
+      passed &&
+        callout(
+          "good",
+          "Verified in this browser",
+          "This exact record is in the signed log, at this place.",
+        ),
+      passed === false &&
+        callout(
+          "bad",
+          "The proof does not hold",
+          "Do not rely on this record. Run `capward evidence verify` on an export.",
+        ),
     ),
-    card("About", facts({ Kind: code(record.kind), Time: moment(record.time), Subject: subject(record), Result: outcome(record) })),
+    card(
+      "About",
+      facts({
+        Kind: code(record.kind),
+        Time: moment(record.time),
+        Subject: subject(record),
+        Result: outcome(record),
+      }),
+    ),
     h(
       "div.columns",
       card("Record", payload(record)),
-      card("Proof", [steps && h("ol.timeline", steps.map(step)), h("pre.json", proof.checkpoint), ownKey()]),
+      card("Proof", [
+        steps && h("ol.timeline", steps.map(step)),
+        h("pre.json", proof.checkpoint),
+        ownKey(),
+      ]),
     ),
   ];
 }
@@ -121,5 +236,7 @@ function proven(index, proof) {
 export const record = ({ id }) => [
   crumb("evidence", "Evidence"),
   heading(`Record ${id}`, ""),
-  loaded(load(`/evidence/proofs/inclusion${search({ index: id })}`), (proof) => proven(Number(id), proof)),
+  loaded(load(`/evidence/proofs/inclusion${search({ index: id })}`), (proof) =>
+    proven(Number(id), proof),
+  ),
 ];

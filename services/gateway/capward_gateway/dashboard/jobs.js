@@ -5,8 +5,34 @@ import { load, segment } from "./api.js";
 import { h } from "./dom.js";
 import { clock, duration, moment } from "./format.js";
 import { icon } from "./icons.js";
-import { jobStamp, live } from "./live.js";
-import { NONE, badge, callout, card, chips, choice, code, crumb, empty, facts, field, heading, link, loaded, meter, noMatch, obstacles, pager, pointedAt, prose, reasons, table, tabs, toneOf, when } from "./parts.js";
+import { jobStamp, live, sparingly } from "./live.js";
+import {
+  NONE,
+  badge,
+  callout,
+  card,
+  chips,
+  choice,
+  code,
+  crumb,
+  empty,
+  facts,
+  field,
+  heading,
+  link,
+  loaded,
+  meter,
+  noMatch,
+  obstacles,
+  pager,
+  pointedAt,
+  prose,
+  reasons,
+  table,
+  tabs,
+  toneOf,
+  when,
+} from "./parts.js";
 import { payload, violation } from "./payload.js";
 import { search, to } from "./route.js";
 
@@ -17,11 +43,19 @@ const STATES = [...OPEN, "SUCCEEDED", ...DEAD, "CANCELLED"];
 
 const between = (start, end) => duration(Math.max(0, Date.parse(end) - Date.parse(start)) / 1000);
 const took = (job) => (OPEN.includes(job.state) ? NONE : between(job.created_at, job.updated_at));
-const page = (path, query) => load(`${path}${search({ ...query, limit: PAGE })}`, jobStamp(), { gap: 1500, held: pointedAt() });
+const page = (path, query) =>
+  load(`${path}${search({ ...query, limit: PAGE })}`, jobStamp(), { gap: 1500, held: pointedAt() });
 
 const COLUMNS = [
   ["Job", (job) => link("jobs", job.id), "clipped"],
-  ["State", (job) => [badge(job.state), h("code.faint.wide", job.error_code ?? job.waiting?.code ?? job.warnings?.[0].code)], "state"],
+  [
+    "State",
+    (job) => [
+      badge(job.state),
+      h("code.faint.wide", job.error_code ?? job.waiting?.code ?? job.warnings?.[0].code),
+    ],
+    "state",
+  ],
   ["Topic", (job) => link("topics", job.topic), "wide"],
   ["Worker", (job) => link("workers", job.worker_id), "widest"],
   ["Took", took, "number wide"],
@@ -35,16 +69,29 @@ export function jobs({ query: { state, topic, worker, cursor } }) {
   };
   const list = ({ items, next_cursor }) => {
     if (items.length) return [table(COLUMNS, items, (job) => job.id), pager(next_cursor)];
-    if (next_cursor) return [empty("None among these", "Older jobs may match."), pager(next_cursor)];
+    if (next_cursor)
+      return [empty("None among these", "Older jobs may match."), pager(next_cursor)];
     if (state || topic || worker || cursor) return noMatch("jobs");
-    return empty("No jobs yet", "Submit one from a topic's page, or with `capward job submit TOPIC '{}'`.");
+    return empty(
+      "No jobs yet",
+      "Submit one from a topic's page, or with `capward job submit TOPIC '{}'`.",
+    );
   };
   const names = load("/topics", live.revision).data?.items.map((each) => each.name) ?? [];
   return [
     heading(
       "Jobs",
       "Every submission, whether it was admitted or refused.",
-      h("form", { onsubmit: open }, h("input", { name: "job", type: "search", placeholder: "Go to a job id", "aria-label": "Go to a job id" })),
+      h(
+        "form",
+        { onsubmit: open },
+        h("input", {
+          name: "job",
+          type: "search",
+          placeholder: "Go to a job id",
+          "aria-label": "Go to a job id",
+        }),
+      ),
     ),
     h(
       "div.filters",
@@ -59,7 +106,8 @@ export function jobs({ query: { state, topic, worker, cursor } }) {
 const retry = (id) =>
   action("Retry", {
     question: `Retry ${id}?`,
-    effect: "It is submitted again under a new id, and judged again. If that is refused, the dead letter stays.",
+    effect:
+      "It is submitted again under a new id, and judged again. If that is refused, the dead letter stays.",
     request: ["POST", `/dlq/${segment(id)}/retry`],
     then: (answer) => (location.hash = to("jobs", answer.job_id)),
   });
@@ -74,19 +122,37 @@ const discard = (id) =>
 
 const LETTER_COLUMNS = [
   ["Job", (letter) => [link("jobs", letter.job_id), h("div.faint", code(letter.topic))], "clipped"],
-  ["Why", (letter) => [badge(letter.status), code(letter.reason_code), h("div.faint", prose(letter.reason))], "text"],
+  [
+    "Why",
+    (letter) => [
+      badge(letter.status),
+      code(letter.reason_code),
+      h("div.faint", prose(letter.reason)),
+    ],
+    "text",
+  ],
   ["Attempts", (letter) => letter.attempts, "number widest"],
   ["Ended", (letter) => when(letter.created_at), "number wide"],
-  [h("span.unseen", "Actions"), (letter) => h("div.actions", retry(letter.job_id), discard(letter.job_id)), "number"],
+  [
+    h("span.unseen", "Actions"),
+    (letter) => h("div.actions", retry(letter.job_id), discard(letter.job_id)),
+    "number",
+  ],
 ];
 
 export function letters({ query: { cursor } }) {
   const list = ({ items, next_cursor }) =>
     items.length || cursor
       ? [table(LETTER_COLUMNS, items, (letter) => letter.job_id), pager(next_cursor)]
-      : empty("No dead letters", "There is nothing to do. Jobs that are refused, or run out of attempts, show here.");
+      : empty(
+          "No dead letters",
+          "There is nothing to do. Jobs that are refused, or run out of attempts, show here.",
+        );
   return [
-    heading("Dead letters", "Jobs that were refused or ran out of attempts. Fix the cause, then retry."),
+    heading(
+      "Dead letters",
+      "Jobs that were refused or ran out of attempts. Fix the cause, then retry.",
+    ),
     h("div.card", loaded(page("/dlq/page", { cursor }), list)),
   ];
 }
@@ -114,34 +180,48 @@ function step({ kind, worker, actor, detail = {} }) {
 }
 
 function timeline({ items }) {
-  if (!items.length) return empty("No evidence", "No job with this id has been admitted or refused.");
+  if (!items.length)
+    return empty("No evidence", "No job with this id has been admitted or refused.");
   const entry = (record) => {
     const [tone, words] = step(record);
-    const time = record === items.at(-1) ? clock(record.time) : `+${between(items.at(-1).time, record.time)}`;
+    const time =
+      record === items.at(-1) ? clock(record.time) : `+${between(items.at(-1).time, record.time)}`;
     return h(
       "li",
       { key: record.index, class: tone },
       icon(tone),
       h("div", h("div", words), record.code && h("code.faint", record.code)),
       h("time.faint", { datetime: record.time, title: moment(record.time) }, time),
-      h("a", { href: to("evidence", record.index), title: "Check this record's proof" }, `#${record.index}`),
+      h(
+        "a",
+        { href: to("evidence", record.index), title: "Check this record's proof" },
+        `#${record.index}`,
+      ),
     );
   };
   return h("ol.timeline", items.toReversed().map(entry));
 }
 
 // The gateway wraps a request that has a prompt, and then the schema judges only its context.
-const judged = (value) => (["prompt", "adapter_id", "created_at", "context"].every((name) => value?.[name] !== undefined) ? "/context" : "");
+const judged = (value) =>
+  ["prompt", "adapter_id", "created_at", "context"].every((name) => value?.[name] !== undefined)
+    ? "/context"
+    : "";
 
 function stored(value, violations) {
   if (value !== undefined) return payload(value, violations, judged(value));
-  return [violations.map((each) => violation(each)), empty("Not available", "It has expired, was never stored, or is not JSON.")];
+  return [
+    violations.map((each) => violation(each)),
+    empty("Not available", "It has expired, was never stored, or is not JSON."),
+  ];
 }
 
 function values(job) {
   const refusals = [{ message: job.error_message ?? "", ...job }, ...(job.warnings ?? [])];
   const [ofInput, ofResult] = [false, true].map((wanted) =>
-    refusals.filter((each) => each.message.startsWith("the result") === wanted).flatMap((each) => each.violations ?? []),
+    refusals
+      .filter((each) => each.message.startsWith("the result") === wanted)
+      .flatMap((each) => each.violations ?? []),
   );
   return [
     card("Payload", stored(job.context, ofInput)),
@@ -150,15 +230,24 @@ function values(job) {
 }
 
 function waiting(id) {
-  const why = load(`/explain/job/${segment(id)}`, live.surveys, { gap: 3000 });
-  return card("Why it waits", loaded(why, (said) => [said.reasons.length > 0 && reasons(said.reasons), obstacles("workers", said.workers, said.left_out, 4)]));
+  const why = load(`/explain/job/${segment(id)}`, live.surveys, sparingly());
+  return card(
+    "Why it waits",
+    loaded(why, (said) => [
+      said.reasons.length > 0 && reasons(said.reasons),
+      obstacles("workers", said.workers, said.left_out, 4),
+    ]),
+  );
 }
 
 const particulars = (job) =>
   facts({
     Topic: link("topics", job.topic),
     Worker: link("workers", job.worker_id),
-    Progress: job.progress && [meter(job.progress.percent, 100), `${job.progress.percent}% ${job.progress.message}`],
+    Progress: job.progress && [
+      meter(job.progress.percent, 100),
+      `${job.progress.percent}% ${job.progress.message}`,
+    ],
     Attempts: job.attempts,
     Priority: job.priority,
     Submitted: moment(job.created_at),
@@ -167,7 +256,9 @@ const particulars = (job) =>
     "Retry of": job.retry_of && link("jobs", job.retry_of),
     Parent: job.parent_job_id && link("jobs", job.parent_job_id),
     Requires: job.requires.length > 0 && chips(job.requires),
-    Labels: Object.keys(job.labels).length > 0 && chips(Object.entries(job.labels).map((pair) => pair.join("="))),
+    Labels:
+      Object.keys(job.labels).length > 0 &&
+      chips(Object.entries(job.labels).map((pair) => pair.join("="))),
     Trace: code(job.trace_id),
   });
 
@@ -188,15 +279,31 @@ export function job({ id }) {
     style: "danger",
   };
   const about = (job) => [
-    job.error_code && callout(state === "CANCELLED" ? "plain" : "bad", job.error_code, job.error_message),
-    job.warnings?.map((each) => callout("warn", each.violations ? `Enforce would reject this: ${each.code}` : each.code, each.message)),
+    job.error_code &&
+      callout(state === "CANCELLED" ? "plain" : "bad", job.error_code, job.error_message),
+    job.warnings?.map((each) =>
+      callout(
+        "warn",
+        each.violations ? `Enforce would reject this: ${each.code}` : each.code,
+        each.message,
+      ),
+    ),
     state === "PENDING" && waiting(id),
     card("Details", particulars(job)),
   ];
   return [
     crumb("jobs", "Jobs"),
-    heading(id, state && badge(state), OPEN.includes(state) && action("Cancel job", cancel), dead && [retry(id), discard(id)]),
+    heading(
+      id,
+      state && badge(state),
+      OPEN.includes(state) && action("Cancel job", cancel),
+      dead && [retry(id), discard(id)],
+    ),
     loaded(found, about),
-    h("div.columns", card("Timeline", loaded(trail, timeline), h("span.faint", "from the evidence")), state && h("div.stack", values(found.data))),
+    h(
+      "div.columns",
+      card("Timeline", loaded(trail, timeline), h("span.faint", "from the evidence")),
+      state && h("div.stack", values(found.data)),
+    ),
   ];
 }

@@ -54,6 +54,9 @@ const APPLY = {
 /** Differs whenever a job may have moved. */
 export const jobStamp = () => `${live.surveys}.${live.outcomes}`;
 
+/** For what makes a service go through every worker: the larger the fleet, the more seldom. */
+export const sparingly = () => ({ gap: 3000 + 3 * (live.workers?.size ?? 0) });
+
 let following = null; // {token, stop}
 
 /** Follow while signed in and in sight: browsers allow all tabs only six connections together. */
@@ -89,7 +92,7 @@ async function listen(stopped) {
     const response = await open("GET", `/events?kinds=${KINDS}`, { signal });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let [kind, partial] = ["", ""];
-    for (let chunk; !(chunk = await reader.read()).done && !stopped.aborted; ) {
+    for (let chunk; !(chunk = await reader.read()).done && !stopped.aborted;) {
       clearTimeout(timer);
       timer = watch();
       const lines = chunk.value.split("\n");

@@ -30,7 +30,8 @@ const VIEWS = new Map([
 ]);
 
 const root = document.documentElement;
-const brand = () => h("a.brand", { href: to("") }, h("img", { src: "dashboard/icon.svg", alt: "" }), "capward");
+const brand = () =>
+  h("a.brand", { href: to("") }, h("img", { src: "dashboard/icon.svg", alt: "" }), "capward");
 
 function switchTheme() {
   const dark = matchMedia("(prefers-color-scheme: dark)").matches;
@@ -40,7 +41,11 @@ function switchTheme() {
 }
 
 function sidebar(current) {
-  const [tone, state] = live.connected ? ["good", "Live"] : live.problem ? ["bad", "Stale"] : ["plain", "Connecting"];
+  const [tone, state] = live.connected
+    ? ["good", "Live"]
+    : live.problem
+      ? ["bad", "Stale"]
+      : ["plain", "Connecting"];
   const tool = (picture, label, onclick) =>
     h("button.tool", { title: label, "aria-label": label, onclick }, icon(picture));
   const entry = ([name, { title, picture, count }]) =>
@@ -68,7 +73,9 @@ const powers = () => (account.session.role === "admin" ? "can make changes" : "r
 
 function staleness() {
   if (live.problem) {
-    const title = live.heardAt ? `Stale: this is how things stood at ${clock(live.heardAt)}` : "Not connected";
+    const title = live.heardAt
+      ? `Stale: this is how things stood at ${clock(live.heardAt)}`
+      : "Not connected";
     return callout("bad", title, `${live.problem} Trying again…`);
   }
   const advice = "The projector is silent, so they are shown as last heard. See `capward status`.";
@@ -100,9 +107,28 @@ function door() {
       { onsubmit: enter },
       brand(),
       h("h1", "Sign in"),
-      h("p", "Open the link that ", h("code.box", "capward dashboard"), " prints, or enter an admin's or a viewer's key."),
-      h("div", { role: "alert" }, account.notice && callout("bad", "Not signed in", account.notice)),
-      h("label", "API key", h("input", { name: "key", type: "password", autocomplete: "current-password", required: true, autofocus: true })),
+      h(
+        "p",
+        "Open the link that ",
+        h("code.box", "capward dashboard"),
+        " prints, or enter an admin's or a viewer's key.",
+      ),
+      h(
+        "div",
+        { role: "alert" },
+        account.notice && callout("bad", "Not signed in", account.notice),
+      ),
+      h(
+        "label",
+        "API key",
+        h("input", {
+          name: "key",
+          type: "password",
+          autocomplete: "current-password",
+          required: true,
+          autofocus: true,
+        }),
+      ),
       h("button.primary", "Sign in"),
     ),
   );
@@ -111,7 +137,11 @@ function door() {
 function shell() {
   const route = here();
   return [
-    h("button.skip", { onclick: () => document.querySelector("main").focus() }, "Skip to the content"),
+    h(
+      "button.skip",
+      { onclick: () => document.querySelector("main").focus() },
+      "Skip to the content",
+    ),
     sidebar(route.view),
     h(
       "main",
@@ -131,7 +161,8 @@ function paint() {
   const { view, id } = here();
   if (shown !== null && shown !== `${view}/${id}`) {
     scrollTo(0, 0);
-    if (document.activeElement === document.body) document.querySelector("main").focus({ preventScroll: true });
+    if (document.activeElement === document.body)
+      document.querySelector("main").focus({ preventScroll: true });
   }
   shown = `${view}/${id}`;
 }

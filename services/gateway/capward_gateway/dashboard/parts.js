@@ -24,7 +24,8 @@ export const NONE = h("span.faint", "–");
 export const code = (text) => (text ? h("code", text) : NONE);
 
 /** The mesh's messages put commands between backticks. */
-export const prose = (text) => text.split("`").map((part, n) => (n % 2 ? h("code.box", part) : part));
+export const prose = (text) =>
+  text.split("`").map((part, n) => (n % 2 ? h("code.box", part) : part));
 
 export const link = (view, id) => (id ? h("a.id", { href: to(view, id), title: id }, id) : NONE);
 
@@ -44,11 +45,7 @@ export const meter = (part, whole) =>
   h("span.meter", { "--fill": `${Math.min(100, (100 * part) / (whole || 1))}%` });
 
 export const heading = (title, about, ...actions) =>
-  h(
-    "header.heading",
-    h("div", h("h1", title), h("p", about)),
-    h("div.actions", actions),
-  );
+  h("header.heading", h("div", h("h1", title), h("p", about)), h("div.actions", actions));
 
 export const crumb = (view, title) => h("a.crumb", { href: to(view) }, `‹ ${title}`);
 
@@ -84,7 +81,8 @@ export const LOADING = h("div.empty.loading", { role: "status" }, "Loading…");
 export function loaded({ data, error }, draw) {
   if (data === undefined && error?.status === 404) return empty("Not found", error.message);
   return [
-    error && callout("bad", data ? "This may be out of date" : "This cannot be shown", error.message),
+    error &&
+      callout("bad", data ? "This may be out of date" : "This cannot be shown", error.message),
     data !== undefined ? draw(data) : !error && LOADING,
   ];
 }
@@ -99,7 +97,10 @@ export const facts = (pairs) =>
 
 /** A column is `[title, cell, classes]`. Those with the class `wide` go in a narrow window. */
 export const headRow = (columns) =>
-  h("tr", columns.map(([title, , style]) => h("th", { scope: "col", class: style }, title)));
+  h(
+    "tr",
+    columns.map(([title, , style]) => h("th", { scope: "col", class: style }, title)),
+  );
 
 export const cells = (columns, item) =>
   columns.map(([, cell, style]) => h("td", { class: style }, cell(item)));
@@ -110,7 +111,10 @@ export const table = (columns, items, keyOf) =>
     h(
       "table",
       h("thead", headRow(columns)),
-      h("tbody", items.map((item) => h("tr", { key: keyOf(item) }, cells(columns, item)))),
+      h(
+        "tbody",
+        items.map((item) => h("tr", { key: keyOf(item) }, cells(columns, item))),
+      ),
     ),
   );
 
@@ -148,7 +152,8 @@ export const field = (name, label, event = "oninput") =>
     "aria-label": label,
     spellcheck: "false",
     value: here().query[name] ?? "",
-    [event]: ({ target }) => filter({ [name]: event === "oninput" ? target.value : target.value.trim() }),
+    [event]: ({ target }) =>
+      filter({ [name]: event === "oninput" ? target.value : target.value.trim() }),
   });
 
 export function choice(name, all, values) {
@@ -183,22 +188,37 @@ export const tabs = (name, options) =>
 
 export const matches = (wanted, ...texts) => {
   const text = texts.flat().join(" ").toLowerCase();
-  return (wanted ?? "").toLowerCase().split(/\s+/).every((word) => text.includes(word));
+  return (wanted ?? "")
+    .toLowerCase()
+    .split(/\s+/)
+    .every((word) => text.includes(word));
 };
 
 export const reasons = (list) =>
-  h("ul.reasons", list.map((each) => h("li", code(each.code), " ", prose(each.message))));
+  h(
+    "ul.reasons",
+    list.map((each) => h("li", code(each.code), " ", prose(each.message))),
+  );
 
 /** The part of an explanation that goes through the workers of a topic, or the reverse. */
 export function obstacles(view, parts, leftOut, shown = 8) {
   const columns = [
     [view === "workers" ? "Worker" : "Topic", (part) => link(view, part.name)],
-    ["In the way", (part) => (part.reasons.length ? reasons(part.reasons) : badge("nothing", "good"))],
+    [
+      "In the way",
+      (part) => (part.reasons.length ? reasons(part.reasons) : badge("nothing", "good")),
+    ],
   ];
   const near = parts.filter((part) => !part.reasons.some((each) => each.code === "wrong_pool"));
   const listed = near.slice(0, shown);
   const others = leftOut + parts.length - listed.length;
   const noun = view.slice(0, -1);
-  const rest = near.length > shown ? `and ${plural(others, `more ${noun}`)}` : `${plural(others, noun)} in other pools`;
-  return [listed.length > 0 && table(columns, listed, (part) => part.name), others > 0 && h("footer", rest)];
+  const rest =
+    near.length > shown
+      ? `and ${plural(others, `more ${noun}`)}`
+      : `${plural(others, noun)} in other pools`;
+  return [
+    listed.length > 0 && table(columns, listed, (part) => part.name),
+    others > 0 && h("footer", rest),
+  ];
 }

@@ -19,13 +19,25 @@ function* linesOf(value, tight, pointer = "", depth = 0, name = "", comma = "") 
   }
   const list = Array.isArray(value);
   if (tight && list && value.length < 9 && value.every((each) => typeof each !== "object")) {
-    yield { pointer, depth, name, text: `[${value.map((each) => JSON.stringify(each)).join(", ")}]${comma}` };
+    yield {
+      pointer,
+      depth,
+      name,
+      text: `[${value.map((each) => JSON.stringify(each)).join(", ")}]${comma}`,
+    };
     return;
   }
   yield { pointer, depth, name, text: list ? "[" : "{" };
   for (const [n, [key, inner]] of entries.entries()) {
     const label = list ? "" : `${JSON.stringify(key)}: `;
-    yield* linesOf(inner, tight, `${pointer}/${escaped(key)}`, depth + 1, label, n + 1 < entries.length ? "," : "");
+    yield* linesOf(
+      inner,
+      tight,
+      `${pointer}/${escaped(key)}`,
+      depth + 1,
+      label,
+      n + 1 < entries.length ? "," : "",
+    );
   }
   yield { depth, name: "", text: (list ? "]" : "}") + comma };
 }
@@ -33,7 +45,12 @@ function* linesOf(value, tight, pointer = "", depth = 0, name = "", comma = "") 
 const cut = (text) => (text.length > LINE_CHARS ? `${text.slice(0, LINE_CHARS)}…` : text);
 
 export const violation = (each, depth = 0) =>
-  h("div.violation", { "--depth": depth }, icon("bad"), h("span", h("code", `${each.path} (${each.rule})`), " ", each.message));
+  h(
+    "div.violation",
+    { "--depth": depth },
+    icon("bad"),
+    h("span", h("code", `${each.path} (${each.rule})`), " ", each.message),
+  );
 
 function draw(value, violations, root) {
   const open = Map.groupBy(violations, (each) => root + (each.path === "$" ? "" : each.path));
@@ -50,9 +67,17 @@ function draw(value, violations, root) {
     }
     skipping = false;
     const line = { "--depth": depth, class: faults.length > 0 && "faulty" };
-    rows.push(h("div.line", line, h("span.name", cut(name)), cut(text)), ...faults.map((each) => violation(each, depth)));
+    rows.push(
+      h("div.line", line, h("span.name", cut(name)), cut(text)),
+      ...faults.map((each) => violation(each, depth)),
+    );
   }
-  return h("div.json", { tabindex: 0 }, [...open.values()].flat().map((each) => violation(each)), rows);
+  return h(
+    "div.json",
+    { tabindex: 0 },
+    [...open.values()].flat().map((each) => violation(each)),
+    rows,
+  );
 }
 
 const drawn = new WeakMap(); // a large value takes a while, and the page is drawn often

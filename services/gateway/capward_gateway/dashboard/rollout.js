@@ -4,8 +4,24 @@ import { action } from "./actions.js";
 import { load } from "./api.js";
 import { h } from "./dom.js";
 import { number, plural } from "./format.js";
-import { live } from "./live.js";
-import { NONE, badge, callout, capped, card, code, empty, facts, heading, link, loaded, prose, table, tabs, when } from "./parts.js";
+import { live, sparingly } from "./live.js";
+import {
+  NONE,
+  badge,
+  callout,
+  capped,
+  card,
+  code,
+  empty,
+  facts,
+  heading,
+  link,
+  loaded,
+  prose,
+  table,
+  tabs,
+  when,
+} from "./parts.js";
 import { filter, search } from "./route.js";
 
 const PHASES = [
@@ -42,27 +58,58 @@ export const flags = (set) =>
     Grandfathered: set.grandfathered?.length > 0 && plural(set.grandfathered.length, "worker"),
   });
 
-const broken = (found) => new Set(found.findings.filter((each) => each.breaks).map((each) => each.subject));
+const broken = (found) =>
+  new Set(found.findings.filter((each) => each.breaks).map((each) => each.subject));
 
 export function verdict(found, ...actions) {
   const names = [...broken(found)];
   if (names.length) {
     const more = names.length > 3 ? ` and ${number(names.length - 3)} more` : "";
-    const title = found.phase < found.target ? `Phase ${found.target} is not safe yet` : "Something is being turned away";
-    return callout("warn", title, `It would break ${names.slice(0, 3).join(", ")}${more}.`, actions);
+    const title =
+      found.phase < found.target
+        ? `Phase ${found.target} is not safe yet`
+        : "Something is being turned away";
+    return callout(
+      "warn",
+      title,
+      `It would break ${names.slice(0, 3).join(", ")}${more}.`,
+      actions,
+    );
   }
-  if (found.phase >= found.target) return callout("good", `Phase ${found.phase} is in force`, "", actions);
-  return callout("good", `Phase ${found.target} is safe`, "Nothing in recent traffic would break.", actions);
+  if (found.phase >= found.target)
+    return callout("good", `Phase ${found.phase} is in force`, "", actions);
+  return callout(
+    "good",
+    `Phase ${found.target} is safe`,
+    "Nothing in recent traffic would break.",
+    actions,
+  );
 }
 
 const COLUMNS = [
-  ["Who", (each) => [link(ABOUT_TOPICS.includes(each.kind) ? "topics" : "workers", each.subject), h("div.faint", code(each.kind))]],
+  [
+    "Who",
+    (each) => [
+      link(ABOUT_TOPICS.includes(each.kind) ? "topics" : "workers", each.subject),
+      h("div.faint", code(each.kind)),
+    ],
+  ],
   ["What", (each) => prose(each.message), "text"],
-  ["The fix", (each) => (each.fix.startsWith("capward ") ? h("code.box", each.fix) : prose(each.fix)), "text"],
-  ["Seen", (each) => (each.count ? [plural(each.count, "time"), h("div.faint", when(each.last_seen))] : NONE), "number wide"],
+  [
+    "The fix",
+    (each) => (each.fix.startsWith("capward ") ? h("code.box", each.fix) : prose(each.fix)),
+    "text",
+  ],
+  [
+    "Seen",
+    (each) =>
+      each.count ? [plural(each.count, "time"), h("div.faint", when(each.last_seen))] : NONE,
+    "number wide",
+  ],
 ];
 
-const findings = (list) => capped(list, (some) => table(COLUMNS, some, (each) => `${each.kind} ${each.subject}`));
+const findings = (list) =>
+  capped(list, (some) => table(COLUMNS, some, (each) => `${each.kind} ${each.subject}`));
 
 function moves(found, aim) {
   const advance = {
@@ -78,7 +125,8 @@ function moves(found, aim) {
   };
   return [
     found.phase > 1 && action(`Back to phase ${found.phase - 1}`, back),
-    found.phase < found.target && action(`${found.safe ? "Move to" : "Force"} phase ${found.target}`, advance),
+    found.phase < found.target &&
+      action(`${found.safe ? "Move to" : "Force"} phase ${found.target}`, advance),
   ];
 }
 
@@ -88,22 +136,50 @@ export function rollout({ query }) {
     grandfather: query.phase === "2" && Boolean(query.grandfather),
     window_seconds: WINDOWS.get(query.window) ?? WINDOWS.get(""),
   };
-  const check = load(`/rollout${search(aim)}`, `${live.revision}.${Math.floor(live.surveys / 5)}`);
-  const keep = { type: "checkbox", checked: aim.grandfather, onchange: (e) => filter({ grandfather: e.target.checked ? "yes" : "" }) };
+  const check = load(
+    `/rollout${search(aim)}`,
+    `${live.revision}.${Math.floor(live.surveys / 5)}`,
+    sparingly(),
+  );
+  const keep = {
+    type: "checkbox",
+    checked: aim.grandfather,
+    onchange: (e) => filter({ grandfather: e.target.checked ? "yes" : "" }),
+  };
   return [
-    heading("Rollout", "Real traffic, judged by the rules of a stricter phase before you switch it on."),
+    heading(
+      "Rollout",
+      "Real traffic, judged by the rules of a stricter phase before you switch it on.",
+    ),
     check.data && card("Phase", [phases(check.data.phase, true), flags(check.data.flags)]),
     h(
       "div.filters",
-      tabs("phase", [["2", "Preview phase 2"], ["", "Preview phase 3"]]),
-      tabs("window", [["1h", "Last hour"], ["", "Day"], ["7d", "Week"]]),
+      tabs("phase", [
+        ["2", "Preview phase 2"],
+        ["", "Preview phase 3"],
+      ]),
+      tabs("window", [
+        ["1h", "Last hour"],
+        ["", "Day"],
+        ["7d", "Week"],
+      ]),
       aim.phase === 2 && h("label", h("input", keep), "Grandfather the workers seen so far"),
     ),
     loaded(check, (found) => {
-      const [breaks, notes] = [true, false].map((wanted) => found.findings.filter((each) => each.breaks === wanted));
+      const [breaks, notes] = [true, false].map((wanted) =>
+        found.findings.filter((each) => each.breaks === wanted),
+      );
       return [
         verdict(found, moves(found, aim)),
-        card("Would break", breaks.length ? findings(breaks) : empty("Nobody", "Only workers and jobs that the mesh has seen are judged, so let your usual traffic run first.")),
+        card(
+          "Would break",
+          breaks.length
+            ? findings(breaks)
+            : empty(
+                "Nobody",
+                "Only workers and jobs that the mesh has seen are judged, so let your usual traffic run first.",
+              ),
+        ),
         notes.length > 0 && card("Worth knowing", findings(notes)),
       ];
     }),

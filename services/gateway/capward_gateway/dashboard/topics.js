@@ -4,13 +4,35 @@ import { ask } from "./actions.js";
 import { call, isAdmin, load, parse, segment } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { duration, number, plural } from "./format.js";
-import { census, live } from "./live.js";
-import { NONE, badge, callout, capped, card, chips, choice, code, crumb, empty, facts, field, heading, link, loaded, matches, noMatch, obstacles, table } from "./parts.js";
+import { census, live, sparingly } from "./live.js";
+import {
+  NONE,
+  badge,
+  callout,
+  capped,
+  card,
+  chips,
+  choice,
+  code,
+  crumb,
+  empty,
+  facts,
+  field,
+  heading,
+  link,
+  loaded,
+  matches,
+  noMatch,
+  obstacles,
+  table,
+} from "./parts.js";
 import { payload } from "./payload.js";
 import { to } from "./route.js";
 
-const serving = (topic) => (live.workers ? (census().serving.get(topic.name) ?? 0) : topic.active_worker_count);
-const waiting = (topic) => (live.status?.services.dispatcher.length ? (live.status.waiting[topic.name] ?? 0) : null);
+const serving = (topic) =>
+  live.workers ? (census().serving.get(topic.name) ?? 0) : topic.active_worker_count;
+const waiting = (topic) =>
+  live.status?.services.dispatcher.length ? (live.status.waiting[topic.name] ?? 0) : null;
 const unserved = (topic) => serving(topic) === 0 && topic.status !== "disabled";
 const pools = (topic) => topic.pools ?? [topic.pool];
 
@@ -31,17 +53,28 @@ const COLUMNS = [
 
 export function topics({ query }) {
   const list = ({ items }) => {
-    if (!items.length) return empty("No topics yet", "Register one with `capward topic add job.hello --pool default`.");
+    if (!items.length)
+      return empty(
+        "No topics yet",
+        "Register one with `capward topic add job.hello --pool default`.",
+      );
     const shown = items.filter(
       (topic) =>
-        (!query.status || (query.status === "no workers" ? unserved(topic) : topic.status === query.status)) &&
+        (!query.status ||
+          (query.status === "no workers" ? unserved(topic) : topic.status === query.status)) &&
         matches(query.q, topic.name, pools(topic), topic.input_schema_id, topic.output_schema_id),
     );
-    return shown.length ? capped(shown, (some) => table(COLUMNS, some, (topic) => topic.name)) : noMatch("topics");
+    return shown.length
+      ? capped(shown, (some) => table(COLUMNS, some, (topic) => topic.name))
+      : noMatch("topics");
   };
   return [
     heading("Topics", "What may be submitted, and whether anyone is there to run it."),
-    h("div.filters", field("q", "Search topics"), choice("status", "Any status", ["active", "deprecated", "disabled", "no workers"])),
+    h(
+      "div.filters",
+      field("q", "Search topics"),
+      choice("status", "Any status", ["active", "deprecated", "disabled", "no workers"]),
+    ),
     h("div.card", loaded(load("/topics", live.revision), list)),
   ];
 }
@@ -50,9 +83,18 @@ export function topics({ query }) {
 function example(schema, depth = 0) {
   const given = [schema?.examples?.[0], schema?.default, schema?.const, schema?.enum?.[0]];
   if (given.some((each) => each !== undefined)) return given.find((each) => each !== undefined);
-  const simple = { string: "", integer: schema?.minimum ?? 0, number: schema?.minimum ?? 0, boolean: false, array: [] };
+  const simple = {
+    string: "",
+    integer: schema?.minimum ?? 0,
+    number: schema?.minimum ?? 0,
+    boolean: false,
+    array: [],
+  };
   const names = depth < 4 && Array.isArray(schema?.required) ? schema.required : [];
-  return simple[schema?.type] ?? Object.fromEntries(names.map((name) => [name, example(schema.properties?.[name], depth + 1)]));
+  return (
+    simple[schema?.type] ??
+    Object.fromEntries(names.map((name) => [name, example(schema.properties?.[name], depth + 1)]))
+  );
 }
 
 let trial = {}; // the last check: {name, value, tone, title, text, violations}
@@ -75,18 +117,25 @@ async function check(body) {
   try {
     const { warnings = [] } = await call("POST", "/jobs?dry_run=true", body);
     const violations = warnings.flatMap((each) => each.violations ?? []);
-    const title = violations.length ? "Accepted for now: enforce would reject it" : "It would be accepted";
+    const title = violations.length
+      ? "Accepted for now: enforce would reject it"
+      : "It would be accepted";
     const text = warnings.map((each) => each.message).join(" ") || "Nothing was stored or run.";
     Object.assign(mine, { tone: warnings.length ? "warn" : "good", title, text, violations });
   } catch (error) {
-    const title = error.status < 500 ? `It would be refused: ${error.code}` : "It could not be checked";
+    const title =
+      error.status < 500 ? `It would be refused: ${error.code}` : "It could not be checked";
     Object.assign(mine, { tone: "bad", title, text: error.message, violations: error.violations });
   }
   redraw();
 }
 
 function tryout(name, schema) {
-  if (!isAdmin()) return empty("This needs an admin", "A viewer's key cannot submit jobs, not even to have them checked.");
+  if (!isAdmin())
+    return empty(
+      "This needs an admin",
+      "A viewer's key cannot submit jobs, not even to have them checked.",
+    );
   const submit = (body) =>
     ask("Submit job", {
       question: `Submit a job to ${name}?`,
@@ -101,7 +150,17 @@ function tryout(name, schema) {
   const result = trial.name === name && trial.title;
   return h(
     "form.tryout",
-    h("textarea", { name: "payload", "aria-label": "Payload", rows: 8, spellcheck: "false", oninput: () => (trial = {}) }, JSON.stringify(example(schema), null, 2)),
+    h(
+      "textarea",
+      {
+        name: "payload",
+        "aria-label": "Payload",
+        rows: 8,
+        spellcheck: "false",
+        oninput: () => (trial = {}),
+      },
+      JSON.stringify(example(schema), null, 2),
+    ),
     h(
       "div.actions",
       h("button.primary", { type: "button", onclick: withBody(check) }, "Check"),
@@ -119,25 +178,56 @@ function tryout(name, schema) {
 function details(topic) {
   const schemaOf = (id) => id && load(`/schemas/${segment(id)}`, live.revision);
   const [input, output] = [topic.input_schema_id, topic.output_schema_id].map(schemaOf);
-  const shown = (title, entry) => entry && card(title, loaded(entry, (found) => payload(found.schema)), code(entry.data?.id));
-  const why = load(`/explain/topic/${segment(topic.name)}`, live.surveys, { gap: 3000 });
-  const held = waiting(topic) ? `${plural(waiting(topic), "job")} waiting. ` : "Its jobs would wait. ";
+  const shown = (title, entry) =>
+    entry &&
+    card(
+      title,
+      loaded(entry, (found) => payload(found.schema)),
+      code(entry.data?.id),
+    );
+  const why = load(`/explain/topic/${segment(topic.name)}`, live.surveys, sparingly());
+  const held = waiting(topic)
+    ? `${plural(waiting(topic), "job")} waiting. `
+    : "Its jobs would wait. ";
   return [
-    unserved(topic) && callout("warn", "No workers", `${held}Start a worker in the pool ${pools(topic).join(" or ")}. Any that is there, and passed over, is listed below.`),
-    topic.status === "disabled" && callout("bad", "Disabled: its jobs are refused", topic.status_reason ?? "`capward topic enable` takes them again."),
+    unserved(topic) &&
+      callout(
+        "warn",
+        "No workers",
+        `${held}Start a worker in the pool ${pools(topic).join(" or ")}. Any that is there, and passed over, is listed below.`,
+      ),
+    topic.status === "disabled" &&
+      callout(
+        "bad",
+        "Disabled: its jobs are refused",
+        topic.status_reason ?? "`capward topic enable` takes them again.",
+      ),
     card(
       "Registration",
       facts({
         Status: badge(topic.status),
         Pool: chips(pools(topic)),
         "Ready workers": ready(topic),
-        Waiting: h("a", { href: to("jobs", "", { topic: topic.name, state: "PENDING" }) }, number(waiting(topic))),
-        Schemas: input || output ? badge(topic.schema_enforcement ?? live.status?.flags.schema_enforcement ?? "") : NONE,
+        Waiting: h(
+          "a",
+          { href: to("jobs", "", { topic: topic.name, state: "PENDING" }) },
+          number(waiting(topic)),
+        ),
+        Schemas:
+          input || output
+            ? badge(topic.schema_enforcement ?? live.status?.flags.schema_enforcement ?? "")
+            : NONE,
         Requires: topic.requires.length > 0 && chips(topic.requires),
         "Risk tags": topic.risk_tags.length > 0 && chips(topic.risk_tags),
         Timeout: topic.timeout_seconds && duration(topic.timeout_seconds),
         Retries: topic.max_retries,
-        Placement: topic.placement_policy && h("a.id", { href: to("nodes", "", { q: topic.placement_policy }) }, topic.placement_policy),
+        Placement:
+          topic.placement_policy &&
+          h(
+            "a.id",
+            { href: to("nodes", "", { q: topic.placement_policy }) },
+            topic.placement_policy,
+          ),
         Pack: topic.pack_id,
       }),
     ),
@@ -146,11 +236,25 @@ function details(topic) {
       card("Try a payload", tryout(topic.name, input?.data?.schema)),
       h(
         "div.stack",
-        shown("Input schema", input) || card("Input schema", empty("It takes any payload", `Bind a schema with \`capward topic add ${topic.name} --input-schema ID\`.`)),
+        shown("Input schema", input) ||
+          card(
+            "Input schema",
+            empty(
+              "It takes any payload",
+              `Bind a schema with \`capward topic add ${topic.name} --input-schema ID\`.`,
+            ),
+          ),
         shown("Output schema", output),
       ),
     ),
-    card("Who can take its jobs", loaded(why, (said) => (said.workers.length ? obstacles("workers", said.workers, said.left_out) : empty("No workers yet", "Make one with `capward worker new NAME`.")))),
+    card(
+      "Who can take its jobs",
+      loaded(why, (said) =>
+        said.workers.length
+          ? obstacles("workers", said.workers, said.left_out)
+          : empty("No workers yet", "Make one with `capward worker new NAME`."),
+      ),
+    ),
   ];
 }
 

@@ -7,7 +7,33 @@ import { records } from "./evidence.js";
 import { number } from "./format.js";
 import { icon } from "./icons.js";
 import { census, fromFleet, live } from "./live.js";
-import { LOADING, NONE, badge, callout, card, cells, chips, choice, code, crumb, empty, facts, field, headRow, heading, link, loaded, matches, meter, noMatch, obstacles, reasons, table, tabs, when } from "./parts.js";
+import {
+  LOADING,
+  NONE,
+  badge,
+  callout,
+  card,
+  cells,
+  chips,
+  choice,
+  code,
+  crumb,
+  empty,
+  facts,
+  field,
+  headRow,
+  heading,
+  link,
+  loaded,
+  matches,
+  meter,
+  noMatch,
+  obstacles,
+  reasons,
+  table,
+  tabs,
+  when,
+} from "./parts.js";
 import { search, to } from "./route.js";
 
 const ROW_PX = 44; // as in views.css
@@ -25,7 +51,15 @@ function fits(pattern, topic) {
 }
 
 const claim = (name, granted) =>
-  granted ? h("span.chip", name) : h("span.chip.bad", { title: "Not allowed" }, icon("bad"), name, h("span.unseen", " (not allowed)"));
+  granted
+    ? h("span.chip", name)
+    : h(
+        "span.chip.bad",
+        { title: "Not allowed" },
+        icon("bad"),
+        name,
+        h("span.unseen", " (not allowed)"),
+      );
 
 const claimedPool = ({ pool, allowed }) => claim(pool, !allowed || allowed.pools.includes(pool));
 
@@ -46,15 +80,25 @@ const marks = (worker) => [
 
 function grant({ allowed }) {
   if (!allowed) return h("span.faint", "no credential");
-  return allowed.revoked ? h("span.faint", "revoked") : chips([...allowed.pools, ...allowed.topics], 2);
+  return allowed.revoked
+    ? h("span.faint", "revoked")
+    : chips([...allowed.pools, ...allowed.topics], 2);
 }
 
 const COLUMNS = [
   ["Worker", (worker) => link("workers", worker.worker_id), "name"],
-  ["Standing", (worker) => [marks(worker), worker.reason && h("code.faint.wide", worker.reason)], "standing"],
+  [
+    "Standing",
+    (worker) => [marks(worker), worker.reason && h("code.faint.wide", worker.reason)],
+    "standing",
+  ],
   ["Claims", (worker) => h("span.chips", claimedPool(worker), claimedTopics(worker, 1)), "wide"],
   ["Is allowed", grant, "wide"],
-  ["Slots", (w) => [meter(w.active_jobs, w.max_parallel_jobs), `${w.active_jobs}/${w.max_parallel_jobs}`], "slots"],
+  [
+    "Slots",
+    (w) => [meter(w.active_jobs, w.max_parallel_jobs), `${w.active_jobs}/${w.max_parallel_jobs}`],
+    "slots",
+  ],
   ["Heard", (worker) => when(worker.last_heartbeat), "number heard widest"],
 ];
 
@@ -64,7 +108,12 @@ function wordsOf(worker) {
   if (!words.has(worker)) {
     const { worker_id, pool, region, reason, topics, ready_topics, capabilities, labels } = worker;
     const labelled = Object.entries(labels).map((pair) => pair.join("="));
-    words.set(worker, [worker_id, pool, region, reason, topics, ready_topics, capabilities, labelled].flat().join(" "));
+    words.set(
+      worker,
+      [worker_id, pool, region, reason, topics, ready_topics, capabilities, labelled]
+        .flat()
+        .join(" "),
+    );
   }
   return words.get(worker);
 }
@@ -81,7 +130,9 @@ const listed = fromFleet((all, { q, standing, pool, topic }) => {
   );
   const byId = (a, b) => (a.worker_id < b.worker_id ? -1 : 1);
   return {
-    shown: (standing ? [standing] : STANDINGS).flatMap((name) => groups.get(name)?.sort(byId) ?? []),
+    shown: (standing ? [standing] : STANDINGS).flatMap(
+      (name) => groups.get(name)?.sort(byId) ?? [],
+    ),
     pools: [...new Set(all.map((worker) => worker.pool))].sort().slice(0, 500),
   };
 });
@@ -91,26 +142,59 @@ function rows(shown, key) {
   const scrolled = port?.dataset.filters === key ? port.scrollTop : 0;
   const first = Math.max(0, Math.min(Math.floor(scrolled / ROW_PX), shown.length) - SPARE_ROWS);
   const some = shown.slice(first, first + Math.ceil(innerHeight / ROW_PX) + 2 * SPARE_ROWS);
-  const gap = (name, count) => h("tr.gap", { key: name, "aria-hidden": "true", "--height": `${count * ROW_PX}px` });
+  const gap = (name, count) =>
+    h("tr.gap", { key: name, "aria-hidden": "true", "--height": `${count * ROW_PX}px` });
   const row = (worker, n) =>
-    h("tr", { key: `${worker.standing === "refused"} ${worker.worker_id}`, "aria-rowindex": first + n + 2 }, cells(COLUMNS, worker));
+    h(
+      "tr",
+      {
+        key: `${worker.standing === "refused"} ${worker.worker_id}`,
+        "aria-rowindex": first + n + 2,
+      },
+      cells(COLUMNS, worker),
+    );
   return h(
     "div.scroll.fleet",
-    { key, "data-filters": key, tabindex: 0, role: "group", "aria-label": "Workers", onscroll: redraw },
+    {
+      key,
+      "data-filters": key,
+      tabindex: 0,
+      role: "group",
+      "aria-label": "Workers",
+      onscroll: redraw,
+    },
     h(
       "table",
       { "aria-rowcount": shown.length + 1 },
       h("thead", headRow(COLUMNS)),
-      h("tbody", gap("above", first), some.map(row), gap("below", shown.length - first - some.length)),
+      h(
+        "tbody",
+        gap("above", first),
+        some.map(row),
+        gap("below", shown.length - first - some.length),
+      ),
     ),
   );
 }
 
 export function workers({ query }) {
-  const head = heading("Workers", "What each worker claims, beside what the registry allows it. Trouble comes first.");
+  const head = heading(
+    "Workers",
+    "What each worker claims, beside what the registry allows it. Trouble comes first.",
+  );
   if (!live.workers) return [head, LOADING];
   const { all, standings, serving } = census();
-  if (!all) return [head, h("div.card", empty("No workers yet", "Make one with `capward worker new hello`, and start it. It appears with its first heartbeat."))];
+  if (!all)
+    return [
+      head,
+      h(
+        "div.card",
+        empty(
+          "No workers yet",
+          "Make one with `capward worker new hello`, and start it. It appears with its first heartbeat.",
+        ),
+      ),
+    ];
   const key = JSON.stringify(query);
   const { shown, pools } = listed(key, query);
   const present = STANDINGS.filter((name) => standings.has(name) || name === query.standing);
@@ -118,35 +202,67 @@ export function workers({ query }) {
     head,
     h(
       "div.filters",
-      tabs("standing", [["", "all", all], ...present.map((name) => [name, name, standings.get(name) ?? 0])]),
+      tabs("standing", [
+        ["", "all", all],
+        ...present.map((name) => [name, name, standings.get(name) ?? 0]),
+      ]),
       field("q", "Search workers"),
       choice("pool", "Any pool", pools),
       choice("topic", "Any topic", [...serving.keys()].sort()),
     ),
-    h("div.card", shown.length ? rows(shown, key) : noMatch("workers"), h("footer", `${number(shown.length)} of ${number(all)} workers`)),
+    h(
+      "div.card",
+      shown.length ? rows(shown, key) : noMatch("workers"),
+      h("footer", `${number(shown.length)} of ${number(all)} workers`),
+    ),
   ];
 }
 
 function comparison(worker) {
   const { allowed } = worker;
-  const granted = (names) => (allowed && !allowed.revoked ? (names.length ? chips(names) : "nothing") : grant(worker));
-  const gets = worker.topics.length ? worker.topics.slice(0, 50).map((name) => link("topics", name)) : "no jobs";
-  const claimed = worker.ready_topics.length ? h("span.chips", claimedTopics(worker, 50)) : h("span.faint", "names none");
+  const granted = (names) =>
+    allowed && !allowed.revoked ? (names.length ? chips(names) : "nothing") : grant(worker);
+  const gets = worker.topics.length
+    ? worker.topics.slice(0, 50).map((name) => link("topics", name))
+    : "no jobs";
+  const claimed = worker.ready_topics.length
+    ? h("span.chips", claimedTopics(worker, 50))
+    : h("span.faint", "names none");
   const lines = [
-    ["Identity", code(worker.worker_id), allowed ? code(allowed.credential) : grant(worker), badge(worker.standing)],
-    ["Pool", claimedPool(worker), granted(allowed?.pools), worker.topics.length ? chips([worker.pool]) : NONE],
+    [
+      "Identity",
+      code(worker.worker_id),
+      allowed ? code(allowed.credential) : grant(worker),
+      badge(worker.standing),
+    ],
+    [
+      "Pool",
+      claimedPool(worker),
+      granted(allowed?.pools),
+      worker.topics.length ? chips([worker.pool]) : NONE,
+    ],
     ["Topics", claimed, granted(allowed?.topics), h("span.chips", gets)],
   ];
-  const columns = ["", "Claims", "Is allowed", "Gets"].map((title, n) => [title, (line) => line[n], !n && "faint"]);
+  const columns = ["", "Claims", "Is allowed", "Gets"].map((title, n) => [
+    title,
+    (line) => line[n],
+    !n && "faint",
+  ]);
   return table(columns, lines, ([name]) => name);
 }
 
 const telemetry = (worker) =>
   facts({
-    Slots: [meter(worker.active_jobs, worker.max_parallel_jobs), `${worker.active_jobs} of ${worker.max_parallel_jobs}`],
+    Slots: [
+      meter(worker.active_jobs, worker.max_parallel_jobs),
+      `${worker.active_jobs} of ${worker.max_parallel_jobs}`,
+    ],
     CPU: [meter(worker.cpu_load, 100), `${Math.round(worker.cpu_load)}%`],
     Memory: [meter(worker.memory_load, 100), `${Math.round(worker.memory_load)}%`],
-    GPU: worker.gpu_utilization > 0 && [meter(worker.gpu_utilization, 100), `${Math.round(worker.gpu_utilization)}%`],
+    GPU: worker.gpu_utilization > 0 && [
+      meter(worker.gpu_utilization, 100),
+      `${Math.round(worker.gpu_utilization)}%`,
+    ],
     Heartbeat: when(worker.last_heartbeat),
     Handshake: when(worker.last_handshake),
     Region: worker.region,
@@ -161,7 +277,11 @@ function drain(id) {
   const [label, method, effect] = Object.hasOwn(drained, id)
     ? ["Resume", "DELETE", "It is sent jobs again."]
     : ["Drain", "PUT", "It is sent no new jobs until it is resumed. Those that it runs go on."];
-  return action(label, { question: `${label} ${id}?`, effect, request: [method, `/drains/${segment(id)}`] });
+  return action(label, {
+    question: `${label} ${id}?`,
+    effect,
+    request: [method, `/drains/${segment(id)}`],
+  });
 }
 
 export function worker({ id }) {
@@ -169,15 +289,37 @@ export function worker({ id }) {
   const rival = live.refused.find((each) => each.worker_id === id);
   const found = member ?? rival;
   const why = load(`/explain/worker/${segment(id)}`, live.surveys, { gap: 3000 });
-  const history = load(`/evidence${search({ worker: id, kind: "worker", limit: 8 })}`, `${found?.standing}${found?.online}${Math.floor(live.surveys / 5)}`);
-  const explained = (said) => [said.reasons.length > 0 && reasons(said.reasons), obstacles("topics", said.topics, said.left_out)];
+  const history = load(
+    `/evidence${search({ worker: id, kind: "worker", limit: 8 })}`,
+    `${found?.standing}${found?.online}${Math.floor(live.surveys / 5)}`,
+  );
+  const explained = (said) => [
+    said.reasons.length > 0 && reasons(said.reasons),
+    obstacles("topics", said.topics, said.left_out),
+  ];
   return [
     crumb("workers", "Workers"),
-    heading(id, found && [marks(found), found.reason && code(found.reason)], h("a.button", { href: to("jobs", "", { worker: id }) }, "Its jobs"), member && drain(id)),
-    member && rival && callout("bad", "Another process claims this id, and is refused", `The reason is ${rival.reason}. It claims pool ${rival.pool}, and changes nothing shown here.`),
+    heading(
+      id,
+      found && [marks(found), found.reason && code(found.reason)],
+      h("a.button", { href: to("jobs", "", { worker: id }) }, "Its jobs"),
+      member && drain(id),
+    ),
+    member &&
+      rival &&
+      callout(
+        "bad",
+        "Another process claims this id, and is refused",
+        `The reason is ${rival.reason}. It claims pool ${rival.pool}, and changes nothing shown here.`,
+      ),
     found && card("Claimed and allowed", comparison(found)),
     card("What it can take", loaded(why, explained)),
     found && card("Telemetry", telemetry(found), h("span.faint", "as the worker reports it")),
-    history.data?.items.length > 0 && card("Changes of standing", records(history.data.items), h("a", { href: to("evidence", "", { worker: id }) }, "All evidence")),
+    history.data?.items.length > 0 &&
+      card(
+        "Changes of standing",
+        records(history.data.items),
+        h("a", { href: to("evidence", "", { worker: id }) }, "All evidence"),
+      ),
   ];
 }
