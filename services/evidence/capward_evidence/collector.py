@@ -46,6 +46,7 @@ class Collector:
         self._checked_at = self._alerted_at = float("-inf")
         self._audit_due = asyncio.Event()
         self._finding = (0, "")  # damage met while reading, and how many segments there were
+        self._undecided = False  # only reading on, to what was signed, can end an alert
         self._writing = asyncio.Lock()
         self._waiting = 0  # callers of `catch_up`
 
@@ -72,7 +73,7 @@ class Collector:
     async def fold(self) -> None:
         if not self._next or time.monotonic() - self._checked_at > CHECK_SECONDS:
             await self._check()
-        if self.alert:
+        if self.alert and not self._undecided:
             self._next = 0
             await asyncio.sleep(0.25)
             return
@@ -101,16 +102,18 @@ class Collector:
 
     async def _check(self) -> None:
         try:
-            await self._compare()
+            self._undecided = not await self._compare()
         except BrokenLogError as error:
+            self._undecided = False
             await self._raise_alert(str(error))
         else:
-            if self.alert:
+            if self.alert and not self._undecided:
                 self._service.log.info("the evidence log is whole again")
-            self.alert = ""
+                self.alert = ""
         self._checked_at = time.monotonic()
 
-    async def _compare(self) -> None:
+    async def _compare(self) -> bool:
+        """False if nothing is wrong so far, and the index is short of what was signed."""
         # In this order, what another replica signs or frees meanwhile cannot look like a loss.
         signed = await on_disk(self.archive.last_signed)
         info = await streams.ensure(self._bus, EVIDENCE, self._service.settings.stream_replicas)
@@ -141,6 +144,7 @@ class Collector:
             )
         if self._finding[1] and self._finding[0] == position.segments:
             raise BrokenLogError(self._finding[1])
+        return not signed or signed.size <= read.size
 
     async def holds(self, sequence: int) -> bool:
         """Whether the stream's message is the batch that the index has in its place."""
