@@ -45,6 +45,7 @@ class Validator:
         self._service = service
         self._judge = judge
         self._asked: Backlog[Asked] = Backlog()
+        self._unanswered = 0  # jobs whose submitters wait
         self._crowded = False
         self._spent = 0.0  # the share of the evidence budget
         service.stage(self._asked, self._on_requests, self._fail)
@@ -117,13 +118,17 @@ class Validator:
         for candidate in candidates:
             candidate.fields["answered"] = True
         asked = Asked(candidates, asyncio.get_running_loop().create_future())
-        if not self._asked.put(asked):
+        if self._unanswered >= self._service.settings.max_intake or not self._asked.put(asked):
+            self._service.refuse(OVERLOADED.code, len(candidates))
             raise RefusedError(OVERLOADED.code, OVERLOADED.message)
+        self._unanswered += len(candidates)
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
                 return await asked.reply
         except TimeoutError:
             raise UnavailableError("the job could not be stored in time") from None
+        finally:
+            self._unanswered -= len(candidates)
 
     async def _receipts(self, items: Iterable[T], read: Callable[[T], Candidate]) -> list[Receipt]:
         found: list[Candidate | Receipt] = []
