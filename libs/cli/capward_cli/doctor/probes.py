@@ -16,7 +16,7 @@ from redis import exceptions
 from capward.errors import CapwardError
 from capward.mesh import store, tls
 from capward.mesh.settings import SetupError
-from capward_cli.doctor.targets import Target, address_of
+from capward_cli.doctor.targets import Target, address_of, each_url
 
 CONNECT_SECONDS: Final = 8  # longer than a server waits for an auth callout
 ANSWER_SECONDS: Final = 5
@@ -41,7 +41,7 @@ class NatsUser:
         try:
             async with asyncio.timeout(CONNECT_SECONDS):
                 await self.nats.connect(
-                    url,
+                    each_url(url),
                     name="capward-doctor",
                     error_cb=self._on_error,
                     allow_reconnect=False,

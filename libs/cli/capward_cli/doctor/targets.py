@@ -1,5 +1,6 @@
 """The mesh to examine: its two servers, and the login of each party that we can play."""
 
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -37,7 +38,7 @@ def from_folder(directory: Path) -> Target:
             for service in SERVICES:
                 with suppress(OSError, ValueError):  # its checks are then shown as not made
                     url = (folder.secrets(service) / f"{server}_url").read_text().strip()
-                    urls[service] = at_address(url, address)
+                    urls[service] = url if "," in url else at_address(url, address)
     return Target(found["nats"], found["redis"], logins.api_url, logins.tls_ca)
 
 
@@ -68,11 +69,18 @@ def _checked(server: str, url: str) -> str:
     )
 
 
+def each_url(urls: str) -> list[str]:
+    """A NATS cluster has a URL for each node. A Sentinel URL has its commas inside."""
+    return re.split(r",(?=\w+://)", urls)
+
+
 def address_of(url: str) -> str:
-    return urlsplit(url).netloc.rpartition("@")[2]
+    return ",".join(urlsplit(each).netloc.rpartition("@")[2] for each in each_url(url))
 
 
 def without_login(url: str) -> str:
+    if len(nodes := each_url(url)) > 1:
+        return ",".join(map(without_login, nodes))
     parts = urlsplit(url)
     query = [pair for pair in parse_qsl(parts.query) if pair[0] not in ("username", "password")]
     return parts._replace(netloc=address_of(url), query=urlencode(query)).geturl()
