@@ -201,6 +201,10 @@ class Cluster:
         text = (self.directory / self._written["services"][name]).read_text()
         return dict(line.split("=", 1) for line in text.splitlines())
 
+    def at_node(self, urls, node):
+        """Of a login's NATS URLs, the one for this node."""
+        return next(url for url in urls.split(",") if url.endswith(f":{node.port}"))
+
     def cli(self, *args, input=None, env=None):
         return subprocess.run(
             [CAPWARD, *map(str, args)],

@@ -2,6 +2,7 @@
 
 One lock covers reading, swapping and announcing. A revision is therefore never announced
 before the changes that led to it, and our own write is never taken for a step backwards.
+With a history, nothing is read from a Redis before it has every write that is in there.
 """
 
 import asyncio
@@ -12,6 +13,7 @@ from contextlib import suppress
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 from nats.errors import Error as NatsError
 
 from capward.mesh import evidence
@@ -21,15 +23,19 @@ from capward.mesh.limits import PAGE_BYTES
 from capward.mesh.service import Service
 from capward.mesh.times import now_ms, rfc3339
 from capward_registry import journal
-from capward_registry.state import SECTIONS, Edit, Rule, changes_of
-from capward_registry.storage import Copy, Storage
+from capward_registry.history import History, Write
+from capward_registry.state import SCHEMA_INDEX, SECTIONS, Edit, Rule, changes_of
+from capward_registry.storage import Copy, Head, Storage
 
 
 class Keeper:
-    def __init__(self, service: Service, storage: Storage, seed: Rule) -> None:
+    def __init__(
+        self, service: Service, storage: Storage, seed: Rule, history: History | None = None
+    ) -> None:
         self._service = service
         self._storage = storage
         self._seed = seed
+        self._history = history
         self._lock = asyncio.Lock()
         self._copy = Copy()
         self._renew = True  # Redis may hold what replicas have not been told of
@@ -43,7 +49,11 @@ class Keeper:
     async def current(self, keys: Collection[str] = ()) -> Copy:
         """Every write acknowledged so far, by any replica, with these documents read as well."""
         copy = self._copy
-        if self._renew or await self._storage.raw_head() != copy.raw_head:
+        if (
+            self._renew
+            or await self._storage.raw_head() != copy.raw_head
+            or await self._end(copy.head) != copy.head.logged
+        ):
             async with self._lock:
                 copy = await self._refresh()
         return await self._storage.with_documents(copy, [k for k in keys if k not in SECTIONS])
@@ -55,10 +65,15 @@ class Keeper:
             self._announced_at = time.monotonic()
 
     async def commit(self, base: Copy, write_id: str, edits: list[Edit]) -> Copy | None:
-        """Store and announce the edits, or return None if `base` is no longer current."""
+        """Store and announce the edits, or return None if `base` is no longer current.
+
+        With a history they may take effect even so. The next head then names `write_id`.
+        """
         head = base.head.after(write_id, {edit.key for edit in edits})
         async with self._lock:
-            stored = await self._storage.swap(base, head, edits, rfc3339(now_ms()))
+            if not (logged := await self._log(head, Write(write_id, edits))):
+                return None
+            stored = await self._storage.swap(base, logged, edits, rfc3339(now_ms()))
             if isinstance(stored, str):
                 self._renew |= stored == "edited"
                 return None
@@ -77,31 +92,66 @@ class Keeper:
                 revision = self._copy.head.revision
                 await self._service.bus.announce(AuthorityAnnounced(revision, changes))
 
+    async def _end(self, head: Head) -> int:
+        return await self._history.end() if self._history else head.logged
+
+    async def _log(self, head: Head, write: Write) -> Head | None:
+        """The head to store with the write, or None if another write came first."""
+        if not self._history or not write.edits:
+            return head
+        end = await self._history.append(write, head.logged)
+        return replace(head, logged=end) if end else None
+
+    async def _catch_up(self, found: Copy, end: int) -> None:
+        """Give Redis the writes that it has lost, or that their writer has yet to give it."""
+        assert self._history
+        head, edits = found.head, []
+        for write in await self._history.between(head.logged, end, not found.raw_head):
+            head = head.after(write.id, {edit.key for edit in write.edits})
+            edits += write.edits
+        unread = {edit.key for edit in edits} - {SCHEMA_INDEX, *SECTIONS}
+        base = await self._storage.with_documents(found, sorted(unread))
+        stored = await self._storage.swap(base, replace(head, logged=end), edits, rfc3339(now_ms()))
+        self._renew |= stored == "edited" or not found.raw_head
+
+    def _report_loss(self, head: Head) -> None:
+        facts = {"had_revision": self._copy.head.number, "has_revision": head.number}
+        if self._history:
+            self._service.log.warning("Redis has lost registry writes; restoring them", **facts)
+        else:
+            self._service.log.error(
+                "Redis has lost registry writes. Check recent changes against the evidence, "
+                "revocations above all, and make them again.",
+                **facts,
+            )
+
     async def _refresh(self) -> Copy:
         while True:
             found = await self._storage.read(self._copy, everything=self._renew)
+            end = await self._end(found.head)  # asked second, so it is not behind by chance
             if not self._renew and not found.head.follows(self._copy.head):
-                self._service.log.error(
-                    "Redis has lost registry writes. Check recent changes against the evidence, "
-                    "revocations above all, and make them again.",
-                    had_revision=self._copy.head.number,
-                    has_revision=found.head.number,
-                )
+                self._report_loss(found.head)
+                self._renew = True
+            elif end > found.head.logged:
+                await self._catch_up(found, end)
+            elif not self._renew and end < found.head.logged:  # the stream was made anew
                 self._renew = True
             elif not self._renew:
                 self._copy = found
                 return found
-            elif stored := await self._begin_epoch(found):
+            elif stored := await self._begin_epoch(found, end):
                 self._copy, self._renew = stored, False
                 return stored
 
-    async def _begin_epoch(self, found: Copy) -> Copy | None:
+    async def _begin_epoch(self, found: Copy, end: int) -> Copy | None:
         """On empty data this also seeds it, so that nobody ever sees flags that were not meant."""
         edits: list[Edit] = []
         if not found.raw_head:
             await self._storage.index_strays()
             found = await self._storage.read(found, everything=True)
-            edits = [] if found.raw_head else self._seed(found.state).edits
+            if found.raw_head:
+                return None
+            edits = self._seed(found.state).edits
         write_id, now = secrets.token_hex(8), rfc3339(now_ms())
         origin = journal.Origin("registry.seed", self._service.name, write_id)
         intents = journal.intents(origin, found.state, edits, now)
@@ -109,9 +159,13 @@ class Keeper:
         head = found.head.in_new_epoch(self._copy.head).after(write_id, {e.key for e in edits})
         conclude = partial(journal.outcome, time=now, result="unknown")
         try:
-            stored = await self._storage.swap(found, head, edits, now)
+            logged = await self._log(replace(head, logged=end), Write(write_id, edits, first=True))
+            stored = await self._storage.swap(found, logged, edits, now) if logged else "conflict"
             if isinstance(stored, str):
-                conclude = partial(conclude, result="failed", code="conflict")
+                if logged and self._history:  # another replica has stored it for us
+                    conclude = partial(conclude, result="applied")
+                else:
+                    conclude = partial(conclude, result="failed", code="conflict")
                 return None
             conclude = partial(conclude, result="applied", epoch=head.epoch, revision=head.number)
             return stored

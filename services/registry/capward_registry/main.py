@@ -11,6 +11,7 @@ from capward.mesh.records import Role
 from capward.mesh.service import Service
 from capward_registry import catalog, config, credentials, keys, migration, policies, topics, trust
 from capward_registry.desk import Desk, deadline, now
+from capward_registry.history import History
 from capward_registry.keeper import Keeper
 from capward_registry.nodes import Nodes
 from capward_registry.operations import Operations
@@ -125,7 +126,8 @@ async def wire(service: Service) -> None:
         return config.seed(state, settings.seed_flags, admin)
 
     storage = Storage(redis := service.redis())
-    keeper = Keeper(service, storage, seed)
+    history = History(service.bus, settings.stream_replicas) if settings.fails_over else None
+    keeper = Keeper(service, storage, seed, history)
     await service.persist(keeper.current)
     desk = Desk(service, keeper, storage)
     registry, operations = Registry(service.bus, desk, keeper), Operations(service, desk)

@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterable
 from typing import Any, Final
 
 import msgspec
+from msgspec.structs import replace
 from redis.asyncio import Redis
 
 from capward.mesh import names
@@ -56,6 +57,7 @@ class Head(msgspec.Struct, frozen=True):
     number: int = 0  # keeps rising from one epoch to the next
     writes: tuple[str, ...] = ()  # ids of the latest, newest first
     touched: dict[str, str] = {}  # a key of authority to the id of the last write to it
+    logged: int = 0  # the sequence up to which it has the writes in the registry's stream
 
     @property
     def revision(self) -> Revision:
@@ -71,12 +73,12 @@ class Head(msgspec.Struct, frozen=True):
     def after(self, write_id: str, keys: Iterable[str]) -> "Head":
         touched = {key: write_id for key in keys if key in SECTIONS or key == SCHEMA_INDEX}
         writes = (write_id, *self.writes)[:RECENT_WRITES]
-        return Head(FORMAT_VERSION, self.epoch, self.number + 1, writes, self.touched | touched)
+        return replace(self, number=self.number + 1, writes=writes, touched=self.touched | touched)
 
     def in_new_epoch(self, seen: "Head") -> "Head":
         number = max(self.number, seen.number)
         writes = self.writes if self.follows(seen) else ()
-        return Head(FORMAT_VERSION, secrets.token_hex(8), number, writes, self.touched)
+        return replace(self, epoch=secrets.token_hex(8), number=number, writes=writes)
 
 
 class Copy(msgspec.Struct, frozen=True):

@@ -67,6 +67,10 @@ _EVENTS: Final[Mapping[type, tuple[str, tuple[str, ...]]]] = {
     placement.NodeReported: ("evaluator", ("dispatcher", "projector")),
 }
 _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
+    "registry": (
+        subjects.REGISTRY_WRITES,
+        *(f"$JS.API.STREAM.{v}.{streams.REGISTRY.name}" for v in ("INFO", "CREATE", "MSG.GET")),
+    ),
     "projector": (
         subjects.SNAPSHOT,
         subjects.CHANGED,

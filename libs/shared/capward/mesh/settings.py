@@ -41,6 +41,7 @@ def other_format(path: Path, found: int, known: int) -> SetupError:
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
     nats_url: str = "nats://127.0.0.1:4222"
     redis_url: str = "redis://127.0.0.1:6379"
+    redis_failover: bool = False  # Redis may lose its last writes; a Sentinel URL implies it
     stream_replicas: Annotated[int, msgspec.Meta(ge=1, le=5)] = 1  # copies, in a NATS cluster
     data_dir: str = ".capward/evidence"  # evidence: where the index is kept
     archive_dir: str = ""  # evidence: by default, `archive` in data_dir
@@ -75,6 +76,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     def __repr__(self) -> str:
         return "Settings(...)"  # URLs and keys are secret
+
+    @property
+    def fails_over(self) -> bool:
+        return self.redis_failover or self.redis_url.partition("://")[0].endswith("+sentinel")
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Settings":

@@ -1,14 +1,16 @@
 """A service's connection to Redis, and the version of what it keeps there."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from redis import exceptions
-from redis.asyncio import Redis, SSLConnection
+from redis.asyncio import ConnectionPool, Redis, SSLConnection
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
-from capward.mesh import tls
+from capward.mesh import sentinel, tls
 from capward.mesh.settings import SetupError
+
+P = TypeVar("P", bound=ConnectionPool)
 
 REDIS_SECONDS = 10
 _BUSY = ("BUSY", "MISCONF", "NOREPLICAS")
@@ -16,8 +18,17 @@ _BUSY = ("BUSY", "MISCONF", "NOREPLICAS")
 
 def connect(url: str, setting: str = "CAPWARD_REDIS_URL", ca: str = "") -> Redis:
     """Connects on first use. One retry replaces a connection that died while idle."""
+    if not sentinel.is_url(url):
+        return Redis.from_pool(_pool(ConnectionPool, url, setting, ca))
+    urls = sentinel.parse(url, setting)
+    pool = _pool(sentinel.Pool, urls.primary, setting, ca)
+    pool.follow(urls, lambda each: connect(each, setting, ca))
+    return Redis.from_pool(pool)
+
+
+def _pool(kind: type[P], url: str, setting: str, ca: str) -> P:
     try:
-        client: Redis = Redis.from_url(
+        pool = kind.from_url(
             url,
             protocol=2,
             socket_timeout=REDIS_SECONDS,
@@ -25,10 +36,18 @@ def connect(url: str, setting: str = "CAPWARD_REDIS_URL", ca: str = "") -> Redis
             retry=Retry(NoBackoff(), 1),
         )
     except ValueError:
-        raise SetupError(f"{setting} is not a redis:// or rediss:// URL") from None
-    if client.connection_pool.connection_class is SSLConnection:
-        _verify_always(client.connection_pool, ca)
-    return client
+        raise SetupError(
+            f"{setting} is not a redis://, rediss:// or redis+sentinel:// URL"
+        ) from None
+    if pool.connection_class is SSLConnection:
+        _verify_always(pool, ca)
+    return pool
+
+
+def primary_of(redis: Redis) -> str:
+    """The server that the Sentinels name, or "" without them."""
+    pool = redis.connection_pool
+    return "{}:{}".format(*pool.primary) if isinstance(pool, sentinel.Pool) and pool.primary else ""
 
 
 def _verify_always(pool: Any, ca: str) -> None:

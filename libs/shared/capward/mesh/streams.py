@@ -36,6 +36,11 @@ CANCELS: Final = Stream(
 HANDSHAKES: Final = Stream("CAPWARD_HANDSHAKES", (subjects.HANDSHAKE,), "verifier", 64 * MIB)
 EVIDENCE: Final = Stream("CAPWARD_EVIDENCE", (subjects.EVIDENCE,), "evidence")
 STREAMS: Final = (SUBMISSIONS, RESULTS, CANCELS, HANDSHAKES, EVIDENCE)
+# Exists only where Redis can fail over.
+REGISTRY: Final = Stream("CAPWARD_REGISTRY", (subjects.REGISTRY_WRITES,), "registry", 256 * MIB)
+_QUIET_NANOSECONDS: Final = (
+    3 * NANOSECONDS // 2
+)  # a stream's copies hear from each other every second
 
 
 class StreamState(msgspec.Struct, frozen=True):
@@ -43,6 +48,7 @@ class StreamState(msgspec.Struct, frozen=True):
     bytes: int
     first_seq: int
     last_seq: int
+    nodes: str = ""  # in a cluster: its leader, and the copies that the leader hears from
 
 
 def checked(answer: dict[str, Any]) -> dict[str, Any]:
@@ -53,7 +59,14 @@ def checked(answer: dict[str, Any]) -> dict[str, Any]:
 
 async def state_of(bus: Bus, stream: Stream) -> StreamState:
     answer = checked(await bus.jetstream(f"$JS.API.STREAM.INFO.{stream.name}"))
-    return msgspec.convert(answer["state"], StreamState)
+    cluster = answer.get("cluster", {})
+    heard = sorted(
+        copy["name"]
+        for copy in cluster.get("replicas", ())
+        if not copy.get("offline") and copy.get("active", 0) < _QUIET_NANOSECONDS
+    )
+    nodes = " ".join([cluster.get("leader", ""), *heard]) if cluster.get("name") else ""
+    return msgspec.convert(answer["state"] | {"nodes": nodes}, StreamState)
 
 
 async def ensure(bus: Bus, stream: Stream, replicas: int = 1) -> dict[str, Any]:
@@ -88,4 +101,11 @@ def _config(stream: Stream) -> dict[str, Any]:
     }
     if stream is EVIDENCE:
         return config | {"retention": "limits", "deny_delete": True}
+    if stream is REGISTRY:
+        return config | {
+            "retention": "limits",
+            "discard": "old",
+            "deny_delete": True,
+            "deny_purge": True,
+        }
     return config | {"retention": "workqueue", "no_ack": True}

@@ -38,6 +38,7 @@ RECEIPT_HEADER: Final = "Capward-Receipt"  # on a result: the inbox to tell once
 
 # Between services.
 EVIDENCE: Final = "capward.mesh.evidence"
+REGISTRY_WRITES: Final = "capward.mesh.writes"
 MESH_INBOX: Final = "_INBOX_MESH"
 
 _INBOXES: Final = ("_INBOX.", f"{MESH_INBOX}.", f"{WORKER_INBOX}.", "_R_.")

@@ -1,0 +1,205 @@
+"""The mesh on three Redis servers and three Sentinels, through real failovers."""
+
+import asyncio
+import json
+import subprocess
+
+import pytest
+from redis import Redis, exceptions
+
+from capward.errors import Code
+from capward.mesh import sentinel, store
+from capward.mesh.settings import SetupError
+from capward_cli.local import programs
+from capward_cli.local.own_servers import at_address
+from capward_cli.local.ports import LOOPBACK, free_port
+from tests.scale.load import OPEN_JOBS, STRICT, Load
+from tests.support.actors import Scene, unique
+from tests.support.cluster import SETTLE_SECONDS, Cluster
+from tests.support.mesh import eventually, listens, until
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sentinel")
+    with Cluster(folder, nodes=1, redises=3, scale={"registry": 2}, env=STRICT) as running:
+        yield running
+
+
+@pytest.fixture
+async def scene(cluster):
+    for process in cluster.processes:
+        process.start().resume()
+    cluster.wait_healthy()
+    async with Scene(cluster) as own:
+        yield own
+
+
+def stored_credential(cluster, server, worker_id):
+    login = cluster.service_env("registry")["CAPWARD_REDIS_URL"].split("/")[2].split("@")[0]
+    with Redis.from_url(f"redis://{login}@{LOOPBACK}:{server.port}") as redis:
+        return json.loads(redis.get("cfg:system:workers") or "{}").get("data", {}).get(worker_id)
+
+
+def lose(cluster, writes):
+    """Fail over to a replica that never got what `writes` does, or anything since."""
+    primary = cluster.primary()
+    replicas = [redis for redis in cluster.redises if redis is not primary]
+    for replica in replicas:
+        replica.pause()
+    writes()
+    for server in (primary, *replicas):  # what lay unread in a replica's socket goes too
+        server.kill()
+    for replica in replicas:
+        replica.start()
+    until(lambda: cluster.primary() is not primary, SETTLE_SECONDS)
+
+
+def replicated(cluster, worker_id):
+    until(lambda: all(stored_credential(cluster, each, worker_id) for each in cluster.redises))
+
+
+def is_revoked(scene, worker_id):
+    answer = scene.http.get("/workers/credentials")
+    if answer.status_code == 503:
+        return False
+    (found,) = [each for each in answer.json()["items"] if each["worker_id"] == worker_id]
+    assert found.get("revoked_at"), "the mesh took the revocation back"
+    return True
+
+
+def test_the_doctor_finds_it_closed(cluster):
+    done = cluster.cli("doctor", "--dir", cluster.directory, "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert {check["status"] for check in json.loads(done.stdout)["checks"]} == {"closed"}
+
+
+async def test_a_worker_can_only_ask_a_sentinel_where_the_primary_is(cluster):
+    urls = sentinel.parse(cluster.connection.redis["worker"], "")
+    async with store.connect(urls.sentinels[0]) as link:
+        with pytest.raises(exceptions.NoPermissionError):
+            await link.execute_command("SENTINEL", "FAILOVER", urls.name)
+    wrong = cluster.connection.redis["worker"].replace("worker:", "worker:x")
+    async with store.connect(wrong) as link:
+        with pytest.raises(exceptions.AuthenticationError):
+            await link.ping()
+
+
+async def test_a_revocation_outlives_a_failover_to_a_replica_that_lacks_it(scene, cluster):
+    revoked_id = unique("revoked")
+    hello = {"ready_topics": [scene.topic]}
+    revoked = await scene.worker(revoked_id, scene.credential(revoked_id), hello)
+    replicated(cluster, revoked_id)
+    await asyncio.to_thread(lose, cluster, lambda: scene.revoke(revoked_id))
+    await eventually(lambda: is_revoked(scene, revoked_id), SETTLE_SECONDS)
+    async with Load(scene) as load:
+        await asyncio.to_thread(cluster.wait_healthy)
+        load.serve()
+        await load.goes_on()
+        await load.assert_one_outcome_each()
+    assert revoked.jobs == []
+    assert "Redis has lost registry writes; restoring them" in cluster.logs()
+
+
+@pytest.mark.slow
+async def test_it_outlives_every_registry_that_knew_of_it_too(scene, cluster):
+    worker_id = unique("revoked")
+    scene.credential(worker_id)
+    replicated(cluster, worker_id)
+
+    def revoke_and_die():
+        scene.revoke(worker_id)
+        for registry in cluster.services["registry"]:
+            registry.kill()
+
+    lose(cluster, revoke_and_die)
+    assert not stored_credential(cluster, cluster.primary(), worker_id).get("revoked_at")
+    for registry in cluster.services["registry"]:
+        registry.start()
+    until(lambda: stored_credential(cluster, cluster.primary(), worker_id).get("revoked_at"), 90)
+    until(lambda: is_revoked(scene, worker_id), SETTLE_SECONDS)
+
+
+@pytest.mark.slow
+async def test_a_job_runs_again_if_the_failover_took_its_result(scene, cluster):
+    worker_id = unique("worker")
+    hello = {"ready_topics": [scene.topic]}
+    worker = await scene.worker(worker_id, scene.credential(worker_id), hello, max_parallel_jobs=2)
+    ids = [await scene.stored() for _ in range(2)]
+    applied, under_way = await worker.take(), await worker.take()
+    await scene.store.set("ctx:mark", "1")
+    with cluster.as_sentinel(cluster.primary()) as primary:
+        offset = primary.info()["master_repl_offset"]
+        until(lambda: all(primary.info()[f"slave{n}"]["offset"] >= offset for n in (0, 1)))
+    loop, late_id = asyncio.get_running_loop(), under_way.job_request.job_id
+
+    async def work():
+        await worker.finish(applied)
+        await scene.outcome(applied.job_request.job_id)
+        await worker.store.set(f"res:{late_id}", "1")
+
+    await asyncio.to_thread(
+        lose, cluster, lambda: asyncio.run_coroutine_threadsafe(work(), loop).result()
+    )
+    result = {"job_id": late_id, "worker_id": worker_id, "status": "JOB_STATUS_SUCCEEDED"}
+    result["result_ptr"] = f"redis://res:{late_id}"
+    await worker.send("sys.job.result", under_way.trace_id, job_result=result)
+    worker.running.remove(under_way)
+    for _ in ids:
+        await worker.finish(await worker.take(SETTLE_SECONDS))
+    await eventually(lambda: {scene.job(each).get("state") for each in ids} == {"SUCCEEDED"})
+    assert await scene.output(late_id) == {"by": worker_id}
+
+
+@pytest.mark.parametrize("fault", [pytest.param("kill", marks=pytest.mark.slow), "pause"])
+async def test_work_goes_on_when_the_primary_is_replaced_under_load(scene, cluster, fault):
+    async with Load(scene) as load:
+        load.serve()
+        await load.goes_on()
+        old = cluster.primary()
+        getattr(old, fault)()
+        await eventually(lambda: cluster.primary() is not old, SETTLE_SECONDS)
+        await load.goes_on()
+        old.start().resume()  # it takes itself for the primary until a Sentinel tells it
+        await load.goes_on()
+        wrong = await load.finish()
+    # A job whose admission had not reached the replica is gone, and its client is told so.
+    assert {error.code for _, error in wrong.values()} <= {Code.NOT_FOUND}
+    assert len(wrong) <= OPEN_JOBS
+
+
+async def test_sentinels_without_users_serve_too_and_one_may_be_down(plain_servers, tmp_path):
+    port = free_port()
+    config = tmp_path / "sentinel.conf"
+    config.write_text(f"sentinel monitor main {LOOPBACK} {plain_servers.redis_port} 1\n")
+    command = [programs.find_servers()["redis"], config, "--sentinel", "--bind", LOOPBACK]
+    with Redis.from_url(plain_servers.redis_url) as redis:
+        redis.execute_command("ACL", "SETUSER", "ours", "on", ">secret", "~*", "+@all")
+    with subprocess.Popen([*command, "--port", str(port)], cwd=tmp_path) as process:
+        try:
+            until(lambda: listens(port))
+            url = f"redis+sentinel://ours:secret@{LOOPBACK}:{free_port()},{LOOPBACK}:{port}"
+            async with store.connect(f"{url}/main/1") as link:
+                assert await link.acl_whoami() == "ours"
+                assert (await link.client_info())["db"] == 1
+            async with store.connect(at_address(f"{url}/other", f"{LOOPBACK}:{port}")) as link:
+                with pytest.raises(exceptions.ConnectionError, match="no primary named other"):
+                    await link.ping()
+        finally:
+            process.kill()
+
+
+def test_a_url_may_give_the_sentinels_a_login_of_their_own():
+    url = "rediss+sentinel://u:p@one,[::1]:7/main/2?sentinel_password=a%2Fb&ssl_ca_certs=ca"
+    assert sentinel.parse(url, "") == (
+        "main",
+        "rediss://u:p@primary/2?ssl_ca_certs=ca",
+        ["rediss://:a%2Fb@one:26379?ssl_ca_certs=ca", "rediss://:a%2Fb@[::1]:7?ssl_ca_certs=ca"],
+    )
+
+
+@pytest.mark.parametrize("rest", ["a:1", "a:1/", "a:1,/main", "a:x/main", "a:70000/m", "a/m/x"])
+def test_a_bad_url_is_refused_without_being_shown(rest):
+    with pytest.raises(SetupError, match="REDIS_URL must have the form") as refused:
+        store.connect(f"redis+sentinel://u:hunter2@{rest}", "REDIS_URL")
+    assert "hunter2" not in str(refused.value)
