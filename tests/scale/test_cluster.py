@@ -1,12 +1,110 @@
+"""The mesh on three NATS nodes."""
+
+import asyncio
+import json
+
+import pytest
+
+from capward.mesh import streams
+from capward_cli import main
+from tests.scale.load import STRICT, Load
 from tests.support.actors import Scene
-from tests.support.cluster import Cluster
+from tests.support.cluster import SETTLE_SECONDS, Cluster
+from tests.support.mesh import eventually, new_nats
 
 
-async def test_a_job_runs_on_a_cluster(tmp_path):
-    with Cluster(tmp_path) as cluster:
-        async with Scene(cluster) as scene:
-            worker = await scene.worker()
-            job_id = await scene.submit()
-            await worker.work()
-            assert await scene.outcome(job_id) == ("SUCCEEDED", "")
-            assert cluster.leader() in cluster.nodes
+@pytest.fixture(scope="module", params=["installed", pytest.param("2.10", marks=pytest.mark.slow)])
+def cluster(request, tmp_path_factory):
+    newer = (
+        {"nats": new_nats(), "render": ["--worker-identities"]} if request.param == "2.10" else {}
+    )
+    with Cluster(tmp_path_factory.mktemp("cluster"), env=STRICT, **newer) as running:
+        yield running
+
+
+def test_every_stream_and_intake_has_three_copies(cluster):
+    for stream in streams.STREAMS:
+        detail = cluster.stream_detail(stream)
+        assert len(detail["cluster"]["replicas"]) == 2
+        if stream is not streams.EVIDENCE:
+            (consumer,) = detail["consumer_detail"]
+            assert len(consumer["cluster"]["replicas"]) == 2
+
+
+def test_the_doctor_finds_a_cluster_closed(cluster):
+    done = cluster.cli("doctor", "--dir", cluster.directory, "--json")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert {check["status"] for check in json.loads(done.stdout)["checks"]} == {"closed"}
+
+
+async def test_every_job_has_one_outcome_when_the_leader_of_the_results_is_killed(cluster):
+    async with Scene(cluster) as scene, Load(scene) as load:
+        load.serve()
+        await load.goes_on()
+        leader = cluster.leader(streams.RESULTS)
+        leader.kill()
+        try:
+            await load.goes_on()
+            await load.assert_one_outcome_each()
+        finally:
+            leader.start()
+            await asyncio.to_thread(cluster.wait_healthy)
+    assert cluster.cli("evidence", "verify").returncode == 0
+
+
+@pytest.mark.slow
+async def test_a_result_that_is_sent_during_an_election_is_made_up_for(cluster):
+    """Nobody in this test loses a connection, so only the change of leader can tell."""
+    leader = cluster.leader(streams.RESULTS)
+    others = [node for node in cluster.nodes if node is not leader]
+    stays = {
+        "CAPWARD_NATS_URL": cluster.at_node(
+            cluster.service_env("dispatcher")["CAPWARD_NATS_URL"], others[0]
+        )
+    }
+    cluster.add("dispatcher", env=stays)
+    cluster.remove("dispatcher")
+    async with Scene(cluster) as scene:
+        scene.logins.nats["worker"] = cluster.at_node(scene.logins.nats["worker"], others[0])
+        worker = await scene.worker(
+            "stays", scene.credential("stays"), {"ready_topics": [scene.topic]}
+        )
+        job_id = await scene.stored()
+        job = await worker.take(SETTLE_SECONDS)
+        leader.kill()
+        try:
+            await worker.finish(job)
+            assert await worker.take(SETTLE_SECONDS)
+            await worker.finish(worker.jobs[-1])
+            await eventually(lambda: scene.job(job_id).get("state") == "SUCCEEDED", SETTLE_SECONDS)
+        finally:
+            leader.start()
+            await asyncio.to_thread(cluster.wait_healthy)
+
+
+def test_three_copies_are_refused_on_a_single_server(plain_servers):
+    three = {"CAPWARD_STREAM_REPLICAS": 3}
+    assert plain_servers.start_service("evidence", three, wait=False).wait(60) == 2
+    assert "NATS is not a cluster" in plain_servers.logs()
+    plain_servers.start_service("evidence")
+    assert plain_servers.start_service("evidence", three, wait=False).wait(60) == 2
+    assert "CAPWARD_EVIDENCE was made with 1" in plain_servers.logs()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--nats a:1,b:1", "at least three"),
+        ("--nats a:1,b:1,", "HOST:PORT"),
+        ("--nats a:1,b:1,a:1", "both listen on a:1"),
+        ("--nats a:1,b:1,c:65000", "--nats-routes must be"),
+        ("--nats a:1,b:1,c:1 --nats-routes a:2", "one address for each"),
+        ("--redis a:1,b:1", "go together"),
+        ("--sentinels a:1,b:1,c:1", "go together"),
+        ("--redis a:1,b:1 --sentinels a:2,b:2", "at least three"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused(tmp_path, capsys, options, cause):
+    assert main.run(["deploy", "render", "--dir", str(tmp_path / "mesh"), *options.split()]) == 2
+    assert cause in capsys.readouterr().err
+    assert not (tmp_path / "mesh").exists()

@@ -8,6 +8,7 @@ import time
 from collections import deque
 from typing import Final
 
+from capward.errors import UnavailableError
 from capward.mesh import streams
 from capward.mesh.fleet import FleetFollower
 from capward.mesh.service import Service
@@ -43,11 +44,19 @@ class Clock:
         self._fleet = fleet
         self._roster = roster
         self._watermark = Watermark()
+        self._clustered = False
         self._checked = ("", 0.0)  # the fleet's epoch at the last check of the roster, and when
 
     async def _mark(self) -> int:
         published, asked_at = self._engine.unconfirmed(), now_ms()
-        state = await streams.state_of(self._bus, streams.RESULTS)
+        try:
+            state = await streams.state_of(self._bus, streams.RESULTS)
+        except UnavailableError:
+            if self._clustered:  # the same leader may come back, having missed results
+                self._engine.note_servers("none")
+            raise
+        self._clustered = bool(state.nodes)
+        self._engine.note_servers(state.nodes)
         self._engine.confirm(published)
         return self._watermark.advance(asked_at, state)
 

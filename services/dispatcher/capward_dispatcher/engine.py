@@ -80,6 +80,7 @@ class Engine:
         self._own: list[Op] = []  # for the next run
         self._lanes: set[str] = set()
         self._published: list[str] = []  # entries whose packets the server may not have yet
+        self._servers = ""
         self._bounces = service.bus.nats.new_inbox()
 
     async def open(self) -> None:
@@ -92,6 +93,13 @@ class Engine:
     def _note_broker(self, reconnected: bool) -> None:
         server_id = self._service.bus.nats._server_info["server_id"]  # it has no accessor
         self.later(("broker", {"id": server_id, "reconnected": reconnected}))
+
+    def note_servers(self, nodes: str) -> None:
+        """Jobs and results can go with a node or a primary while we stay connected."""
+        servers, before = f"{nodes} {self._ledger.primary}".strip(), self._servers
+        if servers != before:
+            self._servers = servers
+            self.later(("broker", {"id": servers, "reconnected": bool(before)}))
 
     def _on_reconnect(self) -> None:
         self._published = []  # their leases run out, and they are told again

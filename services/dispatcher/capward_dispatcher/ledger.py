@@ -85,7 +85,12 @@ class Ledger:
             "lease": int(LEASE_SECONDS * 1000),
             "max_waiting": settings.max_waiting,
             "payload_bytes": PAYLOAD_BYTES,
+            "fails_over": settings.fails_over,
         }
+
+    @property
+    def primary(self) -> str:
+        return store.primary_of(self._redis)
 
     async def open(self) -> None:
         await store.claim_format(self._redis, "dispatch:format", FORMAT_VERSION)

@@ -47,6 +47,11 @@ end
 
 local function on_result(job, report)
   local said = report.state
+  if run.fails_over and said == 'SUCCEEDED' and report.stored and not report.verdict
+    and call('EXISTS', 'res:' .. job.id) == 0 then -- it may have gone with the last primary
+    close_attempt(job, true)
+    return retry_or_end(job, 'payload_missing', 'nothing is stored at its result_ptr')
+  end
   if said == 'SUCCEEDED' and job.checked and not report.fault and not report.verdict then
     return job.topic -- the validator has to see the output first
   end
