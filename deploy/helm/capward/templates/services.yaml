@@ -1,0 +1,39 @@
+{{- range $name, $given := .Values.services }}
+{{- $own := deepCopy $.Values.defaults }}
+{{- range $key, $value := $given }}{{ $_ := set $own $key $value }}{{ end }}
+{{- $it := dict "root" $ "name" $name "own" $own }}
+{{- $several := gt (int $own.replicas) 1 }}
+---
+apiVersion: apps/v1
+kind: {{ ternary "StatefulSet" "Deployment" (eq $name "evidence") }}
+metadata: {{- include "capward.metadata" $it | nindent 2 }}
+spec:
+  replicas: {{ int $own.replicas }}
+  selector:
+    matchLabels: {{- include "capward.selector" $it | nindent 6 }}
+  {{- if eq $name "evidence" }}
+  {{- if and $several (ne $.Values.evidence.archive.accessMode "ReadWriteMany") }}
+    {{- fail "Evidence replicas share one archive. Set evidence.archive.accessMode=ReadWriteMany, or run one." }}
+  {{- end }}
+  serviceName: {{ $.Release.Name }}-evidence
+  podManagementPolicy: Parallel
+  volumeClaimTemplates:
+    - metadata: {name: index}
+      spec: {{- include "capward.claim" $.Values.evidence.index | nindent 8 }}
+  {{- else }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0, maxSurge: 1}
+  {{- end }}
+  template: {{- include "capward.pod" $it | nindent 4 }}
+{{- if $several }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata: {{- include "capward.metadata" $it | nindent 2 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels: {{- include "capward.selector" $it | nindent 6 }}
+{{- end }}
+{{- end }}

@@ -1,0 +1,69 @@
+"""Three replicas of every service, added and removed while jobs run."""
+
+import asyncio
+from collections import Counter
+
+import pytest
+
+from capward.mesh.settings import SERVICES
+from tests.scale.load import STRICT, Load
+from tests.support.actors import Scene, unique
+from tests.support.cluster import SETTLE_SECONDS, Cluster
+
+SLOTS = 2
+
+
+class Crew:
+    """Workers that take all that they are sent, so only the mesh can keep them to their slots."""
+
+    def __init__(self, scene):
+        self.scene = scene
+        self.workers = []
+        self.peak = 0
+
+    async def hire(self):
+        worker_id, hello = unique("worker"), {"ready_topics": [self.scene.topic]}
+        token = self.scene.credential(worker_id)
+        worker = await self.scene.worker(worker_id, token, hello, max_parallel_jobs=SLOTS)
+        self.workers.append(worker)
+        self.scene.stack.callback(asyncio.create_task(self._work(worker)).cancel)
+
+    async def _work(self, worker):
+        while True:
+            job = await worker.take(10 * SETTLE_SECONDS)
+            await asyncio.sleep(0.02)
+            number = await worker.store.get(job.job_request.context_ptr.removeprefix("redis://"))
+            self.peak = max(self.peak, len(worker.running))
+            await worker.finish(job, output=2 * int(number))
+
+    @property
+    def runs(self):
+        return Counter(job_id for worker in self.workers for job_id in worker.job_ids)
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("leave", ["stop", pytest.param("kill", marks=pytest.mark.slow)])
+async def test_no_outcome_is_lost_or_doubled_and_no_worker_is_over_its_slots(tmp_path, leave):
+    with Cluster(tmp_path, nodes=1, env=STRICT) as mesh:
+        async with Scene(mesh) as scene, Load(scene) as load:
+            crew = Crew(scene)
+            for _ in range(3):
+                await crew.hire()
+            await load.goes_on()
+            for name in 2 * SERVICES:
+                mesh.add(name, wait=False)
+            await asyncio.to_thread(mesh.wait_healthy)
+            await load.goes_on()
+            assert {len(group) for group in mesh.services.values()} == {3}
+            for name in 2 * SERVICES:  # the oldest first, so each lease changes hands
+                leaving = mesh.services[name].pop(0)
+                code = await asyncio.to_thread(getattr(leaving, leave))
+                assert leave == "kill" or code == 0
+                await load.goes_on(6)
+            await load.goes_on()
+            await load.assert_one_outcome_each()
+            assert crew.peak == SLOTS
+            if leave == "stop":
+                assert crew.runs == dict.fromkeys(load.results, 1)
+        assert mesh.cli("evidence", "verify").returncode == 0
+        assert "unexpected error" not in mesh.logs()
