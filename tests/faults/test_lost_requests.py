@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from capward.errors import UnavailableError
-from capward.mesh import bus, commands, packets, subjects, submitting
+from capward.mesh import bus, commands, evidence, packets, subjects, submitting
 from capward.mesh.link import Link, Logins
 
 
@@ -49,3 +49,22 @@ async def test_a_service_repeats_what_holds_up_work_and_never_a_write(plain_serv
     with pytest.raises(UnavailableError):
         await ask(commands.DeleteTopic("job.any", actor="test"), bus.FIRST_TRY_SECONDS + 0.3)
     assert await reports == 2
+
+
+async def test_evidence_that_a_cluster_drops_is_sent_again_under_the_same_id(plain_servers):
+    link = Link(Logins(plain_servers.nats_url, plain_servers.redis_url), "test", logging.root)
+    await link.open()
+    own, ids = bus.Bus(link.nats, "test"), []
+
+    async def store_the_second(message):
+        ids.append(message.headers["Nats-Msg-Id"])
+        if len(ids) > 1:
+            await link.nats.publish(message.reply, b"{}")
+
+    try:
+        await own.open()
+        await link.nats.subscribe(subjects.EVIDENCE, cb=store_the_second)
+        await evidence.append(own, [evidence.record(evidence.Kind.JOB_DISPATCH, "now")], "batch")
+    finally:
+        await link.close()
+    assert set(ids) == {"batch.0"}

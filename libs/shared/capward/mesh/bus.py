@@ -27,6 +27,7 @@ E = TypeVar("E", bound=Event)
 
 REQUEST_SECONDS: Final = 10.0
 FIRST_TRY_SECONDS: Final = 3.0  # a request dies silently with the replica that holds it
+REPEAT_SECONDS: Final = 1.0
 NO_RESPONDERS: Final = "503"
 
 
@@ -172,16 +173,23 @@ class Bus:
         data: bytes = b"",
         headers: dict[str, str] | None = None,
         seconds: float = 5.0,
+        repeat: bool = False,
     ) -> dict[str, Any]:
-        """A request that JetStream answers. Its `error`, if any, is the caller's to read."""
+        """A request that JetStream answers. Its `error`, if any, is the caller's to read.
+
+        A cluster drops requests while it elects a leader, so pass `repeat` where that is safe.
+        """
         try:
             with self.mailbox() as (reply, replies):
                 async with asyncio.timeout(seconds):
-                    if self.nats.is_connected:
+                    while self.nats.is_connected:
                         await self.nats.publish(subject, data, reply, headers)
-                        message = await replies.get()
-                        if message and message.data:
-                            return msgspec.json.decode(message.data, type=dict[str, Any])
+                        with suppress(TimeoutError):
+                            async with asyncio.timeout(REPEAT_SECONDS if repeat else None):
+                                message = await replies.get()
+                            if message and message.data:
+                                return msgspec.json.decode(message.data, type=dict[str, Any])
+                            break
         except (TimeoutError, NatsError):
             pass
         raise UnavailableError("JetStream did not answer. Is nats-server running with -js?")

@@ -75,8 +75,9 @@ async def append(bus: Bus, records: Sequence[Record], batch_id: str = "") -> Non
     for number, group in enumerate(packets.split_by_bytes(leaves, len)):
         batch = EvidenceBatch(id=f"{batch_id}.{number}", records=group)
         data = packets.wrap(bus.sender, Mesh(evidence=batch))
+        once = {"Nats-Msg-Id": batch.id}
         try:
-            streams.checked(await bus.jetstream(subjects.EVIDENCE, data, {"Nats-Msg-Id": batch.id}))
+            streams.checked(await bus.jetstream(subjects.EVIDENCE, data, once, repeat=True))
         except UnavailableError as error:
             hint = "The evidence service makes its stream when it first starts."
             raise UnavailableError(f"evidence cannot be stored: {error} {hint}") from None

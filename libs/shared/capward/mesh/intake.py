@@ -68,7 +68,8 @@ class Intake:
         self._inbox = ""
         self._credit = 0
         self._pulled_at = 0.0
-        self._broken = False
+        self._broken = False  # the last pull failed, so the next waits for `tend`
+        self._doubted = False  # the stream or the consumer may be gone
         self._stopped = False
 
     async def open(self) -> None:
@@ -92,7 +93,6 @@ class Intake:
                 msgspec.json.encode({"stream_name": stream.name, "config": config}),
             )
         )
-        self._broken = False
 
     async def _receive(self, message: Msg) -> None:
         if not message.reply:
@@ -135,12 +135,18 @@ class Intake:
         self._held.pop(arrival.sequence, None)
 
     async def tend(self) -> None:
-        """A pull dies silently with its server, and a new server may not have the stream."""
+        """A pull dies silently with its server, or with its consumer's leader."""
         if self._credit > 0 and time.monotonic() - self._pulled_at > PULL_SECONDS + 0.5:
             self._credit, self._broken = 0, True
-        if self._broken:
-            await self._ensure()
+        self._doubted |= self._broken
+        self._broken = False
         await self._pull()
+
+    async def mend(self) -> None:
+        """Apart from `tend`: a cluster may serve pulls well before it answers this."""
+        if self._doubted:
+            await self._ensure()
+            self._doubted = False
 
     async def stop(self) -> None:
         """Take no more. What was on its way is in the backlog on return."""

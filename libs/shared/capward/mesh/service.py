@@ -222,6 +222,7 @@ class Service:
         self.subjects += stream.subjects
         self.stage(intake.backlog, partial(handle, intake), intake.ack)
         self.repeat(intake.tend, 0.25)
+        self.repeat(intake.mend, 0.25)
 
     async def subscribe(
         self, subject: str, receive: Callable[[Msg], Awaitable[None]], shared: bool = True

@@ -58,7 +58,7 @@ def checked(answer: dict[str, Any]) -> dict[str, Any]:
 
 
 async def state_of(bus: Bus, stream: Stream) -> StreamState:
-    answer = checked(await bus.jetstream(f"$JS.API.STREAM.INFO.{stream.name}"))
+    answer = checked(await bus.jetstream(f"$JS.API.STREAM.INFO.{stream.name}", repeat=True))
     cluster = answer.get("cluster", {})
     heard = sorted(
         copy["name"]
