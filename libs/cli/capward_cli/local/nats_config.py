@@ -36,6 +36,9 @@ REPLY_WINDOW: Final = "30s"  # how long the server keeps the way back to a publi
 _DISCOVERY: Final = "$SRV.>"
 _INBOXES: Final = "_INBOX.>"
 _WORKERS: Final = "worker.>"
+_WORK_QUEUES: Final = [
+    s.name for s in (streams.SUBMISSIONS, streams.RESULTS, streams.CANCELS, streams.HANDSHAKES)
+]
 
 # The gateway sends every command that is not listed here, and only those.
 _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
@@ -250,6 +253,8 @@ def _publishes(service: str) -> Iterator[str]:
     for stream in streams.STREAMS:
         if service == stream.owner:
             yield from _stream_api(stream.name)
+            if stream.name in _WORK_QUEUES:  # which removes no more than an acknowledgement can
+                yield f"$JS.API.STREAM.MSG.DELETE.{stream.name}"
 
 
 def _subscribes(service: str) -> Iterator[str]:

@@ -5,6 +5,7 @@ that takes too long. One pull is open at a time, and none while enough is waitin
 """
 
 import time
+from base64 import b64decode
 from collections.abc import Iterable
 from typing import Final, NamedTuple
 
@@ -16,8 +17,10 @@ from capward.mesh.batching import Backlog
 from capward.mesh.bus import Bus, status_of
 from capward.mesh.limits import BATCH_ITEMS, MIB
 from capward.mesh.streams import NANOSECONDS, Stream
+from capward.mesh.times import parse_rfc3339
 
 ACK_SECONDS: Final = 5  # how long a dead replica's packets wait for another
+STRANDED_SECONDS: Final = ACK_SECONDS + 2
 PULL_SECONDS: Final = 1
 HELD_ITEMS: Final = 2 * BATCH_ITEMS
 HELD_BYTES: Final = 16 * MIB
@@ -71,6 +74,7 @@ class Intake:
         self._broken = False  # the last pull failed, so the next waits for `tend`
         self._doubted = False  # the stream or the consumer may be gone
         self._stopped = False
+        self._head = 0, 0, 0.0  # the first sequence, and the last and the time when it became that
 
     async def open(self) -> None:
         await self._ensure()
@@ -112,10 +116,13 @@ class Intake:
         if self._credit <= 0:
             await self._pull()
 
+    def _is_full(self) -> bool:
+        return len(self._held) >= HELD_ITEMS or sum(self._held.values()) >= HELD_BYTES
+
     async def _pull(self) -> None:
         if self._credit > 0 or self._stopped or self._broken or not self._bus.nats.is_connected:
             return
-        if len(self._held) >= HELD_ITEMS or sum(self._held.values()) >= HELD_BYTES:
+        if self._is_full():
             return
         self._credit, self._pulled_at = BATCH_ITEMS, time.monotonic()
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream.name}.{self._stream.owner}"
@@ -127,7 +134,7 @@ class Intake:
         for arrival in arrivals:
             if arrival.sequence:
                 self._held.pop(arrival.sequence, None)
-                await publish(arrival.reply)
+                await (publish(arrival.reply) if arrival.reply else self._delete(arrival))
         await self._pull()
 
     def release(self, arrival: Arrival) -> None:
@@ -147,6 +154,36 @@ class Intake:
         if self._doubted:
             await self._ensure()
             self._doubted = False
+
+    async def rescue(self) -> None:
+        """Read, by sequence, what has stood at the head of the stream for too long.
+
+        After an election a cluster can keep packets that were acknowledged, or that its consumer
+        has passed over. The stream would never empty, and so no timeout would ever fall due.
+        """
+        state, now = await streams.state_of(self._bus, self._stream), time.monotonic()
+        first, last, since = self._head
+        if not state.messages or state.first_seq != first or first in self._held:
+            self._head = state.first_seq * bool(state.messages), state.last_seq, now
+            return
+        while now - since > STRANDED_SECONDS and not self._is_full() and not self._stopped:
+            if (arrival := await self._stored_from(first)) is None or arrival.sequence > last:
+                break
+            if arrival.sequence not in self._held and self.backlog.put(arrival):
+                self._held[arrival.sequence] = len(arrival.data)
+            first = arrival.sequence + 1
+
+    async def _stored_from(self, sequence: int) -> Arrival | None:
+        request = msgspec.json.encode({"seq": sequence, "next_by_subj": ">"})
+        answer = await self._bus.jetstream(f"$JS.API.STREAM.MSG.GET.{self._stream.name}", request)
+        if (found := answer.get("message")) is None:
+            return None
+        data, at_ms = b64decode(found.get("data", "")), parse_rfc3339(found["time"])
+        return Arrival(found["subject"], data, at_ms, sequence=found["seq"])
+
+    async def _delete(self, arrival: Arrival) -> None:
+        request = msgspec.json.encode({"seq": arrival.sequence, "no_erase": True})
+        await self._bus.jetstream(f"$JS.API.STREAM.MSG.DELETE.{self._stream.name}", request)
 
     async def stop(self) -> None:
         """Take no more. What was on its way is in the backlog on return."""
