@@ -3,6 +3,7 @@
 import argparse
 import logging
 import shutil
+import signal
 import sys
 import tempfile
 from functools import partial
@@ -31,6 +32,7 @@ def main():
         return report(History.load(asked.check))
     if not (faults := plan(asked.seed, asked.faults, asked.cluster, asked.only)):
         parser.error("that leaves no fault to play")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the mesh is stopped
     directory = Path(tempfile.mkdtemp(prefix="capward-faults-"))
     logging.basicConfig(filename=directory / "harness.log", format="%(asctime)s %(message)s")
     tell = partial(print, file=sys.stderr, flush=True)

@@ -10,6 +10,7 @@ from typing import Final
 
 from capward.errors import UnavailableError
 from capward.mesh import streams
+from capward.mesh.bus import REPEAT_SECONDS
 from capward.mesh.fleet import FleetFollower
 from capward.mesh.service import Service
 from capward.mesh.streams import StreamState
@@ -55,6 +56,8 @@ class Clock:
             if self._clustered:  # the same leader may come back, having missed results
                 self._engine.note_servers("none")
             raise
+        if self._clustered and now_ms() - asked_at > 1000 * REPEAT_SECONDS:  # the first was lost
+            self._engine.note_servers("none")
         self._clustered = bool(state.nodes)
         self._engine.note_servers(state.nodes)
         self._engine.confirm(published)
