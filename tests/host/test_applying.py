@@ -51,6 +51,12 @@ def test_removal_goes_backwards(node):
     assert (node.tree(), node.owned()) == ({}, set())
 
 
+def test_a_failed_move_keeps_the_order_of_removal(node):
+    node.applied(file("a", "/a"), file("b", "/b"))
+    node.apply(file("a", "/no/a"), file("b", "/no/b"))
+    assert node.applied() == [("remove", "/b"), ("remove", "/a")]
+
+
 def test_a_directory_declared_after_its_file_still_goes(node):
     node.applied(APP[0], APP[1])
     node.applied(APP[1], APP[0])

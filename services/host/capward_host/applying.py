@@ -113,8 +113,10 @@ class Run:
         placed = places(self._declaration, self._tree)
         wanted = {place: resources[position] for position, place in enumerate(placed)}
         first, moved, last = leaving.schedule(state, wanted)
-        later = [*last, *(entry for entries in moved.values() for entry in entries)]
-        state.order = [each.place for each in later] + placed + [each.place for each in first][::-1]
+        early = [each.place for each in reversed(first)]
+        others = {*placed, *early}
+        later = [each.place for each in leaving.in_order(state) if each.place not in others]
+        state.order = later + placed + early
         has_services = any(each.type == SERVICE for each in resources) or any(
             each.type == SERVICE for each in first
         )
@@ -159,8 +161,8 @@ class Run:
 
     def _path(self, resource: PathResource, earlier: list[Entry]) -> None:
         tree, place = self._tree, place_of(resource, self._tree)
-        entry, found = Entry(place, resource.id, resource.type), tree.look(place)
-        own = self._state.entries.get(place)
+        entry, own = Entry(place, resource.id, resource.type), self._state.entries.get(place)
+        found = tree.look(place, resource.content if own else None)
         if own and (found is None or found.type != own.type or own.type != resource.type):
             if found is None or found.type != own.type:
                 self._store.record(drop=place)
@@ -183,10 +185,7 @@ class Run:
             return self._note("move", earlier[0].place) if earlier else self._note("create")
         fields = zip(("mode", "owner", "group"), access, found.access, strict=True)
         drift = [name for name, should, actual in fields if should != actual]
-        try:
-            if resource.type == FILE and not tree.holds(place, resource.content):
-                drift.insert(0, "content")
-        except PermissionError:
+        if resource.type == FILE and not found.same_content:
             drift.insert(0, "content")
         if drift and resource.type == FILE:
             # Never in place: a reader sees one version whole, and a hard link is not reached.

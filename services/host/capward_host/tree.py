@@ -35,6 +35,7 @@ class Found(NamedTuple):
     type: str
     inode: int
     access: Access
+    same_content: bool = False
 
 
 def write_all(file: int, data: bytes) -> None:
@@ -53,7 +54,7 @@ def _cooked(name: str | bytes) -> str:
 
 
 def _name(place: str) -> bytes:
-    return _raw(basename(place)) or b"."
+    return _raw(place.rpartition("/")[2]) or b"."
 
 
 def _grant(file: int, access: Access) -> None:
@@ -71,6 +72,14 @@ def _opened(folder: int, place: str, flags: int) -> Iterator[int]:
         yield file
     finally:
         os.close(file)
+
+
+def _read(folder: int, place: str, size: int) -> bytes | None:
+    try:
+        with _opened(folder, place, os.O_RDONLY) as file:
+            return os.read(file, size + 1)
+    except PermissionError:  # its mode shuts out even its owner
+        return None
 
 
 class Tree:
@@ -117,39 +126,42 @@ class Tree:
         with self._parent(place) as folder:
             return _cooked(os.readlink(_name(place), dir_fd=folder))
 
+    def _walk(self, place: str) -> int:
+        folder = os.open(self.root, _FOLDER)
+        for part in _raw(place).split(b"/")[1:-1]:
+            outer = folder
+            try:
+                folder = os.open(part, _FOLDER, dir_fd=outer)
+            finally:
+                os.close(outer)
+        return folder
+
     @contextmanager
     def _parent(self, place: str) -> Iterator[int]:
-        folder = os.open(self.root, _FOLDER)
+        folder = self._walk(place)
         try:
-            for part in _raw(place).split(b"/")[1:-1]:
-                folder, outer = os.open(part, _FOLDER, dir_fd=folder), folder
-                os.close(outer)
             yield folder
         finally:
             os.close(folder)
 
-    def look(self, place: str) -> Found | None:
+    def look(self, place: str, content: bytes | None = None) -> Found | None:
+        """With `content`, also compare a file with it."""
         try:
             with self._parent(place) as folder:
                 found = os.stat(_name(place), dir_fd=folder, follow_symlinks=False)
+                kind = _KINDS.get(stat.S_IFMT(found.st_mode), "special file")
+                fits = kind == FILE and content is not None and found.st_size == len(content)
+                same = fits and _read(folder, place, found.st_size) == content
         except OSError as error:
             if error.errno in _ABSENT:
                 return None
             raise
         access = Access(stat.S_IMODE(found.st_mode), found.st_uid, found.st_gid)
-        return Found(_KINDS.get(stat.S_IFMT(found.st_mode), "special file"), found.st_ino, access)
+        return Found(kind, found.st_ino, access, same)
 
     def is_a(self, kind: str, place: str) -> bool:
         found = self.look(place)
         return found is not None and found.type == kind
-
-    def holds(self, place: str, content: bytes) -> bool:
-        with (
-            self._parent(place) as folder,
-            _opened(folder, place, os.O_RDONLY) as file,
-            open(file, "rb", closefd=False) as reader,
-        ):
-            return reader.read(len(content) + 1) == content
 
     def names(self, place: str) -> set[str]:
         with self._parent(place) as folder, _opened(folder, place, _FOLDER) as inner:
@@ -207,9 +219,9 @@ class ImaginedTree(Tree):
     def _set(self, place: str, found: Found | None) -> None:
         self._changed.setdefault(dirname(place), {})[basename(place)] = found
 
-    def look(self, place: str) -> Found | None:
-        changed = self._changed.get(dirname(place), {})
-        return changed[basename(place)] if basename(place) in changed else super().look(place)
+    def look(self, place: str, content: bytes | None = None) -> Found | None:
+        changed, name = self._changed.get(dirname(place), {}), basename(place)
+        return changed[name] if name in changed else super().look(place, content)
 
     def names(self, place: str) -> set[str]:
         real = super().look(place)
