@@ -4,13 +4,14 @@ import asyncio
 import itertools
 from collections import Counter
 from contextlib import AsyncExitStack
+from functools import partial
 
 from capward.client import Client
 from capward.errors import UnavailableError
 from capward.worker import Worker
 from tests.support.actors import unique
 from tests.support.cluster import SETTLE_SECONDS
-from tests.support.mesh import eventually
+from tests.support.mesh import eventually, until
 
 STRICT = {
     "SCHEMA_ENFORCEMENT": "enforce",
@@ -18,6 +19,19 @@ STRICT = {
     "WORKER_READINESS_REQUIRED": "true",
 }
 OPEN_JOBS = 12
+
+
+def answered(ask):
+    """The first HTTP answer that is not "try again"."""
+    answer = until(lambda: (got := ask()).status_code != 503 and got, SETTLE_SECONDS)
+    assert answer.is_success, answer.text
+    return answer
+
+
+def assert_log_verifies(mesh, folder):
+    for command in (("export", "--out", folder), ("verify", folder)):
+        done = mesh.cli("evidence", *command)
+        assert done.returncode == 0, done.stdout + done.stderr
 
 
 class Load:
@@ -106,7 +120,8 @@ class Load:
         query = {"kind": kind, "topic": self.scene.topic, "limit": 1000}
         while True:
             cursor = {"cursor": page["next_cursor"]} if page["next_cursor"] else {}
-            page = self.scene.http.get("/evidence", params=query | cursor).json()
+            ask = partial(self.scene.http.get, "/evidence", params=query | cursor)
+            page = answered(ask).json()
             counts.update(record["job"] for record in page["items"])
             if not page.get("next_cursor"):
                 return counts

@@ -7,7 +7,7 @@ import pytest
 
 from capward.mesh import streams
 from capward_cli import main
-from tests.scale.load import STRICT, Load
+from tests.scale.load import STRICT, Load, assert_log_verifies
 from tests.support.actors import Scene
 from tests.support.cluster import SETTLE_SECONDS, Cluster
 from tests.support.mesh import eventually, new_nats
@@ -37,7 +37,7 @@ def test_the_doctor_finds_a_cluster_closed(cluster):
     assert {check["status"] for check in json.loads(done.stdout)["checks"]} == {"closed"}
 
 
-async def test_every_job_has_one_outcome_when_the_leader_of_the_results_is_killed(cluster):
+async def test_every_job_has_one_outcome_when_the_leader_of_the_results_is_killed(cluster, tmp_path):
     async with Scene(cluster) as scene, Load(scene) as load:
         load.serve()
         await load.goes_on()
@@ -49,7 +49,7 @@ async def test_every_job_has_one_outcome_when_the_leader_of_the_results_is_kille
         finally:
             leader.start()
             await asyncio.to_thread(cluster.wait_healthy)
-    assert cluster.cli("evidence", "verify").returncode == 0
+    assert_log_verifies(cluster, tmp_path / "export")
 
 
 @pytest.mark.slow

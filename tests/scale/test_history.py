@@ -13,6 +13,7 @@ from capward.mesh.bus import Bus
 from capward.mesh.limits import PAGE_BYTES
 from capward_registry.history import History, Page, Write
 from capward_registry.state import WORKERS_KEY, Edit
+from tests.scale.load import answered
 from tests.support.mesh import until
 
 FAILS_OVER = {"CAPWARD_REDIS_FAILOVER": "true"}
@@ -59,15 +60,14 @@ async def test_two_primaries_that_both_take_writes_end_with_the_same_registry(pl
         plain.start_service("registry", FAILS_OVER | {"CAPWARD_REDIS_URL": url})
     plain.start_service("gateway")
 
-    def post(path, body):
-        answer = plain.http.post(path, json=body)
-        assert answer.is_success, answer.text
+    def post(path, body):  # between two epochs, the gateway may ask to try again
+        answered(lambda: plain.http.post(path, json=body))
 
     post("/schemas", {"id": "a/b", "schema": {"type": "object", "title": "é"}})
     topics = [{"name": f"job.t{number}", "pool": "any"} for number in range(24)]
     await asyncio.gather(*(asyncio.to_thread(post, "/topics", topic) for topic in topics))
     post("/workers/credentials", {"worker_id": "w"})
-    assert plain.http.delete("/workers/credentials/w").status_code == 204
+    answered(lambda: plain.http.delete("/workers/credentials/w"))
     for _ in range(20):  # whichever registry answers
         entries = (await bus.ask(commands.ReadAuthority())).entries
         assert sum(each.section == "topics" for each in entries) == len(topics)

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from capward.mesh.settings import SERVICES
-from tests.scale.load import STRICT, Load
+from tests.scale.load import STRICT, Load, assert_log_verifies
 from tests.support.actors import Scene, unique
 from tests.support.cluster import SETTLE_SECONDS, Cluster
 
@@ -65,5 +65,5 @@ async def test_no_outcome_is_lost_or_doubled_and_no_worker_is_over_its_slots(tmp
             assert crew.peak == SLOTS
             if leave == "stop":
                 assert crew.runs == dict.fromkeys(load.results, 1)
-        assert mesh.cli("evidence", "verify").returncode == 0
+        assert_log_verifies(mesh, tmp_path / "export")
         assert "unexpected error" not in mesh.logs()
