@@ -126,6 +126,7 @@ async def test_roles_cannot_listen_where_tokens_travel(login, role):
         (subjects.event("AuthorityAnnounced"), {"registry"}),
         (subjects.event("WorkersSeen"), {"verifier"}),
         (subjects.OUTCOME, {"dispatcher"}),
+        (subjects.OUTCOMES, {"dispatcher"}),
         (subjects.SUBMIT, {"publisher"}),
         (subjects.CANCEL, {"publisher", "worker"}),
         (subjects.RESULT, {"worker"}),

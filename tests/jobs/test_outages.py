@@ -121,7 +121,7 @@ async def test_overload_is_refused_and_finished_jobs_leave_nothing_behind(new_me
         with Redis.from_url(small.service_env("dispatcher")["CAPWARD_REDIS_URL"]) as redis:
             per_job = (b"job:", b"ctx:", b"res:", b"output:", b"dlq:", b"dispatch:index")
             await eventually(lambda: not [k for k in redis.scan_iter() if k.startswith(per_job)])
-            assert not redis.exists("dispatch:outbox", "dispatch:expiries", "dispatch:timeouts")
+            await eventually(lambda: not redis.exists("dispatch:outbox", "dispatch:expiries"))
 
 
 async def test_a_job_that_is_sent_during_a_stall_gets_its_timeout_and_no_more(scene, mesh):
@@ -135,7 +135,7 @@ async def test_a_job_that_is_sent_during_a_stall_gets_its_timeout_and_no_more(sc
         await worker.take()
         with Redis.from_url(mesh.service_env("dispatcher")["CAPWARD_REDIS_URL"]) as redis:
             clock = msgspec.msgpack.decode(redis.get("dispatch:state"))
-            due = redis.zscore("dispatch:timeouts", job_id)
+            due = redis.zscore("dispatch:timeouts", worker.id)
     finally:
         mesh.kill("verifier", signal.SIGCONT)
     assert due == clock["mark"] - clock["paused"] + 1000

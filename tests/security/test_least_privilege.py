@@ -123,7 +123,7 @@ async def test_an_attested_worker_cannot_finish_or_cancel_anothers_job(scene):
     assert await scene.output(job_id) == {"by": owner_id}
 
 
-@pytest.mark.parametrize("target", [subjects.RESULT, subjects.OUTCOME])
+@pytest.mark.parametrize("target", [subjects.RESULT, subjects.OUTCOME, subjects.OUTCOMES])
 async def test_a_receipt_cannot_pass_for_the_outcome_of_anothers_job(scene, target):
     job_id = await scene.stored()
     heard = await hear(await scene.connect("publisher"), target)
@@ -140,6 +140,9 @@ async def test_the_client_takes_only_an_outcome_for_one():
         result = {"job_id": "mine", "status": status, "error_code": "the_code"}
         return BusPacket(job_result=result, mesh=mesh).SerializeToString()
 
+    def bundled(data):
+        return packets.bundle("mesh", [data]).SerializeToString()
+
     tracker = Tracker(None, lambda: packets.envelope("client", "trace"), 1)
     job = tracker.track("mine")
     for junk in (
@@ -147,10 +150,12 @@ async def test_the_client_takes_only_an_outcome_for_one():
         b"",
         said(cap_pb2.JOB_STATUS_DENIED),
         said(cap_pb2.JOB_STATUS_SUCCEEDED, receipts={}),
-        said(cap_pb2.JOB_STATUS_PENDING, outcome={}),
-        said(99, outcome={}),
+        said(cap_pb2.JOB_STATUS_FAILED, outcome={}),
+        bundled(b"\xff"),
+        bundled(said(cap_pb2.JOB_STATUS_PENDING, outcome={})),
+        bundled(said(99, outcome={})),
     ):
-        await tracker._on_outcome(Msg(None, data=junk))
+        await tracker._on_outcomes(Msg(None, data=junk))
         assert tracker.track("mine") is job
-    await tracker._on_outcome(Msg(None, data=said(cap_pb2.JOB_STATUS_FAILED, outcome={})))
+    await tracker._on_outcomes(Msg(None, data=bundled(said(cap_pb2.JOB_STATUS_FAILED, outcome={}))))
     assert tracker.track("mine") is not job

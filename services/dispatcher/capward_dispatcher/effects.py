@@ -1,14 +1,18 @@
 """What an outbox entry stands for: evidence records first, then packets. No I/O."""
 
+from binascii import a2b_base64
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from capward.mesh import packets, payloads, signing, subjects
+import msgspec
+
+from capward.mesh import packets, payloads, subjects
 from capward.mesh.authority import SCHEDULER_ID
 from capward.mesh.evidence import FORMAT_VERSION, Kind, Record
+from capward.mesh.limits import BUNDLE_BYTES
 from capward.mesh.placement import Decision, summary_of
-from capward.mesh.signing import PrivateKey
 from capward.mesh.times import rfc3339
+from capward.wire.packet_pb2 import BusPacket
 from capward_dispatcher import jobs
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.ledger import Entry
@@ -48,38 +52,41 @@ def records(entry: Entry, placements: Mapping[str, Decision] = {}) -> Iterator[R
             yield Record(version, time, Kind.DEAD_LETTER_DELETED, job.id, actor=job.actor)
 
 
-def _present(**fields: Any) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value}
+class _Input(msgspec.Struct, omit_defaults=True, gc=False):
+    trace: str = ""
+    payload: str = ""
+    schema: str = ""
+    retry_of: str = ""
+    warnings: list[str] | None = None
 
 
-def _input(job: Job) -> dict[str, Any]:
-    return _present(
-        trace=job.trace,
-        payload=job.digest,
-        schema=job.schema_digest,
-        retry_of=job.retry_of,
-        warnings=job.warnings and [warning.code for warning in job.warnings],
-    )
+class _Output(msgspec.Struct, omit_defaults=True, gc=False):
+    state: str = ""
+    attempts: int = 0
+    result: str = ""
+    schema: str = ""
+    warnings: list[str] | None = None
 
 
-def _output(job: Job) -> dict[str, Any]:
-    return _present(
-        state=job.state,
-        attempts=job.attempts,
-        result=job.output_digest,
-        schema=job.output_schema,
-        warnings=job.output_warning and [job.output_warning.code],
-    )
+def _input(job: Job) -> Any:
+    warnings = [warning.code for warning in job.warnings] if job.warnings else None
+    return _Input(job.trace, job.digest, job.schema_digest, job.retry_of, warnings)
+
+
+def _output(job: Job) -> Any:
+    warnings = [job.output_warning.code] if job.output_warning else None
+    return _Output(job.state, job.attempts, job.output_digest, job.output_schema, warnings)
 
 
 def announcements(entry: Entry, sender: str) -> Iterator[tuple[str, bytes]]:
     """Subjects and packets that may be sent again without harm. A repeat is byte for byte."""
+    outcomes = []
     for event in entry.events:
         kind, job = event.kind, event.job
         if kind in ("outcome", "refused", "repeat"):
             packet = packets.envelope(sender, job.trace, job.updated)
             jobs.fill_outcome(job, sender, packet.job_result, packet.mesh.outcome)
-            yield subjects.OUTCOME, packet.SerializeToString()
+            outcomes.append(packet.SerializeToString())
         elif kind == "progress":
             packet = packets.envelope(sender, job.trace, job.updated)
             jobs.fill_progress(job, packet.job_progress)
@@ -90,14 +97,18 @@ def announcements(entry: Entry, sender: str) -> Iterator[tuple[str, bytes]]:
             cancel.job_id, cancel.requested_by = job.id, job.ended_by or sender
             cancel.reason, cancel.dispatch.dispatch_id = "the attempt is closed", job.attempt_id
             yield subjects.worker_control(job.worker), packet.SerializeToString()
+    for group in packets.split_by_bytes(outcomes, len, BUNDLE_BYTES):
+        yield subjects.OUTCOMES, packets.bundle(sender, group).SerializeToString()
+        for data in group:
+            yield subjects.OUTCOME, data
 
 
-def dispatch(job: Job, key: PrivateKey | None) -> bytes:
+def dispatch(job: Job) -> BusPacket:
     """A fresh envelope around the request, which now points at the sealed payload."""
     attempt_id = job.attempt_id
     packet = packets.envelope(SCHEDULER_ID, attempt_id, job.sent)
     request = packet.job_request
-    request.CopyFrom(job.job_request())
+    request.MergeFromString(a2b_base64(job.request))
     request.context_ptr = payloads.pointer(job.input)
     request.ClearField("context_ref")  # it would name bytes that nobody judged
     identity = request.dispatch
@@ -108,4 +119,4 @@ def dispatch(job: Job, key: PrivateKey | None) -> bytes:
     attempt.time_left_ms = (
         min(job.timeout, job.deadline - job.sent) if job.deadline else job.timeout
     )
-    return signing.signed(packet, key) if key else packet.SerializeToString()
+    return packet

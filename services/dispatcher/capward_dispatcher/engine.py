@@ -9,29 +9,24 @@ entry for another cannot know what was sent, and so marks those workers as in do
 import asyncio
 import secrets
 import time
-from collections import defaultdict
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from itertools import islice
 from typing import Any, Final
 
 import msgspec
-from nats.aio.msg import Msg
-from nats.errors import MaxPayloadError
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import evidence, packets, subjects
+from capward.mesh import evidence, packets
 from capward.mesh.batching import Backlog
-from capward.mesh.bus import NO_RESPONDERS, REQUEST_SECONDS, status_of
+from capward.mesh.bus import REQUEST_SECONDS
 from capward.mesh.fleet import FleetFollower
 from capward.mesh.limits import BATCH_ITEMS
-from capward.mesh.placement import Decision
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
-from capward.mesh.signer import Signer
-from capward.mesh.verdicts import Follower, node_of
+from capward.mesh.verdicts import Follower
 from capward_dispatcher import effects
+from capward_dispatcher.courier import Courier
 from capward_dispatcher.ledger import LEASE_SECONDS, Answer, Entry, Ledger, Op, Plan
 from capward_dispatcher.roster import Roster
 
@@ -67,24 +62,22 @@ class Engine:
         roster: Roster,
         verdicts: Follower,
     ) -> None:
-        self._verdicts = verdicts
+        self._courier = Courier(service, replica, roster, verdicts, self.later)
         self._service = service
         self._replica = replica
         self._ledger = ledger
         self._fleet = fleet
         self._roster = roster
         self._work: Backlog[Work] = Backlog()
-        self._signer = Signer(service.bus)
         self._runs: Backlog[Run] = Backlog()
         self._room = asyncio.Semaphore(OPEN_RUNS)
         self._own: list[Op] = []  # for the next run
         self._lanes: set[str] = set()
         self._published: list[str] = []  # entries whose packets the server may not have yet
         self._servers = ""
-        self._bounces = service.bus.nats.new_inbox()
 
     async def open(self) -> None:
-        await self._service.bus.nats.subscribe(f"{self._bounces}.>", cb=self._on_bounce)
+        await self._courier.open()
         self._service.stage(self._work, self._handle, self._fail)
         self._service.stage(self._runs, self._conclude_runs)
         self._service.on_reconnect.append(self._on_reconnect)
@@ -104,11 +97,6 @@ class Engine:
     def _on_reconnect(self) -> None:
         self._published = []  # their leases run out, and they are told again
         self._note_broker(reconnected=True)
-
-    async def _on_bounce(self, message: Msg) -> None:
-        if status_of(message) == NO_RESPONDERS:
-            nonce, _, worker = message.subject[len(self._bounces) + 1 :].partition(".")
-            self.later(("unsent", {"worker": worker, "nonce": nonce, "deaf": True}))
 
     def later(self, *ops: Op) -> None:
         """Have another run made soon, with these operations in it."""
@@ -220,52 +208,19 @@ class Engine:
         if answer.more or unplanned or self._roster.has_news:
             self.later()
 
-    async def _placements(self, entry: Entry) -> dict[str, Decision]:
-        """Ask afresh about the nodes that jobs with a policy are about to go to."""
-        authority = self._replica.authority
-        if not authority.policies_in_use:
-            return {}
-        placed, nodes = [], defaultdict[str, set[str]](set)
-        for event in entry.events:
-            topic = authority.topics.get(event.job.topic) if event.kind == "send" else None
-            if topic and topic.placement_policy:
-                placed.append(event.job)
-                nodes[topic.placement_policy].add(node_of(authority, event.job.worker))
-        if nodes and self._verdicts.answered:  # else other topics would wait for each timeout
-            await asyncio.gather(
-                *(self._verdicts.ask(name, on - {""}) for name, on in nodes.items())
-            )
-        found = ((job.nonce, self._roster.placement_of(job.worker, job.topic)) for job in placed)
-        return {nonce: decision for nonce, decision in found if decision}
-
     async def _finish(self, run_id: str, entry: Entry, send_by: float) -> None:
-        bus, counts = self._service.bus, self._service.counts
-        records = list(effects.records(entry, await self._placements(entry)))
-        await self._service.persist(partial(evidence.append, bus, records, run_id))
-        sent_to = {event.job.worker for event in entry.events if event.kind == "send"}
-        key = None
-        if enrolled := set(filter(self._roster.is_enrolled, sent_to)):
-            _, key = await self._service.persist(lambda: self._signer.key(self._replica.authority))
+        service, sends = self._service, [e.job for e in entry.events if e.kind == "send"]
+        records = list(effects.records(entry, await self._courier.placements(sends)))
+        await service.persist(partial(evidence.append, service.bus, records, run_id))
         published = self._published
-        for event in entry.events:
-            counts[event.kind] += 1
-            if event.kind == "outcome":
-                job, note = event.job, self._service.note_outcome
-                note(job.id, job.trace, job.state, job.code, entry.at_ms - job.created)
-            if event.kind != "send":
-                continue
-            job = event.job
-            able = bus.nats.is_connected and self._replica.usable and time.monotonic() < send_by
-            if able and self._roster.may_send(job):
-                bounce = f"{self._bounces}.{job.nonce}.{job.worker}"
-                data = effects.dispatch(job, key if job.worker in enrolled else None)
-                with suppress(MaxPayloadError):  # on a server with a lower limit; it times out
-                    await bus.nats.publish(subjects.worker_jobs(job.worker), data, bounce)
-            else:
-                self._roster.update([job.worker])
-                self.later(("unsent", {"worker": job.worker, "nonce": job.nonce}))
-        await self._service.persist(partial(self._announce, entry))
+        await self._courier.send(sends, send_by)
+        await service.persist(partial(self._announce, entry))
         published.append(run_id)
+        service.counts.update([event.kind for event in entry.events])
+        for event in entry.events:
+            if event.kind == "outcome":
+                job, note = event.job, service.note_outcome
+                note(job.id, job.trace, job.state, job.code, entry.at_ms - job.created)
 
     async def _announce(self, entry: Entry) -> None:
         bus = self._service.bus

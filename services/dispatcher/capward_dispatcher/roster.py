@@ -20,7 +20,7 @@ from capward.mesh.placement import Decision
 from capward.mesh.standing import NOTHING, Reach, Reaches
 from capward.mesh.times import now_ms
 from capward.mesh.verdicts import Verdicts
-from capward.mesh.workers import INSTANCE_LABEL, Standing, WorkerSnapshot
+from capward.mesh.workers import BUNDLES_LABEL, INSTANCE_LABEL, Standing, WorkerSnapshot
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.ledger import Op, Plan
 
@@ -161,12 +161,14 @@ class Roster:
             bool(topic.output_schema_id) and authority.schema_mode(topic) != "off",
         )
 
-    def may_send(self, job: Job) -> bool:
-        if self._reach_of.get(job.worker, NOTHING).crew not in self.plan(job.lane).crews:
+    def may_send(self, worker_id: str, lane: str) -> bool:
+        if self._reach_of.get(worker_id, NOTHING).crew not in self.plan(lane).crews:
             return False
-        return not (
-            self._authority.policies_in_use and self.misplaced(self._seen(job.worker), job.topic)
-        )
+        placed = self._authority.policies_in_use
+        return not (placed and self.misplaced(self._seen(worker_id), lane.partition("\n")[0]))
+
+    def takes_bundles(self, worker_id: str) -> bool:
+        return BUNDLES_LABEL in self._seen(worker_id).labels
 
     def _seen(self, worker_id: str) -> WorkerSnapshot:
         return self._fleet.workers.get(worker_id) or WorkerSnapshot(worker_id)

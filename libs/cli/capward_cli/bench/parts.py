@@ -20,7 +20,7 @@ TOPIC: Final = "job.bench.echo"
 STOCK_TOPIC: Final = "job.bench.stock"
 RELAY_IN: Final = "relay.in"
 RELAY_OUT: Final = "relay.out"
-SLOTS: Final = 1024
+SLOTS: Final = 4096
 STOCK_SLOTS: Final = 64
 
 
@@ -70,12 +70,18 @@ async def stock() -> None:
     await with_token(agent).run()
 
 
+async def fleet() -> None:
+    from capward_cli.bench.fleet import simulate
+
+    await simulate()
+
+
 async def main(part: str) -> None:
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGUSR1, lambda: print(time.process_time(), flush=True))
     loop.add_reader(sys.stdin, os._exit, 0)  # the benchmark has gone
     print("started", flush=True)
-    await {"relay": relay, "worker": worker, "stock": stock}[part]()
+    await {"relay": relay, "worker": worker, "stock": stock, "fleet": fleet}[part]()
 
 
 if __name__ == "__main__":

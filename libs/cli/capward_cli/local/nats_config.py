@@ -84,6 +84,7 @@ _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
     "dispatcher": (
         _WORKERS,
         subjects.OUTCOME,
+        subjects.OUTCOMES,
         subjects.VERIFIED_PROGRESS,
         subjects.SNAPSHOT_REQUEST,
         f"$JS.API.STREAM.INFO.{streams.RESULTS.name}",
@@ -124,6 +125,7 @@ _PUBLIC_SUBSCRIBES: Final = (
     subjects.RESULT,
     subjects.PROGRESS,
     subjects.OUTCOME,
+    subjects.OUTCOMES,
     subjects.VERIFIED_PROGRESS,
     subjects.SNAPSHOT,
     subjects.CHANGED,
@@ -138,6 +140,7 @@ _PATTERNS: Final = [
 # A mesh subject, and its name in the public account.
 _EXPORTED_STREAMS: Final = {
     subjects.OUTCOME: subjects.RESULT,
+    subjects.OUTCOMES: subjects.OUTCOMES,
     **{pattern: pattern for pattern in _PATTERNS},
     subjects.VERIFIED_PROGRESS: subjects.PROGRESS,
     subjects.SNAPSHOT: subjects.SNAPSHOT,

@@ -65,9 +65,31 @@ def bench(
     nodes: Annotated[
         int, typer.Option(min=0, max=5000, help="Instead, measure placement over these.")
     ] = 0,
+    workers: Annotated[
+        int, typer.Option(min=0, max=20_000, help="Instead, measure a fleet of so many.")
+    ] = 0,
+    waiting: Annotated[
+        int, typer.Option(min=0, max=500_000, help="Instead, measure beside so many that wait.")
+    ] = 0,
+    soak: Annotated[
+        int, typer.Option(min=0, metavar="MINUTES", help="Instead, watch memory under load.")
+    ] = 0,
     as_json: AsJson = False,
 ) -> None:
     """Measure submit to outcome, with every check on, beside a bare NATS relay."""
+    if workers:
+        from capward_cli.bench import fleet
+
+        fleet.run(max(2, workers), jobs, rounds, as_json)
+        return
+    if waiting or soak:
+        from capward_cli.bench import endurance
+
+        if waiting:
+            endurance.with_waiting(waiting, jobs, rounds, as_json)
+        else:
+            endurance.soak(soak, as_json)
+        return
     if nodes:
         from capward_cli.bench import placement
 

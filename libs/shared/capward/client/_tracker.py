@@ -12,6 +12,7 @@ from functools import partial
 from typing import Final
 from weakref import WeakValueDictionary
 
+from google.protobuf.message import DecodeError
 from nats.aio.msg import Msg
 
 from capward.client._job import Job, progress_of
@@ -27,6 +28,7 @@ from capward.wire.packet_pb2 import BusPacket
 REVIEW_SECONDS: Final = 15.0
 UNKNOWN_SECONDS: Final = 3.0  # a job that was only published may not have been judged yet
 READ_ITEMS: Final = 128  # results in one call
+_ENDED: Final = frozenset(packets.STATUS_OF[state] for state in packets.TERMINAL_STATES)
 
 
 def _no_job(job_id: str) -> RefusedError:
@@ -47,7 +49,7 @@ class Tracker:
         self.submitting: set[str] = set()
 
     async def open(self) -> None:
-        await self._link.nats.subscribe(subjects.OUTCOME, cb=self._on_outcome)
+        await self._link.nats.subscribe(subjects.OUTCOMES, cb=self._on_outcomes)
 
     def track(self, job_id: str) -> Job:
         if (job := self._open.get(job_id)) is None:
@@ -64,16 +66,18 @@ class Tracker:
         for job in [*self._open.values(), *(job for job, _ in self._unread.drain())]:
             job._end(closed)
 
-    async def _on_outcome(self, message: Msg) -> None:
-        """A publisher can have any reply sent here. No reply has `mesh.outcome`."""
-        with suppress(RefusedError):
-            packet = packets.parse(message.data)
-            ended = packets.STATE_OF.get(packet.job_result.status) in packets.TERMINAL_STATES
-            if ended and packet.mesh.HasField("outcome"):
-                self._conclude(packet.job_result, packet.mesh.outcome)
+    async def _on_outcomes(self, message: Msg) -> None:
+        """A publisher can have any reply sent here. No reply is a bundle."""
+        with suppress(RefusedError, DecodeError):
+            for packet in map(
+                BusPacket.FromString, packets.parse(message.data).mesh.bundle.packets
+            ):
+                self._conclude(packet.job_result, packet.mesh)
 
-    def _conclude(self, result: cap_pb2.JobResult, outcome: mesh_pb2.Outcome) -> None:
-        if (job := self._open.pop(result.job_id, None)) is None:
+    def _conclude(
+        self, result: cap_pb2.JobResult, beside: mesh_pb2.Mesh | mesh_pb2.JobState
+    ) -> None:
+        if result.status not in _ENDED or (job := self._open.pop(result.job_id, None)) is None:
             return
         if result.status == cap_pb2.JOB_STATUS_SUCCEEDED:
             if key := payloads.key_of(result.result_ptr):
@@ -84,7 +88,7 @@ class Tracker:
         why = (
             result.error_code,
             result.error_message,
-            packets.violations_from_wire(outcome.violations),
+            packets.violations_from_wire(beside.outcome.violations),
         )
         state = packets.STATE_OF[result.status]
         job._end(RefusedError(*why) if state == "DENIED" else JobFailedError(job.id, state, *why))
@@ -123,7 +127,7 @@ class Tracker:
 
     def _weigh(self, state: mesh_pb2.JobState, unknown_since: float) -> None:
         if state.HasField("result"):
-            self._conclude(state.result, state.outcome)
+            self._conclude(state.result, state)
         elif state.status or state.job_id in self.submitting:
             return
         elif time.monotonic() - unknown_since < UNKNOWN_SECONDS:

@@ -8,6 +8,7 @@ MIB: Final = 1024 * KIB
 PACKET_BYTES: Final = MIB  # NATS's default max_payload
 REQUEST_BYTES: Final = PACKET_BYTES - 8 * KIB  # leaves room for the envelope of a dispatch
 PAGE_BYTES: Final = 512 * KIB  # what we put in one packet before we split
+BUNDLE_BYTES: Final = 64 * KIB  # of packets that travel as one
 PAYLOAD_BYTES: Final = 2 * MIB  # the most that SDK workers read or write
 INLINE_BYTES: Final = PAGE_BYTES  # a payload that travels in the request itself
 SCHEMA_BYTES: Final = MIB

@@ -1,6 +1,7 @@
 """Making and reading BusPackets."""
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import lru_cache
 from typing import Final, TypeVar
 
 from google.protobuf.message import DecodeError
@@ -28,17 +29,31 @@ TERMINAL_STATES: Final = frozenset({"SUCCEEDED", "FAILED", "CANCELLED", "DENIED"
 
 
 def envelope(sender: str, trace_id: str, at_ms: int | None = None) -> BusPacket:
-    packet = BusPacket(trace_id=trace_id, sender_id=sender, protocol_version=PROTOCOL_VERSION)
-    created = packet.created_at
-    created.seconds, millis = divmod(now_ms() if at_ms is None else at_ms, 1000)
-    created.nanos = millis * 1_000_000
+    packet = BusPacket.FromString(_blank(sender, now_ms() if at_ms is None else at_ms))
+    packet.trace_id = trace_id
     return packet
+
+
+@lru_cache(maxsize=8)
+def _blank(sender: str, at_ms: int) -> bytes:
+    """Parsing this is cheaper than setting its fields, and a batch shares one."""
+    packet = BusPacket(sender_id=sender, protocol_version=PROTOCOL_VERSION)
+    created = packet.created_at
+    created.seconds, millis = divmod(at_ms, 1000)
+    created.nanos = millis * 1_000_000
+    return packet.SerializeToString()
 
 
 def wrap(sender: str, mesh: mesh_pb2.Mesh) -> bytes:
     packet = envelope(sender, sender)
     packet.mesh.CopyFrom(mesh)
     return packet.SerializeToString()
+
+
+def bundle(sender: str, inner: Iterable[bytes]) -> BusPacket:
+    packet = envelope(sender, sender)
+    packet.mesh.bundle.packets.extend(inner)
+    return packet
 
 
 def parse(data: bytes) -> BusPacket:

@@ -23,6 +23,7 @@ NODE_EVIDENCE: Final = "capward.node.evidence"
 NODE_FETCH: Final = "capward.node.fetch"
 NODE_REPORT: Final = "capward.node.report"
 OUTCOME: Final = "capward.job.outcome"  # publishers also see it as sys.job.result
+OUTCOMES: Final = "capward.job.outcomes"  # the same again, in bundles
 VERIFIED_PROGRESS: Final = "capward.job.progress"  # publishers also see it as sys.job.progress
 PUBLISHER_CANCEL: Final = "capward.job.cancel"  # where a publisher's sys.job.cancel arrives
 SNAPSHOT: Final = "sys.workers.snapshot"

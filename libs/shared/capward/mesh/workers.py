@@ -9,6 +9,7 @@ from capward.wire import mesh_pb2
 
 # Heartbeat labels that the mesh reads.
 INSTANCE_LABEL: Final = "capward.instance"  # names the process, which also promises a handshake
+BUNDLES_LABEL: Final = "capward.bundles"  # it takes many jobs in one packet
 STATE_LABEL: Final = "capward.state"
 DRAINING: Final = "draining"
 STOPPED: Final = "stopped"

@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Mesh(_message.Message):
-    __slots__ = ("submissions", "receipts", "job_query", "job_states", "outcome", "attempt", "fleet", "refusal", "notice", "results", "call", "page", "evidence")
+    __slots__ = ("submissions", "receipts", "job_query", "job_states", "outcome", "attempt", "fleet", "refusal", "notice", "results", "bundle", "call", "page", "evidence")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     JOB_QUERY_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class Mesh(_message.Message):
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    BUNDLE_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
     EVIDENCE_FIELD_NUMBER: _ClassVar[int]
@@ -32,10 +33,11 @@ class Mesh(_message.Message):
     refusal: Refusal
     notice: Notice
     results: Results
+    bundle: Bundle
     call: Call
     page: Page
     evidence: EvidenceBatch
-    def __init__(self, submissions: _Optional[_Union[Submissions, _Mapping]] = ..., receipts: _Optional[_Union[Receipts, _Mapping]] = ..., job_query: _Optional[_Union[JobQuery, _Mapping]] = ..., job_states: _Optional[_Union[JobStates, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ..., fleet: _Optional[_Union[FleetUpdate, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., results: _Optional[_Union[Results, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., page: _Optional[_Union[Page, _Mapping]] = ..., evidence: _Optional[_Union[EvidenceBatch, _Mapping]] = ...) -> None: ...
+    def __init__(self, submissions: _Optional[_Union[Submissions, _Mapping]] = ..., receipts: _Optional[_Union[Receipts, _Mapping]] = ..., job_query: _Optional[_Union[JobQuery, _Mapping]] = ..., job_states: _Optional[_Union[JobStates, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ..., fleet: _Optional[_Union[FleetUpdate, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., results: _Optional[_Union[Results, _Mapping]] = ..., bundle: _Optional[_Union[Bundle, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., page: _Optional[_Union[Page, _Mapping]] = ..., evidence: _Optional[_Union[EvidenceBatch, _Mapping]] = ...) -> None: ...
 
 class Violation(_message.Message):
     __slots__ = ("path", "rule", "message")
@@ -141,6 +143,12 @@ class Results(_message.Message):
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     items: _containers.RepeatedCompositeFieldContainer[_cap_pb2.JobResult]
     def __init__(self, items: _Optional[_Iterable[_Union[_cap_pb2.JobResult, _Mapping]]] = ...) -> None: ...
+
+class Bundle(_message.Message):
+    __slots__ = ("packets",)
+    PACKETS_FIELD_NUMBER: _ClassVar[int]
+    packets: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, packets: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Attempt(_message.Message):
     __slots__ = ("job_trace_id", "time_left_ms")

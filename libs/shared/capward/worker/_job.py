@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from capward.errors import CapwardError, Code, RefusedError
-from capward.mesh import packets, submitting
+from capward.mesh import packets, payloads, submitting
 from capward.mesh.limits import INLINE_BYTES, KIB, MESSAGE_CHARS, NAME_CHARS
 from capward.mesh.submitting import Options
 from capward.wire.packet_pb2 import BusPacket
@@ -44,14 +44,15 @@ class Job:
     """One attempt. A handler gets it by taking a second parameter."""
 
     __slots__ = (
-        *("_attempt_id", "_children", "_due", "_packet", "_runtime", "_stop", "_task", "_thread"),
-        *("id", "topic"),
+        *("_attempt_id", "_children", "_due", "_key", "_packet", "_runtime", "_stop", "_task"),
+        *("_thread", "id", "topic"),
     )
 
     def __init__(self, runtime: "Runtime", packet: BusPacket) -> None:
         request = packet.job_request
         self.id: str = request.job_id
         self.topic: str = request.topic
+        self._key = payloads.key_of(request.context_ptr)
         self._runtime = runtime
         self._packet = packet
         self._attempt_id: str = packet.trace_id

@@ -14,7 +14,7 @@ import msgspec
 from capward import __version__
 from capward.errors import Code
 from capward.mesh import packets
-from capward.mesh.workers import INSTANCE_LABEL, STATE_LABEL, Standing
+from capward.mesh.workers import BUNDLES_LABEL, INSTANCE_LABEL, STATE_LABEL, Standing
 from capward.wire import cap_pb2, mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 from capward.worker._handlers import log
@@ -84,7 +84,8 @@ class Presence:
         share = (
             (self._sampled[1] - cpu) / max(self._sampled[0] - wall, 1e-3) / (os.cpu_count() or 1)
         )
-        own = {INSTANCE_LABEL: self._instance} | ({STATE_LABEL: self.state} if self.state else {})
+        own = {INSTANCE_LABEL: self._instance, BUNDLES_LABEL: "yes"}
+        own |= {STATE_LABEL: self.state} if self.state else {}
         packet.heartbeat.CopyFrom(
             cap_pb2.Heartbeat(
                 worker_id=profile.id,

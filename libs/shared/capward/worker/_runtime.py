@@ -156,9 +156,11 @@ class Runtime:
             packet = packets.parse(message.data)
             if self._session and not self._session.is_from_mesh(packet, message.data):
                 log.error("dropped a job that no pinned key has signed; see `capward trust pin`")
-            elif packet.job_request.job_id and packet.trace_id not in self._jobs:
-                job = self._jobs[packet.trace_id] = Job(self, packet)
-                self._arrived.put(job)
+                return
+            for each in [*map(packets.parse, packet.mesh.bundle.packets)] or [packet]:
+                job = Job(self, each)
+                if job.id and self._jobs.setdefault(job._attempt_id, job) is job:
+                    self._arrived.put(job)
 
     async def _on_control(self, message: Msg) -> None:
         with suppress(RefusedError):
@@ -175,7 +177,7 @@ class Runtime:
 
     async def _load(self) -> None:
         while jobs := await self._arrived.take():
-            keys = [payloads.key_of(job._packet.job_request.context_ptr) for job in jobs]
+            keys = [job._key for job in jobs]
             cause = "the payload is gone"
             try:
                 found = await self._link.stored(partial(self._link.redis.mget, keys))

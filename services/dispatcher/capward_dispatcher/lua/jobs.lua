@@ -11,6 +11,18 @@ local JOBS = 2 ^ 48
 local FIRST_DELAY_MS, LONGEST_DELAY_MS = 500, 60000
 
 local shrunk = {} -- lanes that lost a job from the middle
+local unstored_lanes = {} -- those that began in this run
+local ended = {} -- ids
+
+-- Jobs that end together share an entry in EXPIRIES: their ids, with spaces between.
+local SWEPT_TOGETHER = 64
+
+local function note_expiries()
+  for first = 1, #ended, SWEPT_TOGETHER do
+    local last = math.min(first + SWEPT_TOGETHER - 1, #ended)
+    zset(EXPIRIES, table.concat(ended, ' ', first, last), now + run.retention)
+  end
+end
 
 local function is_open(job) return job.state == 'DISPATCHED' or job.state == 'RUNNING' end
 
@@ -23,6 +35,7 @@ local function turn_of(job) return URGENCY[job.priority or 0] * JOBS + job.seq e
 local function enqueue(job)
   local lane, turn = lane_of(job), turn_of(job)
   zset(LANE .. lane, job.id, turn)
+  if not lanes[lane] then unstored_lanes[lane] = true end
   if not lanes[lane] or turn < lanes[lane] then lanes[lane], lanes_changed = turn, true end
   state.waiting = state.waiting + 1
 end
@@ -50,18 +63,21 @@ local function dead_letter(job)
   zset(LETTERS, job.id, state.seq)
 end
 
--- The job must be out of its lane, with no open attempt.
-local function finish(job, final, code, message, kind)
+-- The job must be out of its lane, with no open attempt. `copied` says that the worker's result
+-- and the sealed copy have their lifetimes already.
+local function finish(job, final, code, message, kind, copied)
   job.last_state, job.state, job.ended = job.state, final, true
   job.code, job.message = code, message
-  job.sent, job.timeout, job.retries, job.checked = nil, nil, nil, nil
+  job.sent, job.timeout, job.due, job.retries, job.checked = nil, nil, nil, nil, nil
   if job.original then call('PEXPIRE', job.original, retention) end
   if job.input then call('PEXPIRE', job.input, retention) end
-  if job.output then call('PEXPIRE', job.output, retention) end
-  if job.worker then call('PEXPIRE', 'res:' .. job.id, retention) end
+  if not copied then
+    if job.output then call('PEXPIRE', job.output, retention) end
+    if job.worker then call('PEXPIRE', 'res:' .. job.id, retention) end
+  end
   if job.idempotency then call('PEXPIRE', ONCE .. job.idempotency, retention) end
   if job.deadline then zset(DEADLINES, job.id, false) end
-  zset(EXPIRIES, job.id, now + run.retention)
+  ended[#ended + 1] = job.id
   if final ~= 'SUCCEEDED' and final ~= 'CANCELLED' and code ~= 'duplicate_idempotency_key' then
     dead_letter(job)
   end

@@ -12,6 +12,7 @@ prefetch(named)
 for i, op in ipairs(run.ops) do replies[i] = ops[op[1]](op[2]) or false end
 keep_samples()
 schedule()
+note_expiries()
 
 local entry = ''
 if #events > 1 then

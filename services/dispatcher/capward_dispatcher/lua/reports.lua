@@ -22,7 +22,7 @@ local function stale(report)
   end
 end
 
--- Seal the result, or return why it cannot stand.
+-- Seal the result, or return why it cannot stand. The second value is `finish`'s `copied`.
 local function seal(job, report)
   local verdict = report.verdict
   if verdict then
@@ -38,8 +38,10 @@ local function seal(job, report)
   elseif size > run.payload_bytes then
     local message = 'the result has ' .. size .. ' bytes; the limit is 2 MiB'
     return {code = 'payload_too_large', message = message}
-  elseif call('COPY', source, sealed, 'REPLACE') == 1 then
+  elseif call('PEXPIRE', source, retention) == 1 then
+    call('COPY', source, sealed, 'REPLACE')
     job.output = sealed
+    return nil, true
   else
     job.output_warning = {code = 'payload_missing', message = 'nothing was stored at its result_ptr'}
   end
@@ -58,8 +60,9 @@ local function on_result(job, report)
   close_attempt(job, true)
   job.execution_ms, job.artifacts = report.execution_ms, report.artifacts
   if said == 'SUCCEEDED' then
-    local fault = report.fault or seal(job, report)
-    if not fault then return finish(job, 'SUCCEEDED') end
+    local fault, copied = report.fault, false
+    if not fault then fault, copied = seal(job, report) end
+    if not fault then return finish(job, 'SUCCEEDED', nil, nil, nil, copied) end
     job.violations = fault.violations
     finish(job, 'FAILED', fault.code, fault.message)
   elseif said == 'FAILED_RETRYABLE' then

@@ -51,6 +51,32 @@ local function best_for(plan)
   return best
 end
 
+-- Jobs that begin a lane and leave it in the same run are never written to it.
+local function open_queue(lane)
+  local queue = {key = LANE .. lane, taken = 0}
+  local turns = unstored_lanes[lane] and sorted_writes[queue.key]
+  if not turns then
+    flush(queue.key)
+    return queue
+  end
+  local order, id_at = {}, {}
+  for id, turn in pairs(turns) do
+    if turn then order[#order + 1], id_at[turn] = turn, id end
+  end
+  table.sort(order)
+  for i, turn in ipairs(order) do queue[i] = id_at[turn] end
+  queue.whole, queue.unstored = true, turns
+  return queue
+end
+
+local function close_queue(queue)
+  if queue.unstored then
+    for i = 1, queue.taken do queue.unstored[queue[i]] = nil end
+  elseif queue.taken > 0 then
+    call('ZREMRANGEBYRANK', queue.key, 0, queue.taken - 1)
+  end
+end
+
 -- A lane is read in growing pages, and what was taken is removed at the end.
 local function first_in(queue)
   if queue.taken == #queue and not queue.whole then
@@ -73,7 +99,7 @@ local function send(job, plan, heap, number)
   job.state, job.worker, job.sent = 'DISPATCHED', worker.id, now
   job.nonce, job.attempts = run.id .. '-' .. number, job.attempts + 1
   job.timeout, job.retries, job.checked = plan.timeout, plan.retries, plan.checked or nil
-  zset(TIMEOUTS, job.id, working_time() + plan.timeout)
+  job.due = working_time() + plan.timeout
   take_slot(worker, job)
   if worker.listed then push(heap, rank_of(worker), worker.id) end
   save(job, 'send')
@@ -82,10 +108,7 @@ end
 local function schedule()
   local order, queues, sent, bytes = {}, {}, 0, 0
   local function queue_of(lane)
-    if not queues[lane] then
-      flush(LANE .. lane)
-      queues[lane] = {key = LANE .. lane, taken = 0}
-    end
+    queues[lane] = queues[lane] or open_queue(lane)
     return queues[lane]
   end
   local function note_first(lane)
@@ -121,7 +144,5 @@ local function schedule()
     end
   end
   more = more or order[1] ~= nil
-  for _, queue in pairs(queues) do
-    if queue.taken > 0 then call('ZREMRANGEBYRANK', queue.key, 0, queue.taken - 1) end
-  end
+  for _, queue in pairs(queues) do close_queue(queue) end
 end

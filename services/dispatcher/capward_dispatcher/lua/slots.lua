@@ -1,6 +1,7 @@
 -- Slots. `dispatch:held:<worker>` has one entry for each attempt that takes a slot: '=' and the
 -- job's id while the attempt is open, or else the time when it was closed without an answer.
--- `dispatch:free:<crew>` ranks the crew's workers that have a slot free.
+-- `dispatch:free:<crew>` ranks the crew's workers that have a slot free. `dispatch:timeouts` has,
+-- for each worker, a time before which none of its attempts is due.
 
 local LOAD_STEPS, TURNS = 1000, 2 ^ 42
 
@@ -18,7 +19,15 @@ local function place(worker)
   unsaved_workers[worker.id] = true
 end
 
+local function watch(worker, due)
+  if not worker.due or due < worker.due then
+    worker.due = due
+    zset(TIMEOUTS, worker.id, due)
+  end
+end
+
 local function take_slot(worker, job)
+  watch(worker, job.due)
   state.turn = state.turn + 1
   worker.load, worker.turn = worker.load + 1, state.turn
   hset(HELD .. worker.id, job.nonce, '=' .. job.id)
@@ -33,7 +42,6 @@ end
 
 -- A worker that has not answered may still be running the job, and so keeps the slot.
 local function close_attempt(job, answered)
-  zset(TIMEOUTS, job.id, false)
   local worker = worker_of(job.worker)
   if worker and answered then
     free_slot(worker, job.nonce)

@@ -11,6 +11,7 @@ local function forget(worker)
   hash_writes[HELD .. worker.id] = nil
   call('DEL', HELD .. worker.id)
   zset(SUSPECTS, worker.id, false)
+  zset(TIMEOUTS, worker.id, false)
   workers[worker.id] = false
 end
 
@@ -45,7 +46,8 @@ local function convict(worker)
   worker.suspect = nil
   if charge then
     local code = charge.why == 'idle' and 'delivery_unknown' or 'worker_lost'
-    lose_attempts(worker, charge.sent_by, code, charge.why == 'dead')
+    local sent_by = charge.why == 'absent' and math.huge or charge.sent_by -- it is forgotten below
+    lose_attempts(worker, sent_by, code, charge.why == 'dead')
     if charge.why == 'restarted' then free_closed_before(worker, charge.sent_by) end
   end
   if charge and charge.why == 'absent' then forget(worker) else place(worker) end

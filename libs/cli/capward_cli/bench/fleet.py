@@ -1,0 +1,195 @@
+"""A large fleet: its heartbeats beside the relay, and what it costs the jobs of another topic.
+
+Its workers are simulated by one process. Each has a credential of its own, hashed at Argon2's
+lowest cost so that enrolling them takes seconds. None of them gets a job.
+"""
+
+import asyncio
+import os
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import cycle, islice
+from statistics import median
+from typing import Any, Final
+
+import argon2
+import nats
+from nats.aio.msg import Msg
+
+from capward.client import Client
+from capward.errors import UnavailableError
+from capward.mesh import packets, subjects
+from capward.mesh.connection import Connection
+from capward.mesh.settings import SERVICES, Settings
+from capward_cli import output
+from capward_cli.api import Api
+from capward_cli.bench import measure
+from capward_cli.bench.parts import TOPIC
+from capward_cli.local import temporary
+
+WORKERS_A_TOPIC: Final = 10
+HEARTBEAT_SECONDS: Final = 5  # the CAP SDK's default
+BURST: Final = 3000  # heartbeats between two checks that they have come through
+BURSTS: Final = 20
+POOL: Final = "fleet"
+
+
+def _name(number: int) -> str:
+    return f"fleet-{number:05}"
+
+
+def _topic(number: int) -> str:
+    return f"job.fleet.t{number // WORKERS_A_TOPIC}"
+
+
+def _token(number: int) -> str:
+    return f"token-of-the-benchmark-{number}"
+
+
+def heartbeat(number: int, **labels: str) -> bytes:
+    packet = packets.envelope(_name(number), "fleet")
+    packet.auth_token, said = _token(number), packet.heartbeat
+    said.worker_id, said.pool, said.max_parallel_jobs = packet.sender_id, POOL, 4
+    said.labels.update(labels)
+    return packet.SerializeToString()
+
+
+def handshake(number: int) -> bytes:
+    packet = packets.envelope(_name(number), "fleet")
+    packet.auth_token, packet.handshake.component_id = _token(number), packet.sender_id
+    packet.handshake.ready_topics.append(_topic(number))
+    return packet.SerializeToString()
+
+
+async def simulate() -> None:
+    """The process that stands for the fleet."""
+    size = int(os.environ["CAPWARD_FLEET"])
+    bus = await nats.connect(os.environ["NATS_URL"])
+    for number in range(size):
+        await bus.publish(subjects.HANDSHAKE, handshake(number))
+    beats, sent, started = cycle(map(heartbeat, range(size))), 0, time.monotonic()
+    while True:
+        due = int((time.monotonic() - started) * size / HEARTBEAT_SECONDS)
+        for data in islice(beats, due - sent):
+            await bus.publish(subjects.HEARTBEAT, data)
+        sent = due
+        await asyncio.sleep(0.02)
+
+
+def _enrol(api: Api, size: int) -> None:
+    cheap = argon2.PasswordHasher(time_cost=1, memory_cost=8, parallelism=1)
+    documents: dict[str, dict[str, Any]] = {
+        "topics": {_topic(number): {"pool": POOL} for number in range(size)},
+        "workers": {
+            _name(number): {
+                "credential_hash": cheap.hash(_token(number)),
+                "allowed_pools": [POOL],
+                "allowed_topics": [_topic(number)],
+            }
+            for number in range(size)
+        },
+    }
+    for name, entries in documents.items():
+        items = iter(entries.items())
+        while page := dict(islice(items, 2500)):
+            api.post("/config", {"scope": "system", "scope_id": name, "data": page})
+
+
+def _verified(api: Api) -> int:
+    return sum(
+        each["counts"].get("heartbeats", 0) for each in api.get("/status")["services"]["verifier"]
+    )
+
+
+async def heartbeat_rate(logins: Connection, api: Api, size: int) -> float:
+    """Through the verifier and the projector: each burst ends in a change that is announced."""
+    beats: Iterator[bytes] = cycle([heartbeat(number) for number in range(1, size)])
+    run, arrived, moved = os.urandom(4).hex(), [0], asyncio.Event()
+
+    async def on_change(message: Msg) -> None:
+        if (at := message.data.find(run.encode())) >= 0:
+            arrived[0] = int(message.data[at + len(run) :][:3])
+            moved.set()
+
+    async def until(burst: int) -> None:
+        while arrived[0] < burst:
+            moved.clear()
+            await asyncio.wait_for(moved.wait(), 30)
+
+    worker, viewer = [await nats.connect(logins.nats[role]) for role in ("worker", "dashboard")]
+    async with worker, viewer:
+        await viewer.subscribe(subjects.CHANGED, cb=on_change)
+        before, started = _verified(api), time.perf_counter()
+        for burst in range(1, BURSTS + 1):
+            await until(burst - 2)
+            for data in islice(beats, BURST):
+                await worker.publish(subjects.HEARTBEAT, data)
+            await worker.publish(subjects.HEARTBEAT, heartbeat(0, burst=f"{run}{burst:03}"))
+        await until(BURSTS)
+        seconds = time.perf_counter() - started
+    if _verified(api) - before < BURST * BURSTS:
+        raise UnavailableError("the verifier dropped heartbeats")
+    return BURST * BURSTS / seconds
+
+
+def _attested(api: Api) -> int:
+    found = api.get("/workers")["items"]
+    return sum(
+        each["pool"] == POOL and each["standing"] == "attested" and bool(each["topics"])
+        for each in found
+    )
+
+
+async def _job_rate(logins: Connection, jobs: int, rounds: int) -> float:
+    async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
+        await measure.job_rate(client, TOPIC, 2 * measure.CHUNK)
+        return median([await measure.job_rate(client, TOPIC, jobs) for _ in range(rounds)])
+
+
+def _dropped_by_a_restart(logins: Connection, api: Api) -> int:
+    """How many changes of standing follow a killed verifier, in more than the liveness limit."""
+    last = api.get("/evidence", {"limit": 1})["items"][0]["index"]
+    os.kill(logins.pids["verifier"][0], signal.SIGKILL)
+    time.sleep(Settings().liveness_seconds + 10)
+    query = {"kind": "worker.standing", "after": last, "limit": 1000}
+    return len(api.get("/evidence", query)["items"])
+
+
+def run(size: int, jobs: int, rounds: int, as_json: bool) -> None:
+    with ExitStack() as stack:
+        logins = stack.enter_context(temporary.temporary_mesh("--enforce"))
+        api = stack.enter_context(Api(logins.api_url, logins.api_key))
+        measure.Part(stack, "worker", measure.enrol(logins))
+        small = asyncio.run(_job_rate(logins, jobs, rounds))
+        output.note(f"enrolling {size} workers")
+        _enrol(api, size)
+        with ExitStack() as simulated:
+            settings = {"NATS_URL": logins.nats["worker"], "CAPWARD_FLEET": str(size)}
+            measure.Part(simulated, "fleet", settings)
+            patience = time.monotonic() + measure.ROUND_SECONDS
+            while _attested(api) < size:
+                if time.monotonic() > patience:
+                    raise UnavailableError("the fleet was not attested in time")
+                time.sleep(HEARTBEAT_SECONDS)
+            large = asyncio.run(_job_rate(logins, jobs, rounds))
+            sizes = {name: round(measure.megabytes(logins.pids[name][0])) for name in SERVICES}
+            output.note("killing the verifier")
+            dropped = _dropped_by_a_restart(logins, api)
+        url, turns = measure.start_relay(stack), []
+        for _ in range(rounds):
+            relay = asyncio.run(measure.relay_rate(url, 2 * BURST * BURSTS))
+            turns.append((relay, asyncio.run(heartbeat_rate(logins, api, size))))
+    relay, beats = map(median, zip(*turns, strict=True))
+    figures: dict[str, Any] = {
+        "jobs_per_second_alone": round(small),
+        "jobs_per_second_with_fleet": round(large),
+        "share_kept": round(large / small, 2),
+        "megabytes": sizes,
+        "standings_changed_by_restart": dropped,
+        "relay_per_second": round(relay),
+        "heartbeats_per_second": round(beats),
+        "heartbeats_share_of_relay": round(beats / relay, 2),
+    }
+    output.show(figures, as_json)

@@ -1,0 +1,121 @@
+"""Sending jobs to their workers, after a last look at authority and placement."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Final
+
+from nats.aio.msg import Msg
+from nats.errors import MaxPayloadError
+
+from capward.mesh import packets, signing, subjects
+from capward.mesh.authority import SCHEDULER_ID
+from capward.mesh.bus import NO_RESPONDERS, status_of
+from capward.mesh.limits import BUNDLE_BYTES
+from capward.mesh.placement import Decision
+from capward.mesh.replica import Replica
+from capward.mesh.service import Service
+from capward.mesh.signer import Signer
+from capward.mesh.signing import PrivateKey
+from capward.mesh.verdicts import Follower, node_of
+from capward_dispatcher import effects
+from capward_dispatcher.jobs import Job
+from capward_dispatcher.ledger import Op
+from capward_dispatcher.roster import Roster
+
+BUNDLES_KEPT: Final = 2048  # a bounce comes within a round trip to the server
+_ENVELOPE_BYTES: Final = 256  # about what a dispatch adds to its request
+
+
+class Courier:
+    def __init__(
+        self,
+        service: Service,
+        replica: Replica,
+        roster: Roster,
+        verdicts: Follower,
+        later: Callable[[Op], None],
+    ) -> None:
+        self._service = service
+        self._nats = service.bus.nats
+        self._replica = replica
+        self._roster = roster
+        self._verdicts = verdicts
+        self._later = later
+        self._signer = Signer(service.bus)
+        self._bounces = self._nats.new_inbox()
+        self._bundled: dict[str, list[str]] = {}  # each bundle's nonces, by its first
+
+    async def open(self) -> None:
+        await self._nats.subscribe(f"{self._bounces}.>", cb=self._on_bounce)
+
+    async def _on_bounce(self, message: Msg) -> None:
+        if status_of(message) == NO_RESPONDERS:
+            first, _, worker = message.subject[len(self._bounces) + 1 :].partition(".")
+            for nonce in self._bundled.pop(first, [first]):
+                self._later(("unsent", {"worker": worker, "nonce": nonce, "deaf": True}))
+
+    async def placements(self, jobs: list[Job]) -> dict[str, Decision]:
+        """Ask afresh about the nodes that jobs with a policy are about to go to."""
+        authority = self._replica.authority
+        if not authority.policies_in_use:
+            return {}
+        placed, nodes = [], defaultdict[str, set[str]](set)
+        for job in jobs:
+            if (topic := authority.topics.get(job.topic)) and topic.placement_policy:
+                placed.append(job)
+                nodes[topic.placement_policy].add(node_of(authority, job.worker))
+        if nodes and self._verdicts.answered:  # else other topics would wait for each timeout
+            await asyncio.gather(
+                *(self._verdicts.ask(name, on - {""}) for name, on in nodes.items())
+            )
+        found = ((job.nonce, self._roster.placement_of(job.worker, job.topic)) for job in placed)
+        return {nonce: decision for nonce, decision in found if decision}
+
+    async def send(self, jobs: list[Job], send_by: float) -> None:
+        """Their intents must be stored. What cannot go is put back, and has had no attempt."""
+        by_worker = defaultdict[str, list[Job]](list)
+        for job in jobs:
+            by_worker[job.worker].append(job)
+        key = None
+        if enrolled := set(filter(self._roster.is_enrolled, by_worker)):
+            _, key = await self._service.persist(lambda: self._signer.key(self._replica.authority))
+        for worker, own in by_worker.items():
+            groups: Iterable[list[Job]] = ([job] for job in own)
+            if len(own) > 1 and self._roster.takes_bundles(worker):
+                groups = packets.split_by_bytes(own, _weight, BUNDLE_BYTES)
+            for group in groups:
+                if allowed := self._allowed(worker, group, send_by):
+                    await self._publish(worker, allowed, key if worker in enrolled else None)
+
+    def _allowed(self, worker: str, jobs: list[Job], send_by: float) -> list[Job]:
+        barred = {job.lane for job in jobs}
+        if self._nats.is_connected and self._replica.usable and time.monotonic() < send_by:
+            barred = {lane for lane in barred if not self._roster.may_send(worker, lane)}
+        if not barred:
+            return jobs
+        self._roster.update([worker])
+        for job in jobs:
+            if job.lane in barred:
+                self._later(("unsent", {"worker": worker, "nonce": job.nonce}))
+        return [job for job in jobs if job.lane not in barred]
+
+    async def _publish(self, worker: str, jobs: list[Job], key: PrivateKey | None) -> None:
+        if len(jobs) == 1:
+            packet = effects.dispatch(jobs[0])
+        else:
+            inner = [effects.dispatch(job).SerializeToString() for job in jobs]
+            packet = packets.bundle(SCHEDULER_ID, inner)
+            self._bundled[jobs[0].nonce] = [job.nonce for job in jobs]
+            if len(self._bundled) > BUNDLES_KEPT:
+                del self._bundled[next(iter(self._bundled))]
+        data = signing.signed(packet, key) if key else packet.SerializeToString()
+        bounce = f"{self._bounces}.{jobs[0].nonce}.{worker}"
+        with suppress(MaxPayloadError):  # on a server with a lower limit; it times out
+            await self._nats.publish(subjects.worker_jobs(worker), data, bounce)
+
+
+def _weight(job: Job) -> int:
+    return len(job.request) + _ENVELOPE_BYTES
