@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 
+from capward.wire.packet_pb2 import BusPacket as CapwardPacket
 from tests.support.actors import stays
 from tests.support.mesh import Mesh, eventually
 
@@ -248,3 +249,27 @@ async def test_a_process_that_names_itself_loses_its_jobs_when_another_takes_its
     worker.beat["labels"] = {"capward.instance": "second"}  # and it never reports idle
     assert await worker.work() == job_id
     assert await scene.outcome(job_id) == ("SUCCEEDED", "")
+
+
+async def test_a_bundle_that_nobody_hears_costs_none_of_its_jobs_an_attempt(scene):
+    ids = [await scene.stored() for _ in range(3)]
+    worker = await scene.worker(listen=False, max_parallel_jobs=8, labels={"capward.bundles": "1"})
+    for job_id in ids:
+        await eventually(lambda: scene.evidence(job=job_id, kind="job.attempt_ended"))  # noqa: B023
+    await worker.listen()
+    bundle = CapwardPacket.FromString((await worker.take()).SerializeToString()).mesh.bundle
+    requests = [CapwardPacket.FromString(each).job_request for each in bundle.packets]
+    assert [(each.job_id, each.dispatch.attempt) for each in requests] == [
+        (each, 1) for each in ids
+    ]
+
+
+async def test_each_attempt_on_one_worker_has_its_own_timeout(scene):
+    scene.put_topic(timeout_seconds=600, max_retries=0)
+    quick = scene.put_topic(name=f"{scene.topic}.quick", timeout_seconds=0.3, max_retries=0)
+    slower = scene.put_topic(name=f"{scene.topic}.slower", timeout_seconds=1, max_retries=0)
+    worker = await scene.worker(max_parallel_jobs=8)
+    ids = [await scene.stored(topic=topic) for topic in (scene.topic, slower, quick)]
+    assert [await scene.outcome(each) for each in ids[1:]] == [("TIMEOUT", "timeout")] * 2
+    assert await worker.work() == ids[0]
+    assert await scene.outcome(ids[0]) == ("SUCCEEDED", "")

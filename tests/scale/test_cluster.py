@@ -37,7 +37,9 @@ def test_the_doctor_finds_a_cluster_closed(cluster):
     assert {check["status"] for check in json.loads(done.stdout)["checks"]} == {"closed"}
 
 
-async def test_every_job_has_one_outcome_when_the_leader_of_the_results_is_killed(cluster, tmp_path):
+async def test_every_job_has_one_outcome_when_the_leader_of_the_results_is_killed(
+    cluster, tmp_path
+):
     async with Scene(cluster) as scene, Load(scene) as load:
         load.serve()
         await load.goes_on()

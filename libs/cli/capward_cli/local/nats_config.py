@@ -12,11 +12,13 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
 from capward.mesh import (
+    batches,  # noqa: F401
     changes,
     commands,
     logbook,  # noqa: F401  # `_commands` finds only the commands that have been imported
     nodes,
     placement,
+    readings,  # noqa: F401
     streams,
     subjects,
 )

@@ -5,7 +5,6 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh import batches, readings  # noqa: F401  # NATS allows only imported commands
 from capward.mesh.connection import Connection
 from capward.mesh.settings import SERVICES, SetupError
 from capward_cli.local import nats_config, redis_config

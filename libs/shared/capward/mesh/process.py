@@ -40,7 +40,7 @@ def run(name: str, wire: Wiring, check: Callable[[Settings], None] = lambda _: N
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
     try:
-        _configure_logging()
+        logs.configure(os.environ)
         settings = Settings.from_environment(os.environ)
         check(settings)
         asyncio.run(_live(name, settings, wire))
@@ -51,10 +51,6 @@ def run(name: str, wire: Wiring, check: Callable[[Settings], None] = lambda _: N
         structlog.get_logger().exception("failed", service=name, cause=str(error))
         return EXIT_FAILED
     return 0
-
-
-def _configure_logging() -> None:
-    logs.configure(os.environ)
 
 
 async def _live(name: str, settings: Settings, wire: Wiring) -> None:

@@ -3,6 +3,7 @@
 from typing import Final
 
 from capward_gateway.routes import (
+    backup,
     config,
     credentials,
     declarations,
@@ -34,6 +35,7 @@ ROUTES: Final = (
     *jobs.routes,
     *dlq.routes,
     *evidence.routes,
+    *backup.routes,
     *keys.routes,
     *trust.routes,
     *memory.routes,

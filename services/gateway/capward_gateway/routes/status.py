@@ -17,7 +17,6 @@ from capward.mesh.readings import Fill, ReadIntakes
 from capward.mesh.records import Flags
 from capward.mesh.settings import SERVICES
 from capward_gateway.access import VIEWERS
-from capward_gateway.routes import backup
 from capward_gateway.routing import Call, Routes
 
 R = TypeVar("R")
@@ -25,7 +24,7 @@ R = TypeVar("R")
 SURVEY_SECONDS: Final = (0.15, 0.4)  # the second only if a service missed the first
 WAITING_SECONDS: Final = 0.5
 
-routes = Routes(backup.routes)
+routes = Routes()
 
 
 class Status(msgspec.Struct, frozen=True):
