@@ -12,8 +12,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.async_api import expect
 
-from capward.mesh import merkle
+from capward.mesh import collecting, merkle, subjects
 from capward.mesh.checkpoints import Notary
+from capward.mesh.nodes import NodeReport
 from tests.dashboard.manual import example
 from tests.support.actors import Scene, packet, unique
 from tests.support.mesh import eventually
@@ -196,6 +197,21 @@ async def test_claims_stand_beside_grants_and_the_rollout_names_who_breaks(visit
         await go(page, "rollout")
         await confirm(page, "Back to phase 2")
         assert scene.http.get("/rollout").json()["phase"] == 2
+
+
+async def test_a_declaration_is_pending_until_its_node_reports(page, scene):
+    declared = {"version": 1, "host": "node-1", "serial": 4, "resources": []}
+    digest = scene.http.put("/nodes/node-1", json=declared).json()["digest"]
+    await go(page, "nodes")
+    await expect(region(page, "Declarations")).to_contain_text("pending")
+    token = scene.credential("link-1", node="node-1", node_link=True)
+    report = NodeReport("op", 4, digest, "failed", resource="conf", message="the disk is full")
+    await collecting.ask(
+        await scene.connect("worker"), subjects.NODE_REPORT, "link-1", token, report
+    )
+    await expect(region(page, "Declarations").get_by_role("cell")).to_contain_text(
+        ["node-1", "failed", "4 pushed, none applied", "conf the disk is full"]
+    )
 
 
 async def test_what_workers_and_jobs_write_stays_text(page, scene):

@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import sys
+import zipfile
 from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import pytest
 
 from capward_cli.local.temporary import own_environment
 from capward_gateway.feed import KINDS, MAX_VIEWERS
-from tests.dashboard.manual import example
+from tests.dashboard.manual import DOCS, example
 from tests.support.actors import packet, unique
 from tests.support.mesh import Mesh, eventually, until
 
@@ -242,3 +243,14 @@ def test_the_manuals_command_generates_code_from_the_installed_protos(tmp_path):
     subprocess.run(script, cwd=tmp_path, env=own_environment({"PATH": path}), check=True)
     made = {file.name for file in (tmp_path / "capward" / "wire").iterdir()}
     assert made >= {"packet_pb2.py", "mesh_pb2.py", "cap_pb2.py"}
+
+
+def test_the_wheel_has_the_page_and_the_protos(tmp_path):
+    root = DOCS.parent
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]
+    subprocess.run(build, cwd=root, check=True, capture_output=True)
+    page = (root / "services/gateway/capward_gateway/dashboard").iterdir()
+    wanted = {f"capward_gateway/dashboard/{file.name}" for file in page}
+    wanted |= {f"capward/{file.relative_to(root)}" for file in root.glob("proto/**/*.proto")}
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert wanted <= set(wheel.namelist())

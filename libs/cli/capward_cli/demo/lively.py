@@ -43,6 +43,8 @@ def _register(api: Api) -> dict[str, str]:
         for body in bodies:
             api.post(path, body)
     api.post("/config", {"placement": {"profile": "lab-simulated"}})
+    for node in cast.NODES:  # no link agent runs, so these stay pending
+        api.put(f"/nodes/{node}", {"version": 1, "host": node, "serial": 1, "resources": []})
     collectors: list[dict[str, Any]] = [
         {"worker_id": f"collector-{node}", "node": node, "evidence_source": "mock"}
         for node in cast.NODES

@@ -10,10 +10,8 @@ const [WIDTH, HEIGHT] = [1000, 100];
 export function binned(points, seconds) {
   const recent = points.filter((point) => point.at > points.at(-1).at - 1000 * seconds);
   const span = recent.length ? recent.at(-1).at - recent[0].at : 0;
-  const step = 5000 * Math.ceil(span / BINS / 5000);
-  const groups = Map.groupBy(recent, (point) =>
-    span < 120_000 ? point.at : Math.floor(point.at / step),
-  );
+  const step = span < 30_000 ? 1 : 6000 * Math.ceil(span / BINS / 6000);
+  const groups = Map.groupBy(recent, (point) => Math.floor(point.at / step));
   return [...groups.values()].map(bin);
 }
 

@@ -51,7 +51,7 @@ const VERDICT_COLUMNS = [
 const DECLARATION_COLUMNS = [
   ["Node", (each) => h("strong", each.node)],
   ["State", (each) => badge(each.state)],
-  ["Applied", (each) => `${each.applied_serial || "none"} of ${each.serial}`, "number"],
+  ["Serial", (each) => `${each.serial} pushed, ${each.applied_serial ?? "none"} applied`, "state"],
   [
     "Report",
     (each) =>
@@ -70,12 +70,10 @@ const NO_EVIDENCE = () =>
     "Add a policy with `capward placement add`, and run `capward placement collect` on each node.",
   );
 const NO_DECLARATIONS = () =>
-  empty("No declarations", "Push one to a node. `capward node --help` shows how.");
+  empty("No declarations", "Store one for a node with `capward node push NODE`.");
 
 const listed = (entry, nothing, draw) =>
-  entry.error?.status === 404
-    ? nothing()
-    : loaded(entry, (data) => (data.items.length ? draw(data.items) : nothing()));
+  loaded(entry, (data) => (data.items.length ? draw(data.items) : nothing()));
 
 export function nodes({ query }) {
   const [placement, declared] = ["/placement/nodes", "/nodes"].map((path) =>

@@ -33,7 +33,7 @@ const WINDOWS = new Map([
 const NOW_SECONDS = 15; // what the large figures are taken over
 const CONCERNS = 6;
 const FILLING = 0.4; // of an intake, where the mesh starts to warn
-const COLOURS = ["red", "amber", "violet", "teal"];
+const COLOURS = ["red", "gold", "violet", "teal"];
 
 const ended = (point) => sum(Object.values(point.outcomes));
 const refused = (point) => sum(Object.values(point.refusals));
@@ -76,7 +76,7 @@ function charts(bins, now) {
       series: [
         { label: "succeeded", colour: "teal", value: rate(succeeded) },
         {
-          label: "other ends",
+          label: "unsuccessful",
           colour: "red",
           value: rate((point) => ended(point) - succeeded(point)),
         },
@@ -104,7 +104,7 @@ function charts(bins, now) {
       bins,
       format: short,
       least: 4,
-      series: [{ label: "all topics", colour: "amber", value: (bin) => bin.points.at(-1).waiting }],
+      series: [{ label: "all topics", colour: "gold", value: (bin) => bin.points.at(-1).waiting }],
     }),
     chart({
       title: "Refusals",

@@ -207,6 +207,7 @@ export function obstacles(view, parts, leftOut, shown = 8) {
     [
       "In the way",
       (part) => (part.reasons.length ? reasons(part.reasons) : badge("nothing", "good")),
+      "text",
     ],
   ];
   const near = parts.filter((part) => !part.reasons.some((each) => each.code === "wrong_pool"));
