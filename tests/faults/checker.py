@@ -185,16 +185,18 @@ class Checker:
 
     def work_resumes(self):
         for number, (fault, waits) in enumerate(self.resumptions(), 1):
-            way = max(waits, key=waits.get)
-            if waits[way] > self.resume_seconds:
-                took = "never resumed" if waits[way] == math.inf else f"took {waits[way]:.1f} s"
-                yield f"after fault {number}, {fault}, work by {way} {took}"
+            if slow := [
+                f"by {way} never resumed" if wait == math.inf else f"by {way} took {wait:.1f} s"
+                for way, wait in waits.items()
+                if wait > self.resume_seconds
+            ]:
+                yield f"after fault {number}, {fault}, work {', '.join(slow)}"
 
-    def resumptions(self):
+    def resumptions(self, since=lambda fault: fault.recovered):
         """For each fault and way in, the seconds until work begun after the recovery was done."""
         work = finished_work(self.history)
         for fault in self.history.faults:
-            yield fault, {way: _wait(work[way], fault.recovered) for way in WAYS}
+            yield fault, {way: _wait(work[way], since(fault)) for way in WAYS}
 
 
 def finished_work(history, since=0):

@@ -67,7 +67,8 @@ class Fault(msgspec.Struct):
     target: str
     seconds: float = 0  # for which the target is kept down
     began: float = 0
-    recovered: float = 0
+    recovered: float = 0  # on a cluster: when NATS had elected its leaders
+    ended: float = 0  # when the target was started or continued
 
     def __str__(self):
         return f"{self.kind} {self.target}" + (f" for {self.seconds:.1f} s" if self.seconds else "")

@@ -29,7 +29,7 @@ AUTHORITY_SECONDS = 2
 SETTINGS = {
     "CAPWARD_LIVENESS_SECONDS": LIVENESS_SECONDS,
     "CAPWARD_AUTHORITY_SECONDS": AUTHORITY_SECONDS,
-    "CAPWARD_EVIDENCE_BYTES": 2_000_000,  # archived about once a minute, so also during faults
+    "CAPWARD_EVIDENCE_BYTES": 1_000_000,  # archived twice a minute, so also during faults
 } | {name.upper(): str(value).lower() for name, value in STRICT_FLAGS.items()}
 ON_BOTH = (("kill", "worker"), ("pause", "worker"), ("fill", "evidence"))
 LONG_SHARE = 0.35  # of kills and pauses, which outlast the heartbeat limit
@@ -42,7 +42,7 @@ class Options(msgspec.Struct, frozen=True):
     cluster: bool = False
     replicas: int = 1
     without: tuple[str, ...] = ()  # guards; see unguarded/sitecustomize.py
-    patience: float = PATIENCE_SECONDS  # for work to resume, and for the last jobs to end
+    last_patience: float = PATIENCE_SECONDS  # for work to resume and end after the last fault
 
 
 def plan(seed, count, cluster=False, only=()):
@@ -85,7 +85,8 @@ class Run:
         self._directory = directory
         self._stage = stage
         self._history = history
-        self._patience = options.patience
+        self._patience = PATIENCE_SECONDS
+        self._last_patience = options.last_patience
         self._tell = tell
         self._dice = random.Random(options.seed)
         self._tasks = set()
@@ -112,8 +113,10 @@ class Run:
                     break
                 await asyncio.sleep(self._dice.uniform(0, 0.5))
                 await self._strike(fault)
+                if number == len(faults):
+                    self._patience = self._last_patience
                 going = await self._resumed(fault.recovered)
-                waited = time.time() - fault.recovered
+                waited = time.time() - fault.ended
                 self._tell(f"{time.strftime('%T')} {number}: {fault}; waited {waited:.1f} s")
                 self._spawn(self._keep_checkpoint())
             if len(history.faults) < len(faults):
@@ -170,7 +173,10 @@ class Run:
             await self._fill()
         else:
             await asyncio.to_thread(self._stage.strike, fault, self._dice)
-        fault.recovered = time.time()
+        fault.ended = fault.recovered = time.time()
+        if isinstance(self._stage, Clustered) and fault.target in Clustered.NODES:
+            await self._within_patience(lambda: asyncio.to_thread(self._stage.has_leaders))
+            fault.recovered = time.time()
         self._history.faults.append(fault)
 
     async def _fill(self):
@@ -185,7 +191,7 @@ class Run:
             return obstacle.is_file()
 
         async def full():
-            bodies = [{"event": event(filler="x" * 15_000)} for _ in range(40)]
+            bodies = [{"event": event(filler="x" * 15_000)} for _ in range(10)]
             calls = (admin.call("POST", "/evidence/events", json=body) for body in bodies)
             return any(each and each.status_code == 429 for each in await asyncio.gather(*calls))
 

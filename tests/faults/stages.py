@@ -11,6 +11,7 @@ from tests.support.cluster import Cluster
 from tests.support.mesh import Mesh, until
 
 PATIENCE_SECONDS = 60
+STREAM_STATES = "/jsz?accounts=true&streams=true&consumers=true"
 
 
 @contextmanager
@@ -57,6 +58,7 @@ class Single:
 class Clustered:
     """Three NATS nodes. One is struck only when all have caught up, so a majority remains."""
 
+    NODES = ("leader", "follower", "nats")
     faults = (
         *((kind, name) for kind in ("kill", "pause") for name in (*SERVICES, "redis", "follower")),
         *((kind, "leader") for kind in ("kill", "pause") for _ in range(2)),
@@ -96,8 +98,22 @@ class Clustered:
             for each in chosen:
                 each.start()
 
+    def has_leaders(self):
+        """Whether NATS says that each stream, and each work queue's consumer, is led."""
+        led = set()
+        for node in self.mesh.nodes:
+            answer = node.status(STREAM_STATES)
+            for account in answer.json().get("account_details", []) if answer else []:
+                for stream in account.get("stream_detail", []):
+                    for each in (stream, *stream.get("consumer_detail", [])):
+                        if each.get("cluster", {}).get("leader") == node.name:
+                            led.add((stream["name"], each["name"]))
+        queues = (streams.SUBMISSIONS, streams.RESULTS, streams.CANCELS, streams.HANDSHAKES)
+        needed = {(each.name, each.name) for each in (*queues, streams.EVIDENCE)}
+        return led >= needed | {(each.name, each.owner) for each in queues}
+
     def keep_stream_states(self):
         """What each node holds at the end, beside its log."""
         for node in self.mesh.nodes:
-            if answer := node.status("/jsz?accounts=true&streams=true&consumers=true"):
+            if answer := node.status(STREAM_STATES):
                 node.log.with_suffix(".json").write_text(answer.text)

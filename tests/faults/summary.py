@@ -1,5 +1,6 @@
 """A run in a few lines."""
 
+import statistics
 from collections import Counter
 
 SHOWN = 5  # violations of each property
@@ -31,6 +32,16 @@ def lines(checker):
     if waits:
         median, (slowest, after) = waits[len(waits) // 2][0], waits[-1]
         yield f"resumption: median {median:.1f} s, slowest {slowest:.1f} s, after {after}"
+    if elected := [
+        max(ways.values())
+        for fault, ways in checker.resumptions(lambda fault: fault.ended)
+        if fault.ended < fault.recovered
+    ]:
+        late = sum(seconds > checker.resume_seconds for seconds in elected)
+        yield (
+            f"  with NATS's elections counted in: median {statistics.median(elected):.1f} s, "
+            f"slowest {max(elected):.1f} s, {late} of {len(elected)} past the limit"
+        )
     if stalls := [harm.ended - harm.began for harm in history.harms if harm.cause == "stall"]:
         yield f"longest stall of a worker, pauses included: {max(stalls):.1f} s"
     yield f"violations: {sum(map(len, violations.values()))}"

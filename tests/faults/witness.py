@@ -19,6 +19,7 @@ from capward.mesh.commands import AuthorityAnnounced
 from tests.faults.history import Effect, Ending
 
 POLL_SECONDS = 0.1
+READ_ITEMS = 200
 
 
 class Witness:
@@ -62,9 +63,10 @@ class Witness:
             await asyncio.sleep(POLL_SECONDS)
             if not (state := (await self._ask("INFO")).get("state")):
                 continue
-            for sequence in range(max(read + 1, state["first_seq"]), state["last_seq"] + 1):
-                if not (message := (await self._ask("MSG.GET", seq=sequence)).get("message")):
+            wanted = range(max(read + 1, state["first_seq"]), state["last_seq"] + 1)[:READ_ITEMS]
+            for answer in await asyncio.gather(*(self._ask("MSG.GET", seq=n) for n in wanted)):
+                if not (message := answer.get("message")):
                     break
-                read, at = sequence, datetime.fromisoformat(message["time"]).timestamp()
+                read, at = message["seq"], datetime.fromisoformat(message["time"]).timestamp()
                 for leaf in packets.parse(base64.b64decode(message["data"])).mesh.evidence.records:
                     self._history.stored_at.setdefault(leaf.decode(), at)

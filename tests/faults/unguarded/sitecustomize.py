@@ -7,7 +7,7 @@ import os
 import sys
 
 LATE_SECONDS = 0.3
-BEHIND_SECONDS = 3.0
+BEHIND_SECONDS = 60.0
 
 
 def first_decision(service):
