@@ -112,7 +112,11 @@ class Run:
                 if not going:
                     break
                 await asyncio.sleep(self._dice.uniform(0, 0.5))
-                await self._strike(fault)
+                try:
+                    await self._strike(fault)
+                except AssertionError as error:  # the history may still show why
+                    history.troubles.append(f"{fault} could not be played: {error}")
+                    break
                 if number == len(faults):
                     self._patience = self._last_patience
                 going = await self._resumed(fault.recovered)
@@ -120,7 +124,7 @@ class Run:
                 self._tell(f"{time.strftime('%T')} {number}: {fault}; waited {waited:.1f} s")
                 self._spawn(self._keep_checkpoint())
             if len(history.faults) < len(faults):
-                history.troubles.append(f"work stood still after {len(history.faults)} faults")
+                history.troubles.append(f"the run stopped after {len(history.faults)} faults")
             load.stop()
             await self._settle(load)
             worker.read_diary(diary, history)

@@ -39,7 +39,8 @@ class Budget:
         settings, used = self._service.settings, await self._sample()
         self._samples.append((time.monotonic(), used))
         await self._collector.sign()
-        if settings.auto_archive and used > ARCHIVE_SHARE * settings.evidence_bytes:
+        crowded = settings.auto_archive and used > ARCHIVE_SHARE * settings.evidence_bytes
+        if crowded or self._collector.only_copy:
             try:
                 await self.archive()
             except (UnavailableError, BrokenLogError) as error:
