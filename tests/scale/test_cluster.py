@@ -3,10 +3,12 @@
 import asyncio
 import json
 
+import nats
 import pytest
 
 from capward.mesh import streams
 from capward_cli import main
+from capward_cli.local.ports import LOOPBACK
 from tests.scale.load import STRICT, Load, assert_log_verifies
 from tests.support.actors import Scene
 from tests.support.cluster import SETTLE_SECONDS, Cluster
@@ -82,6 +84,25 @@ async def test_a_result_that_is_sent_during_an_election_is_made_up_for(cluster):
         finally:
             leader.start()
             await asyncio.to_thread(cluster.wait_healthy)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cluster", ["2.10"], indirect=True)
+async def test_a_worker_logs_in_as_itself_on_any_node_and_is_cut_off_when_revoked(cluster):
+    async with Scene(cluster) as scene:
+        token = scene.credential("own")
+        login = {"user": "own", "password": token, "allow_reconnect": False}
+        links = [await nats.connect(f"{LOOPBACK}:{node.port}", **login) for node in cluster.nodes]
+        scene.revoke("own")
+        await eventually(lambda: all(link.is_closed for link in links), SETTLE_SECONDS)
+
+
+def test_rendering_other_servers_over_data_is_refused(tmp_path, capsys):
+    render = ["deploy", "render", "--dir", str(tmp_path)]
+    assert main.run(render) == 0
+    (tmp_path / "data/nats/jetstream").mkdir()
+    assert main.run([*render, "--nats", "a:1,b:1,c:1"]) == 2
+    assert "would not find the data" in capsys.readouterr().err
 
 
 def test_three_copies_are_refused_on_a_single_server(plain_servers):

@@ -8,7 +8,7 @@ import pytest
 from redis import Redis, exceptions
 
 from capward.errors import Code
-from capward.mesh import sentinel, store
+from capward.mesh import sentinel, store, streams
 from capward.mesh.settings import SetupError
 from capward_cli.local import programs
 from capward_cli.local.own_servers import at_address
@@ -166,6 +166,32 @@ async def test_work_goes_on_when_the_primary_is_replaced_under_load(scene, clust
     # A job whose admission had not reached the replica is gone, and its client is told so.
     assert {error.code for _, error in wrong.values()} <= {Code.NOT_FOUND}
     assert len(wrong) <= OPEN_JOBS
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+async def test_a_backup_moves_it_to_a_cluster_where_both_leaders_may_die(scene, cluster, tmp_path):
+    earlier, later = unique("earlier"), unique("later")
+    for worker_id in (earlier, later):
+        scene.credential(worker_id)
+    scene.revoke(earlier)
+    file, folder = tmp_path / "mesh.zip", tmp_path / "new"
+    for command in (("backup", file), ("restore", file, "--dir", folder)):
+        done = cluster.cli(*command)
+        assert done.returncode == 0, done.stderr
+    with Cluster(folder, redises=3, scale={"registry": 3}) as new:
+        async with Scene(new) as there:
+            assert is_revoked(there, earlier)
+            replicated(new, later)
+            leader = new.leader(streams.REGISTRY)
+
+            def revoke():
+                there.revoke(later)
+                leader.kill()
+
+            await asyncio.to_thread(lose, new, revoke)
+            await eventually(lambda: is_revoked(there, later), SETTLE_SECONDS)
+            assert "Redis has lost registry writes" in new.logs()
 
 
 async def test_sentinels_without_users_serve_too_and_one_may_be_down(plain_servers, tmp_path):

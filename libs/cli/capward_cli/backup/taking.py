@@ -16,9 +16,9 @@ import msgspec
 from redis.exceptions import AuthenticationError, RedisError
 
 from capward.errors import UnavailableError
-from capward.mesh import checkpoints, connection, logfiles, store, tls
+from capward.mesh import checkpoints, connection, logfiles, sentinel, store, tls
 from capward.mesh.checkpoints import BrokenLogError
-from capward.mesh.settings import lookup
+from capward.mesh.settings import SetupError, lookup
 from capward.mesh.times import now_ms, rfc3339
 from capward_cli.api import Api
 from capward_cli.backup import bundle, contents, keyspace
@@ -82,9 +82,11 @@ def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
 def _as_registry(url: str, password: str) -> str:
     try:
         parts = urlsplit(url)
-        if parts.scheme not in ("redis", "rediss") or not parts.hostname or parts.port == 0:
+        if sentinel.is_url(url):
+            sentinel.parse(url, "--redis")
+        elif parts.scheme not in ("redis", "rediss") or not parts.hostname or parts.port == 0:
             raise ValueError
-    except ValueError:
+    except (ValueError, SetupError):
         raise InputError("--redis is not a URL such as redis://127.0.0.1:6379") from None
     return parts._replace(netloc=f"registry:{password}@{parts.netloc.rpartition('@')[2]}").geturl()
 

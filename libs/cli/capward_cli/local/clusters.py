@@ -2,6 +2,7 @@
 
 import hmac
 import json
+import shutil
 from pathlib import Path
 from typing import Final
 
@@ -21,8 +22,8 @@ LAG_SECONDS: Final = 5  # a primary that no replica has answered for this long r
 Commands = dict[str, list[str]]
 
 
-def check(servers: Addresses, routes: str) -> None:
-    """Refuse a layout that would not survive the loss of one server."""
+def check(folder: Folder, servers: Addresses, routes: str) -> None:
+    """Refuse a layout that would not survive the loss of a server, or not find its data."""
     nats, redis = servers.nats.split(","), servers.redis.split(",")
     if 1 < len(nats) < QUORUM_NODES:
         raise SetupError("--nats takes one address, or at least three: two cannot lose one")
@@ -34,6 +35,17 @@ def check(servers: Addresses, routes: str) -> None:
         raise SetupError("--sentinels and several addresses in --redis go together")
     if servers.sentinels and len(servers.sentinels.split(",")) < QUORUM_NODES:
         raise SetupError("--sentinels takes at least three addresses: two cannot lose one")
+    stranded = (
+        (folder.data("nats") / "jetstream", len(nats) > 1),
+        (folder.data("nats") / "1", len(nats) == 1),
+        (folder.data("redis") / "redis-1" / "appendonlydir", len(redis) == 1),
+    )
+    for path, unread in stranded:
+        if unread and path.exists():
+            raise SetupError(
+                f"these servers would not find the data in {path}. Name the same ones as "
+                "before, or use `capward backup`, restore into a new folder and render there."
+            )
     everything = [*nats, *redis, *filter(None, servers.sentinels.split(","))]
     if len(nats) > 1:
         everything += _routes(nats, routes)
@@ -113,6 +125,8 @@ def redis(folder: Folder, state: State, servers: Addresses) -> Commands:
         commands[name] = ["redis-server", _within(folder, path), *mode]
         commands[name] += listening("--bind", address)
 
+    if not (first := folder.data("redis") / "redis-1").exists():
+        _inherit(folder.data("redis"), first)
     for number, node in enumerate(nodes, 1):
         lines = [
             *redis_config.DURABILITY,
@@ -143,6 +157,16 @@ def redis(folder: Folder, state: State, servers: Addresses) -> Commands:
         lines = [f"sentinel {setting}" for setting in settings]
         server(f"sentinel-{number}", sentinel, watchers, lines, "--sentinel")
     return commands
+
+
+def _inherit(single: Path, primary: Path) -> None:
+    """The first primary starts with what a single Redis kept here, or a restore left for one."""
+    draft = primary.with_name(f".{primary.name}.new")
+    shutil.rmtree(draft, ignore_errors=True)
+    make_private(draft)
+    for path in single.glob("appendonly*"):
+        (shutil.copytree if path.is_dir() else shutil.copy)(path, draft / path.name)
+    draft.rename(primary)
 
 
 def _within(folder: Folder, path: Path) -> str:

@@ -45,7 +45,7 @@ def render(
     try:
         servers = provision.Addresses(nats, redis, sentinels=sentinels)
         ports = Ports(http=port, grpc=grpc_port)
-        clusters.check(servers, nats_routes)
+        clusters.check(folder, servers, nats_routes)
         provision.for_containers(folder, servers, ports, worker_identities, shared_worker_login)
         written = own_servers.complete(folder, servers, ports, nats_routes)
     except (SetupError, OSError) as error:
