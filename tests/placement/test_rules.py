@@ -130,10 +130,46 @@ def test_a_rule_may_ask_whether_a_fact_is_there(test):
     assert verdicts == ["allow", "deny", "allow"]
 
 
+@pytest.mark.parametrize(
+    ("rule", "bad", "good"),
+    [
+        ("has(node.a) && node.a != 'off'", None, "on"),
+        ("has(node.a) && node.a.b != 'off'", {"b": None}, {"b": "on", "unread": None}),
+        ("has(node.a) && (node.a.b == 1 || true)", {}, {"b": 2}),
+        ("node.a.all(link, link.state != 'down')", [{"state": None}], [{"state": "up"}]),
+        ("node.a[0] != 'down'", [None], ["up"]),
+        ("!('spot' in node.a)", [None], ["fast"]),
+        ("node.a == 'eu'", "eu\0 no more", "eu"),
+        ("size(node.a) == 2 && has(node.a.b) && node.a.b == 1", {"b": None}, {"b": 1, "c": 2}),
+    ],
+)
+def test_a_null_never_allows_behind_a_test_or_in_a_list(rule, bad, good):
+    assert outcome(judged({"node": [rule]}, facts={"a": bad})) == ("indeterminate", "RULE_ERROR")
+    assert outcome(judged({"node": [rule]}, facts={"a": good})) == ("allow",)
+
+
+@pytest.mark.parametrize(
+    ("rule", "cases"),
+    [
+        ("!has(node.a.b)", [({"a": {}}, "allow"), ({}, "indeterminate")]),
+        ("has(node.a)", [({"a\0b": 1}, "deny"), ({}, "deny"), ({"a": 1}, "allow")]),
+        ("node.a == 1", [({"a": 1, "serial": 2**70}, "allow"), ({"a": 1}, "allow")]),
+    ],
+)
+def test_a_verdict_does_not_depend_on_the_nodes_judged_before(rule, cases):
+    for order in (cases, cases[::-1]):
+        compiled.cache_clear()
+        assert [
+            (facts, judged({"node": [rule]}, facts=facts).verdict) for facts, _ in order
+        ] == order
+
+
 def test_a_loop_variable_is_no_fact():
     policy = {"device": ["device.links.all(node, node.up)"]}
     assert judged(policy, devices=[{"id": "a", "links": [{"up": True}]}]).verdict == "allow"
     assert judged(policy, devices=[{"id": "a", "links": [{"up": False}]}]).verdict == "deny"
+    outer = {"node": ["node.region == 'eu' && [1].all(node, !has(.node.spot))"]}
+    assert judged(outer, facts={"region": "eu", "spot": True}).verdict != "allow"
 
 
 VALUES = st.sampled_from([None, True, 1, 1.0, 2, 70, "1", "on", [], {}, 2**70])

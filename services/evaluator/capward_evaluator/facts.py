@@ -39,7 +39,9 @@ def _path(expression: bytes, variables: frozenset[str]) -> Path | None:
     """For `node.a['b']` and the like."""
     fields = _fields(expression)
     if _NAME in fields:
-        name = _part(fields[_NAME][0], 1).decode().lstrip(".")
+        name = _part(fields[_NAME][0], 1).decode()
+        if name in (".node", ".device"):  # whatever a loop calls its variable
+            return (name[1:],)
         return (name,) if name in variables else None
     if _SELECT in fields:
         select = _fields(fields[_SELECT][0])
@@ -69,8 +71,7 @@ def _walk(expression: bytes, variables: frozenset[str]) -> Iterator[tuple[Path, 
         children = [*call.get(1, ()), *call.get(3, ())]
         key = _text(children[0]) if call[2] == [b"@in"] else None
         if key is not None and (parent := _path(children[1], variables)):
-            yield parent, False  # a list, or a map that may lack the key
-            yield (*parent, key), True
+            yield (*parent, key), True  # of a list, or a map that may lack the key
             return
     elif _LIST in fields:
         children = _fields(fields[_LIST][0]).get(1, [])
@@ -89,10 +90,44 @@ def _walk(expression: bytes, variables: frozenset[str]) -> Iterator[tuple[Path, 
         yield from _walk(child, variables)
 
 
-def read_by(serialized: bytes, variables: frozenset[str]) -> tuple[list[Path], list[Path]]:
-    """The paths that must have a value, and those that the rule tests with `has` or `in`."""
-    found = list(_walk(_part(_part(serialized, _ANY_VALUE), _ROOT), variables))
-    tested = {path for path, is_test in found if is_test}
-    read = {path for path, _ in found}
-    optional = {path for path in read if any(path[: len(each)] == each for each in tested)}
-    return sorted(read - optional), sorted(optional)
+class Reading:
+    """What one rule reads. It runs on that alone, so no other fact can change its result."""
+
+    def __init__(self, serialized: bytes, variables: frozenset[str]) -> None:
+        self._paths = sorted(set(_walk(_part(_part(serialized, _ANY_VALUE), _ROOT), variables)))
+        self._tested = {path for path, is_test in self._paths if is_test}
+
+    def take(self, variables: dict[str, Any]) -> dict[str, Any] | Path:
+        """That part of the variables, or else a path that is null, or absent and not asked for."""
+        taken: dict[str, Any] = {}
+        for path, is_test in self._paths:
+            value: Any = variables
+            into = taken
+            for depth, key in enumerate(path, 1):
+                if type(value) is not dict or key not in value:
+                    if path[:depth] in self._tested:
+                        break
+                    return path
+                if (value := value[key]) is None:
+                    return path
+                if type(value) is dict and (is_test or depth < len(path)):
+                    into = into.setdefault(key, {})
+                else:
+                    into[key] = value
+                    into = value
+        return taken
+
+
+def flaw_in(taken: dict[str, Any]) -> str:
+    """A value that CEL would misjudge, which a rule can reach by a loop or an index."""
+    left: list[Any] = [taken]
+    while left:
+        if (value := left.pop()) is None:
+            return "a list or map that holds a null"
+        if type(value) is str and "\0" in value:  # the library cuts text off there
+            return "text that holds a NUL character"
+        if type(value) is dict:
+            left += (*value, *value.values())
+        elif type(value) is list:
+            left += value
+    return ""

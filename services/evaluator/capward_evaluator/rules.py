@@ -28,7 +28,6 @@ _ENVIRONMENTS: Final = {
     kind: cel.NewEnv(variables=dict.fromkeys(variables, _MAP))
     for kind, variables in _VARIABLES.items()
 }
-_ABSENT: Final = msgspec.Raw(b"?")  # unlike any JSON
 _encode: Final = msgspec.json.Encoder().encode
 
 
@@ -50,36 +49,31 @@ class Rule:
             raise _invalid(f"{self.title} has {len(text)} characters; the limit is {RULE_CHARS}")
         try:
             self._program = _ENVIRONMENTS[kind].compile(text)
-            self._needed, optional = facts.read_by(self._program.serialize(), _VARIABLES[kind])
+            self._reading = facts.Reading(self._program.serialize(), _VARIABLES[kind])
         except (RuntimeError, TypeError) as error:
             raise _invalid(f"{self.title} does not compile: {_cause(error)}") from None
         if (gives := self._program.return_type()) not in (cel.Type.BOOL, cel.Type.DYN):
             raise _invalid(f"{self.title} gives {str(gives).lower()}, not true or false")
-        self._paths = [*self._needed, *optional]
         self._results: dict[bytes, Fault | None] = {}
 
     def fault(self, variables: dict[str, Any]) -> Fault | None:
         """None if it holds. Fleets repeat themselves, so results are kept by the facts read."""
-        values = []
-        for path in self._paths:
-            value: Any = variables
-            for key in path:
-                value = value.get(key, _ABSENT) if type(value) is dict else _ABSENT
-            values.append(value)
-        read = _encode(values)
+        taken = self._reading.take(variables)
+        if isinstance(taken, tuple):
+            return Why.RULE_ERROR, f"needs {quoted('.'.join(taken))}, which is missing"
+        read = _encode(taken)
         if read in self._results:
             return self._results[read]
-        found = self._run(variables, values)
+        found = self._run(taken)
         if len(read) <= REMEMBERED_BYTES:
             if len(self._results) >= RESULTS_KEPT:
                 self._results.clear()
             self._results[read] = found
         return found
 
-    def _run(self, variables: dict[str, Any], values: list[Any]) -> Fault | None:
-        for path, value in zip(self._needed, values, strict=False):
-            if value is None or value is _ABSENT:
-                return Why.RULE_ERROR, f"needs {quoted('.'.join(path))}, which is missing"
+    def _run(self, variables: dict[str, Any]) -> Fault | None:
+        if flaw := facts.flaw_in(variables):
+            return Why.RULE_ERROR, f"reads {flaw}"
         try:
             result = self._program.eval(data=variables)
             value = result.value()
