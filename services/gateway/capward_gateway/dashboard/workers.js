@@ -25,7 +25,6 @@ import {
   heading,
   link,
   loaded,
-  matches,
   meter,
   noMatch,
   obstacles,
@@ -112,19 +111,21 @@ function wordsOf(worker) {
       worker,
       [worker_id, pool, region, reason, topics, ready_topics, capabilities, labelled]
         .flat()
-        .join(" "),
+        .join(" ")
+        .toLowerCase(),
     );
   }
   return words.get(worker);
 }
 
-const listed = fromFleet((all, { q, standing, pool, topic }) => {
+const listed = fromFleet((all, { q = "", standing, pool, topic }) => {
+  const wanted = q.toLowerCase().match(/\S+/g) ?? [];
   const groups = Map.groupBy(
     all.filter(
       (worker) =>
         (!pool || worker.pool === pool) &&
         (!topic || worker.topics.includes(topic)) &&
-        (!q || matches(q, wordsOf(worker))),
+        wanted.every((word) => wordsOf(worker).includes(word)),
     ),
     standingOf,
   );
