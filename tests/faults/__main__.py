@@ -3,7 +3,6 @@
 import argparse
 import logging
 import shutil
-import signal
 import sys
 import tempfile
 from functools import partial
@@ -23,6 +22,7 @@ def main():
     add("--faults", type=int, default=24)
     add("--cluster", action="store_true", help="on three NATS nodes")
     add("--replicas", type=int, default=1, help="of each service; a fault strikes one of them")
+    add("--rate", type=float, default=20, help="jobs a second")
     add("--only", nargs="+", default=(), metavar="WORD", help="such as pause, redis or kill-nats")
     add("--without", nargs="+", default=(), choices=GUARDS, help="remove these guards")
     add("--keep", action="store_true", help="keep the folder even if nothing was violated")
@@ -32,12 +32,13 @@ def main():
         return report(History.load(asked.check))
     if not (faults := plan(asked.seed, asked.faults, asked.cluster, asked.only)):
         parser.error("that leaves no fault to play")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the mesh is stopped
+    if asked.rate <= 0:
+        parser.error("--rate must be above 0")
     directory = Path(tempfile.mkdtemp(prefix="capward-faults-"))
     logging.basicConfig(filename=directory / "harness.log", format="%(asctime)s %(message)s")
     tell = partial(print, file=sys.stderr, flush=True)
     tell(f"data, logs and history: {directory}")
-    options = Options(asked.seed, asked.cluster, asked.replicas, tuple(asked.without))
+    options = Options(asked.seed, asked.cluster, asked.replicas, asked.rate, tuple(asked.without))
     code = report(run(directory, faults, options, tell))
     if not code and not asked.keep:
         shutil.rmtree(directory)

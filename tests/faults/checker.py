@@ -199,18 +199,18 @@ class Checker:
             yield fault, {way: _wait(work[way], since(fault)) for way in WAYS}
 
 
-def finished_work(history, since=0):
+def finished_work(history):
     """By way in, when each job that succeeded and each change began and ended, in order."""
     ended = {}
     for ending in history.endings:
-        if ending.at >= since and ending.state == "SUCCEEDED":
+        if ending.state == "SUCCEEDED":
             ended.setdefault((ending.job, ending.source == "client"), ending.at)
     work = {way: [] for way in WAYS}
     for each in history.submissions:
-        if each.began >= since and (at := ended.get((each.job, each.way == "client"))):
+        if at := ended.get((each.job, each.way == "client")):
             work[each.way].append((each.began, max(at, each.acknowledged)))
     for change in history.changes:
-        if change.began >= since and change.acknowledged:
+        if change.acknowledged:
             work["registry"].append((change.began, change.acknowledged))
     return {way: sorted(spans) for way, spans in work.items()}
 

@@ -43,10 +43,11 @@ class Load:
         for name, terms in TOPIC_TERMS.items():
             assert await self._admin.put_topic(name, input_schema_id="faults/job", **terms)
 
-    def start(self):
-        rates = {self._client_job: 12, self._http_job: 4, self._bus_job: 4, self._long_job: 1.5}
-        for action, rate in (rates | {self._change: 3}).items():
-            self._streams.append(self._spawn(self._repeat(action, rate)))
+    def start(self, rate):
+        shares = {self._client_job: 0.5, self._long_job: 0.1, self._http_job: 0.2}
+        shares |= {self._bus_job: 0.2, self._change: 0.15}
+        for action, share in shares.items():
+            self._streams.append(self._spawn(self._repeat(action, share * rate)))
 
     def stop(self):
         for stream in self._streams:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import logging
 import random
+import signal
 import time
 from contextlib import AsyncExitStack, suppress
 from pathlib import Path
@@ -41,6 +42,7 @@ class Options(msgspec.Struct, frozen=True):
     seed: int = 1
     cluster: bool = False
     replicas: int = 1
+    rate: float = 20  # jobs a second
     without: tuple[str, ...] = ()  # guards; see unguarded/sitecustomize.py
     last_patience: float = PATIENCE_SECONDS  # for work to resume and end after the last fault
 
@@ -86,7 +88,7 @@ class Run:
         self._stage = stage
         self._history = history
         self._patience = PATIENCE_SECONDS
-        self._last_patience = options.last_patience
+        self._options = options
         self._tell = tell
         self._dice = random.Random(options.seed)
         self._tasks = set()
@@ -105,11 +107,13 @@ class Run:
     async def play(self, faults):
         history, diary = self._history, self._directory / "diary.jsonl"
         diary.touch()
+        stop = asyncio.Event()  # SIGTERM ends the run early, with a history that can be judged
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
         async with AsyncExitStack() as stack:
             load = await self._begin(stack, diary)
-            going = await self._resumed(time.time())
+            going = await self._resumed()
             for number, fault in enumerate(faults, 1):
-                if not going:
+                if not going or stop.is_set():
                     break
                 await asyncio.sleep(self._dice.uniform(0, 0.5))
                 try:
@@ -118,12 +122,12 @@ class Run:
                     history.troubles.append(f"{fault} could not be played: {error}")
                     break
                 if number == len(faults):
-                    self._patience = self._last_patience
-                going = await self._resumed(fault.recovered)
+                    self._patience = self._options.last_patience
+                going = await self._resumed()
                 waited = time.time() - fault.ended
                 self._tell(f"{time.strftime('%T')} {number}: {fault}; waited {waited:.1f} s")
                 self._spawn(self._keep_checkpoint())
-            if len(history.faults) < len(faults):
+            if len(history.faults) < len(faults) and not stop.is_set():
                 history.troubles.append(f"the run stopped after {len(history.faults)} faults")
             load.stop()
             await self._settle(load)
@@ -152,7 +156,7 @@ class Run:
         load = Load(client, public, admin, history, self._spawn)
         await load.register()
         await crew.start()
-        load.start()
+        load.start(self._options.rate)
         return load
 
     async def _within_patience(self, condition):
@@ -163,9 +167,16 @@ class Run:
                 return True
         return False
 
-    async def _resumed(self, since):
+    async def _resumed(self):
+        """Whether work that begins from now on gets done."""
+        history = self._history
+        known = {
+            name: len(getattr(history, name)) for name in ("submissions", "endings", "changes")
+        }
+
         async def by_every_way():
-            return all(checker.finished_work(self._history, since).values())
+            news = {name: getattr(history, name)[count:] for name, count in known.items()}
+            return all(checker.finished_work(msgspec.structs.replace(history, **news)).values())
 
         return await self._within_patience(by_every_way)
 
