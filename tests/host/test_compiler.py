@@ -1,11 +1,12 @@
 import json
+import os
 import random
 import re
 
 import pytest
 
 from capward_cli.main import run
-from capward_cli.nodes import compiler, sources
+from capward_cli.nodes import changes, compiler, sources
 from capward_cli.nodes.sources import CompileError
 from capward_host.declaration import parse
 from tests.host.machine import file, folder, service
@@ -136,6 +137,19 @@ def test_values_stay_as_written_and_the_nearest_wins(write, tmp_path):
     assert (first.mode, first.content) == (0o600, b'1.10 fleet "{{ a }} n1 $X')
     assert (second.content, raw.content) == (b"{{ a }} {{ .Other }}", b"\xff{{ a }}\r\n")
     assert (unit.enabled, unit.restart_on) == (False, ("7",))
+
+
+def test_a_source_that_is_a_pipe_is_a_fault(write, tmp_path):
+    fleet = write({"a": {"resources": [{"id": "f", "type": "file", "source": "pipe"}]}}, "a")
+    os.mkfifo(tmp_path / "modules/pipe")
+    assert faults_of(fleet) == ["modules/a.yaml: source 'pipe': is not a regular file"]
+
+
+@pytest.mark.parametrize("stored", ["9" * 5000, "[" * 9999 + "]" * 9999], ids=["long", "deep"])
+def test_a_stored_declaration_that_cannot_be_read_can_be_replaced(write, stored):
+    wanted = compiled(write({"a": {"resources": [file("f", "/f")]}}, "a"))
+    found = changes.between(b'{"resources": %s}' % stored.encode(), wanted)
+    assert [(each["action"], each["id"]) for each in found] == [("add", "f")]
 
 
 def test_a_value_that_nothing_takes_is_a_fault(write):

@@ -6,8 +6,11 @@ from typing import Any
 
 
 def _by_id(declaration: bytes) -> dict[str, dict[str, Any]]:
-    listed = json.loads(declaration).get("resources") if declaration else None
-    items = listed if isinstance(listed, list) else []  # the API stores what a host would refuse
+    try:
+        listed = json.loads(declaration).get("resources")
+    except (ValueError, RecursionError):  # none yet; and the API stores what a host would refuse
+        return {}
+    items = listed if isinstance(listed, list) else []
     return {str(item.get("id")): item for item in items if isinstance(item, dict)}
 
 

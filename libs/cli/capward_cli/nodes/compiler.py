@@ -51,6 +51,8 @@ class _Expander:
             path = (folder / name).resolve()
             if not path.is_relative_to(folder):
                 raise DocumentError(quoted(name), "is outside the modules folder")
+            if path.exists() and not path.is_file():  # a pipe would never end
+                raise DocumentError(quoted(name), "is not a regular file")
             data = documents.read_bytes(path, MAX_BYTES)
         except (TypeError, ValueError, RuntimeError, OSError, DocumentError) as error:
             cause = error.message if isinstance(error, DocumentError) else "must name a file"
