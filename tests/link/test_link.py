@@ -4,6 +4,7 @@ import base64
 import json
 import os
 import subprocess
+from contextlib import contextmanager
 
 import pytest
 
@@ -39,6 +40,21 @@ class Node:
 
     def link(self, name=None):
         return self.mesh.cli(*self.arguments(name), "--every", "0", env=self.login)
+
+    @contextmanager
+    def running(self):
+        """Yields the file with what the agent prints."""
+        command = [self.mesh.capward, *self.arguments(), "--every", "0.1", "--mend", "0.2"]
+        environment = own_environment(self.login | {"CAPWARD_DIR": self.mesh.directory})
+        with (
+            (log := self.folder / "agent.log").open("w") as out,
+            subprocess.Popen(command, env=environment, stdout=out, stderr=out) as agent,
+        ):
+            try:
+                yield log
+            finally:
+                agent.terminate()
+            assert agent.wait() == 0
 
     def status(self):
         found = self.mesh.http.get("/nodes").json().get("items", ())
@@ -85,22 +101,45 @@ def test_modules_are_planned_pushed_and_applied(mesh, node, tmp_path):
 
 def test_a_running_agent_catches_up_after_an_outage_and_mends_drift(mesh, node):
     node.push(1, "one").raise_for_status()
-    command = [mesh.capward, *node.arguments(), "--every", "0.1", "--mend", "0.2"]
-    environment = own_environment(node.login | {"CAPWARD_DIR": mesh.directory})
-    with subprocess.Popen(command, env=environment, stdout=subprocess.PIPE) as agent:
-        try:
-            until(lambda: node.status()["state"] == "applied", 30)
-            mesh.kill("nats")
-            mesh.wait_healthy()
-            until(lambda: node.push(2, "two").is_success)
-            until(lambda: node.status().get("applied_serial") == 2, 45)
-            node.file.write_text("drifted")
-            until(lambda: node.file.read_text() == "two")
-        finally:
-            agent.terminate()
-        assert agent.wait() == 0
+    with node.running():
+        until(lambda: node.status()["state"] == "applied", 30)
+        mesh.kill("nats")
+        mesh.wait_healthy()
+        until(lambda: node.push(2, "two").is_success)
+        until(lambda: node.status().get("applied_serial") == 2, 45)
+        node.file.write_text("drifted")
+        until(lambda: node.file.read_text() == "two")
     kinds = [each["kind"] for each in node.records()]
     assert (kinds[:2], kinds[-2:]) == (["node.intent", "node.outcome"],) * 2
+
+
+def test_a_forgotten_node_is_left_alone_until_the_next_push(mesh, node):
+    node.push(1, "one").raise_for_status()
+    with node.running() as log:
+        until(lambda: node.status()["state"] == "applied", 30)
+        mesh.http.delete(f"/nodes/{node.name}").raise_for_status()
+        until(lambda: "nothing is pushed" in log.read_text(), 30)
+        node.file.write_text("by hand")
+        assert (node.link().returncode, node.file.read_text()) == (1, "by hand")
+        node.push(1, "one").raise_for_status()
+        until(lambda: node.status()["state"] == "applied", 30)
+    assert node.file.read_text() == "one"
+
+
+def test_a_look_that_finds_no_drift_renews_the_status_and_adds_no_evidence(node):
+    node.push(1).raise_for_status()
+    with node.running():
+        until(lambda: node.status()["state"] == "applied", 30)
+        first = node.status()["reported_at"]
+        until(lambda: node.status()["reported_at"] > first, 30)
+    assert (node.status()["state"], node.status()["applied_serial"]) == ("applied", 1)
+    assert [each["kind"] for each in node.records()] == ["node.intent", "node.outcome"]
+
+
+@pytest.mark.parametrize("option", ["--root", "--state"])
+def test_an_empty_folder_name_is_not_the_current_directory(mesh, node, option):
+    done = mesh.cli(*node.arguments(), option, "", "--every", "0", env=node.login)
+    assert (done.returncode, f"{option} is empty" in done.stderr) == (2, True)
 
 
 def test_nothing_is_applied_unless_signed_and_addressed_to_this_node(node):

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from capward.errors import Code, UnavailableError
+from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh import nodes, signing, subjects
 from capward.mesh.limits import ID_CHARS, MESSAGE_CHARS
 from capward.mesh.nodes import NodeReport, Signed
@@ -51,6 +51,9 @@ class Agent:
         answer = await self._ask(subjects.NODE_FETCH, nodes.Fetch(key, self._digest))
         try:
             if (sealed := msgspec.json.decode(answer, type=bytes | None)) is None:
+                self._digest, self._declaration = "", b""  # what was forgotten is not mended
+                raise RefusedError(Code.NOT_FOUND, "nothing is pushed for this credential's node")
+            if not sealed:
                 return
             signed = msgspec.json.decode(signing.unsealed(key, sealed) or b"", type=Signed)
         except msgspec.DecodeError:
@@ -76,6 +79,8 @@ class Agent:
         report = await self._host.run("plan", self._declaration)
         if self._applied and not report.changed and not report.faults:
             self._due = time.monotonic() + self._mend_seconds
+            # The registry may have lost the outcome, and would then show `pending` for ever.
+            await self._ask(subjects.NODE_REPORT, replace(about, state="applied", still=True))
             return None
         if report.outcome != "refused":
             await self._ask(subjects.NODE_REPORT, _filled(about, report))

@@ -121,7 +121,8 @@ class Nodes:
             code=detail.pop("code", ""),
             detail=detail,
         )
-        await evidence.append(self._bus, [record])
+        if not report.still:
+            await evidence.append(self._bus, [record])
         last = _heard(await self._redis.hget(_REPORTS, node))
         before = last.applied_serial if last else None
         applied = report.serial if report.state == "applied" else before

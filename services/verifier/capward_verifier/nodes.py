@@ -87,8 +87,10 @@ class Nodes:
     async def _fetch(self, _: str, credential: WorkerCredential, said: nodes.Fetch) -> bytes | None:
         node = _linked_node(credential)
         pushed = self._replica.authority.declarations.get(node)
-        if pushed is None or pushed.digest == said.have:
+        if pushed is None:
             return None
+        if pushed.digest == said.have:
+            return b""
         signed = await self._bus.ask(nodes.ReadDeclaration(node))
         return signing.sealed(said.key, msgspec.json.encode(signed))
 

@@ -114,8 +114,8 @@ def key(as_json: AsJson = False) -> None:
 def link(
     node: Annotated[str, typer.Argument(help="This node. The host refuses any other's.")],
     key: Annotated[Path, typer.Option(help="From `capward node key`.")],
-    root: Annotated[Path, typer.Option(help="What / stands for.")],
-    state: Annotated[Path, typer.Option(help="The host's store.")],
+    root: Annotated[str, typer.Option(metavar="DIR", help="What / stands for.")],
+    state: Annotated[str, typer.Option(metavar="DIR", help="The host's store.")],
     every: Annotated[str, typer.Option(help="How often to ask; 0 for once.")] = "5s",
     mend: Annotated[str, typer.Option(help="How often to look for drift.")] = "5m",
     host: Annotated[str, typer.Option(help="The host's command, such as one with sudo.")] = "",
@@ -127,6 +127,9 @@ def link(
     from capward_link.agent import Agent
     from capward_link.host import Host
 
+    for option, folder in (("--root", root), ("--state", state)):
+        if not folder:  # an unset shell variable must not mean the current directory
+            raise InputError(f"{option} is empty")
     text = documents.decode(documents.read_bytes(key), str(key))
     blocks = re.findall(r"-----BEGIN PUBLIC KEY-----[^-]+-----END PUBLIC KEY-----", text)
     if not (keys := list(filter(None, map(signing.public_key, blocks)))):
@@ -151,8 +154,6 @@ def link(
             output.result(msgspec.to_builtins(done), as_json, line)
             if not pause and done.state != "applied":
                 raise typer.Exit(exits.REFUSED)
-        elif not pause:
-            raise RefusedError(Code.NOT_FOUND, "nothing has been pushed for this credential's node")
 
     repeating.run(prepare, pause)
 

@@ -42,11 +42,12 @@ class Signed(Value, frozen=True):
 class Fetch(Value, frozen=True, forbid_unknown_fields=True):
     """Workers that share a NATS login can read each other's replies, but not their requests.
 
-    So the answer is sealed with AES-GCM under `key`, which is used once.
+    So the answer is sealed with AES-GCM under `key`, which is used once. It is empty if `have` is
+    still the declaration's digest, and null if there is no declaration.
     """
 
     key: Annotated[bytes, msgspec.Meta(min_length=32, max_length=32)]
-    have: Short = ""  # a digest; the answer is null if that is still the declaration
+    have: Short = ""
 
 
 class NodeReport(Value, frozen=True, forbid_unknown_fields=True):
@@ -61,6 +62,7 @@ class NodeReport(Value, frozen=True, forbid_unknown_fields=True):
     code: Short = ""
     resource: Short = ""
     message: Annotated[str, msgspec.Meta(max_length=MESSAGE_CHARS)] = ""
+    still: bool = False  # nothing was done, so this is for the status and not for the evidence
 
 
 class NodeStatus(msgspec.Struct, frozen=True):
@@ -96,7 +98,7 @@ class ReadDeclaringKey(ToRegistry[str], frozen=True):
 
 
 class NoteNodeReport(ToRegistry[None], frozen=True):
-    """Answered once it is in the evidence."""
+    """Answered once it is stored."""
 
     node: str
     agent: str
