@@ -90,6 +90,8 @@ async def test_only_an_attested_collector_reports_and_only_on_its_own_node(site,
     assert await refusal(site.report(node, node=other)) == "forbidden"
     assert await refusal(site.report(node, source="inventory")) == "forbidden"
     assert await refusal(site.report(node, region="x" * 70_000)) == "packet_too_large"
+    deep = json.loads("[" * 200 + "]" * 200)
+    assert await refusal(site.report(node, region=deep)) == "payload_too_deep"
     site.tokens["plain"] = scene.credential("plain", node=node)
     assert await refusal(site.report("plain")) == "forbidden"
     assert site.codes(node) == site.codes(other) == ["EVIDENCE_MISSING"]

@@ -229,6 +229,14 @@ def test_the_offline_check_exits_0_only_for_allow(tmp_path):
     assert check() == (1, "indeterminate")
     code, error = check(devcies=[])
     assert (code, "unknown field `devcies`" in error) == (2, True)
+    code, error = check(facts={"region": "\ud800"})
+    assert (code, "half of a character" in error) == (2, True)
+
+
+def test_a_stated_fact_that_is_not_text_is_refused():
+    command = [CAPWARD, "placement", "collect", "mock", "--print", "n", "--fact", b"a=\xff"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert (done.returncode, "not UTF-8" in done.stderr) == (2, True)
 
 
 def test_the_inventory_lists_accelerators_and_admits_what_it_cannot_read(tmp_path):

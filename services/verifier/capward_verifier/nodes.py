@@ -8,7 +8,7 @@ import msgspec
 from nats.aio.msg import Msg
 
 from capward.errors import Code, RefusedError
-from capward.mesh import nodes, signing, subjects
+from capward.mesh import nodes, payloads, signing, subjects
 from capward.mesh.bus import call
 from capward.mesh.intake import Arrival
 from capward.mesh.limits import KIB
@@ -70,6 +70,7 @@ class Nodes:
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 cause = f"the request is not valid: {str(error)[:200]}"
                 raise RefusedError(Code.MALFORMED_PACKET, cause) from None
+            payloads.parse_json(body, "the request")  # once stored, a deep one fails its readers
             return call(kind.__name__, await handle(claim.sender, credential, said))
         except RefusedError as error:
             self._service.refuse(error.code)

@@ -43,7 +43,13 @@ class Source(StrEnum):
 def _read(path: Path, kind: type[T], what: str) -> T:
     data, name = files.read(path)
     try:
-        return msgspec.convert(documents.load(data, name), kind)
+        found = msgspec.convert(documents.load(data, name), kind)
+        msgspec.json.encode(found)
+        return found
+    except UnicodeError:
+        raise DocumentError(name, "has a \\u escape that is only half of a character") from None
+    except RecursionError:
+        raise DocumentError(name, "nests too deeply") from None
     except msgspec.ValidationError as error:
         raise DocumentError(name, f"is not {what}: {error}") from None
 
@@ -178,6 +184,10 @@ def collect(
 
     if template and source is not Source.MOCK:
         raise InputError("--template goes with mock")
+    try:
+        msgspec.json.encode((fact, node_uid, print_as))
+    except UnicodeError:
+        raise InputError("an argument is not UTF-8 text") from None
     stated, pause = pairs(fact, "--fact"), seconds_of(every, "--every") if every else 0
     made_up = _read(template, NodeEvidence, "evidence") if template else collectors.SAMPLE
 
