@@ -16,6 +16,8 @@ from capward.mesh.streams import EVIDENCE, NANOSECONDS
 from capward_evidence.index import Batch
 
 GATHER_SECONDS: Final = 0.1
+LATE_SECONDS: Final = 0.1  # then it pulls again
+SILENT_SECONDS: Final = 2.0  # and then gives the consumer up
 GATHER_MESSAGES: Final = 2048
 IDLE_SECONDS: Final = 10  # the server removes a consumer that is not used for this long
 _PULL: Final = msgspec.json.encode(
@@ -65,7 +67,7 @@ class Reader:
         request = msgspec.json.encode({"stream_name": EVIDENCE.name, "config": config})
         answer = await self._bus.jetstream(f"$JS.API.CONSUMER.CREATE.{EVIDENCE.name}", request)
         self._pull = f"$JS.API.CONSUMER.MSG.NEXT.{EVIDENCE.name}.{streams.checked(answer)['name']}"
-        self._sequence = start - 1
+        self._sequence, self._patience = start - 1, LATE_SECONDS
         self._subscription = await self._bus.nats.subscribe(self._bus.nats.new_inbox())
 
     async def next(self) -> list[Batch]:
@@ -74,7 +76,17 @@ class Reader:
         batches: list[Batch] = []
         await self._bus.nats.publish(self._pull, _PULL, self._subscription.subject)
         while len(batches) < GATHER_MESSAGES:
-            message = await self._subscription.next_msg(GATHER_SECONDS + 2)
+            try:
+                message = await self._subscription.next_msg(GATHER_SECONDS + self._patience)
+            except TimeoutError:
+                if self._patience == SILENT_SECONDS:
+                    raise
+                # NATS 2.9 says nothing if a record comes just as the pull expires.
+                self._patience = SILENT_SECONDS
+                if batches:
+                    break
+                return await self.next()
+            self._patience = LATE_SECONDS
             if not message.reply:
                 if ends_a_pull(message):
                     break

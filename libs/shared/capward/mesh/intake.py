@@ -1,7 +1,7 @@
 """Reading a work-queue stream through a standing pull request.
 
 A packet stays in the stream until it is acknowledged, and comes again, to any replica, if
-that takes too long. One pull is open at a time, and none while enough is waiting here.
+that takes too long. No pull is made while enough is waiting here.
 """
 
 import time
@@ -22,6 +22,7 @@ from capward.mesh.times import parse_rfc3339
 ACK_SECONDS: Final = 5  # how long a dead replica's packets wait for another
 STRANDED_SECONDS: Final = ACK_SECONDS + 2
 PULL_SECONDS: Final = 1
+EXPIRED: Final = "408"
 HELD_ITEMS: Final = 2 * BATCH_ITEMS
 HELD_BYTES: Final = 16 * MIB
 _PULL: Final = msgspec.json.encode(
@@ -58,7 +59,7 @@ def delivery_of(message: Msg) -> Delivery:
 
 def ends_a_pull(message: Msg) -> bool:
     """Whether the pull merely ran out of time or bytes. Any other status is a failure."""
-    return status_of(message) == "408" or "MaxBytes" in str(message.headers)
+    return status_of(message) == EXPIRED or "MaxBytes" in str(message.headers)
 
 
 class Intake:
@@ -70,7 +71,7 @@ class Intake:
         self._held: dict[int, int] = {}  # sequence to bytes
         self._inbox = ""
         self._credit = 0
-        self._pulled_at = 0.0
+        self._pulled_at = self._unanswered_since = 0.0
         self._broken = False  # the last pull failed, so the next waits for `tend`
         self._doubted = False  # the stream or the consumer may be gone
         self._stopped = False
@@ -99,12 +100,11 @@ class Intake:
         )
 
     async def _receive(self, message: Msg) -> None:
+        self._unanswered_since = 0
         if not message.reply:
-            self._credit = 0
-            if ends_a_pull(message):
+            if status_of(message) != EXPIRED:  # `tend` has made the next pull already
+                self._credit, self._broken = 0, not ends_a_pull(message)
                 await self._pull()
-            else:
-                self._broken = True
             return
         self._credit -= 1
         sequence, _, at_ms, behind = delivery_of(message)
@@ -125,6 +125,7 @@ class Intake:
         if self._is_full():
             return
         self._credit, self._pulled_at = BATCH_ITEMS, time.monotonic()
+        self._unanswered_since = self._unanswered_since or self._pulled_at
         subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream.name}.{self._stream.owner}"
         await self._bus.nats.publish(subject, _PULL, self._inbox)
 
@@ -142,9 +143,15 @@ class Intake:
         self._held.pop(arrival.sequence, None)
 
     async def tend(self) -> None:
-        """A pull dies silently with its server, or with its consumer's leader."""
-        if self._credit > 0 and time.monotonic() - self._pulled_at > PULL_SECONDS + 0.5:
-            self._credit, self._broken = 0, True
+        """A pull dies silently with its server or its consumer's leader.
+
+        NATS 2.9 also says nothing if a packet comes just as the pull expires, so pulls overlap.
+        """
+        now = time.monotonic()
+        if now - self._pulled_at > PULL_SECONDS / 2:
+            self._credit = 0
+        if self._unanswered_since and now - self._unanswered_since > PULL_SECONDS + 0.5:
+            self._unanswered_since, self._broken = 0, True
         self._doubted |= self._broken
         self._broken = False
         await self._pull()
