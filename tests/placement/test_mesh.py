@@ -141,6 +141,8 @@ async def test_jobs_go_only_to_attested_workers_on_allowed_nodes(site, scene):
     }
     worker = await site.worker(good)
     job_ids = [await site.holds(worker, "EVIDENCE_MISSING")]
+    (why,) = scene.http.get(f"/explain/job/{job_ids[0]}").json()["reasons"]
+    assert "capward placement nodes" in why["message"]
     await site.report(good)
     job_ids += [await scene.submit() for _ in range(5)]
     assert {await worker.work() for _ in job_ids} == set(job_ids)

@@ -10,6 +10,7 @@ from capward.mesh.bus import Bus
 from capward.mesh.changes import Explain, Explanation, Reasons
 from capward.mesh.commands import ListWorkers
 from capward.mesh.names import quoted
+from capward.mesh.placement import Why
 from capward.mesh.replica import Replica
 from capward.mesh.times import now_ms
 from capward.mesh.workers import Standing, WorkerSnapshot
@@ -17,6 +18,7 @@ from capward_dispatcher.ledger import Ledger, Slots
 from capward_dispatcher.roster import Roster
 
 SHOWN: Final = 200
+_PLACEMENT: Final = frozenset(Why)
 
 
 def _own_reasons(
@@ -89,12 +91,12 @@ class Explainer:
         busy = sum([r.code for r in part.reasons] == [Code.WORKERS_BUSY] for part in parts)
         if refusal is None and not free:
             pools = " or ".join(authority.topics[name].all_pools)
+            placed = (p.reasons and all(r.code in _PLACEMENT for r in p.reasons) for p in parts)
+            fix = "See `capward placement nodes`." if any(placed) else f"Start one in pool {pools}."
             refusal = (
                 Refusal(Code.WORKERS_BUSY, f"every worker for {name} is busy. Add more.")
                 if busy
-                else Refusal(
-                    Code.NO_WORKERS, f"no worker can take {name}. Start one in pool {pools}."
-                )
+                else Refusal(Code.NO_WORKERS, f"no worker can take {name}. {fix}")
             )
         waiting = (await self._ledger.count_waiting()).get(name, 0)
         summary = f"{waiting} waiting; of {len(parts)} workers {free} can take a job, {busy} busy"
