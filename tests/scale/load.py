@@ -3,8 +3,10 @@
 import asyncio
 import itertools
 from collections import Counter
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from functools import partial
+
+import httpx
 
 from capward.client import Client
 from capward.errors import UnavailableError
@@ -23,7 +25,12 @@ OPEN_JOBS = 12
 
 def answered(ask):
     """The first HTTP answer that is not "try again"."""
-    answer = until(lambda: (got := ask()).status_code != 503 and got, SETTLE_SECONDS)
+
+    def once():
+        with suppress(httpx.TransportError):  # a gateway that ends takes its connections along
+            return (got := ask()).status_code != 503 and got
+
+    answer = until(once, SETTLE_SECONDS)
     assert answer.is_success, answer.text
     return answer
 
@@ -41,15 +48,17 @@ class Load:
         self.scene = scene
         self.results = {}  # for each acknowledged job: its number, and its output or error
         self.runs = Counter()  # by number
-        self._numbers = itertools.count(1)
-        self._ending = False
+        self.numbers = itertools.count(1)
+        self.ending = False
+        self._lines = []
         self._stack = AsyncExitStack()
 
     async def __aenter__(self):
         logins = self.scene.logins
         client = Client(logins.nats["publisher"], logins.redis["publisher"], timeout=SETTLE_SECONDS)
         self.client = await self._stack.enter_async_context(client)
-        self._lines = [self._spawn(self._submit()) for _ in range(OPEN_JOBS)]
+        for _ in range(OPEN_JOBS):
+            self.add(self._submit())
         return self
 
     async def __aexit__(self, *_):
@@ -64,6 +73,10 @@ class Load:
 
         self._stack.push_async_callback(end)
         return task
+
+    def add(self, line):
+        """Another source of jobs, which runs until `ending`."""
+        self._lines.append(self._spawn(line))
 
     def serve(self, count=2):
         """Start that many `capward.worker`s, which double numbers."""
@@ -88,8 +101,8 @@ class Load:
             self._spawn(worker.serve())
 
     async def _submit(self):
-        while not self._ending:
-            number = next(self._numbers)
+        while not self.ending:
+            number = next(self.numbers)
             job = await self.client.submit(self.scene.topic, number)
             try:
                 self.results[job.id] = number, await job.result(timeout=SETTLE_SECONDS)
@@ -110,7 +123,7 @@ class Load:
 
     async def finish(self):
         """Wait for the open jobs, and return those whose output is not twice their number."""
-        self._ending = True
+        self.ending = True
         await asyncio.gather(*self._lines)
         return {job: pair for job, pair in self.results.items() if pair[1] != 2 * pair[0]}
 

@@ -6,7 +6,7 @@ from collections import Counter
 import pytest
 
 from capward.mesh.settings import SERVICES
-from tests.scale.load import STRICT, Load, assert_log_verifies
+from tests.scale.load import STRICT, Load, answered, assert_log_verifies
 from tests.support.actors import Scene, unique
 from tests.support.cluster import SETTLE_SECONDS, Cluster
 
@@ -41,6 +41,21 @@ class Crew:
         return Counter(job_id for worker in self.workers for job_id in worker.job_ids)
 
 
+async def over_http(scene, load, topics):
+    """Jobs and registry writes, each sent until a gateway has answered."""
+
+    def post(path, body):
+        return answered(lambda: scene.http.post(path, json=body)).json()
+
+    while not load.ending:
+        number = next(load.numbers)
+        body = {"topic": scene.topic, "payload": number, "idempotency_key": str(number)}
+        job = load.client.job((await asyncio.to_thread(post, "/jobs", body))["job_id"])
+        await asyncio.to_thread(post, "/topics", {"name": f"job.t{number}", "pool": "any"})
+        topics.add(f"job.t{number}")
+        load.results[job.id] = number, await job.result(timeout=SETTLE_SECONDS)
+
+
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("leave", ["stop", pytest.param("kill", marks=pytest.mark.slow)])
 async def test_no_outcome_is_lost_or_doubled_and_no_worker_is_over_its_slots(tmp_path, leave):
@@ -49,6 +64,7 @@ async def test_no_outcome_is_lost_or_doubled_and_no_worker_is_over_its_slots(tmp
             crew = Crew(scene)
             for _ in range(3):
                 await crew.hire()
+            load.add(over_http(scene, load, topics := set()))
             await load.goes_on()
             for name in 2 * SERVICES:
                 mesh.add(name, wait=False)
@@ -62,6 +78,8 @@ async def test_no_outcome_is_lost_or_doubled_and_no_worker_is_over_its_slots(tmp
                 await load.goes_on(6)
             await load.goes_on()
             await load.assert_one_outcome_each()
+            listed = answered(lambda: scene.http.get("/topics")).json()["items"]
+            assert {each["name"] for each in listed} == topics | {scene.topic} != {scene.topic}
             assert crew.peak == SLOTS
             if leave == "stop":
                 assert crew.runs == dict.fromkeys(load.results, 1)

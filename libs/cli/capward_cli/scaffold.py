@@ -51,10 +51,10 @@ def _server_logins(api: Api) -> dict[str, str]:
     except UnavailableError:
         local = None
     if local and local.api_url == api.url:
-        scheme, _, rest = local.nats["worker"].partition("://")
-        address = rest.rpartition("@")[2] if local.worker_identities else rest
+        url = local.nats["worker"]  # one for each node of a cluster
+        url = re.sub(r"//[^,]*@", "//", url) if local.worker_identities else url
         trust = {"CAPWARD_TLS_CA": local.tls_ca} if local.tls_ca else {}
-        return {"NATS_URL": f"{scheme}://{address}", "REDIS_URL": local.redis["worker"], **trust}
+        return {"NATS_URL": url, "REDIS_URL": local.redis["worker"], **trust}
     return {"NATS_URL": "", "REDIS_URL": ""}
 
 
