@@ -1,4 +1,4 @@
-"""A cluster can leave packets in a work queue for good. Its owner then reads them by sequence."""
+"""NATS can leave packets in a work queue for good. Its owner then reads them by sequence."""
 
 import logging
 import signal

@@ -165,8 +165,8 @@ class Intake:
     async def rescue(self) -> None:
         """Read, by sequence, what has stood at the head of the stream for too long.
 
-        After an election a cluster can keep packets that were acknowledged, or that its consumer
-        has passed over. The stream would never empty, and so no timeout would ever fall due.
+        After a kill or an election NATS can keep packets that were acknowledged, or that the
+        consumer has passed over. The stream would never empty, so no timeout would fall due.
         """
         state, now = await streams.state_of(self._bus, self._stream), time.monotonic()
         first, last, since = self._head

@@ -223,8 +223,7 @@ class Service:
         self.stage(intake.backlog, partial(handle, intake), intake.ack)
         self.repeat(intake.tend, 0.25)
         self.repeat(intake.mend, 0.25)
-        if self.settings.stream_replicas > 1:
-            self.repeat(intake.rescue, 1)
+        self.repeat(intake.rescue, 1)
 
     async def subscribe(
         self, subject: str, receive: Callable[[Msg], Awaitable[None]], shared: bool = True
