@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 
@@ -34,6 +34,29 @@ async def test_a_client_sends_its_submission_again(plain_servers):
     async with losing_the_first(plain_servers, subjects.SUBMIT_REQUEST) as (link, requests):
         answer = await submitting.request(link, subjects.SUBMIT_REQUEST, b"jobs", 9)
     assert (answer.call.name, set(requests)) == ("done", {b"jobs"})
+
+
+async def test_a_slow_mesh_is_waited_for_and_its_last_word_counts(plain_servers, monkeypatch):
+    monkeypatch.setattr(submitting, "REPEAT_SECONDS", 0.1)
+    link = Link(Logins(plain_servers.nats_url, plain_servers.redis_url), "test", logging.root)
+    await link.open()
+    requests = await link.nats.subscribe(subjects.SUBMIT_REQUEST)
+
+    async def answer(message, word):
+        await link.nats.publish(message.reply, packets.wrap("test", bus.call(word, None)))
+
+    asking = asyncio.create_task(submitting.request(link, subjects.SUBMIT_REQUEST, b"jobs", 60))
+    try:
+        waiting = [await requests.next_msg(30) for _ in range(3)]
+        await answer(waiting[0], "first")
+        with suppress(TimeoutError):  # the repeats stop
+            while True:
+                waiting.append(await requests.next_msg(0.5))
+        assert not asking.done()
+        await answer(waiting[-1], "last")
+        assert (await asking).call.name == "last"
+    finally:
+        await link.close()
 
 
 async def test_a_service_repeats_what_holds_up_work_and_never_a_write(plain_servers):

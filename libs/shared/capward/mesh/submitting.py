@@ -8,9 +8,11 @@ import asyncio
 import os
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, Final, Literal, TypedDict
 
 import msgspec
+from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
@@ -18,12 +20,13 @@ from capward.mesh import packets, payloads
 from capward.mesh.batching import Backlog
 from capward.mesh.limits import KIB, PAGE_BYTES, PAYLOAD_BYTES, REQUEST_BYTES
 from capward.mesh.link import RETRY_SECONDS, Link
+from capward.mesh.tasks import end
 from capward.mesh.times import now_ms
 from capward.wire import mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
-# A request dies silently with whoever holds it, and holds up all behind it. The last one repeats.
-ATTEMPT_SECONDS: Final = (2.0, 4.0, 6.0)
+ATTEMPT_SECONDS: Final = 10.0
+REPEAT_SECONDS: Final = 2.0  # a request dies silently with whoever holds it
 SMALL_BYTES: Final = 64 * KIB  # a larger payload goes through Redis
 STORED_SECONDS: Final = 3600  # it waits there this long to be admitted
 
@@ -84,23 +87,40 @@ def item_for(topic: str, payload: bytes, options: Options) -> Item:
 async def request(link: Link, subject: str, data: bytes, seconds: float) -> mesh_pb2.Mesh:
     """Ask until the mesh answers, or the time is up. The request must be safe to repeat."""
     deadline = time.monotonic() + seconds
-    cause, silences = "NATS is not connected", 0
-    while (left := deadline - time.monotonic()) > 0:
+    cause = "NATS is not connected"
+    while time.monotonic() < deadline:
         if link.nats.is_connected:
             cause = "the mesh did not answer"
-            patience = ATTEMPT_SECONDS[min(silences, len(ATTEMPT_SECONDS) - 1)]
-            try:
-                reply = await link.nats.request(subject, data, min(left, patience))
+            with suppress(NatsError):
+                reply = await _reply_to_latest(link, subject, data, deadline)
                 mesh = packets.parse(reply.data).mesh
                 if not mesh.HasField("refusal"):
                     return mesh
                 if mesh.refusal.code != Code.UNAVAILABLE:
                     raise packets.refused_from_wire(mesh.refusal)
                 cause = mesh.refusal.message
-            except NatsError as error:
-                silences += isinstance(error, TimeoutError)
         await asyncio.sleep(RETRY_SECONDS)
     raise UnavailableError(f"{cause}, for {seconds:g} s")
+
+
+async def _reply_to_latest(link: Link, subject: str, data: bytes, deadline: float) -> Msg:
+    """Repeat the request until there is a sign of life.
+
+    Only the latest one's reply counts: after an earlier refusal, a repeat may still be admitted.
+    """
+    tries: list[asyncio.Task[Msg]] = []
+    try:
+        while link.nats.is_connected and (left := deadline - time.monotonic()) > 0:
+            asking = link.nats.request(subject, data, min(left, ATTEMPT_SECONDS))
+            tries.append(latest := asyncio.create_task(asking))
+            await asyncio.wait([latest], timeout=REPEAT_SECONDS)
+            if latest.done() or any(each.done() and not each.exception() for each in tries):
+                return await tries.pop()
+            tries = [each for each in tries if not each.done()]
+        raise NatsError
+    finally:
+        if tries:
+            await end(tries)
 
 
 class Pending(msgspec.Struct, gc=False):
