@@ -3,6 +3,7 @@
 import json
 
 import nats
+import pytest
 
 from capward.mesh import streams, subjects
 from tests.support.cluster import Cluster
@@ -10,6 +11,7 @@ from tests.support.log import grow, log_status, signed
 from tests.support.mesh import eventually
 
 
+@pytest.mark.slow
 async def test_a_cluster_s_collector_archives_what_only_its_index_still_has(tmp_path):
     with Cluster(tmp_path) as cluster:
         grow(cluster.http, 3)

@@ -22,8 +22,9 @@ def test_the_properties_hold_under_faults(tmp_path):
     assert any(history.revoked.values())
 
 
+@pytest.mark.slow
 def test_the_properties_hold_when_a_cluster_loses_its_leader(tmp_path):
-    history = run(tmp_path, [Fault("kill", "leader")], Options(cluster=True))
+    history = run(tmp_path, [Fault("kill", "leader"), Fault("roll", "nats")], Options(cluster=True))
     assert Checker(history, GENEROUS_SECONDS).violations() == {}
 
 
