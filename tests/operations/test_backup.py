@@ -20,16 +20,19 @@ from capward.mesh import evidence, packets, store, subjects, tls
 from capward.wire.mesh_pb2 import EvidenceBatch
 from capward.wire.mesh_pb2 import Mesh as MeshMessage
 from capward_cli import main
-from capward_cli.backup import bundle, keyspace
+from capward_cli.backup import bundle, keyspace, taking
 from capward_cli.local import certificates
 from capward_cli.local.ports import LOOPBACK, free_port
 from capward_evidence import archive, restoring
-from tests.support.actors import Scene
+from capward_registry import nodes
+from tests.support.actors import Scene, unique
 from tests.support.log import event, grow, log_status, note_of, send, signed
 from tests.support.mesh import Mesh, eventually, until
 
 REPEATED = evidence.record(evidence.Kind.JOB_ADMITTED, "2026-01-01T00:00:00.000Z", job="twice")
 POD_EVENT = event()
+DECLARED = {"version": 1, "host": "node-1", "serial": 4, "resources": []}
+VIEWS = ("/export", "/trust", "/keys", "/placement/policies", "/nodes/node-1", "/node-key")
 
 
 def registry_of(mesh):
@@ -72,7 +75,12 @@ def old(tmp_path_factory):
         asyncio.run(work(mesh))
         made.receipt = send(mesh.http, POD_EVENT).json()
         made.key.write_text(mesh.http.get("/evidence/key").text)
-        made.views = {path: mesh.http.get(path).json() for path in ("/export", "/trust", "/keys")}
+        policy = {"name": "eu", "accepted_sources": ["mock"], "node": ["node.region == 'eu'"]}
+        mesh.http.post(
+            "/placement/policies", json=policy | {"max_age_seconds": 60}
+        ).raise_for_status()
+        mesh.http.put("/nodes/node-1", json=DECLARED).raise_for_status()
+        made.views = {path: mesh.http.get(path).raise_for_status().text for path in VIEWS}
         with registry_of(mesh) as redis:  # sections that a later release might add
             redis.hset("cfg:later:hash", mapping={b"\xff\r\n": b"\0", "b": ""})
             redis.rpush("cfg:later:list", "b", "a", "b")
@@ -114,7 +122,7 @@ async def test_a_restored_mesh_has_the_same_authority_keys_and_log(old, run, tmp
     with Mesh(folder) as mesh:
         http = mesh.http
         assert mesh.connection.api_key == old.logins.api_key
-        assert {path: http.get(path).json() for path in old.views} == old.views
+        assert {path: http.get(path).text for path in old.views} == old.views
         answers = [http.get("/status", headers={"X-API-Key": key["key"]}) for key in old.keys]
         assert [answer.status_code for answer in answers] == [200, 401]
         async with Scene(mesh) as scene:
@@ -317,6 +325,18 @@ def test_a_backup_taken_amid_writes_has_an_intent_for_all_its_authority(mesh, ru
     assert {*topics} <= {r.get("topic") for r in records if r["kind"] == "registry.intent"}
     settings = run("restore", tmp_path / "a.zip", "--dry-run")["settings"]
     assert settings == {"CAPWARD_EVIDENCE_ORIGIN": "example.org/log"}
+
+
+def test_a_nodes_report_is_no_change_of_authority(mesh, run, tmp_path, monkeypatch):
+    read = taking._registry
+
+    async def after_a_report(url, ca):
+        async with store.connect(url, "test", ca) as redis:
+            await redis.hset(nodes._REPORTS, "node-1", unique("report"))
+        return await read(url, ca)
+
+    monkeypatch.setattr(taking, "_registry", after_a_report)
+    assert run("backup", tmp_path / "a.zip", "--dir", mesh.directory)["exact"]
 
 
 def test_a_wrong_folder_address_or_place_leaves_no_file(mesh, run, tmp_path):

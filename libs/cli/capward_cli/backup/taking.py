@@ -26,6 +26,7 @@ from capward_cli.exits import InputError
 from capward_cli.local.folder import Folder, decode_state
 
 TRIES: Final = 3  # for a checkpoint during which the registry stands still
+NODE_REPORTS: Final = b"cfg:registry:reports"  # telemetry, which a fleet never stops writing
 
 
 def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
@@ -96,9 +97,14 @@ def _one_moment(api: Api, url: str, ca: str) -> tuple[str, list[keyspace.Entry],
     after = asyncio.run(_registry(url, ca))
     for _ in range(TRIES):
         taken, entries, note = rfc3339(now_ms()), after, api.text("/evidence/checkpoint")
-        if (after := asyncio.run(_registry(url, ca))) == entries:
+        after = asyncio.run(_registry(url, ca))
+        if exact := _authority(after) == _authority(entries):
             break
-    return taken, entries, note, after == entries
+    return taken, entries, note, exact
+
+
+def _authority(entries: list[keyspace.Entry]) -> list[keyspace.Entry]:
+    return [entry for entry in entries if entry.key != NODE_REPORTS]
 
 
 async def _registry(url: str, ca: str) -> list[keyspace.Entry]:
