@@ -1,9 +1,12 @@
 """Passes, origins, the charts' history, and what a viewer is told."""
 
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
+from nats.aio.client import Client
 
 from capward.errors import RefusedError
 from capward.mesh.discovery import ReplicaStatus
@@ -11,6 +14,7 @@ from capward.mesh.readings import Histogram
 from capward.mesh.settings import SetupError
 from capward.mesh.times import rfc3339
 from capward.mesh.workers import WorkerSnapshot
+from capward_gateway.feed import MAX_VIEWERS, Feed
 from capward_gateway.fleet import TELEMETRY_PER_TURN, News
 from capward_gateway.history import KEPT_SECONDS, History, percentile
 from capward_gateway.origins import allowed_origins, check_origin
@@ -165,3 +169,17 @@ async def test_a_viewer_that_falls_behind_starts_again_from_the_whole_state():
     assert await anext(frames) == b"whole again"
     viewer.close()
     assert [data async for data in frames] == []
+
+
+async def test_streams_that_are_asked_for_at_once_do_not_pass_the_limit():
+    replica = SimpleNamespace(
+        revision=SimpleNamespace(epoch="e", number=1),
+        authority=SimpleNamespace(drained={}),
+        on_change=lambda _: None,
+    )
+    feed = Feed(SimpleNamespace(bus=SimpleNamespace(nats=Client())), replica)
+    streams = [feed.watch(frozenset({"registry"}), lambda: True) for _ in range(MAX_VIEWERS + 5)]
+    served = [await anext(stream, None) for stream in streams]
+    assert [bool(data) for data in served] == [True] * MAX_VIEWERS + [False] * 5
+    for stream in streams:
+        await stream.aclose()

@@ -84,6 +84,8 @@ class Feed:
             raise RefusedError(Code.OVERLOADED, message)
 
         async def frames() -> AsyncIterator[bytes]:
+            if len(self._viewers) >= MAX_VIEWERS:  # others were let in at the same moment
+                return
             self._viewers.add(viewer := Viewer(kinds))
             try:
                 await self._follow()  # so that nothing after the first frame is missed
