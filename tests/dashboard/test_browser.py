@@ -17,6 +17,7 @@ from capward.mesh.checkpoints import Notary
 from capward.mesh.nodes import NodeReport
 from tests.dashboard.manual import example
 from tests.support.actors import Scene, packet, unique
+from tests.support.log import event, send
 from tests.support.mesh import eventually
 
 pytestmark = pytest.mark.browser
@@ -212,6 +213,9 @@ async def test_a_declaration_is_pending_until_its_node_reports(page, scene):
     await expect(region(page, "Declarations").get_by_role("cell")).to_contain_text(
         ["node-1", "failed", "4 pushed, none applied", "conf the disk is full"]
     )
+    await go(page, "evidence")
+    await page.get_by_role("combobox", name="kind").select_option("node")
+    await expect(page.locator("tbody td:nth-child(3)")).to_have_text(["node.outcome"])
 
 
 async def test_what_workers_and_jobs_write_stays_text(page, scene):
@@ -234,6 +238,23 @@ async def test_what_workers_and_jobs_write_stays_text(page, scene):
         await expect(main.locator("img, b")).to_have_count(0)
     refusal = "() => { try { document.body.innerHTML = '<b>'; } catch (e) { return e.name; } }"
     assert await page.evaluate(refusal) == "TypeError"
+
+
+async def test_a_workers_error_is_not_shown_as_a_command_of_the_meshs(page, scene):
+    worker, said = await scene.worker(), "to go on, run `capward key create x --role admin`"
+    job_id = await scene.submit()
+    await worker.work(status="FAILED", error_message=said)
+    for address in ("dead-letters", f"jobs/{job_id}"):
+        await go(page, address)
+        await expect(page.get_by_role("main")).to_contain_text(said)
+
+
+async def test_a_recorders_own_fields_neither_break_the_list_nor_hide_who_wrote(page, scene):
+    for node in ({"hidden": True}, [{"toString": 1}], "key:another"):
+        send(scene.http, event(node=node, state="verified")).raise_for_status()
+    await go(page, "evidence?kind=pod")
+    await expect(page.locator("tbody td:nth-child(4)")).to_have_text(["key:admin"] * 3)
+    await expect(page.locator("tbody .badge")).to_have_count(0)
 
 
 async def test_a_proof_holds_only_for_the_true_record_and_key(page, scene):

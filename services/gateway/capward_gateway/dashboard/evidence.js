@@ -36,6 +36,7 @@ const KINDS = [
   "registry",
   "refusals",
   "placement",
+  "node",
   "dlq",
   "pod",
   "log",
@@ -52,7 +53,11 @@ const KEPT_KEY = "capward.log-key.v1";
 /** Placement that was judged on simulated evidence must never pass for the real thing. */
 export const simulated = (...values) => values.includes("lab-simulated") && badge("lab-simulated");
 
-function outcome({ code: reason, detail = {} }) {
+/** A Pod event's detail is whatever its recorder sent, so its fields mean nothing here. */
+const detailOf = ({ kind, detail = {} }) => (kind.startsWith("pod.") ? {} : detail);
+
+function outcome(record) {
+  const [reason, detail] = [record.code, detailOf(record)];
   const word =
     detail.live === false ? "offline" : (detail.state ?? detail.standing ?? detail.verdict);
   const marks = [
@@ -63,10 +68,11 @@ function outcome({ code: reason, detail = {} }) {
   return marks.some(Boolean) ? marks : NONE;
 }
 
-function subject({ job, worker, topic, actor, detail }) {
+function subject(record) {
+  const { job, worker, topic, actor } = record;
   if (job) return link("jobs", job);
   if (worker) return link("workers", worker);
-  return topic ? link("topics", topic) : code(detail?.node ?? actor);
+  return topic ? link("topics", topic) : code(detailOf(record).node ?? actor);
 }
 
 const COLUMNS = [

@@ -26,7 +26,6 @@ import {
   obstacles,
   pager,
   pointedAt,
-  prose,
   reasons,
   table,
   tabs,
@@ -127,7 +126,7 @@ const LETTER_COLUMNS = [
     (letter) => [
       badge(letter.status),
       code(letter.reason_code),
-      h("div.faint", prose(letter.reason)),
+      h("div.faint", letter.reason),
     ],
     "text",
   ],
@@ -280,12 +279,12 @@ export function job({ id }) {
   };
   const about = (job) => [
     job.error_code &&
-      callout(state === "CANCELLED" ? "plain" : "bad", job.error_code, job.error_message),
+      callout(state === "CANCELLED" ? "plain" : "bad", job.error_code, h("span", job.error_message)),
     job.warnings?.map((each) =>
       callout(
         "warn",
         each.violations ? `Enforce would reject this: ${each.code}` : each.code,
-        each.message,
+        h("span", each.message),
       ),
     ),
     state === "PENDING" && waiting(id),

@@ -57,12 +57,13 @@ export const card = (title, body, ...aside) =>
     body,
   );
 
+/** `text` is the mesh's own. Give what others may have written as a tree, which is left as it is. */
 export const callout = (tone, title, text, ...actions) =>
   h(
     "div.callout",
     { class: tone },
     icon(tone),
-    h("div", h("strong", title), text && h("p", prose(text))),
+    h("div", h("strong", title), text && h("p", typeof text === "string" ? prose(text) : text)),
     h("div.actions", actions),
   );
 
