@@ -3,6 +3,11 @@
 import asyncio
 import signal
 
+import pytest
+
+from capward.mesh.authority import Authority, Change
+from capward.mesh.changes import Tally
+from capward_registry.rollout import topic_findings
 from tests.support.actors import unique
 from tests.support.mesh import eventually
 
@@ -140,3 +145,14 @@ async def test_a_dry_run_judges_and_leaves_no_trace(scene, mesh, cli):
     assert [violation["rule"] for violation in refused["violations"]] == ["required"]
     assert scene.evidence(topic=scene.topic, kind="job") == []
     assert mesh.http.get("/jobs", params={"topic": scene.topic}).json()["items"] == []
+
+
+@pytest.mark.parametrize(("job_id", "shown"), [("a-1", "a-1"), ("$(reboot)", "ID"), ("--x", "ID")])
+def test_a_suggested_command_never_holds_a_submitters_code(job_id, shown):
+    topic = {"pool": "default", "input_schema_id": "s"}
+    authority = Authority(
+        [Change("topics", "job.a", topic), Change("schemas", "s", {"digest": "d"})]
+    )
+    tally = Tally("job.admitted", "schema_validation_failed", "job.a", "d", 1, "", job_id, "bus:x")
+    (finding,) = topic_findings(authority, authority, [tally])
+    assert f"`capward job show {shown}`" in finding.fix

@@ -27,7 +27,7 @@ def segment(name: str) -> str:
     """A name as one part of a path, whatever it holds."""
     if not name:
         raise InputError("a name or id is empty")
-    if name in (".", "..", "credentials"):  # these would lead to another route
+    if name in (".", "..", "credentials", "batch", "page"):  # these would lead to another route
         return f"%{ord(name[0]):02X}{name[1:]}"
     return quote(name, safe="", errors="surrogateescape")
 

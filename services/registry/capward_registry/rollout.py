@@ -1,5 +1,6 @@
 """The three phases from observing to full enforcement, and who would break on the way. No I/O."""
 
+import shlex
 from collections.abc import Iterable, Iterator
 from typing import Any, Final
 
@@ -153,12 +154,15 @@ def topic_findings(now: Authority, then: Authority, tallies: list[Tally]) -> Ite
             schema_id = getattr(topic, f"{side}_schema_id")
             if (entry := now.schemas.get(schema_id or "")) and entry.digest == tally.schema:
                 breaks = then.schema_mode(topic) == "enforce" != now.schema_mode(topic)
+                # A submitter chose the id, and an operator may paste this into a shell.
+                plain = shlex.quote(tally.job) == tally.job and not tally.job.startswith("-")
                 yield Finding(
                     "failing_payloads",
                     topic.name,
                     breaks,
                     f"{side}s from {tally.actor} break schema {schema_id}.",
-                    f"see `capward job show {tally.job}`; fix the sender or the schema, or keep "
+                    f"see `capward job show {tally.job if plain else 'ID'}`; "
+                    "fix the sender or the schema, or keep "
                     f"warning with `capward topic add {topic.name} --schema-mode warn`",
                     *seen,
                 )
