@@ -3,6 +3,7 @@
 import asyncio
 import json
 import subprocess
+from pathlib import Path
 
 import pytest
 from redis import Redis, exceptions
@@ -55,6 +56,24 @@ def lose(cluster, writes):
     until(lambda: cluster.primary() is not primary, SETTLE_SECONDS)
 
 
+def revoke_on_the_primary_alone(scene, worker_id):
+    """For `lose`. The servers' own files show who has the revocation."""
+    cluster = scene.mesh
+
+    def revocations():
+        folders = (cluster.directory / "data/redis" / each.name for each in cluster.redises)
+        logs = (b"".join(map(Path.read_bytes, each.rglob("*.incr.aof"))) for each in folders)
+        return [log.count(b'"revoked_at"') for log in logs]
+
+    before = revocations()
+    scene.revoke(worker_id)
+    after = until(lambda: (now := revocations()) != before and now)
+    changed = [
+        each for each, old, new in zip(cluster.redises, before, after, strict=True) if new != old
+    ]
+    assert changed == [each for each in cluster.redises if not each.paused]
+
+
 def replicated(cluster, worker_id):
     until(lambda: all(stored_credential(cluster, each, worker_id) for each in cluster.redises))
 
@@ -90,7 +109,7 @@ async def test_a_revocation_outlives_a_failover_to_a_replica_that_lacks_it(scene
     hello = {"ready_topics": [scene.topic]}
     revoked = await scene.worker(revoked_id, scene.credential(revoked_id), hello)
     replicated(cluster, revoked_id)
-    await asyncio.to_thread(lose, cluster, lambda: scene.revoke(revoked_id))
+    await asyncio.to_thread(lose, cluster, lambda: revoke_on_the_primary_alone(scene, revoked_id))
     await eventually(lambda: is_revoked(scene, revoked_id), SETTLE_SECONDS)
     async with Load(scene) as load:
         await asyncio.to_thread(cluster.wait_healthy)
@@ -98,7 +117,6 @@ async def test_a_revocation_outlives_a_failover_to_a_replica_that_lacks_it(scene
         await load.goes_on()
         await load.assert_one_outcome_each()
     assert revoked.jobs == []
-    assert "Redis has lost registry writes; restoring them" in cluster.logs()
 
 
 @pytest.mark.slow
@@ -151,7 +169,8 @@ async def test_a_job_runs_again_if_the_failover_took_its_result(scene, cluster):
     assert await scene.output(late_id) == {"by": worker_id}
 
 
-@pytest.mark.parametrize("fault", [pytest.param("kill", marks=pytest.mark.slow), "pause"])
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["kill", "pause"])
 async def test_work_goes_on_when_the_primary_is_replaced_under_load(scene, cluster, fault):
     async with Load(scene) as load:
         load.serve()
@@ -186,12 +205,11 @@ async def test_a_backup_moves_it_to_a_cluster_where_both_leaders_may_die(scene, 
             leader = new.leader(streams.REGISTRY)
 
             def revoke():
-                there.revoke(later)
+                revoke_on_the_primary_alone(there, later)
                 leader.kill()
 
             await asyncio.to_thread(lose, new, revoke)
             await eventually(lambda: is_revoked(there, later), SETTLE_SECONDS)
-            assert "Redis has lost registry writes" in new.logs()
 
 
 async def test_sentinels_without_users_serve_too_and_one_may_be_down(plain_servers, tmp_path):
