@@ -88,14 +88,19 @@ def outage_clock(service):
 
 
 def renewed_pull(service):
-    """A pull request that died with its server is not replaced."""
+    """A stream is not read again once the connection to NATS has been lost."""
     if service == "validator":
         from capward.mesh.intake import Intake
 
-        async def tend(_):
-            pass
+        def until_a_reconnect(name):
+            async def read(intake):
+                if not intake._bus.nats.stats["reconnects"]:
+                    await guarded(intake)
 
-        _replace(Intake, "tend", tend)
+            guarded = _replace(Intake, name, read)
+
+        until_a_reconnect("_pull")
+        until_a_reconnect("rescue")
 
 
 _ALL = (first_decision, schema, allow_list, revocation, intent)
