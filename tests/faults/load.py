@@ -13,6 +13,7 @@ from contextlib import suppress
 from nats.errors import Error as NatsError
 
 from capward.errors import CapwardError, JobFailedError, RefusedError, UnavailableError
+from tests.faults.admin import PATIENCE_SECONDS
 from tests.faults.history import Ending, Submission
 from tests.faults.worker import COMMON, LONG, PRIVATE
 from tests.support.actors import packet
@@ -41,7 +42,9 @@ class Load:
     async def register(self):
         await self._admin.insist("POST", "/schemas", json={"id": "faults/job", "schema": SCHEMA})
         for name, terms in TOPIC_TERMS.items():
-            assert await self._admin.put_topic(name, input_schema_id="faults/job", **terms)
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                while not await self._admin.put_topic(name, input_schema_id="faults/job", **terms):
+                    await asyncio.sleep(0.2)
 
     def start(self, rate):
         shares = {self._client_job: 0.5, self._long_job: 0.1, self._http_job: 0.2}
