@@ -61,6 +61,8 @@ class Checker:
         history = self.history
         states, records, packets = defaultdict(set), defaultdict(int), defaultdict(set)
         for record in (*self._log["job.outcome"], *self._log["job.refused"]):
+            if record.get("code") == "duplicate_job_id":  # it is about the other job with that id
+                continue
             states[record["job"]].add(record.get("detail", {}).get("state", "DENIED"))
             records[record["job"]] += 1
         for ending in history.endings:

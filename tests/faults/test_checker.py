@@ -168,6 +168,7 @@ def test_a_doctored_history_breaks_its_property(story, name, doctor, words):
 
 def test_what_is_not_promised_is_no_violation(story):
     story.deliver("chosen as the revocation spread", "bad", 106)
+    story.record("job.refused", 110, job="bus", code="duplicate_job_id")
     story.lose("worker_lost")
     story.harms.append(Harm("good", 121, 124, "pause"))
     story.submissions.append(Submission("client", "job.a", {"n": 1}, 130, "unanswered"))
