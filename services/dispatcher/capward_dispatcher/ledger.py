@@ -39,13 +39,13 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     refusal: Refusal | None = None  # the topic takes no jobs any more
 
 
-class Event(msgspec.Struct, frozen=True, array_like=True, gc=False):
+class Event(msgspec.Struct, frozen=True, gc=False):
     kind: str
     job: Job  # as it stood at that moment
     code: str
 
 
-class Entry(msgspec.Struct, frozen=True, array_like=True):
+class Entry(msgspec.Struct, frozen=True):
     """What one run left to be recorded and announced."""
 
     at_ms: int
@@ -66,9 +66,18 @@ class Slots(msgspec.Struct, frozen=True):
     deaf: int = 0
 
 
-_ENTRY: Final = msgspec.msgpack.Decoder(Entry)
+_ENTRY: Final = msgspec.msgpack.Decoder(tuple[int, list[str], list[msgspec.Raw], list[str]])
+_STRING_HEADS: Final = {0xD9: 2, 0xDA: 3, 0xDB: 5}  # their lengths in MessagePack; else 1
 _ANSWER: Final = msgspec.msgpack.Decoder(Answer)
 _JOB: Final = msgspec.msgpack.Decoder(Job)
+
+
+def _entry(data: bytes) -> Entry:
+    """Lua wraps each packed job as a string, though it is no text."""
+    at_ms, kinds, texts, codes = _ENTRY.decode(data)
+    views = [memoryview(text) for text in texts]  # type: ignore[arg-type]
+    jobs = [_JOB.decode(view[_STRING_HEADS.get(view[0], 1) :]) for view in views]
+    return Entry(at_ms, list(map(Event, kinds, jobs, codes)))
 
 
 def _script() -> str:
@@ -102,11 +111,11 @@ class Ledger:
         now = now_ms()
         run = {"id": run_id, "now": now, "time": rfc3339(now), "ops": ops, "plans": plans}
         entry, answer = await self._script(args=[msgspec.msgpack.encode(run | self._terms)])
-        return _ENTRY.decode(entry) if entry else None, _ANSWER.decode(answer) if answer else None
+        return _entry(entry) if entry else None, _ANSWER.decode(answer) if answer else None
 
     async def entry(self, entry_id: str) -> Entry | None:
         data = await self._redis.hget("dispatch:outbox", entry_id)
-        return _ENTRY.decode(data) if data else None
+        return _entry(data) if data else None
 
     async def jobs(self, ids: Sequence[str]) -> list[Job | None]:
         found = await self._redis.mget([f"job:{each}" for each in ids]) if ids else []

@@ -4,12 +4,14 @@ A peer's module is both its worker's application and, run as a program, its clie
 """
 
 import asyncio
+import gc
 import json
 import os
 import sys
 import time
 
 URL = os.environ["PEER_REDIS_URL"]
+gc.set_threshold(50_000, 20, 20)  # as in capward's own processes
 TEXT = "x" * 480  # with `n`, about 500 bytes of JSON
 CHUNK = 500  # jobs that are submitted before their results are read; as for capward
 IN_FLIGHT = 3000

@@ -12,6 +12,7 @@ from redis import Redis
 
 from capward.client import Client
 from capward.errors import UnavailableError
+from capward.mesh import tasks
 from capward.mesh.connection import Connection
 from capward_cli import output
 from capward_cli.api import Api
@@ -48,9 +49,9 @@ def with_waiting(count: int, jobs: int, rounds: int, as_json: bool) -> None:
         meshes = [stack.enter_context(temporary.temporary_mesh("--enforce")) for _ in range(2)]
         for logins in meshes:
             measure.Part(stack, "worker", measure.enrol(logins))
-        asyncio.run(_pile_up(meshes[1], count))
+        tasks.run(_pile_up(meshes[1], count))
         sizes = (2 * measure.CHUNK, *[jobs] * rounds)  # the first warms up
-        turns = [[asyncio.run(_rate(logins, size)) for logins in meshes] for size in sizes]
+        turns = [[tasks.run(_rate(logins, size)) for logins in meshes] for size in sizes]
     free, burdened = map(median, zip(*turns[1:], strict=True))
     figures = {
         "waiting": count,
@@ -92,5 +93,5 @@ def soak(minutes: int, as_json: bool) -> None:
             "dispatcher", state, provision.Addresses.on_loopback(state.ports)
         )
         store = stack.enter_context(Redis.from_url(own["CAPWARD_REDIS_URL"]))
-        samples = asyncio.run(_steady(logins, store, minutes))
+        samples = tasks.run(_steady(logins, store, minutes))
     output.listing(samples, as_json, list(samples[0]))

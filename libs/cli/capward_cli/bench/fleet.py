@@ -20,7 +20,7 @@ from nats.aio.msg import Msg
 
 from capward.client import Client
 from capward.errors import UnavailableError
-from capward.mesh import packets, subjects
+from capward.mesh import packets, subjects, tasks
 from capward.mesh.connection import Connection
 from capward.mesh.settings import SERVICES, Settings
 from capward_cli import output
@@ -162,7 +162,7 @@ def run(size: int, jobs: int, rounds: int, as_json: bool) -> None:
         logins = stack.enter_context(temporary.temporary_mesh("--enforce"))
         api = stack.enter_context(Api(logins.api_url, logins.api_key))
         measure.Part(stack, "worker", measure.enrol(logins))
-        small = asyncio.run(_job_rate(logins, jobs, rounds))
+        small = tasks.run(_job_rate(logins, jobs, rounds))
         output.note(f"enrolling {size} workers")
         _enrol(api, size)
         with ExitStack() as simulated:
@@ -173,14 +173,14 @@ def run(size: int, jobs: int, rounds: int, as_json: bool) -> None:
                 if time.monotonic() > patience:
                     raise UnavailableError("the fleet was not attested in time")
                 time.sleep(HEARTBEAT_SECONDS)
-            large = asyncio.run(_job_rate(logins, jobs, rounds))
+            large = tasks.run(_job_rate(logins, jobs, rounds))
             sizes = {name: round(measure.megabytes(logins.pids[name][0])) for name in SERVICES}
             output.note("killing the verifier")
             dropped = _dropped_by_a_restart(logins, api)
         url, turns = measure.start_relay(stack), []
         for _ in range(rounds):
-            relay = asyncio.run(measure.relay_rate(url, 2 * BURST * BURSTS))
-            turns.append((relay, asyncio.run(heartbeat_rate(logins, api, size))))
+            relay = tasks.run(measure.relay_rate(url, 2 * BURST * BURSTS))
+            turns.append((relay, tasks.run(heartbeat_rate(logins, api, size))))
     relay, beats = map(median, zip(*turns, strict=True))
     figures: dict[str, Any] = {
         "jobs_per_second_alone": round(small),

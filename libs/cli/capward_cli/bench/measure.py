@@ -16,11 +16,11 @@ import nats
 from nats.aio.msg import Msg
 
 from capward.client import Client, RefusedError, UnavailableError
-from capward.mesh import packets
+from capward.mesh import packets, tasks
 from capward.mesh.connection import Connection
 from capward_cli import output
 from capward_cli.api import Api
-from capward_cli.bench.parts import RELAY_IN, RELAY_OUT, STOCK_TOPIC, TOPIC
+from capward_cli.bench.parts import RELAY_IN, RELAY_OUT, STOCK_AGENTS, STOCK_TOPIC, TOPIC
 from capward_cli.local import ports, programs, temporary
 
 PAYLOAD_BYTES: Final = 500
@@ -28,7 +28,7 @@ CHUNK: Final = 500  # jobs submitted together
 SUBMITTERS: Final = 6  # each waits for its chunk's results before the next
 RELAY_WINDOW: Final = 4000
 RELAY_SHARE: Final = 4  # packets for each job of a round
-STOCK_SHARE: Final = 4  # the stock Agent gets this fraction of the jobs
+STOCK_SHARE: Final = 3  # the stock Agents get this fraction of the jobs
 IDLE_TRIPS: Final = 300
 ROUND_SECONDS: Final = 600
 SCHEMA: Final = {
@@ -160,7 +160,7 @@ def enrol(logins: Connection) -> dict[str, str]:
 
 
 async def _rounds(
-    logins: Connection, relay_url: str, workers: dict[str, Part], jobs: int, rounds: int
+    logins: Connection, relay_url: str, workers: dict[str, list[Part]], jobs: int, rounds: int
 ) -> dict[str, float]:
     found: defaultdict[str, list[float]] = defaultdict(list)
     async with Client(logins.nats["publisher"], logins.redis["publisher"], name="bench") as client:
@@ -170,12 +170,13 @@ async def _rounds(
             output.note(f"round {number} of {rounds}")
             relay = await relay_rate(relay_url, RELAY_SHARE * jobs)
             found["relay_per_second"].append(relay)
-            for topic, part in workers.items():
+            for topic, parts in workers.items():
                 kind, count = ("", jobs) if topic == TOPIC else ("stock_", jobs // STOCK_SHARE)
-                before = part.cpu_seconds()
+                before = sum(part.cpu_seconds() for part in parts)
                 found[f"{kind}jobs_per_second"].append(await job_rate(client, topic, count))
-                found[f"{kind}worker_cpu_us"].append(1e6 * (part.cpu_seconds() - before) / count)
-                await asyncio.sleep(0.5)  # the collector catches up before the next is timed
+                used = sum(part.cpu_seconds() for part in parts) - before
+                found[f"{kind}worker_cpu_us"].append(1e6 * used / count)
+                await asyncio.sleep(1.5)  # the collector catches up before the next is timed
         trips = await idle_trips(client, TOPIC)
     figures = {name: median(values) for name, values in found.items()}
     figures |= {"idle_p50_ms": median(trips), "idle_p99_ms": quantiles(trips, n=100)[98]}
@@ -189,10 +190,10 @@ def run(jobs: int, rounds: int, stock: bool) -> dict[str, float]:
     with ExitStack() as stack:
         logins = stack.enter_context(temporary.temporary_mesh("--enforce"))
         environment = enrol(logins)
-        workers = {TOPIC: Part(stack, "worker", environment)}
+        workers = {TOPIC: [Part(stack, "worker", environment)]}
         if stock:
-            workers[STOCK_TOPIC] = Part(stack, "stock", environment)
-        return asyncio.run(_rounds(logins, start_relay(stack), workers, jobs, rounds))
+            workers[STOCK_TOPIC] = [Part(stack, "stock", environment) for _ in range(STOCK_AGENTS)]
+        return tasks.run(_rounds(logins, start_relay(stack), workers, jobs, rounds))
 
 
 def report(figures: dict[str, float], as_json: bool) -> None:

@@ -14,6 +14,7 @@ from typing import Any, Final
 import nats
 from nats.aio.msg import Msg
 
+from capward.mesh import tasks
 from capward.wire.packet_pb2 import BusPacket
 
 TOPIC: Final = "job.bench.echo"
@@ -21,7 +22,8 @@ STOCK_TOPIC: Final = "job.bench.stock"
 RELAY_IN: Final = "relay.in"
 RELAY_OUT: Final = "relay.out"
 SLOTS: Final = 4096
-STOCK_SLOTS: Final = 64
+STOCK_SLOTS: Final = 96  # an Agent has 100 Redis connections, and fails jobs past that
+STOCK_AGENTS: Final = 4
 
 
 async def relay() -> None:
@@ -85,4 +87,4 @@ async def main(part: str) -> None:
 
 
 if __name__ == "__main__":
-    asyncio.run(main(sys.argv[1]))
+    (asyncio.run if sys.argv[1] == "stock" else tasks.run)(main(sys.argv[1]))

@@ -1,7 +1,6 @@
 """One service as a process: settings, logging, the connection, signals and the exit code."""
 
 import asyncio
-import gc
 import os
 import signal
 from collections import Counter
@@ -14,7 +13,7 @@ from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
 from capward.errors import UnavailableError
-from capward.mesh import discovery, evidence, health, logs, subjects, tls
+from capward.mesh import discovery, evidence, health, logs, subjects, tasks, tls
 from capward.mesh.bus import Bus
 from capward.mesh.limits import MIB
 from capward.mesh.service import Service
@@ -36,14 +35,11 @@ def run(name: str, wire: Wiring, check: Callable[[Settings], None] = lambda _: N
     `check` may refuse the settings before anything is opened.
     """
     logs.configure({})  # for the case that the settings are wrong
-    # Batches are many short-lived objects without cycles; frequent collection only costs time.
-    gc.freeze()
-    gc.set_threshold(50_000, 20, 20)
     try:
         logs.configure(os.environ)
         settings = Settings.from_environment(os.environ)
         check(settings)
-        asyncio.run(_live(name, settings, wire))
+        tasks.run(_live(name, settings, wire))
     except SetupError as error:
         structlog.get_logger().error("cannot start", service=name, cause=str(error))
         return EXIT_SETUP

@@ -1,8 +1,11 @@
 """Ending tasks for certain."""
 
 import asyncio
-from collections.abc import Iterable
-from typing import Any
+import gc
+from collections.abc import Coroutine, Iterable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 async def end(tasks: Iterable["asyncio.Task[Any]"], patience: float = 0.1) -> None:
@@ -15,3 +18,13 @@ async def end(tasks: Iterable["asyncio.Task[Any]"], patience: float = 0.1) -> No
     while running := [task for task in every if task.cancel()]:
         await asyncio.wait(running, timeout=patience)
     await asyncio.gather(*every, return_exceptions=True)
+
+
+def run(main: Coroutine[Any, Any, T]) -> T:
+    """As the whole of a process that works in batches."""
+    import uvloop
+
+    # Batches are many short-lived objects without cycles; frequent collection only costs time.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    return uvloop.run(main)

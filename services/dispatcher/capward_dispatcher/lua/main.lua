@@ -15,9 +15,8 @@ schedule()
 note_expiries()
 
 local entry = ''
-if #events > 1 then
-  events[1] = '\146' .. pack(now) .. struct.pack('>BI4', 0xdd, (#events - 1) / 3)
-  entry = table.concat(events)
+if #kinds > 0 then
+  entry = pack({now, kinds, texts, codes})
   hset(OUTBOX, run.id, entry)
   zset(LEASES, run.id, now + run.lease)
 end

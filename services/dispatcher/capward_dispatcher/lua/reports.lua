@@ -5,8 +5,8 @@ local UNDER_WAY = {PENDING = true, SCHEDULED = true, DISPATCHED = true, RUNNING 
 local function assigned(report)
   local job = job_of(report.id)
   if not job or not is_open(job) or job.worker ~= report.sender then return nil end
+  if report.attempt == job.trace .. '.' .. job.nonce then return job end
   local attempt, prefix = report.attempt or '', job.trace .. '.'
-  if attempt == prefix .. job.nonce then return job end
   -- The SDK's helpers for progress and cancels name no attempt.
   local unnamed = attempt == job.id or attempt:sub(1, #prefix) ~= prefix
   return report.kind ~= 'result' and unnamed and job or nil

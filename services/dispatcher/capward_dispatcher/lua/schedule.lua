@@ -97,7 +97,7 @@ end
 local function send(job, plan, heap, number)
   local worker = worker_of(pop(heap))
   job.state, job.worker, job.sent = 'DISPATCHED', worker.id, now
-  job.nonce, job.attempts = run.id .. '-' .. number, job.attempts + 1
+  job.nonce, job.attempts = string.format('%s-%d', run.id, number), job.attempts + 1
   job.timeout, job.retries, job.checked = plan.timeout, plan.retries, plan.checked or nil
   job.due = working_time() + plan.timeout
   take_slot(worker, job)

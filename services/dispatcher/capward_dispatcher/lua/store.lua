@@ -103,17 +103,15 @@ local function worker_of(id)
   return worker
 end
 
--- What Python must record and announce, as pieces of MessagePack: after a header, {kind, job,
--- code} for each event. Lua hashes every string that it makes, so they are joined only once.
-local events, counts, openings = {''}, {}, {}
-local NO_CODE = pack('')
+-- What Python must record and announce: each event's kind, packed job and code. Lua hashes every
+-- string that it makes, and table.concat makes many, so the packed jobs stay strings in a list.
+local kinds, texts, codes, counts = {}, {}, {}, {}
 
 local function count(code) counts[code] = (counts[code] or 0) + 1 end
 
 local function tell(kind, text, code)
-  openings[kind] = openings[kind] or '\147' .. pack(kind)
-  local n = #events
-  events[n + 1], events[n + 2], events[n + 3] = openings[kind], text, code and pack(code) or NO_CODE
+  local n = #kinds + 1
+  kinds[n], texts[n], codes[n] = kind, text, code or ''
 end
 
 -- Every change to a job ends here. With a kind, it is also told as the job stands now.
