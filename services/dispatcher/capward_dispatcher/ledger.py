@@ -75,7 +75,7 @@ _JOB: Final = msgspec.msgpack.Decoder(Job)
 def _entry(data: bytes) -> Entry:
     """Lua wraps each packed job as a string, though it is no text."""
     at_ms, kinds, texts, codes = _ENTRY.decode(data)
-    views = [memoryview(text) for text in texts]  # type: ignore[arg-type]
+    views = [memoryview(text) for text in texts]
     jobs = [_JOB.decode(view[_STRING_HEADS.get(view[0], 1) :]) for view in views]
     return Entry(at_ms, list(map(Event, kinds, jobs, codes)))
 

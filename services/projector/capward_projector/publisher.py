@@ -27,6 +27,7 @@ from capward_projector.storage import LEASE_SECONDS, Storage
 from capward_projector.table import Table
 
 GATHER_SECONDS: Final = 0.2  # mere telemetry waits this long, so that heartbeats share a packet
+TELEMETRY_RATE: Final = 2000  # workers a second. Past that, one's heartbeats share an announcement.
 URGENT_PAUSE_SECONDS: Final = 0.01
 QUIET_SECONDS: Final = 1.0  # an empty change after this tells subscribers that they are current
 DOCUMENT_SECONDS: Final = 0.5  # the least between two writes of the read model
@@ -54,6 +55,7 @@ class Publisher:
         self._unsaved: set[str] = set()
         self._pages: list[bytes] = []  # of the full snapshot, until the next change
         self._renewed_at = self._changed_at = self._full_at = self._written_at = float("-inf")
+        self._refreshed_at = float("-inf")
         self._outdated = False  # the read model lacks something urgent
 
     def nudge(self) -> None:
@@ -74,7 +76,9 @@ class Publisher:
         self._wake.clear()
         await self._replica.current()
         await self._tend_lease()
-        self._table.refresh(now_ms())
+        last, self._refreshed_at = self._refreshed_at, time.monotonic()
+        share = int(TELEMETRY_RATE * min(1, self._refreshed_at - last))
+        self._table.refresh(now_ms(), share)
         urgent = self._table.urgent
         changed, moves = self._table.take_changes()
         notable, self._table.notable = self._table.notable, set()

@@ -8,6 +8,7 @@ Silence is measured on a clock that only markers advance.
 import copy
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Final
 
 import msgspec
@@ -66,6 +67,7 @@ class Table:
         self._barring = barring
         self._reaches = Reaches(barring)
         self._stale: set[str] = set()
+        self._heard_again: dict[str, None] = {}  # with nothing new but telemetry; oldest first
         self._strangers: set[str] = set()  # tracked without ever having shown a valid token
         self._stranger_bytes = 0
 
@@ -151,7 +153,7 @@ class Table:
         track.heartbeats += 1
         if beat.labels.get(STATE_LABEL) == STOPPED:
             track.heard = NEVER
-        self._stale.add(beat.worker_id)
+        self._heard_again[beat.worker_id] = None
 
     def greet(self, hello: Hello) -> bool:
         """Whether it is the worker's handshake from now on. Repeats are harmless."""
@@ -214,9 +216,11 @@ class Table:
         self.touch(forgotten)
         return forgotten
 
-    def refresh(self, now_ms: int) -> None:
-        """Bring every snapshot up to date."""
+    def refresh(self, now_ms: int, telemetry: int | None = None) -> None:
+        """Bring snapshots up to date; of those with only new telemetry, at most so many."""
+        self._stale.update(islice(self._heard_again, telemetry))
         for worker_id in self._stale:
+            self._heard_again.pop(worker_id, None)
             track = self.tracks.get(worker_id)
             if track is None:
                 self.changed.add(worker_id)

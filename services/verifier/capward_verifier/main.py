@@ -26,7 +26,7 @@ from capward.mesh.commands import (
     WorkersSeen,
 )
 from capward.mesh.intake import Arrival, Intake
-from capward.mesh.limits import BATCH_ITEMS, HEARTBEAT_BYTES
+from capward.mesh.limits import BATCH_ITEMS, HEARTBEAT_BYTES, PAGE_BYTES
 from capward.mesh.replica import Replica
 from capward.mesh.service import Service
 from capward.mesh.times import now_ms
@@ -129,7 +129,10 @@ class Verifier:
 
     async def _pass_on(self, batch: Sorted, marker: bool) -> None:
         bus, counts = self._service.bus, self._service.counts
-        for beats in packets.split_by_bytes(batch.beats, _size):
+        fits = len(msgspec.json.encode(batch.beats)) < PAGE_BYTES
+        for beats in (
+            [batch.beats] if fits and batch.beats else packets.split_by_bytes(batch.beats, _size)
+        ):
             await bus.announce(WorkersSeen(beats))
         if marker:
             reports = [(*who, count) for who, count in self._reporters.most_common(REPORTERS)]

@@ -97,13 +97,13 @@ def beat(claim: Claim, proof: Proof) -> Beat:
         said.pool or names.DEFAULT_POOL,
         said.active_jobs,
         max(1, said.max_parallel_jobs),
-        round(cpu, 2),
-        round(memory, 2),
-        round(gpu, 2),
+        cpu and round(cpu, 2),
+        memory and round(memory, 2),
+        gpu and round(gpu, 2),
         said.region,
         said.type,
-        tuple(said.capabilities),
-        dict(said.labels) if said.labels else {},
+        tuple(capabilities) if (capabilities := said.capabilities) else (),
+        dict(labels) if (labels := said.labels) else {},
     )
 
 

@@ -1,7 +1,7 @@
 """WorkerSnapshot: what is known of a worker right now. It never grants anything."""
 
 from enum import StrEnum
-from typing import Final
+from typing import Any, Final
 
 import msgspec
 
@@ -13,6 +13,8 @@ BUNDLES_LABEL: Final = "capward.bundles"  # it takes many jobs in one packet
 STATE_LABEL: Final = "capward.state"
 DRAINING: Final = "draining"
 STOPPED: Final = "stopped"
+
+_CONTAINERS: Final = {"ready_topics": tuple, "topics": tuple, "capabilities": dict, "labels": dict}
 
 
 class Standing(StrEnum):
@@ -53,13 +55,13 @@ class WorkerSnapshot(msgspec.Struct, frozen=True):
 
 
 def to_wire(worker: WorkerSnapshot) -> mesh_pb2.WorkerSnapshot:
-    return mesh_pb2.WorkerSnapshot(**msgspec.structs.asdict(worker))
+    fields = msgspec.structs.asdict(worker)
+    return mesh_pb2.WorkerSnapshot(**{name: value for name, value in fields.items() if value})
 
 
 def from_wire(message: mesh_pb2.WorkerSnapshot) -> WorkerSnapshot:
-    fields = {name: getattr(message, name) for name in WorkerSnapshot.__struct_fields__}
-    for name in ("ready_topics", "topics"):
-        fields[name] = tuple(fields[name])
-    for name in ("capabilities", "labels"):
-        fields[name] = dict(fields[name])
-    return WorkerSnapshot(**fields)
+    fields: dict[str, Any] = {"max_parallel_jobs": 0}  # the one whose default is not the wire's
+    for field, value in message.ListFields():
+        name = field.name
+        fields[name] = _CONTAINERS[name](value) if name in _CONTAINERS else value
+    return WorkerSnapshot(fields.pop("worker_id", ""), **fields)
