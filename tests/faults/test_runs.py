@@ -28,6 +28,7 @@ def test_the_properties_hold_when_a_cluster_loses_its_leader(tmp_path):
     assert Checker(history, GENEROUS_SECONDS).violations() == {}
 
 
+@pytest.mark.slow
 def test_the_checker_notices_each_guard_that_is_removed(tmp_path):
     """All at once, since a mesh takes seconds to start. Each has a violation of its own."""
     noticed_as = {

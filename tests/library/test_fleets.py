@@ -168,6 +168,7 @@ async def test_the_manuals_worker_and_client_work_together(scene, mesh, tmp_path
     assert printed.splitlines()[-1] == "[3, 5]"
 
 
+@pytest.mark.slow
 def test_the_benchmark_checks_its_jobs_and_reports_ratios(mesh):
     done = mesh.cli("bench", "--jobs", 200, "--rounds", 1, "--stock", "--json")
     figures = json.loads(done.stdout)

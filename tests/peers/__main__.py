@@ -48,8 +48,8 @@ def celery(processes):
 # For each peer the best settings found, and then others.
 SETTINGS = {
     taskiq: [(2, 100, 50), (1, 100, 50), (2, 20, 20), (1, 20, 20), (2, 500, 200)],
-    dramatiq: [(2, 2), (2, 1), (1, 2), (2, 8)],
-    arq: [(1, 10), (2, 10), (1, 100)],
+    dramatiq: [(2, 8), (2, 2), (2, 1), (1, 2)],
+    arq: [(1, 100), (1, 10), (2, 10)],
     celery: [(2,), (1,)],
 }
 

@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from capward.mesh.times import now_ms, rfc3339
 from tests.support.actors import unique
 from tests.support.mesh import eventually
@@ -52,6 +54,7 @@ async def test_a_credential_expires_and_an_overlap_does_not_extend_it(scene, cli
     assert "has passed" in cli("credential", "rotate", name, "--expires", "2020-01-01", code=1)
 
 
+@pytest.mark.slow
 def test_a_flood_keeps_honest_workers_live_and_strangers_out(cli):
     found = cli("bench", "--flood", 2, "--json")
     assert [each["honest_worker_stayed_live"] for each in found.values()] == [True, True]

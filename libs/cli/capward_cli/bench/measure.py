@@ -7,8 +7,9 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Mapping
-from contextlib import ExitStack
+from collections.abc import Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from itertools import cycle, islice
 from statistics import median, quantiles
 from typing import Any, Final
 
@@ -25,7 +26,8 @@ from capward_cli.local import ports, programs, temporary
 
 PAYLOAD_BYTES: Final = 500
 CHUNK: Final = 500  # jobs submitted together
-SUBMITTERS: Final = 6  # each waits for its chunk's results before the next
+CLIENTS: Final = 3  # each has one request under way
+SUBMITTERS: Final = 9  # each waits for its chunk's results before the next
 RELAY_WINDOW: Final = 4000
 RELAY_SHARE: Final = 4  # packets for each job of a round
 STOCK_SHARE: Final = 3  # the stock Agents get this fraction of the jobs
@@ -108,11 +110,11 @@ async def relay_rate(url: str, count: int) -> float:
         return count / (time.perf_counter() - started)
 
 
-async def job_rate(client: Client, topic: str, count: int) -> float:
-    """Every job's result is read and checked."""
+async def job_rate(client: Client, topic: str, count: int, others: Sequence[Client] = ()) -> float:
+    """Every job's result is read and checked. `others` share the submitting."""
     starts = iter(range(0, count, CHUNK))
 
-    async def submit() -> None:
+    async def submit(client: Client) -> None:
         for start in starts:
             numbers = range(start, min(count, start + CHUNK))
             jobs = await client.submit_many(topic, map(payload, numbers))
@@ -124,7 +126,7 @@ async def job_rate(client: Client, topic: str, count: int) -> float:
 
     started = time.perf_counter()
     async with asyncio.timeout(ROUND_SECONDS):
-        await asyncio.gather(*(submit() for _ in range(SUBMITTERS)))
+        await asyncio.gather(*map(submit, islice(cycle((client, *others)), SUBMITTERS)))
     return count / (time.perf_counter() - started)
 
 
@@ -163,9 +165,13 @@ async def _rounds(
     logins: Connection, relay_url: str, workers: dict[str, list[Part]], jobs: int, rounds: int
 ) -> dict[str, float]:
     found: defaultdict[str, list[float]] = defaultdict(list)
-    async with Client(logins.nats["publisher"], logins.redis["publisher"], name="bench") as client:
+    urls = logins.nats["publisher"], logins.redis["publisher"]
+    async with AsyncExitStack() as stack:
+        client, *others = [
+            await stack.enter_async_context(Client(*urls, name="bench")) for _ in range(CLIENTS)
+        ]
         for topic in workers:
-            await job_rate(client, topic, min(jobs, 2 * CHUNK))  # warms up
+            await job_rate(client, topic, min(jobs, CLIENTS * CHUNK), others)  # warms up
         for number in range(1, rounds + 1):
             output.note(f"round {number} of {rounds}")
             relay = await relay_rate(relay_url, RELAY_SHARE * jobs)
@@ -173,7 +179,7 @@ async def _rounds(
             for topic, parts in workers.items():
                 kind, count = ("", jobs) if topic == TOPIC else ("stock_", jobs // STOCK_SHARE)
                 before = sum(part.cpu_seconds() for part in parts)
-                found[f"{kind}jobs_per_second"].append(await job_rate(client, topic, count))
+                found[f"{kind}jobs_per_second"].append(await job_rate(client, topic, count, others))
                 used = sum(part.cpu_seconds() for part in parts) - before
                 found[f"{kind}worker_cpu_us"].append(1e6 * used / count)
                 await asyncio.sleep(1.5)  # the collector catches up before the next is timed
@@ -188,7 +194,9 @@ async def _rounds(
 
 def run(jobs: int, rounds: int, stock: bool) -> dict[str, float]:
     with ExitStack() as stack:
-        logins = stack.enter_context(temporary.temporary_mesh("--enforce"))
+        logins = stack.enter_context(
+            temporary.temporary_mesh("--enforce", "--scale", "validator=2")
+        )
         environment = enrol(logins)
         workers = {TOPIC: [Part(stack, "worker", environment)]}
         if stock:
