@@ -27,7 +27,7 @@ from capward_projector.storage import LEASE_SECONDS, Storage
 from capward_projector.table import Table
 
 GATHER_SECONDS: Final = 0.2  # mere telemetry waits this long, so that heartbeats share a packet
-TELEMETRY_RATE: Final = 2000  # workers a second. Past that, one's heartbeats share an announcement.
+TELEMETRY_RATE: Final = 1000  # workers a second. Past that, one's heartbeats share an announcement.
 URGENT_PAUSE_SECONDS: Final = 0.01
 QUIET_SECONDS: Final = 1.0  # an empty change after this tells subscribers that they are current
 DOCUMENT_SECONDS: Final = 0.5  # the least between two writes of the read model

@@ -26,13 +26,6 @@ RETENTION_SECONDS: Final = 30
 EVIDENCE_BYTES: Final = 128 * 2**20  # small, so that the log is archived several times
 
 
-async def _rate(logins: Connection, jobs: int) -> float:
-    async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
-        rate = await measure.job_rate(client, TOPIC, jobs)
-    await asyncio.sleep(1.5)  # the collector catches up before the other mesh is timed
-    return rate
-
-
 async def _pile_up(logins: Connection, count: int) -> None:
     async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
         for start in range(0, count, 5000):
@@ -51,7 +44,9 @@ def with_waiting(count: int, jobs: int, rounds: int, as_json: bool) -> None:
             measure.Part(stack, "worker", measure.enrol(logins))
         tasks.run(_pile_up(meshes[1], count))
         sizes = (2 * measure.CHUNK, *[jobs] * rounds)  # the first warms up
-        turns = [[tasks.run(_rate(logins, size)) for logins in meshes] for size in sizes]
+        turns = [
+            [tasks.run(measure.mesh_rate(logins, size)) for logins in meshes] for size in sizes
+        ]
     free, burdened = map(median, zip(*turns[1:], strict=True))
     figures = {
         "waiting": count,

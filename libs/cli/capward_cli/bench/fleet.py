@@ -18,7 +18,6 @@ import argon2
 import nats
 from nats.aio.msg import Msg
 
-from capward.client import Client
 from capward.errors import UnavailableError
 from capward.mesh import packets, subjects, tasks
 from capward.mesh.connection import Connection
@@ -26,7 +25,6 @@ from capward.mesh.settings import SERVICES, Settings
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.bench import measure
-from capward_cli.bench.parts import TOPIC
 from capward_cli.local import temporary
 
 WORKERS_A_TOPIC: Final = 10
@@ -72,7 +70,7 @@ async def simulate() -> None:
     beats, sent, started = cycle(map(heartbeat, range(size))), 0, time.monotonic()
     while True:
         due = int((time.monotonic() - started) * size / HEARTBEAT_SECONDS)
-        for data in islice(beats, due - sent):
+        for data in islice(beats, min(size, due - sent)):
             await bus.publish(subjects.HEARTBEAT, data)
         sent = due
         await asyncio.sleep(0.02)
@@ -142,10 +140,15 @@ def _attested(api: Api) -> int:
     )
 
 
-async def _job_rate(logins: Connection, jobs: int, rounds: int) -> float:
-    async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
-        await measure.job_rate(client, TOPIC, 2 * measure.CHUNK)
-        return median([await measure.job_rate(client, TOPIC, jobs) for _ in range(rounds)])
+def _job_rates(
+    small: Connection, large: Connection, fleet: measure.Part, jobs: int
+) -> tuple[float, float]:
+    """The fleet is silent while the other mesh is timed, for less than the liveness limit."""
+    with fleet.paused():
+        time.sleep(2 * HEARTBEAT_SECONDS)  # its last heartbeats are announced
+        alone = tasks.run(measure.mesh_rate(small, jobs))
+    time.sleep(HEARTBEAT_SECONDS)
+    return alone, tasks.run(measure.mesh_rate(large, jobs))
 
 
 def _dropped_by_a_restart(logins: Connection, api: Api) -> int:
@@ -159,21 +162,23 @@ def _dropped_by_a_restart(logins: Connection, api: Api) -> int:
 
 def run(size: int, jobs: int, rounds: int, as_json: bool) -> None:
     with ExitStack() as stack:
-        logins = stack.enter_context(temporary.temporary_mesh("--enforce"))
+        other, logins = (stack.enter_context(temporary.temporary_mesh("--enforce")) for _ in "12")
         api = stack.enter_context(Api(logins.api_url, logins.api_key))
-        measure.Part(stack, "worker", measure.enrol(logins))
-        small = tasks.run(_job_rate(logins, jobs, rounds))
+        for each in (other, logins):
+            measure.Part(stack, "worker", measure.enrol(each))
+            tasks.run(measure.mesh_rate(each, 2 * measure.CHUNK))  # warms up
         output.note(f"enrolling {size} workers")
         _enrol(api, size)
         with ExitStack() as simulated:
             settings = {"NATS_URL": logins.nats["worker"], "CAPWARD_FLEET": str(size)}
-            measure.Part(simulated, "fleet", settings)
+            fleet = measure.Part(simulated, "fleet", settings)
             patience = time.monotonic() + measure.ROUND_SECONDS
             while _attested(api) < size:
                 if time.monotonic() > patience:
                     raise UnavailableError("the fleet was not attested in time")
                 time.sleep(HEARTBEAT_SECONDS)
-            large = tasks.run(_job_rate(logins, jobs, rounds))
+            rates = [_job_rates(other, logins, fleet, jobs) for _ in range(rounds)]
+            small, large = map(median, zip(*rates, strict=True))
             sizes = {name: round(measure.megabytes(logins.pids[name][0])) for name in SERVICES}
             output.note("killing the verifier")
             dropped = _dropped_by_a_restart(logins, api)

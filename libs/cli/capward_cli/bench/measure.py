@@ -7,8 +7,8 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, contextmanager
 from itertools import cycle, islice
 from statistics import median, quantiles
 from typing import Any, Final
@@ -66,6 +66,14 @@ class Part:
         if not (line := self._process.stdout.readline()):
             raise UnavailableError("one of the benchmark's processes has ended")
         return line
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self._process.send_signal(signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            self._process.send_signal(signal.SIGCONT)
 
     def cpu_seconds(self) -> float:
         self._process.send_signal(signal.SIGUSR1)
@@ -128,6 +136,14 @@ async def job_rate(client: Client, topic: str, count: int, others: Sequence[Clie
     async with asyncio.timeout(ROUND_SECONDS):
         await asyncio.gather(*map(submit, islice(cycle((client, *others)), SUBMITTERS)))
     return count / (time.perf_counter() - started)
+
+
+async def mesh_rate(logins: Connection, jobs: int) -> float:
+    """With one client, for meshes that take turns."""
+    async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
+        rate = await job_rate(client, TOPIC, jobs)
+    await asyncio.sleep(1.5)  # the collector catches up before the other mesh is timed
+    return rate
 
 
 async def idle_trips(client: Client, topic: str) -> list[float]:
