@@ -159,6 +159,9 @@ async def test_a_job_runs_again_if_the_failover_took_its_result(scene, cluster):
     await asyncio.to_thread(
         lose, cluster, lambda: asyncio.run_coroutine_threadsafe(work(), loop).result()
     )
+    # The dispatcher may find the new primary first, and this worker does not wait out an outage.
+    promoted = f"{LOOPBACK}:{cluster.primary().port}"
+    await eventually(lambda: store.primary_of(worker.store) == promoted, SETTLE_SECONDS)
     result = {"job_id": late_id, "worker_id": worker_id, "status": "JOB_STATUS_SUCCEEDED"}
     result["result_ptr"] = f"redis://res:{late_id}"
     await worker.send("sys.job.result", under_way.trace_id, job_result=result)
