@@ -24,7 +24,7 @@ from capward_cli.backup import bundle, keyspace, taking
 from capward_cli.local import certificates
 from capward_cli.local.ports import LOOPBACK, free_port
 from capward_evidence import archive, restoring
-from capward_registry import nodes
+from capward_registry.storage import REPORTS_KEY
 from tests.support.actors import Scene, unique
 from tests.support.log import event, grow, log_status, note_of, send, signed
 from tests.support.mesh import Mesh, eventually, until
@@ -332,7 +332,7 @@ def test_a_nodes_report_is_no_change_of_authority(mesh, run, tmp_path, monkeypat
 
     async def after_a_report(url, ca):
         async with store.connect(url, "test", ca) as redis:
-            await redis.hset(nodes._REPORTS, "node-1", unique("report"))
+            await redis.hset(REPORTS_KEY, "node-1", unique("report"))
         return await read(url, ca)
 
     monkeypatch.setattr(taking, "_registry", after_a_report)

@@ -11,7 +11,7 @@ from typing import Any, Final, TypeVar, get_type_hints
 
 from redis.asyncio import Redis
 
-from capward.errors import Code
+from capward.errors import Code, UnavailableError
 from capward.mesh.bus import REQUEST_SECONDS
 from capward.mesh.commands import Command
 from capward.mesh.records import ApiKey
@@ -60,6 +60,12 @@ class Call:
 
     async def ask(self, command: Command[R], seconds: float = REQUEST_SECONDS) -> R:
         return await self.gateway.service.bus.ask(command, seconds)
+
+    async def if_answered(self, command: Command[R], seconds: float) -> R | None:
+        try:
+            return await self.ask(command, seconds)
+        except UnavailableError:
+            return None
 
 
 @dataclass(frozen=True)

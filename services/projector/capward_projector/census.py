@@ -2,15 +2,10 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from typing import Final
 
-from capward.errors import Code
 from capward.mesh.readings import Census
+from capward.mesh.standing import TOKEN_FAULTS
 from capward.mesh.workers import Standing, WorkerSnapshot
-
-_TOKEN_FAULTS: Final = frozenset(
-    {Code.UNKNOWN_WORKER, Code.TOKEN_MISSING, Code.TOKEN_INVALID, Code.TOKEN_EXPIRED}
-)
 
 
 def take(workers: Iterable[WorkerSnapshot]) -> Census:
@@ -23,7 +18,7 @@ def take(workers: Iterable[WorkerSnapshot]) -> Census:
         by_topic.update(dict.fromkeys(topics, count))
     return Census(
         {standing.value: standings[standing] for standing in Standing},
-        sum(worker.reason in _TOKEN_FAULTS for worker in online),
+        sum(worker.reason in TOKEN_FAULTS for worker in online),
         sum(not worker.ready_topics for worker in let_in),
         dict(by_topic),
     )

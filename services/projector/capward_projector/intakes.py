@@ -19,9 +19,7 @@ WARNING_SHARE: Final = 0.4  # the validator refuses jobs from 0.7 of the bytes
 CRITICAL_SHARE: Final = 0.8
 ALERT_CODE: Final = "intake_filling"
 INTAKES: Final = {
-    stream.name.removeprefix("CAPWARD_").lower(): stream
-    for stream in streams.STREAMS
-    if stream is not streams.EVIDENCE
+    stream.name.removeprefix("CAPWARD_").lower(): stream for stream in streams.WORK_QUEUES
 }
 
 

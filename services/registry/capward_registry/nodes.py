@@ -16,11 +16,11 @@ from capward.mesh.records import Pushed, load
 from capward.mesh.service import Service
 from capward_registry.desk import Desk, now
 from capward_registry.state import NODES_KEY, Edit, Plan, State, invalid
+from capward_registry.storage import REPORTS_KEY
 
 # `registry` is no scope, so no read or patch of the config reaches these.
 _KEY: Final = "cfg:registry:declaring"
 _TEXT: Final = "cfg:registry:node:"
-_REPORTS: Final = "cfg:registry:reports"  # a hash by node. Telemetry, so no part of any write.
 
 
 class _Heard(msgspec.Struct, frozen=True):
@@ -102,7 +102,7 @@ class Nodes:
         await self._desk.write(
             "node.remove", command.actor, lambda state: _remove(state, node), [_TEXT + node]
         )
-        await self._redis.hdel(_REPORTS, node)
+        await self._redis.hdel(REPORTS_KEY, node)
 
     async def read(self, command: nodes.ReadDeclaration) -> Signed:
         key = _TEXT + command.node
@@ -123,15 +123,15 @@ class Nodes:
         )
         if not report.still:
             await evidence.append(self._bus, [record])
-        last = _heard(await self._redis.hget(_REPORTS, node))
+        last = _heard(await self._redis.hget(REPORTS_KEY, node))
         before = last.applied_serial if last else None
         applied = report.serial if report.state == "applied" else before
         heard = _Heard(msgspec.structs.replace(report, steps=()), at, applied)
-        await self._redis.hset(_REPORTS, node, msgspec.json.encode(heard))
+        await self._redis.hset(REPORTS_KEY, node, msgspec.json.encode(heard))
 
     async def statuses(self, _: nodes.ListDeclared) -> list[NodeStatus]:
         pushed = (await self._desk.state()).data(NODES_KEY)
-        reports = await self._redis.hgetall(_REPORTS)
+        reports = await self._redis.hgetall(REPORTS_KEY)
         return [
             _status(node, load(Pushed, pushed[node]), _heard(reports.get(node.encode())))
             for node in sorted(pushed)

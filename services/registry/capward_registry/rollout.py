@@ -23,13 +23,6 @@ from capward_registry.state import DEFAULT_KEY, Edit, Plan, State
 LAST_PHASE: Final = 3
 HISTORY: Final = "rollout"  # in the default document: the flags with which each phase was left
 
-_TOKEN_FAULTS: Final = (
-    Code.UNKNOWN_WORKER,
-    Code.TOKEN_MISSING,
-    Code.TOKEN_INVALID,
-    Code.TOKEN_EXPIRED,
-)
-
 
 def phase_of(flags: Flags) -> int:
     """0 is before the first: payloads are not even looked at."""
@@ -104,7 +97,7 @@ def worker_findings(then: Authority, preview: WorkerPreview) -> Iterator[Finding
         return advice.worded(code, then, later).message
 
     enforced = then.flags.worker_attestation == "enforce"
-    if later.reason in _TOKEN_FAULTS:
+    if later.reason in standing.TOKEN_FAULTS:
         breaks = later.standing == Standing.REFUSED
         effect = "would be refused" if breaks else "would still be let in"
         yield finding(

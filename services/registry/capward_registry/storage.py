@@ -23,6 +23,7 @@ from capward_registry.state import SCHEMA_INDEX, SECTIONS, Edit, State, StoredSc
 
 FORMAT_VERSION: Final = 1
 HEAD_KEY: Final = "cfg:registry:head"  # `registry` is no scope, so no patch reaches it
+REPORTS_KEY: Final = "cfg:registry:reports"  # a hash by node. Telemetry, so no part of any write.
 RECENT_WRITES: Final = 32  # remembered, to settle a write whose reply was lost
 _SCHEMA: Final = "schema:"
 _VERSIONS: Final = "schema:versions:"  # no schema id has a colon

@@ -18,15 +18,15 @@ from redis.exceptions import AuthenticationError, RedisError
 from capward.errors import UnavailableError
 from capward.mesh import checkpoints, connection, logfiles, sentinel, store, tls
 from capward.mesh.checkpoints import BrokenLogError
-from capward.mesh.settings import SetupError, lookup
+from capward.mesh.settings import SetupError, is_sentinel_url, lookup
 from capward.mesh.times import now_ms, rfc3339
 from capward_cli.api import Api
 from capward_cli.backup import bundle, contents, keyspace
 from capward_cli.exits import InputError
 from capward_cli.local.folder import Folder, decode_state
+from capward_registry.storage import REPORTS_KEY
 
 TRIES: Final = 3  # for a checkpoint during which the registry stands still
-NODE_REPORTS: Final = b"cfg:registry:reports"  # telemetry, which a fleet never stops writing
 
 
 def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
@@ -83,7 +83,7 @@ def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
 def _as_registry(url: str, password: str) -> str:
     try:
         parts = urlsplit(url)
-        if sentinel.is_url(url):
+        if is_sentinel_url(url):
             sentinel.parse(url, "--redis")
         elif parts.scheme not in ("redis", "rediss") or not parts.hostname or parts.port == 0:
             raise ValueError
@@ -104,7 +104,8 @@ def _one_moment(api: Api, url: str, ca: str) -> tuple[str, list[keyspace.Entry],
 
 
 def _authority(entries: list[keyspace.Entry]) -> list[keyspace.Entry]:
-    return [entry for entry in entries if entry.key != NODE_REPORTS]
+    """Less nodes' reports, which a fleet never stops writing."""
+    return [entry for entry in entries if entry.key != REPORTS_KEY.encode()]
 
 
 async def _registry(url: str, ca: str) -> list[keyspace.Entry]:

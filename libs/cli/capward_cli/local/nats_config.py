@@ -38,9 +38,6 @@ REPLY_WINDOW: Final = "30s"  # how long the server keeps the way back to a publi
 _DISCOVERY: Final = "$SRV.>"
 _INBOXES: Final = "_INBOX.>"
 _WORKERS: Final = "worker.>"
-_WORK_QUEUES: Final = [
-    s.name for s in (streams.SUBMISSIONS, streams.RESULTS, streams.CANCELS, streams.HANDSHAKES)
-]
 
 # The gateway sends every command that is not listed here, and only those.
 _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
@@ -81,7 +78,7 @@ _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
         subjects.CHANGED,
         subjects.ALERT,
         _WORKERS,
-        *(f"$JS.API.STREAM.INFO.{s.name}" for s in streams.STREAMS if s is not streams.EVIDENCE),
+        *(f"$JS.API.STREAM.INFO.{s.name}" for s in streams.WORK_QUEUES),
     ),
     "dispatcher": (
         _WORKERS,
@@ -258,7 +255,7 @@ def _publishes(service: str) -> Iterator[str]:
     for stream in streams.STREAMS:
         if service == stream.owner:
             yield from _stream_api(stream.name)
-            if stream.name in _WORK_QUEUES:  # which removes no more than an acknowledgement can
+            if stream in streams.WORK_QUEUES:  # which removes no more than an acknowledgement can
                 yield f"$JS.API.STREAM.MSG.DELETE.{stream.name}"
 
 

@@ -30,8 +30,9 @@ def _wanted(api: Api, file: Path, names: list[str], as_json: bool) -> list[dict[
     for node in dict.fromkeys(names):
         serial = serials.get(node, 0)
         stored = api.text(f"/nodes/{segment(node)}") if node in serials else b""
-        changed = compiled(file, node, serial, as_json) != stored
-        data = compiled(file, node, serial + changed, as_json)
+        data = compiled(file, node, serial, as_json)
+        if changed := data != stored:
+            data = compiled(file, node, serial + 1, as_json)
         about = {"node": node, "serial": serial + changed, "changed": changed}
         found.append(about | {"changes": list(changes.between(stored, data)), "data": data})
     return found

@@ -38,10 +38,6 @@ class Urls(NamedTuple):
     sentinels: list[str]
 
 
-def is_url(url: str) -> bool:
-    return url.partition("://")[0].endswith("+sentinel")
-
-
 def parse(url: str, setting: str) -> Urls:
     found = _URL.fullmatch(url)
     hosts = [_HOST.fullmatch(host.strip()) for host in found[3].split(",")] if found else []

@@ -79,7 +79,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def fails_over(self) -> bool:
-        return self.redis_failover or self.redis_url.partition("://")[0].endswith("+sentinel")
+        return self.redis_failover or is_sentinel_url(self.redis_url)
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str]) -> "Settings":
@@ -96,6 +96,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             if (text := lookup(environment, name))
         }
         return msgspec.convert(values, cls)
+
+
+def is_sentinel_url(url: str) -> bool:
+    return url.partition("://")[0].endswith("+sentinel")
 
 
 def lookup(environment: Mapping[str, str], name: str) -> str:

@@ -77,9 +77,7 @@ def _prefix(packet: BusPacket) -> bytes:
 
 def signed(packet: BusPacket, key: PrivateKey) -> bytes:
     packet.ClearField("signature")
-    packet.signature = key.sign(
-        _prefix(packet) + packet.SerializeToString(deterministic=True), _ECDSA
-    )
+    packet.signature = sign(key, _prefix(packet) + packet.SerializeToString(deterministic=True))
     return packet.SerializeToString(deterministic=True)
 
 

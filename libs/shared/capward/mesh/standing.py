@@ -27,6 +27,9 @@ from capward.mesh.times import parse_rfc3339
 from capward.mesh.workers import INSTANCE_LABEL, STATE_LABEL, Standing, WorkerSnapshot
 
 KINDS_KEPT: Final = 20_000  # kinds of worker whose reach is remembered
+TOKEN_FAULTS: Final = frozenset(
+    {Code.UNKNOWN_WORKER, Code.TOKEN_MISSING, Code.TOKEN_INVALID, Code.TOKEN_EXPIRED}
+)
 
 
 class Judgement(msgspec.Struct, frozen=True):

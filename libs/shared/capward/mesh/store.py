@@ -8,7 +8,7 @@ from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
 from capward.mesh import sentinel, tls
-from capward.mesh.settings import SetupError
+from capward.mesh.settings import SetupError, is_sentinel_url
 
 P = TypeVar("P", bound=ConnectionPool)
 
@@ -18,7 +18,7 @@ _BUSY = ("BUSY", "MISCONF", "NOREPLICAS")
 
 def connect(url: str, setting: str = "CAPWARD_REDIS_URL", ca: str = "") -> Redis:
     """Connects on first use. One retry replaces a connection that died while idle."""
-    if not sentinel.is_url(url):
+    if not is_sentinel_url(url):
         return Redis.from_pool(_pool(ConnectionPool, url, setting, ca))
     urls = sentinel.parse(url, setting)
     pool = _pool(sentinel.Pool, urls.primary, setting, ca)

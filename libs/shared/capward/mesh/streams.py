@@ -35,7 +35,8 @@ CANCELS: Final = Stream(
 )
 HANDSHAKES: Final = Stream("CAPWARD_HANDSHAKES", (subjects.HANDSHAKE,), "verifier", 64 * MIB)
 EVIDENCE: Final = Stream("CAPWARD_EVIDENCE", (subjects.EVIDENCE,), "evidence")
-STREAMS: Final = (SUBMISSIONS, RESULTS, CANCELS, HANDSHAKES, EVIDENCE)
+WORK_QUEUES: Final = (SUBMISSIONS, RESULTS, CANCELS, HANDSHAKES)
+STREAMS: Final = (*WORK_QUEUES, EVIDENCE)
 # Exists only where Redis can fail over.
 REGISTRY: Final = Stream("CAPWARD_REGISTRY", (subjects.REGISTRY_WRITES,), "registry", 256 * MIB)
 _QUIET_NANOSECONDS: Final = (

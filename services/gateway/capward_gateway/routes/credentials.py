@@ -4,7 +4,6 @@ from typing import Final
 
 import msgspec
 
-from capward.errors import UnavailableError
 from capward.mesh.authority import fingerprint
 from capward.mesh.commands import IssueCredential, ReadLastUses, RevokeCredential
 from capward.mesh.records import WorkerCredential, load
@@ -83,10 +82,7 @@ async def list_credentials(call: Call) -> CredentialList:
     Last uses may be 5 s behind, and are left out while no verifier answers.
     """
     credentials = (await call.gateway.replica.confirmed()).credentials
-    try:
-        uses = await call.ask(ReadLastUses(), USES_SECONDS)
-    except UnavailableError:
-        uses = {}
+    uses = await call.if_answered(ReadLastUses(), USES_SECONDS) or {}
 
     def last_use(hashed: str) -> str | None:
         return rfc3339(at_ms) if (at_ms := uses.get(fingerprint(hashed))) else None

@@ -7,7 +7,7 @@ from capward.mesh.commands import CountWaiting
 from capward.mesh.logbook import ReadLogStatus
 from capward.mesh.readings import CountWorkers, ReadIntakes
 from capward_gateway.access import VIEWERS
-from capward_gateway.routes.status import find_replicas, if_answered
+from capward_gateway.routes.status import find_replicas
 from capward_gateway.routing import Call, Routes
 
 # Longer than for the status: nobody watches a scrape, and a busy replica should be in it.
@@ -28,10 +28,10 @@ async def get_metrics(call: Call) -> bytes:
     bus, authority = call.gateway.service.bus, call.gateway.replica.authority
     replicas, waiting, census, intakes, log = await asyncio.gather(
         find_replicas(bus, SURVEY_SECONDS),
-        if_answered(bus, CountWaiting(), ANSWER_SECONDS),
-        if_answered(bus, CountWorkers(), ANSWER_SECONDS),
-        if_answered(bus, ReadIntakes(), ANSWER_SECONDS),
-        if_answered(bus, ReadLogStatus(), ANSWER_SECONDS),
+        call.if_answered(CountWaiting(), ANSWER_SECONDS),
+        call.if_answered(CountWorkers(), ANSWER_SECONDS),
+        call.if_answered(ReadIntakes(), ANSWER_SECONDS),
+        call.if_answered(ReadLogStatus(), ANSWER_SECONDS),
     )
     samples = [
         *metrics.of_services(replicas),

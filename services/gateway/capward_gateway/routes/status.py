@@ -3,14 +3,13 @@
 import asyncio
 from collections import Counter
 from collections.abc import Sequence
-from typing import Final, TypeVar
+from typing import Final
 
 import msgspec
 
 from capward import __version__
-from capward.errors import UnavailableError
 from capward.mesh.bus import Bus
-from capward.mesh.commands import Command, CountWaiting
+from capward.mesh.commands import CountWaiting
 from capward.mesh.discovery import ReplicaStatus, survey
 from capward.mesh.logbook import LogStatus, ReadLogStatus
 from capward.mesh.readings import Fill, ReadIntakes
@@ -18,8 +17,6 @@ from capward.mesh.records import Flags
 from capward.mesh.settings import SERVICES
 from capward_gateway.access import VIEWERS
 from capward_gateway.routing import Call, Routes
-
-R = TypeVar("R")
 
 SURVEY_SECONDS: Final = (0.15, 0.4)  # the second only if a service missed the first
 WAITING_SECONDS: Final = 0.5
@@ -53,9 +50,9 @@ async def get_status(call: Call) -> Status:
     bus, authority = call.gateway.service.bus, call.gateway.replica.authority
     replicas, waiting, log, intakes = await asyncio.gather(
         find_replicas(bus),
-        if_answered(bus, CountWaiting()),
-        if_answered(bus, ReadLogStatus()),
-        if_answered(bus, ReadIntakes()),
+        call.if_answered(CountWaiting(), WAITING_SECONDS),
+        call.if_answered(ReadLogStatus(), WAITING_SECONDS),
+        call.if_answered(ReadIntakes(), WAITING_SECONDS),
     )
     services: dict[str, list[ReplicaStatus]] = {name: [] for name in SERVICES}
     refusals: Counter[str] = Counter()
@@ -79,10 +76,3 @@ async def find_replicas(
         if bus.nats.is_connected and not {each.service for each in found.values()} >= {*SERVICES}:
             found |= {each.id: each for each in await survey(bus, seconds)}
     return sorted(found.values(), key=lambda each: (each.started, each.id))
-
-
-async def if_answered(bus: Bus, command: Command[R], seconds: float = WAITING_SECONDS) -> R | None:
-    try:
-        return await bus.ask(command, seconds)
-    except UnavailableError:
-        return None

@@ -3,18 +3,16 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterable
-from typing import Final, TypeVar
+from typing import Final
 
 import msgspec
 
-from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh.commands import Command, CountWaiting, DeleteTopic, ListWorkers, PutTopic
+from capward.errors import Code, RefusedError
+from capward.mesh.commands import CountWaiting, DeleteTopic, ListWorkers, PutTopic
 from capward.mesh.names import quoted
 from capward.mesh.records import Mode, TopicRegistration, TopicStatus, load
 from capward_gateway.access import ADMINS, EVERYONE
 from capward_gateway.routing import Call, Routes
-
-R = TypeVar("R")
 
 COUNT_SECONDS: Final = 2.0  # after this, topics are listed without their counts
 
@@ -107,13 +105,10 @@ def _view(topic: TopicRegistration) -> Topic:
 
 
 async def _counted(call: Call, topics: Iterable[TopicRegistration]) -> list[Topic]:
-    async def if_known(command: Command[R]) -> R | None:
-        try:
-            return await call.gateway.service.bus.ask(command, COUNT_SECONDS)
-        except UnavailableError:
-            return None
-
-    workers, waiting = await asyncio.gather(if_known(ListWorkers()), if_known(CountWaiting()))
+    workers, waiting = await asyncio.gather(
+        call.if_answered(ListWorkers(), COUNT_SECONDS),
+        call.if_answered(CountWaiting(), COUNT_SECONDS),
+    )
     serving = Counter(name for each in workers or () if each.liveness for name in each.topics)
     return [
         msgspec.structs.replace(
