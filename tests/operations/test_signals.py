@@ -25,6 +25,8 @@ from capward.wire.cap_pb2 import ALERT_SEVERITY_CRITICAL, ALERT_SEVERITY_WARNING
 from capward.wire.packet_pb2 import BusPacket
 from capward_cli.local.ports import LOOPBACK, free_port
 from capward_cli.local.temporary import own_environment
+from capward_gateway.app import create_app
+from capward_gateway.routing import Gateway
 from tests.operations.scraping import Scrape, scrape
 from tests.support.actors import Scene, packet
 from tests.support.mesh import CAPWARD, eventually, listens, until
@@ -195,6 +197,26 @@ async def test_a_bug_is_logged_with_the_trace_id_of_the_packet_that_met_it(confi
     await service.drain()
     assert json.loads(capsys.readouterr().err)["trace_id"] == "poison"
     assert service.waiting_for() == ["shutdown"]
+
+
+async def test_a_bug_in_a_batch_names_some_of_its_jobs(configure, capsys):
+    configure()
+    service = Service("x", Settings(), Bus(nats.NATS(), "x"))
+    service.report_bug("t0", *(f"t{number}" for number in range(500)))
+    service.report_bug(Arrival("", b"\xff", 0))
+    batch, junk = map(json.loads, capsys.readouterr().err.splitlines())
+    assert batch["trace_ids"] == [f"t{number}" for number in range(20)]
+    assert not {"trace_id", "trace_ids"} & junk.keys()
+
+
+async def test_a_bug_in_the_gateway_is_logged_with_the_id_of_its_answer(configure, capsys):
+    configure()
+    service = Service("gateway", Settings(), Bus(nats.NATS(), "x"))
+    broken = create_app(Gateway(service, None, None, None, None), frozenset())
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(broken)) as http:
+        answer = await http.get(f"http://{LOOPBACK}/api/v1/topics")
+    assert answer.json()["code"] == "internal_error"
+    assert json.loads(capsys.readouterr().err)["request_id"] == answer.headers["x-request-id"]
 
 
 def test_a_log_level_that_does_not_exist_stops_the_start(plain_servers):

@@ -217,6 +217,30 @@ async def test_a_silent_evaluator_blocks_placed_jobs_and_no_others(site, scene, 
     assert scene.job(held)["attempts"] == 1
 
 
+async def test_while_a_job_waits_for_the_evaluator_others_pass_it_and_so_does_its_cancel(
+    site, scene, mesh
+):
+    await site.report(node := site.node())
+    free = scene.put_topic(name=f"job.{unique('free')}")
+    token = scene.credential(name := unique("w"), node=node, allowed_topics=[scene.topic, free])
+    worker = await scene.worker(name, token, max_parallel_jobs=2)
+    assert await scene.submit() == await worker.work()
+    mesh.kill("evaluator", signal.SIGSTOP)
+    try:
+        jobs = [{"topic": topic, "payload": {}} for topic in (scene.topic, free)]
+        items = scene.post("/jobs/batch", {"jobs": jobs})["items"]
+        placed, other = (each["job_id"] for each in items)
+        assert await worker.work() == other
+        assert scene.post(f"/jobs/{placed}/cancel", {})["state"] == "CANCELLED"
+    finally:
+        mesh.kill("evaluator", signal.SIGCONT)
+    later = {await scene.submit() for _ in range(2)}
+    await eventually(lambda: len(worker.jobs) == 4)  # both slots are free again
+    assert {await worker.work() for _ in later} == later
+    intents = sorted(scene.evidence(kind="job.dispatch"), key=lambda each: each["index"])
+    assert next(each["job"] for each in intents if each["job"] in (placed, other)) == other
+
+
 async def test_a_binding_has_an_intent_only_if_it_is_allowed(site, scene):
     await site.report(node := site.node())
     body = {"policy": site.policy, "node": node, "namespace": "a", "pod": "p", "pod_uid": "1"}

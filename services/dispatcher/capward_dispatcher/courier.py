@@ -67,7 +67,7 @@ class Courier:
             if (topic := authority.topics.get(job.topic)) and topic.placement_policy:
                 placed.append(job)
                 nodes[topic.placement_policy].add(node_of(authority, job.worker))
-        if nodes and self._verdicts.answered:  # else other topics would wait for each timeout
+        if nodes and self._verdicts.answered:  # else each batch would wait for a timeout
             await asyncio.gather(
                 *(self._verdicts.ask(name, on - {""}) for name, on in nodes.items())
             )

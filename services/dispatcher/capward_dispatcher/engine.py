@@ -9,9 +9,10 @@ entry for another cannot know what was sent, and so marks those workers as in do
 import asyncio
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import islice, starmap
 from typing import Any, Final
 
 import msgspec
@@ -27,6 +28,7 @@ from capward.mesh.service import Service
 from capward.mesh.verdicts import Follower
 from capward_dispatcher import effects
 from capward_dispatcher.courier import Courier
+from capward_dispatcher.jobs import Job
 from capward_dispatcher.ledger import LEASE_SECONDS, Answer, Entry, Ledger, Op, Plan
 from capward_dispatcher.roster import Roster
 
@@ -45,8 +47,8 @@ class Work(msgspec.Struct):
 class Run(msgspec.Struct):
     """One that Redis has made, and that is not yet recorded and announced."""
 
-    id: str
     entry: Entry | None
+    placed: Entry | None
     send_by: float  # monotonic
     works: list[Work]
     replies: list[Any]
@@ -70,6 +72,8 @@ class Engine:
         self._roster = roster
         self._work: Backlog[Work] = Backlog()
         self._runs: Backlog[Run] = Backlog()
+        self._placed: Backlog[tuple[Entry, float]] = Backlog()  # if it is full, leases run out
+        self._overtaken: dict[str, bool] = {}  # their attempts, by nonce: whether closed since
         self._room = asyncio.Semaphore(OPEN_RUNS)
         self._own: list[Op] = []  # for the next run
         self._lanes: set[str] = set()
@@ -80,6 +84,7 @@ class Engine:
         await self._courier.open()
         self._service.stage(self._work, self._handle, self._fail)
         self._service.stage(self._runs, self._conclude_runs)
+        self._service.stage(self._placed, self._send_placed)
         self._service.on_reconnect.append(self._on_reconnect)
         self._note_broker(reconnected=False)
 
@@ -130,7 +135,7 @@ class Engine:
         if entry := await self._ledger.entry(entry_id):
             await evidence.append(self._service.bus, list(effects.records(entry)), entry_id)
             await self._announce(entry)
-            workers = {event.job.worker for event in entry.events if event.kind == "send"}
+            workers = {job.worker for job in entry.jobs("send")}
             self.later(*(("doubt", {"id": worker}) for worker in workers))
         self._published.append(entry_id)
 
@@ -151,16 +156,35 @@ class Engine:
 
     async def _conclude_runs(self, runs: list[Run]) -> None:
         for run in runs:
-            try:
+            with self._only_once(run.entry):
                 await self._conclude(run)
-            except Exception:  # not left to the stage, which would send the jobs again
-                self._service.report_bug()
-            finally:
-                self._room.release()
+            self._room.release()
+
+    async def _send_placed(self, batch: list[tuple[Entry, float]]) -> None:
+        async def send(entry: Entry, send_by: float) -> None:
+            with self._only_once(entry):
+                await self._finish(entry, send_by)
+            for job in entry.jobs("send"):
+                del self._overtaken[job.nonce]
+
+        await asyncio.gather(*starmap(send, batch))
+
+    @contextmanager
+    def _only_once(self, entry: Entry | None) -> Iterator[None]:
+        """A bug is not left to the stage, which would send the jobs again."""
+        try:
+            yield
+        except Exception:
+            self._service.report_bug(*(event.job.trace for event in entry.events) if entry else ())
 
     async def _conclude(self, run: Run) -> None:
         if run.entry:
-            await self._finish(run.id, run.entry, run.send_by)
+            if self._overtaken:
+                closed = {job.nonce for job in run.entry.jobs("stop")} & self._overtaken.keys()
+                self._overtaken |= dict.fromkeys(closed, True)
+            await self._finish(run.entry, run.send_by)
+        if run.placed and self._placed.put((run.placed, run.send_by)):
+            self._overtaken |= {job.nonce: False for job in run.placed.jobs("send")}
         replies = iter(run.replies)
         for work in run.works:
             own = list(islice(replies, len(work.ops)))
@@ -193,8 +217,8 @@ class Engine:
         answer = None
         while answer is None:
             run_id, send_by = secrets.token_hex(8), time.monotonic() + SEND_SECONDS
-            entry, answer = await persist(partial(self._ledger.run, run_id, ops, plans))
-            runs.append(Run(run_id, entry, send_by, [], []))
+            entry, placed, answer = await persist(partial(self._ledger.run, run_id, ops, plans))
+            runs.append(Run(entry, placed, send_by, [], []))
         runs[-1].works, runs[-1].replies = works, answer.replies[len(first) :]
         outdone = zip(news, answer.replies, strict=False)
         self._roster.postpone(op[1].id for op, reply in outdone if reply)
@@ -208,19 +232,26 @@ class Engine:
         if answer.more or unplanned or self._roster.has_news:
             self.later()
 
-    async def _finish(self, run_id: str, entry: Entry, send_by: float) -> None:
-        service, sends = self._service, [e.job for e in entry.events if e.kind == "send"]
+    async def _finish(self, entry: Entry, send_by: float) -> None:
+        service, sends = self._service, entry.jobs("send")
         records = list(effects.records(entry, await self._courier.placements(sends)))
-        await service.persist(partial(evidence.append, service.bus, records, run_id))
+        await service.persist(partial(evidence.append, service.bus, records, entry.id))
         published = self._published
-        await self._courier.send(sends, send_by)
+        await self._courier.send(self._still_open(sends), send_by)
         await service.persist(partial(self._announce, entry))
-        published.append(run_id)
+        published.append(entry.id)
         service.counts.update([event.kind for event in entry.events])
         for event in entry.events:
             if event.kind == "outcome":
                 job, note = event.job, service.note_outcome
                 note(job.id, job.trace, job.state, job.code, entry.at_ms - job.created)
+
+    def _still_open(self, jobs: list[Job]) -> list[Job]:
+        """A job that follows its own cancellation to the worker would run."""
+        if closed := [job for job in jobs if self._overtaken.get(job.nonce)]:
+            self.later(*(("unsent", {"worker": job.worker, "nonce": job.nonce}) for job in closed))
+            return [job for job in jobs if not self._overtaken.get(job.nonce)]
+        return jobs
 
     async def _announce(self, entry: Entry) -> None:
         bus = self._service.bus

@@ -37,6 +37,7 @@ class Plan(msgspec.Struct, frozen=True, omit_defaults=True):
     retries: int = -1
     checked: bool = False  # the validator has to see the output
     refusal: Refusal | None = None  # the topic takes no jobs any more
+    placed: bool = False  # the topic names a policy
 
 
 class Event(msgspec.Struct, frozen=True, gc=False):
@@ -48,8 +49,12 @@ class Event(msgspec.Struct, frozen=True, gc=False):
 class Entry(msgspec.Struct, frozen=True):
     """What one run left to be recorded and announced."""
 
+    id: str
     at_ms: int
     events: list[Event]
+
+    def jobs(self, kind: str) -> list[Job]:
+        return [event.job for event in self.events if event.kind == kind]
 
 
 class Answer(msgspec.Struct, frozen=True, array_like=True):
@@ -72,12 +77,14 @@ _ANSWER: Final = msgspec.msgpack.Decoder(Answer)
 _JOB: Final = msgspec.msgpack.Decoder(Job)
 
 
-def _entry(data: bytes) -> Entry:
+def _entry(entry_id: str, data: bytes | None) -> Entry | None:
     """Lua wraps each packed job as a string, though it is no text."""
+    if not data:
+        return None
     at_ms, kinds, texts, codes = _ENTRY.decode(data)
     views = [memoryview(text) for text in texts]
     jobs = [_JOB.decode(view[_STRING_HEADS.get(view[0], 1) :]) for view in views]
-    return Entry(at_ms, list(map(Event, kinds, jobs, codes)))
+    return Entry(entry_id, at_ms, list(map(Event, kinds, jobs, codes)))
 
 
 def _script() -> str:
@@ -106,16 +113,20 @@ class Ledger:
 
     async def run(
         self, run_id: str, ops: list[Op], plans: dict[str, Plan]
-    ) -> tuple[Entry | None, Answer | None]:
-        """There is no answer if this run was made before, and its reply was lost."""
-        now = now_ms()
-        run = {"id": run_id, "now": now, "time": rfc3339(now), "ops": ops, "plans": plans}
-        entry, answer = await self._script(args=[msgspec.msgpack.encode(run | self._terms)])
-        return _entry(entry) if entry else None, _ANSWER.decode(answer) if answer else None
+    ) -> tuple[Entry | None, Entry | None, Answer | None]:
+        """The second entry sends the placed jobs.
+
+        There is no answer if this run was made before, and its reply was lost.
+        """
+        now, placed_id = now_ms(), f"{run_id}p"
+        run = {"id": run_id, "placed_id": placed_id, "now": now, "time": rfc3339(now)}
+        data = msgspec.msgpack.encode({**run, "ops": ops, "plans": plans, **self._terms})
+        entry, placed, packed = await self._script(args=[data])
+        answer = _ANSWER.decode(packed) if packed else None
+        return _entry(run_id, entry), _entry(placed_id, placed), answer
 
     async def entry(self, entry_id: str) -> Entry | None:
-        data = await self._redis.hget("dispatch:outbox", entry_id)
-        return _entry(data) if data else None
+        return _entry(entry_id, await self._redis.hget("dispatch:outbox", entry_id))
 
     async def jobs(self, ids: Sequence[str]) -> list[Job | None]:
         found = await self._redis.mget([f"job:{each}" for each in ids]) if ids else []

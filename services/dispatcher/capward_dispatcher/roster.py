@@ -159,6 +159,7 @@ class Roster:
             max(1, int(limits.timeout_seconds * 1000)),
             max(0, limits.max_retries),
             bool(topic.output_schema_id) and authority.schema_mode(topic) != "off",
+            placed=bool(topic.placement_policy),
         )
 
     def may_send(self, worker_id: str, lane: str) -> bool:

@@ -39,9 +39,11 @@ def create_app(gateway: Gateway, origins: frozenset[str]) -> ASGIApp:
         return _respond(request, 200, document())
 
     def refuse(request: HttpRequest, error: Exception) -> Response[bytes]:
-        problem = _problem(gateway, request, error)
+        request_id = _request_id(request)
+        problem = _problem(gateway, request, error, request_id)
         allow = error.headers if isinstance(error, HTTPException) else None
-        return _respond(request, problem.status, problem, problem.headers() | (allow or {}))
+        headers = {"X-Request-Id": request_id, **problem.headers(), **(allow or {})}
+        return _respond(request, problem.status, problem, headers)
 
     app = Litestar(
         [
@@ -95,13 +97,15 @@ def _endpoint(gateway: Gateway, origins: frozenset[str], route: Route) -> HTTPRo
     return HTTPRouteHandler(PREFIX + route.path, http_method=methods, status_code=200)(handle)
 
 
+def _request_id(request: HttpRequest) -> str:
+    given = request.headers.get("x-request-id", "")
+    return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+
+
 def _respond(
     request: HttpRequest, status: int, body: Any, headers: Mapping[str, str] | None = None
 ) -> Response[Any]:
-    request_id = request.headers.get("x-request-id", "")
-    if not _REQUEST_ID.fullmatch(request_id):
-        request_id = secrets.token_hex(16)
-    headers = {"X-Request-Id": request_id, **_HEADERS, **(headers or {})}
+    headers = {"X-Request-Id": _request_id(request), **_HEADERS, **(headers or {})}
     if isinstance(body, Events):
         unbuffered = {**headers, "X-Accel-Buffering": "no"}  # for nginx
         return Stream(body.frames, media_type="text/event-stream", headers=unbuffered)
@@ -114,11 +118,11 @@ def _respond(
     )
 
 
-def _problem(gateway: Gateway, request: HttpRequest, error: Exception) -> Problem:
+def _problem(gateway: Gateway, request: HttpRequest, error: Exception, request_id: str) -> Problem:
     if isinstance(error, HTTPException):
         refusal = _unrouted(request, error.status_code)
         error = RefusedError(refusal.code, refusal.message)
-    return problem_for(gateway.service, error)
+    return problem_for(gateway.service, error, request_id)
 
 
 def _unrouted(request: HttpRequest, status: int) -> Refusal:

@@ -58,7 +58,7 @@ class JobRefusedError(RefusedError):
         self.job_id = job_id
 
 
-def problem_for(service: Service, error: Exception) -> Problem:
+def problem_for(service: Service, error: Exception, request_id: str = "") -> Problem:
     """Also counts or logs it."""
     if isinstance(error, JobRefusedError):
         return Problem.of(error.refusal, error.job_id)
@@ -71,7 +71,8 @@ def problem_for(service: Service, error: Exception) -> Problem:
     if isinstance(error, RefusedError):
         refusal = error.refusal
     else:
-        service.log.error("unexpected error", exc_info=error)
+        about = {"request_id": request_id} if request_id else {}
+        service.log.error("unexpected error", exc_info=error, **about)
         refusal = Refusal(Code.INTERNAL_ERROR, "the gateway failed; its log says why")
     if refusal.code != Code.NOT_FOUND:  # asking for something that is absent is no fault
         service.refuse(refusal.code)

@@ -96,7 +96,7 @@ class Exchange:
             self._service.refuse(error.code)
         except Exception as error:
             if not self._service.is_outage(error):
-                self._service.report_bug()
+                self._service.report_bug(message)
 
     async def _caller(self, message: Msg) -> Caller:
         if len(message.data) > PACKET_BYTES:

@@ -46,6 +46,14 @@ QUIET_SECONDS: Final = 10.0  # between log lines about the same outage
 OPEN_REQUESTS: Final = 4096
 DRAIN_SECONDS: Final = 3.0
 UNREMARKABLE_STATES: Final = ("SUCCEEDED", "CANCELLED")
+BUG_TRACES: Final = 20  # in one line
+
+
+def _trace_of(cause: object) -> str:
+    if isinstance(cause, Arrival | Msg):
+        with suppress(RefusedError):
+            cause = packets.parse(cause.data).trace_id
+    return cause[:MESSAGE_CHARS] if isinstance(cause, str) else ""
 
 
 class Service:
@@ -132,14 +140,12 @@ class Service:
         alert.details.update(details or {})
         await self.bus.nats.publish(subjects.ALERT, packet.SerializeToString())
 
-    def report_bug(self, cause: object = None) -> None:
-        """If `cause` is the packet that led to it, the line carries its trace id."""
+    def report_bug(self, *causes: object) -> None:
+        """The line carries the trace ids among `causes`, and those of the packets among them."""
         self.refuse(Code.INTERNAL_ERROR)
-        trace = {}
-        if isinstance(cause, Arrival | Msg):
-            with suppress(RefusedError):
-                trace["trace_id"] = packets.parse(cause.data).trace_id[:MESSAGE_CHARS]
-        self.log.exception("unexpected error", **trace)
+        traces = list(dict.fromkeys(filter(None, map(_trace_of, causes))))[:BUG_TRACES]
+        said = {"trace_id": traces[0]} if len(traces) == 1 else {"trace_ids": traces}
+        self.log.exception("unexpected error", **said if traces else {})
 
     async def persist(self, action: Callable[[], Awaitable[T]]) -> T:
         """Run the action until no outage stops it. It must be safe to repeat."""

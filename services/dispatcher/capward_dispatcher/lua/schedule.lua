@@ -102,7 +102,8 @@ local function send(job, plan, heap, number)
   job.due = working_time() + plan.timeout
   take_slot(worker, job)
   if worker.listed then push(heap, rank_of(worker), worker.id) end
-  save(job, 'send')
+  save(job, not plan.placed and 'send')
+  if plan.placed then placed[#placed + 1] = unsaved_jobs[job.id] end
 end
 
 local function schedule()

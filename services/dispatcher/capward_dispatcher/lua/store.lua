@@ -106,6 +106,7 @@ end
 -- What Python must record and announce: each event's kind, packed job and code. Lua hashes every
 -- string that it makes, and table.concat makes many, so the packed jobs stay strings in a list.
 local kinds, texts, codes, counts = {}, {}, {}, {}
+local placed = {} -- packed jobs that are sent only after a question to the evaluator
 
 local function count(code) counts[code] = (counts[code] or 0) + 1 end
 
