@@ -320,12 +320,23 @@ spec:
               key: "api-key"
         - name: "CAPWARD_HTTP_HOST"
           value: "0.0.0.0"
+        - name: "CAPWARD_HEALTH_PORT"
+          value: "8080"
         - name: "CAPWARD_TLS_CERT"
           value: "/etc/capward/tls/tls.crt"
         - name: "CAPWARD_TLS_KEY"
           value: "/etc/capward/tls/tls.key"
         - name: "CAPWARD_SCHEDULER_CA"
           value: "/etc/capward/tls/ca.crt"
+        ports:
+        - name: "health"
+          containerPort: 8080
+        livenessProbe:
+          httpGet:
+            port: "health"
+            path: "/healthz"
+          timeoutSeconds: 5
+          failureThreshold: 6
         readinessProbe:
           httpGet:
             scheme: "HTTPS"

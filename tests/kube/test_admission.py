@@ -1,5 +1,7 @@
 """The webhook's rules, without a cluster."""
 
+from collections import Counter
+
 import msgspec
 import pytest
 from hypothesis import given, settings
@@ -41,7 +43,9 @@ async def admit(body, route="CREATE pods", user="tenant", namespace="team"):
     request = {"uid": "7", "operation": operation, "resource": {"resource": resource}}
     request |= {"subResource": part, "userInfo": {"username": user}, "namespace": namespace}
     text = msgspec.json.encode({"request": request | {"object": body}})
-    answer = await Webhook(BINDER, policy_of).admit(msgspec.json.decode(text, type=Review))
+    answer = await Webhook(BINDER, policy_of, Counter()).admit(
+        msgspec.json.decode(text, type=Review)
+    )
     response = answer["response"]
     assert (response["uid"], response["allowed"]) == ("7", "status" not in response)
     return response.get("status", {}).get("message", "")

@@ -14,9 +14,12 @@ from capward_cli.api import Api
 from capward_cli.demo.control_plane import MERGE, ControlPlane, accepted
 from capward_cli.demo.guarded import Guarded, pod, pods
 from capward_cli.demo.kubernetes import POLICY, Collectors
-from capward_cli.local import certificates
+from capward_cli.local import certificates, programs
+from capward_cli.local.ports import LOOPBACK, free_port
+from capward_cli.local.temporary import own_environment
 from capward_kube import manifests
 from capward_kube.cluster import Cluster
+from tests.operations.scraping import Scrape
 from tests.support.mesh import until
 
 pytestmark = pytest.mark.kubernetes
@@ -153,6 +156,38 @@ def test_a_node_that_changes_after_the_filter_is_not_bound(cluster, team, code):
         until(lambda: code in extender.post("/filter", json=asked).text)
     team.submit("p")
     team.waits("p", code)
+
+
+def test_a_second_replica_binds_only_what_it_filtered_and_has_its_own_metrics(cluster, team):
+    node = team.node("a", GOOD)
+    unwanted = pod("held", nodeSelector={"team": "none"})  # so we are its scheduler
+    held = accepted(cluster.tenant.post(team.pods, json=unwanted))
+    asked = {"Pod": held, "NodeNames": [node.node]}
+    call = {"PodName": "held", "PodNamespace": team.name, "PodUID": held["metadata"]["uid"]}
+    call["Node"] = node.node
+    ports = {}
+    for name in ("WEBHOOK", "EXTENDER", "HEALTH"):
+        ports[f"CAPWARD_{name}_PORT"] = free_port(list(ports.values()))
+    webhook, extender, health = (f"{LOOPBACK}:{port}" for port in ports.values())
+    environment = own_environment({**cluster.settings, **ports})
+    second = cluster.plane.run("kube-2", programs.service_command("kube"), environment)
+    try:
+        with caller(cluster) as http:
+            cluster.plane.wait("ready", lambda: http.get(f"http://{health}/readyz").is_success)
+            assert http.get(f"http://{health}/healthz").is_success
+            assert http.get(f"https://{webhook}/readyz").is_success
+            until(lambda: http.post("/filter", json=asked).json()["NodeNames"])
+            assert "NODE_NOT_FILTERED" in http.post(f"https://{extender}/bind", json=call).text
+            assert http.post(f"https://{extender}/filter", json=asked).json()["NodeNames"]
+            assert http.post(f"https://{extender}/bind", json=call).json() == {"Error": ""}
+            assert http.post("/bind", json=call).json()["Error"]  # the first is too late
+            found = Scrape(http.get(f"http://{health}/metrics"))
+    finally:
+        cluster.plane.end(second)
+    assert team.place("held") == "a"
+    assert found.sum("ready", service="kube") == 1
+    events = {each.labels["kind"]: each.value for each in found.find("capward_events_total")}
+    assert events == {"not_bound": 1, "filter_passed": 1, "bound": 1}
 
 
 def test_preemption_evicts_only_from_a_node_that_is_allowed(cluster, team):

@@ -1,6 +1,7 @@
 """The extender between a cluster in memory and a scripted gateway: races and failures."""
 
 import threading
+from collections import Counter
 from types import SimpleNamespace
 
 import msgspec
@@ -79,7 +80,8 @@ async def world(serve):
     client = evaluator.Evaluator(serve(own.respond).url, "key", "")
     judge = Judge(SimpleNamespace(known=own.known), client)
     own.waiting = waiting.Waiting(own, judge, lambda: own.now)
-    own.extender = extender.Extender(own, client, judge, own.waiting)
+    own.counts = Counter()
+    own.extender = extender.Extender(own, client, judge, own.waiting, own.counts)
     yield own
     await client.close()
 
@@ -137,6 +139,17 @@ async def test_a_silent_mesh_blocks(world, monkeypatch):
     answer = await sift(world)
     release.set()
     assert "timed out" in answer["FailedAndUnresolvableNodes"]["good"]
+
+
+async def test_the_counts_tell_a_refusal_from_a_mesh_that_is_away(world):
+    await sift(world)
+    await bind(world)
+    await bind(world)
+    await sift(world, "bad")
+    world.scripted["filter"] = lambda: (503, {"code": "unavailable", "error": "away"})
+    await sift(world)
+    kinds = ("filter_passed", "bound", "not_bound", "filter_refused", "filter_failed")
+    assert world.counts == dict.fromkeys(kinds, 1)
 
 
 async def test_only_the_word_allow_passes_a_node(world):

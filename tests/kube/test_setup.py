@@ -85,6 +85,7 @@ def test_names_stay_text(kube):
         ({"CAPWARD_KUBE_CONTEXT": ""}, "set both"),
         ({"CAPWARD_KUBE_CONTEXT": "", "CAPWARD_KUBECONFIG": ""}, "outside a Pod"),
         ({"CAPWARD_WEBHOOK_PORT": "65536"}, "not a port"),
+        ({"CAPWARD_HEALTH_PORT": "8443"}, "must differ"),
         ({"CAPWARD_API_KEY": ""}, "without CAPWARD_API_KEY"),
         ({}, "missing"),
     ],

@@ -10,10 +10,10 @@ from ruamel.yaml import YAML
 
 from capward.mesh import metrics
 from capward.mesh.authority import Authority
-from capward.mesh.discovery import ReplicaStatus
 from capward.mesh.readings import Outcomes
 from capward.mesh.records import TopicRegistration
 from capward.mesh.settings import SERVICES
+from capward.mesh.vitals import ReplicaStatus
 from tests.operations.scraping import scrape
 from tests.support.actors import Scene, unique
 from tests.support.mesh import Mesh, eventually, until

@@ -1,5 +1,6 @@
 """The webhook: structural and identity checks. Whether a node will do is not decided here."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Final
 
@@ -139,7 +140,10 @@ def faults_of_new(pod: Pod, namespace: str, policy: str) -> Iterator[Refusal]:
 class Webhook:
     """`binder` is the user that the extender binds as."""
 
-    def __init__(self, binder: str, policy_of: Callable[[str], Awaitable[str]]) -> None:
+    def __init__(
+        self, binder: str, policy_of: Callable[[str], Awaitable[str]], counts: Counter[str]
+    ) -> None:
+        self._counts = counts
         self._binder = binder
         self._policy_of = policy_of
 
@@ -153,6 +157,7 @@ class Webhook:
         except msgspec.ValidationError as error:
             faults = [Refusal("UNEXPECTED_REQUEST", f"this is not a Pod: {error}")]
         response: dict[str, Any] = {"uid": request.uid, "allowed": not faults}
+        self._counts["admission_refused" if faults else "admission_allowed"] += 1
         if faults:
             told = [str(each) for each in faults[:SHOWN_FAULTS]]
             told += [f"and {len(faults) - len(told)} more"] if len(faults) > len(told) else []

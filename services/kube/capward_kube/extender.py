@@ -5,6 +5,8 @@ that were judged, that the evaluator allows again, and after the intent is store
 """
 
 import asyncio
+from collections import Counter
+from collections.abc import Collection, Mapping
 from typing import Annotated, Any, Final
 
 import msgspec
@@ -56,7 +58,15 @@ class _BlockedError(CapwardError):
 
 
 class Extender:
-    def __init__(self, cluster: Cluster, evaluator: Evaluator, judge: Judge, waiting: Waiting):
+    def __init__(
+        self,
+        cluster: Cluster,
+        evaluator: Evaluator,
+        judge: Judge,
+        waiting: Waiting,
+        counts: Counter[str],
+    ) -> None:
+        self._counts = counts
         self._cluster = cluster
         self._evaluator = evaluator
         self._judge = judge
@@ -71,8 +81,10 @@ class Extender:
         try:
             policy = await self._cluster.policy_of(pod.namespace)
         except CapwardError as error:
+            self._counts["filter_failed"] += 1
             return {"NodeNames": [], "Error": f"TENANT_UNRESOLVED: {error}"}
         rulings, allowed = await self._judge.rule(pod.namespace, policy, call.node_names)
+        self._counts[_filter_event(rulings, allowed)] += 1
         if allowed:
             self._remember(pod.uid, allowed)
         else:
@@ -104,15 +116,18 @@ class Extender:
             async with asyncio.timeout(QUEUE_SECONDS):
                 await self._turns.acquire()
         except TimeoutError:
+            self._counts["not_bound"] += 1
             return {"Error": f"{Code.OVERLOADED}: too many Pods are being bound at once"}
         try:
             intent = await self._intend(call, judged)
             await self._act(call, intent)
         except CapwardError as error:
+            self._counts["not_bound"] += 1
             log.info("not bound", **about, cause=str(error))
             return {"Error": str(error)}
         finally:
             self._turns.release()
+        self._counts["bound"] += 1
         log.info("bound", **about, operation=intent.operation, profile=intent.decision.profile)
         return {"Error": ""}
 
@@ -186,7 +201,15 @@ class Extender:
                     return
         finally:
             if cause:
+                self._counts["outcome_not_stored"] += 1
                 log.error("outcome not stored", operation=operation, result=result, cause=cause)
+
+
+def _filter_event(rulings: Mapping[str, Ruling], allowed: Collection[str]) -> str:
+    if allowed:
+        return "filter_passed"
+    silent = any(Why.EVALUATOR_UNAVAILABLE in each.codes for each in rulings.values())
+    return "filter_failed" if silent else "filter_refused"
 
 
 def _blocked(code: str, message: str) -> _BlockedError:

@@ -11,7 +11,8 @@ from typing import Final, TypeVar
 import structlog
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
-from capward.mesh import addresses, logs, process, tasks
+from capward.mesh import addresses, health, logs, process, tasks
+from capward.mesh.vitals import Vitals
 from capward_kube import names, serving
 from capward_kube.admission import Review, Webhook
 from capward_kube.cluster import Cluster
@@ -48,15 +49,22 @@ async def _live(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    vitals = Vitals("kube")
     async with AsyncExitStack() as stack:
-        running = [asyncio.create_task(each) for each in (_work(settings, stack), stop.wait())]
+        work = _work(settings, vitals, stack)
+        running = [asyncio.create_task(each) for each in (work, stop.wait())]
         done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+        vitals.stopping = True
         await tasks.end(running)
         for task in done:
             task.result()
 
 
-async def _work(settings: Settings, stack: AsyncExitStack) -> None:
+async def _work(settings: Settings, vitals: Vitals, stack: AsyncExitStack) -> None:
+    started = False
+    vitals.ready_when("start-up", lambda: started)
+    if settings.health_port:
+        stack.callback((await health.serve(vitals, settings.host, settings.health_port)).close)
     for_anyone, for_scheduler = settings.for_anyone(), settings.for_scheduler()
     evaluator = Evaluator(*addresses.find_gateway())
     stack.push_async_callback(evaluator.close)
@@ -71,8 +79,8 @@ async def _work(settings: Settings, stack: AsyncExitStack) -> None:
     binder = await _persist(cluster.username)
     await _persist(nodes.read)
     await _persist(waiting.recover)
-    webhook = Webhook(binder, cluster.policy_of)
-    extender = Extender(cluster, evaluator, judge, waiting)
+    webhook = Webhook(binder, cluster.policy_of, vitals.counts)
+    extender = Extender(cluster, evaluator, judge, waiting, vitals.counts)
     verbs: dict[str, serving.Route] = {
         "/filter": (FilterCall, extender.filter),
         "/preempt": (PreemptCall, extender.preempt),
@@ -81,8 +89,9 @@ async def _work(settings: Settings, stack: AsyncExitStack) -> None:
     # They end in reverse: the last bindings still need the webhook, and then their outcomes stored.
     stack.push_async_callback(extender.drain, serving.DRAIN_SECONDS)
     admit: dict[str, serving.Route] = {names.ADMIT_PATH: (Review, webhook.admit)}
-    await stack.enter_async_context(serving.serve(admitting, for_anyone, admit))
-    await stack.enter_async_context(serving.serve(scheduling, for_scheduler, verbs))
+    await stack.enter_async_context(serving.serve(admitting, for_anyone, admit, vitals))
+    await stack.enter_async_context(serving.serve(scheduling, for_scheduler, verbs, vitals))
+    started = True
     log.info("ready", user=binder, nodes=len(nodes.known))
     await asyncio.gather(
         _repeat(nodes.follow, PAUSE_SECONDS),

@@ -176,6 +176,7 @@ def _secrets(home: str, certificates: Certificates) -> list[Manifest]:
 def _kube(image: str, mesh_url: str, mesh_ca: bool) -> tuple[Manifest, Manifest]:
     variables = {
         "CAPWARD_HTTP_HOST": "0.0.0.0",
+        "CAPWARD_HEALTH_PORT": str(names.HEALTH_PORT),
         "CAPWARD_TLS_CERT": f"{TLS_FOLDER}/tls.crt",
         "CAPWARD_TLS_KEY": f"{TLS_FOLDER}/tls.key",
         "CAPWARD_SCHEDULER_CA": f"{TLS_FOLDER}/ca.crt",
@@ -186,11 +187,14 @@ def _kube(image: str, mesh_url: str, mesh_ca: bool) -> tuple[Manifest, Manifest]
         only_ca = [{"key": "ca.crt", "path": "ca.crt"}]
         volumes["mesh"] = {"secret": {"secretName": KUBE, "items": only_ca}}
     probe = {"httpGet": {"scheme": "HTTPS", "port": names.WEBHOOK_PORT, "path": "/readyz"}}
+    alive = {"httpGet": {"port": "health", "path": "/healthz"}, "timeoutSeconds": 5}
     container = {
         "image": image,
         "command": ["capward", "run", "kube"],
         "env": objects.mesh_variables(mesh_url, KUBE)
         + [{"name": name, "value": value} for name, value in variables.items()],
+        "ports": [{"name": "health", "containerPort": names.HEALTH_PORT}],
+        "livenessProbe": alive | {"failureThreshold": 6},
         "readinessProbe": probe | {"periodSeconds": 5, "timeoutSeconds": 3},
         "lifecycle": {"preStop": {"sleep": {"seconds": 5}}},  # until the Service has let go
     }

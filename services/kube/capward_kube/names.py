@@ -12,4 +12,5 @@ RETRIED: Final = "capward/retried-at"
 
 WEBHOOK_PORT: Final = 8443
 EXTENDER_PORT: Final = 8444
+HEALTH_PORT: Final = 8080
 ADMIT_PATH: Final = "/admit"

@@ -4,6 +4,7 @@ import socket
 import ssl
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Final
 
 import msgspec
@@ -13,9 +14,10 @@ from litestar import Litestar, Request, Response, get, post
 from litestar.exceptions import HTTPException
 from litestar.handlers import HTTPRouteHandler
 
-from capward.errors import CapwardError
+from capward.errors import CapwardError, Code
 from capward.mesh.limits import MIB
 from capward.mesh.settings import SetupError
+from capward.mesh.vitals import Vitals
 
 BODY_BYTES: Final = 8 * MIB  # a review holds an object twice, each of up to 3 MiB
 KEEP_ALIVE_SECONDS: Final = 120  # Go's clients close theirs at 90
@@ -41,7 +43,7 @@ def bind(host: str, port: int) -> socket.socket:
 
 @asynccontextmanager
 async def serve(
-    listener: socket.socket, context: ssl.SSLContext, routes: Mapping[str, Route]
+    listener: socket.socket, context: ssl.SSLContext, routes: Mapping[str, Route], vitals: Vitals
 ) -> AsyncIterator[None]:
     """On exit, the requests under way are finished."""
 
@@ -49,9 +51,10 @@ async def serve(
     async def ready() -> str:
         return "ok"
 
+    failed = partial(_failed, vitals)
     app = Litestar(
         [ready, *(_endpoint(path, *route) for path, route in routes.items())],
-        exception_handlers={Exception: _failed, HTTPException: _failed},
+        exception_handlers={Exception: failed, HTTPException: failed},
         request_max_body_size=BODY_BYTES,
         openapi_config=None,
         logging_config=None,
@@ -87,13 +90,15 @@ def _endpoint(
     return handle
 
 
-def _failed(request: Request[Any, Any, Any], error: Exception) -> Response[bytes]:
+def _failed(vitals: Vitals, request: Request[Any, Any, Any], error: Exception) -> Response[bytes]:
     if isinstance(error, HTTPException):
         return _json(error.status_code, {"Error": error.detail})
     if isinstance(error, CapwardError):
         log.warning("not answered", path=request.scope["path"], cause=str(error))
+        vitals.refuse(Code.UNAVAILABLE)
         return _json(503, {"Error": str(error)})
     log.error("failed", path=request.scope["path"], exc_info=error)
+    vitals.refuse(Code.INTERNAL_ERROR)
     return _json(500, {"Error": "an internal error, which is in the log"})
 
 

@@ -17,6 +17,7 @@ class Settings(msgspec.Struct, frozen=True):
     host: str
     webhook_port: int
     extender_port: int
+    health_port: int  # 0 for none
     cert: str
     key: str
     client_ca: str
@@ -31,7 +32,8 @@ class Settings(msgspec.Struct, frozen=True):
             return found
 
         def port(name: str, default: int) -> int:
-            text = lookup(environment, name) or str(default)
+            if (text := lookup(environment, name)) in ("", str(default)):
+                return default
             if not (text.isdecimal() and len(text) <= 5 and 0 < int(text) < 2**16):
                 raise SetupError(f"{name} is not a port from 1 to 65535")
             return int(text)
@@ -40,6 +42,7 @@ class Settings(msgspec.Struct, frozen=True):
             lookup(environment, "CAPWARD_HTTP_HOST") or "127.0.0.1",
             port("CAPWARD_WEBHOOK_PORT", names.WEBHOOK_PORT),
             port("CAPWARD_EXTENDER_PORT", names.EXTENDER_PORT),
+            port("CAPWARD_HEALTH_PORT", 0),
             path("CAPWARD_TLS_CERT", "the certificate to serve"),
             path("CAPWARD_TLS_KEY", "that certificate's key"),
             path("CAPWARD_SCHEDULER_CA", "the CA that signed the scheduler's client certificate"),
@@ -48,8 +51,10 @@ class Settings(msgspec.Struct, frozen=True):
         )
         if bool(settings.kubeconfig) != bool(settings.context):
             raise SetupError("set both CAPWARD_KUBECONFIG and CAPWARD_KUBE_CONTEXT, or neither")
-        if settings.webhook_port == settings.extender_port:
-            raise SetupError("CAPWARD_WEBHOOK_PORT and CAPWARD_EXTENDER_PORT must differ")
+        if len({settings.webhook_port, settings.extender_port, settings.health_port}) < 3:
+            raise SetupError(
+                "CAPWARD_WEBHOOK_PORT, CAPWARD_EXTENDER_PORT and CAPWARD_HEALTH_PORT must differ"
+            )
         if not (settings.kubeconfig or environment.get(access.HOST_VARIABLE)):
             raise SetupError("outside a Pod, set CAPWARD_KUBECONFIG and CAPWARD_KUBE_CONTEXT")
         return settings

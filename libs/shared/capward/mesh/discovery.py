@@ -1,11 +1,8 @@
 """How a service is seen from outside: NATS `$SRV` discovery."""
 
 import asyncio
-import os
-import time
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any, Final
 
 import msgspec
@@ -14,55 +11,14 @@ from nats.aio.msg import Msg
 from capward import __version__
 from capward.mesh import subjects
 from capward.mesh.bus import Bus
-from capward.mesh.readings import Histogram
 from capward.mesh.service import Service
+from capward.mesh.vitals import ReplicaStatus
 
 NAME_PREFIX: Final = "capward-"
 
 
-class ReplicaStatus(msgspec.Struct, frozen=True):
-    """The `data` of a `$SRV.STATS` reply. Counts start at zero with the process."""
-
-    service: str
-    id: str
-    version: str
-    started: str
-    waiting_for: list[str]  # empty when it is ready
-    counts: dict[str, int]
-    refusals: dict[str, int]
-    backlog: int = 0  # packets and requests that wait in this replica
-    outcomes: dict[str, int] = {}  # dispatcher: admitted jobs that it has ended, by state
-    job_seconds: Histogram | None = None  # dispatcher: from admission to outcome
-    cpu_seconds: float = 0
-    memory_bytes: int | None = None  # resident; known only on Linux
-
-
 class _Stats(msgspec.Struct):
     data: ReplicaStatus
-
-
-def report_on(service: Service) -> ReplicaStatus:
-    return ReplicaStatus(
-        service.name,
-        service.id,
-        __version__,
-        service.started,
-        service.waiting_for(),
-        dict(service.counts),
-        dict(service.refusals),
-        service.backlog,
-        dict(service.outcomes.states),
-        service.outcomes.seconds() if service.name == "dispatcher" else None,
-        round(time.process_time(), 3),
-        _resident_bytes(),
-    )
-
-
-def _resident_bytes() -> int | None:
-    try:
-        return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    except OSError:
-        return None
 
 
 async def advertise(service: Service) -> None:
@@ -73,7 +29,7 @@ async def advertise(service: Service) -> None:
             endpoints = [{"name": each, "subject": each} for each in service.subjects]
             return {"description": f"capward {service.name}", "endpoints": endpoints}
         if verb == "STATS":
-            return {"started": service.started, "endpoints": [], "data": report_on(service)}
+            return {"started": service.started, "endpoints": [], "data": service.status()}
         return {}
 
     async def respond(verb: str, message: Msg) -> None:

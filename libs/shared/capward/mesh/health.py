@@ -5,14 +5,13 @@ from contextlib import suppress
 from http import HTTPStatus
 from typing import Final
 
-from capward.mesh import discovery
-from capward.mesh.service import Service
 from capward.mesh.settings import SetupError
+from capward.mesh.vitals import Vitals
 
 REQUEST_SECONDS: Final = 2.0
 
 
-def _answer(service: Service, method: str, path: str) -> tuple[HTTPStatus, bytes]:
+def _answer(service: Vitals, method: str, path: str) -> tuple[HTTPStatus, bytes]:
     if path not in ("/healthz", "/readyz", "/metrics"):
         return HTTPStatus.NOT_FOUND, b"try /healthz, /readyz or /metrics\n"
     if method not in ("GET", "HEAD"):
@@ -20,13 +19,13 @@ def _answer(service: Service, method: str, path: str) -> tuple[HTTPStatus, bytes
     if path == "/metrics":
         from capward.mesh import metrics  # most processes are never asked
 
-        return HTTPStatus.OK, metrics.text(metrics.of_replicas([discovery.report_on(service)]))
+        return HTTPStatus.OK, metrics.text(metrics.of_replicas([service.status()]))
     if path == "/readyz" and (missing := service.waiting_for()):
         return HTTPStatus.SERVICE_UNAVAILABLE, f"waiting for {', '.join(missing)}\n".encode()
     return HTTPStatus.OK, b"ok\n"
 
 
-async def serve(service: Service) -> None:
+async def serve(service: Vitals, host: str, port: int) -> asyncio.Server:
     """`/healthz` answers 200 while the event loop turns, `/readyz` while it can do its work."""
 
     async def respond(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -41,9 +40,7 @@ async def serve(service: Service) -> None:
             writer.write(head.encode() + (b"" if method == "HEAD" else body))
         writer.close()
 
-    host, port = service.settings.http_host, service.settings.health_port
     try:
-        server = await asyncio.start_server(respond, host, port)
+        return await asyncio.start_server(respond, host, port)
     except OSError as error:
         raise SetupError(f"CAPWARD_HEALTH_PORT {port} cannot be used: {error.strerror}") from None
-    service.cleanup.callback(server.close)

@@ -15,12 +15,12 @@ from prometheus_client.core import Metric
 
 from capward.errors import Code
 from capward.mesh.authority import Authority
-from capward.mesh.discovery import ReplicaStatus
 from capward.mesh.logbook import LogStatus
 from capward.mesh.packets import TERMINAL_STATES
 from capward.mesh.readings import Census, Fill
 from capward.mesh.settings import SERVICES
 from capward.mesh.times import parse_rfc3339
+from capward.mesh.vitals import ReplicaStatus
 
 TOPICS: Final = 2000  # with series of their own; those with the most waiting jobs come first
 OTHER: Final = "other"

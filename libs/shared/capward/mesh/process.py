@@ -72,8 +72,9 @@ async def _live(name: str, settings: Settings, wire: Wiring) -> None:
 async def _start(service: Service, wire: Wiring) -> None:
     started = False
     service.ready_when("start-up", lambda: started)
-    if service.settings.health_port:
-        await health.serve(service)
+    if port := service.settings.health_port:
+        server = await health.serve(service, service.settings.http_host, port)
+        service.cleanup.callback(server.close)
     await _connect(service)
     await discovery.advertise(service)
     await wire(service)

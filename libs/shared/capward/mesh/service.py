@@ -5,9 +5,7 @@ counted, and costs the one item that caused it.
 """
 
 import asyncio
-import secrets
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -28,10 +26,9 @@ from capward.mesh.commands import Command
 from capward.mesh.intake import Arrival, Intake
 from capward.mesh.limits import MESSAGE_CHARS
 from capward.mesh.logs import JobLog
-from capward.mesh.readings import Outcomes
 from capward.mesh.settings import Settings, SetupError
 from capward.mesh.streams import Stream
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.vitals import Vitals
 from capward.wire.cap_pb2 import ALERT_SEVERITY_CRITICAL, ALERT_SEVERITY_WARNING
 from capward.wire.mesh_pb2 import Mesh
 
@@ -56,24 +53,18 @@ def _trace_of(cause: object) -> str:
     return cause[:MESSAGE_CHARS] if isinstance(cause, str) else ""
 
 
-class Service:
+class Service(Vitals):
     def __init__(self, name: str, settings: Settings, bus: Bus) -> None:
-        self.name = name
-        self.id = secrets.token_hex(8)
-        self.started = rfc3339(now_ms())
+        super().__init__(name)
+        self.ready_when("nats", lambda: bus.nats.is_connected)
         self.settings = settings
         self.bus = bus
         self.log = structlog.get_logger().bind(service=name)
-        self.counts: Counter[str] = Counter()
-        self.refusals: Counter[str] = Counter()
-        self.outcomes = Outcomes()
         self.job_log = JobLog(self.log)
-        self.stopping = False
         self.subjects: list[str] = []
         self.on_reconnect: list[Callable[[], None]] = []
         self.cleanup = AsyncExitStack()  # unwound after the work is drained
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._checks: dict[str, Callable[[], bool]] = {"nats": lambda: bus.nats.is_connected}
         self._outages: list[Callable[[BaseException], bool]] = []
         self._subscriptions: list[Subscription] = []
         self._intakes: list[Intake] = []
@@ -92,23 +83,9 @@ class Service:
         self.cleanup.push_async_callback(client.aclose)
         return client
 
-    def ready_when(self, name: str, check: Callable[[], bool]) -> None:
-        self._checks[name] = check
-
-    def waiting_for(self) -> list[str]:
-        """Empty when the service is ready."""
-        if self.stopping:
-            return ["shutdown"]
-        return [name for name, check in self._checks.items() if not check()]
-
     @property
     def backlog(self) -> int:
-        """Packets and requests that have reached this replica and wait their turn."""
         return len(self._requests) + sum(len(backlog) for backlog, _ in self._stages)
-
-    def refuse(self, code: str, count: int = 1) -> None:
-        """Count input that was turned away."""
-        self.refusals[code] += count
 
     def note_outcome(self, job_id: str, trace_id: str, state: str, code: str, ms: int) -> None:
         """An admitted job has ended, that long after it was stored."""

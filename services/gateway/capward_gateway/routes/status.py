@@ -10,11 +10,12 @@ import msgspec
 from capward import __version__
 from capward.mesh.bus import Bus
 from capward.mesh.commands import CountWaiting
-from capward.mesh.discovery import ReplicaStatus, survey
+from capward.mesh.discovery import survey
 from capward.mesh.logbook import LogStatus, ReadLogStatus
 from capward.mesh.readings import Fill, ReadIntakes
 from capward.mesh.records import Flags
 from capward.mesh.settings import SERVICES
+from capward.mesh.vitals import ReplicaStatus
 from capward_gateway.access import VIEWERS
 from capward_gateway.routing import Call, Routes
 
