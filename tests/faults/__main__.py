@@ -23,6 +23,7 @@ def main():
     add("--cluster", action="store_true", help="on three NATS nodes")
     add("--replicas", type=int, default=1, help="of each service; a fault strikes one of them")
     add("--rate", type=float, default=20, help="jobs a second")
+    add("--placed", action="store_true", help="put the busiest topic under a placement policy")
     add("--only", nargs="+", default=(), metavar="WORD", help="such as pause, redis or kill-nats")
     add("--without", nargs="+", default=(), choices=GUARDS, help="remove these guards")
     add("--keep", action="store_true", help="keep the folder even if nothing was violated")
@@ -38,7 +39,9 @@ def main():
     logging.basicConfig(filename=directory / "harness.log", format="%(asctime)s %(message)s")
     tell = partial(print, file=sys.stderr, flush=True)
     tell(f"data, logs and history: {directory}")
-    options = Options(asked.seed, asked.cluster, asked.replicas, asked.rate, tuple(asked.without))
+    options = Options(
+        asked.seed, asked.cluster, asked.replicas, asked.rate, tuple(asked.without), asked.placed
+    )
     code = report(run(directory, faults, options, tell))
     if not code and not asked.keep:
         shutil.rmtree(directory)

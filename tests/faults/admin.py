@@ -64,12 +64,13 @@ class Admin:
         elif await self.put_topic(name := f"job.made-{next(self._numbers)}", pool="unserved"):
             self._topics.append(name)
 
-    async def enrol(self, role, topics):
+    async def enrol(self, role, topics, **fields):
         """A new worker id, and its token."""
         while True:
             name = f"{role}-{next(self._numbers)}"
             self._history.allowed[name] = list(topics)
             body = {"worker_id": name, "allowed_pools": [POOL], "allowed_topics": topics}
+            body |= fields
             path = "/workers/credentials"
             if answer := await self._change("credential.issue", name, "POST", path, body):
                 return name, answer.json()["token"]

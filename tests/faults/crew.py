@@ -5,10 +5,11 @@ import signal
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 from capward_cli.local.temporary import own_environment
-from tests.faults import worker
+from tests.faults import placing, worker
 from tests.faults.history import Harm
 from tests.faults.worker import COMMON, LONG, PRIVATE
 
@@ -29,17 +30,22 @@ class Crew:
     def _serve(self, name, token):
         return self._spawn(worker.serve(name, self._diary, token=token, **self._urls))
 
-    async def start(self):
-        self._login = await self._admin.enrol("victim", [COMMON])
+    async def start(self, placed):
+        enrol = partial(self._admin.enrol, node=placing.ALLOWED)
+        self._login = await enrol("victim", [COMMON])
         self._start_victim()
-        self._serve(*await self._admin.enrol("steady", [COMMON, PRIVATE]))
-        self._serve(*await self._admin.enrol("patient", [LONG]))
+        self._serve(*await enrol("steady", [COMMON, PRIVATE]))
+        self._serve(*await enrol("patient", [LONG]))
         self._serve("stranger", "a token that was never issued")
-        self._spawn(self._revoke_in_turn())
+        self._spawn(self._revoke_in_turn(enrol))
+        if placed:
+            name, token = await enrol("misplaced", [COMMON], node=placing.BARRED)
+            self._history.allowed[name] = []
+            self._serve(name, token)
 
-    async def _revoke_in_turn(self):
+    async def _revoke_in_turn(self, enrol):
         while True:
-            name, token = await self._admin.enrol("doomed", [COMMON])
+            name, token = await enrol("doomed", [COMMON])
             serving = self._serve(name, token)
             await asyncio.sleep(DOOMED_SECONDS)
             self._history.harms.append(Harm(name, time.time(), sys.float_info.max, "revocation"))

@@ -39,9 +39,11 @@ class Load:
         self._streams = []
         self.open = set()  # what has begun and is not over
 
-    async def register(self):
+    async def register(self, policy):
         await self._admin.insist("POST", "/schemas", json={"id": "faults/job", "schema": SCHEMA})
         for name, terms in TOPIC_TERMS.items():
+            if policy and name == COMMON:
+                terms = terms | {"placement_policy": policy}
             async with asyncio.timeout(PATIENCE_SECONDS):
                 while not await self._admin.put_topic(name, input_schema_id="faults/job", **terms):
                     await asyncio.sleep(0.2)

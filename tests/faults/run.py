@@ -10,13 +10,14 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import msgspec
+import nats
 
 from capward.client import Client
 from capward.mesh import logfiles, subjects
 from capward.mesh.link import Link, Logins
 from capward.mesh.tasks import end
 from capward_cli.local.plan import STRICT_FLAGS
-from tests.faults import checker, worker
+from tests.faults import checker, placing, worker
 from tests.faults.admin import PATIENCE_SECONDS, Admin
 from tests.faults.crew import Crew
 from tests.faults.history import Fault, History
@@ -44,6 +45,7 @@ class Options(msgspec.Struct, frozen=True):
     replicas: int = 1
     rate: float = 20  # jobs a second
     without: tuple[str, ...] = ()  # guards; see unguarded/sitecustomize.py
+    placed: bool = False  # the busiest topic names an enforced policy
     last_patience: float = PATIENCE_SECONDS  # for work to resume and end after the last fault
 
 
@@ -154,8 +156,11 @@ class Run:
         await witness.open()
         self._spawn(witness.read_stream())
         load = Load(client, public, admin, history, self._spawn)
-        await load.register()
-        await crew.start()
+        if placed := self._options.placed:
+            async with await nats.connect(logins.nats["worker"]) as bus:
+                await placing.enforce(admin, bus)
+        await load.register(placing.NAME if placed else "")
+        await crew.start(placed)
         load.start(self._options.rate)
         return load
 

@@ -29,6 +29,14 @@ def test_the_properties_hold_when_a_cluster_loses_its_leader(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_properties_hold_for_placed_jobs(tmp_path):
+    faults = [Fault("pause", "evaluator", 2), Fault("kill", "dispatcher"), Fault("kill", "redis")]
+    history = run(tmp_path, faults, Options(placed=True))
+    assert Checker(history, GENEROUS_SECONDS).violations() == {}
+    assert any('"placement":' in leaf and '"job.dispatch"' in leaf for leaf in history.leaves)
+
+
+@pytest.mark.slow
 def test_the_checker_notices_each_guard_that_is_removed(tmp_path):
     """All at once, since a mesh takes seconds to start. Each has a violation of its own."""
     noticed_as = {

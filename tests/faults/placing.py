@@ -1,0 +1,19 @@
+"""An enforced policy, with one node that it allows and one that it does not."""
+
+from capward.mesh import collecting
+from capward.mesh.placement import NodeEvidence
+from capward.mesh.times import now_ms, rfc3339
+
+NAME, SOURCE = "in-europe", "harness"
+ALLOWED, BARRED = "eu", "us"  # each node is named for its region
+
+
+async def enforce(admin, nats):
+    policy = {"name": NAME, "accepted_sources": [SOURCE], "max_age_seconds": 86_400}
+    policy["node"] = [f"node.region == '{ALLOWED}'"]
+    await admin.insist("POST", "/placement/policies", json=policy)
+    await admin.insist("PUT", "/placement/settings", json={"mode": "enforce"})
+    for node in (ALLOWED, BARRED):
+        login = await admin.enrol("collector", [], node=node, evidence_source=SOURCE)
+        said = {"incarnation": "one", "complete": True, "facts": {"region": node}}
+        await collecting.report(nats, *login, NodeEvidence(observed_at=rfc3339(now_ms()), **said))
