@@ -99,6 +99,7 @@ def test_a_fault_refuses_the_whole_file(mesh, apply, resources, top, said):
     assert everything(mesh) == before
 
 
+@pytest.mark.slow
 def test_an_export_rebuilds_the_registry_elsewhere(mesh, cli, apply, new_mesh, tmp_path):
     odd = {"enum": ["off", "no", "1.10", "2026-01-01", "\u00e9\x1b", "", None, 1e30, "a: #b", "<<"]}
     apply(unique("odd"), schema("z/base", **odd), schema("a/user", **{"$ref": "/z/base"}))

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from argon2 import PasswordHasher
 from redis import Redis
 
@@ -13,6 +14,7 @@ POOLS = (
 )
 
 
+@pytest.mark.slow
 def test_an_empty_registry_is_filled_from_the_map_once(new_mesh, tmp_path):
     file = tmp_path / "pools.yaml"
     file.write_text(

@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pytest
+
 from capward_cli import main
 from capward_cli.demo import story
 from capward_cli.local.temporary import own_environment
@@ -22,6 +24,7 @@ def test_the_demo_passes_and_leaves_no_file(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_demo_exits_1_at_the_first_step_that_fails(monkeypatch, capsys):
     monkeypatch.setattr(story, "GREETED", ("SUCCEEDED", "", {"greeting": "Goodbye"}))
     assert main.run(["demo", "--json"]) == 1

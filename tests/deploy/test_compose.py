@@ -118,6 +118,7 @@ class Engine:
         return command, {"cwd": home, "env": environment}
 
 
+@pytest.mark.slow
 async def test_its_commands_and_variables_run_a_job_as_plain_processes(
     containers, published, tmp_path
 ):

@@ -113,6 +113,7 @@ async def test_dead_services_and_servers_are_restarted(mesh):
     assert "nats was ended by signal 9; restarting it" in mesh.output.read_text()
 
 
+@pytest.mark.slow
 async def test_data_outlives_sigterm_sigkill_and_a_taken_port_but_no_process_does(new_mesh):
     mesh = new_mesh()
     assert await double(mesh.connection, 1) == 2

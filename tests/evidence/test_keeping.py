@@ -17,6 +17,7 @@ from tests.support.mesh import eventually, until
 STREAM = streams.EVIDENCE.name
 
 
+@pytest.mark.slow
 def test_replicas_agree_and_rebuild_from_the_archive_and_the_stream(new_mesh, tmp_path):
     mesh = new_mesh("--scale", "evidence=2")
     for _ in range(2):
@@ -151,6 +152,7 @@ async def test_a_changed_stream_raises_an_alert_and_recovery_keeps_the_log(plain
 
 
 @pytest.mark.parametrize("change", [shorter, edited])
+@pytest.mark.slow
 async def test_without_its_index_a_collector_still_signs_no_other_log(plain, change):
     note = note_of(plain.http)
     async with rewritten(plain, change) as alerts:
@@ -164,6 +166,7 @@ async def test_without_its_index_a_collector_still_signs_no_other_log(plain, cha
     assert log_status(plain.http)["alert"]
 
 
+@pytest.mark.slow
 async def test_a_hole_in_the_stream_raises_an_alert_and_recovery_reads_past_it(plain):
     before = plain.http.get("/evidence?kind=registry").json()
     async with rewritten(plain, list, hole=5) as alerts:
@@ -174,6 +177,7 @@ async def test_a_hole_in_the_stream_raises_an_alert_and_recovery_reads_past_it(p
     assert plain.http.get("/evidence?kind=registry").json() == before
 
 
+@pytest.mark.slow
 def test_a_log_without_its_start_goes_on_only_as_a_new_one(plain):
     plain.http.post("/evidence/archive").raise_for_status()
     plain.collector.terminate()

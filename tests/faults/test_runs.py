@@ -7,7 +7,7 @@ from tests.faults.history import Fault
 from tests.faults.run import LIVENESS_SECONDS, Options, run
 from tests.faults.unguarded.sitecustomize import GUARDS
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 OUTAGE = LIVENESS_SECONDS + 1
 GENEROUS_SECONDS = 60
@@ -22,13 +22,11 @@ def test_the_properties_hold_under_faults(tmp_path):
     assert any(history.revoked.values())
 
 
-@pytest.mark.slow
 def test_the_properties_hold_when_a_cluster_loses_its_leader(tmp_path):
     history = run(tmp_path, [Fault("kill", "leader"), Fault("roll", "nats")], Options(cluster=True))
     assert Checker(history, GENEROUS_SECONDS).violations() == {}
 
 
-@pytest.mark.slow
 def test_the_properties_hold_for_placed_jobs(tmp_path):
     faults = [Fault("pause", "evaluator", 2), Fault("kill", "dispatcher"), Fault("kill", "redis")]
     history = run(tmp_path, faults, Options(placed=True))
@@ -36,7 +34,6 @@ def test_the_properties_hold_for_placed_jobs(tmp_path):
     assert any('"placement":' in leaf and '"job.dispatch"' in leaf for leaf in history.leaves)
 
 
-@pytest.mark.slow
 def test_the_checker_notices_each_guard_that_is_removed(tmp_path):
     """All at once, since a mesh takes seconds to start. Each has a violation of its own."""
     noticed_as = {

@@ -109,6 +109,7 @@ async def test_a_lost_index_is_rebuilt_from_the_stream(scene, mesh):
     assert scene.evidence(job=job_id) == before != []
 
 
+@pytest.mark.slow
 async def test_overload_is_refused_and_finished_jobs_leave_nothing_behind(new_mesh):
     small = new_mesh(env={"CAPWARD_MAX_WAITING": 2, "CAPWARD_RETENTION_SECONDS": 1})
     async with Scene(small) as scene:

@@ -57,6 +57,7 @@ async def serving(scene, count):
     await eventually(lambda: scene.http.get(path).json()["active_worker_count"] == count, 30)
 
 
+@pytest.mark.slow
 async def test_scaling_down_under_load_repeats_and_loses_nothing(scene, client, fleet):
     scene.put_topic(max_retries=0)
     copies = [fleet.start() for _ in range(4)]
@@ -72,6 +73,7 @@ async def test_scaling_down_under_load_repeats_and_loses_nothing(scene, client, 
     await serving(scene, 1)
 
 
+@pytest.mark.slow
 async def test_a_job_that_blocks_past_the_liveness_limit_runs_once_despite_sigterm(
     scene, client, fleet
 ):

@@ -66,6 +66,7 @@ async def next_alert(alerts):
     return BusPacket.FromString((await alerts.next_msg(15)).data).alert
 
 
+@pytest.mark.slow
 async def test_an_intake_whose_reader_is_down_raises_alerts_while_it_has_room(plain_servers):
     for name in ("evidence", "registry", "projector", "gateway"):
         plain_servers.start_service(name, wait=False)
@@ -102,6 +103,7 @@ async def test_an_intake_whose_reader_is_down_raises_alerts_while_it_has_room(pl
     )
 
 
+@pytest.mark.slow
 async def test_publishers_hear_of_waiting_submissions_before_any_is_refused(new_mesh):
     mesh = new_mesh(env={"CAPWARD_MAX_INTAKE": 20, "CAPWARD_LOG_LEVEL": "debug"})
     async with Scene(mesh) as scene:
@@ -257,6 +259,7 @@ def watching(mesh, *options, terminal):
         os.close(theirs)
 
 
+@pytest.mark.slow
 async def test_the_watch_follows_the_fleet_and_outlives_the_gateway(scene):
     mesh = scene.mesh
     with (

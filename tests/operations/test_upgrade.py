@@ -56,6 +56,7 @@ def test_rendering_keeps_every_secret_and_adds_those_that_are_missing(tmp_path, 
     assert files(tmp_path) == once
 
 
+@pytest.mark.slow
 def test_up_starts_a_new_service_on_old_data(tmp_path):
     with Mesh(tmp_path) as mesh:
         grow(mesh.http)

@@ -15,7 +15,7 @@ from tests.support.cluster import SETTLE_SECONDS, Cluster
 from tests.support.mesh import eventually, new_nats
 
 
-@pytest.fixture(scope="module", params=["installed", pytest.param("2.10", marks=pytest.mark.slow)])
+@pytest.fixture(scope="module", params=["installed", "2.10"])
 def cluster(request, tmp_path_factory):
     newer = (
         {"nats": new_nats(), "render": ["--worker-identities"]} if request.param == "2.10" else {}
@@ -24,6 +24,7 @@ def cluster(request, tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 def test_every_stream_and_intake_has_three_copies(cluster):
     for stream in streams.STREAMS:
         detail = cluster.stream_detail(stream)
@@ -33,12 +34,14 @@ def test_every_stream_and_intake_has_three_copies(cluster):
             assert len(consumer["cluster"]["replicas"]) == 2
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_a_cluster_closed(cluster):
     done = cluster.cli("doctor", "--dir", cluster.directory, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     assert {check["status"] for check in json.loads(done.stdout)["checks"]} == {"closed"}
 
 
+@pytest.mark.slow
 async def test_every_job_has_one_outcome_when_the_leader_of_the_results_is_killed(
     cluster, tmp_path
 ):

@@ -57,7 +57,8 @@ async def over_http(scene, load, topics):
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("leave", ["stop", pytest.param("kill", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("leave", ["stop", "kill"])
+@pytest.mark.slow
 async def test_no_outcome_is_lost_or_doubled_and_no_worker_is_over_its_slots(tmp_path, leave):
     with Cluster(tmp_path, nodes=1, env=STRICT) as mesh:
         async with Scene(mesh) as scene, Load(scene) as load:

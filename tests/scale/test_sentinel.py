@@ -87,12 +87,14 @@ def is_revoked(scene, worker_id):
     return True
 
 
+@pytest.mark.slow
 def test_the_doctor_finds_it_closed(cluster):
     done = cluster.cli("doctor", "--dir", cluster.directory, "--json")
     assert done.returncode == 0, done.stdout + done.stderr
     assert {check["status"] for check in json.loads(done.stdout)["checks"]} == {"closed"}
 
 
+@pytest.mark.slow
 async def test_a_worker_can_only_ask_a_sentinel_where_the_primary_is(cluster):
     urls = sentinel.parse(cluster.connection.redis["worker"], "")
     async with store.connect(urls.sentinels[0]) as link:
@@ -104,6 +106,7 @@ async def test_a_worker_can_only_ask_a_sentinel_where_the_primary_is(cluster):
             await link.ping()
 
 
+@pytest.mark.slow
 async def test_a_revocation_outlives_a_failover_to_a_replica_that_lacks_it(scene, cluster):
     revoked_id = unique("revoked")
     hello = {"ready_topics": [scene.topic]}

@@ -19,6 +19,7 @@ def _no_settings(monkeypatch):
         monkeypatch.delenv(name, raising=False)
 
 
+@pytest.mark.slow
 async def test_both_kinds_of_worker_do_jobs_and_doctor_finds_nothing(
     new_mesh, tmp_path, monkeypatch
 ):

@@ -14,6 +14,7 @@ def listed(scene, name):
     return next(each for each in found if each["worker_id"] == name)
 
 
+@pytest.mark.slow
 async def test_both_tokens_work_during_an_overlap_and_each_shows_its_last_use(scene, cli):
     scene.flags(worker_attestation="enforce")
     prefix = unique("fleet")
@@ -41,6 +42,7 @@ async def test_both_tokens_work_during_an_overlap_and_each_shows_its_last_use(sc
     await eventually(lambda: scene.seen(revived.id, refused=True))
 
 
+@pytest.mark.slow
 async def test_a_credential_expires_and_an_overlap_does_not_extend_it(scene, cli):
     scene.flags(worker_attestation="enforce")
     name = unique("worker")

@@ -93,6 +93,7 @@ async def counts(scene, caller, token, key):
 
 
 @pytest.mark.parametrize("kind", ["stock", "ours"])
+@pytest.mark.slow
 async def test_an_enrolled_worker_works_through_restarts_and_a_rotation_of_the_meshs_key(
     scene, mesh, cli, enrol, start, kind
 ):
@@ -203,6 +204,7 @@ async def test_a_broadcast_cannot_widen_the_topics_of_the_exchange(scene, enrol)
     await stays(lambda: scene.seen(caller.id)["ready_topics"] == [scene.topic], 0.3)
 
 
+@pytest.mark.slow
 async def test_our_worker_renews_its_session_as_it_works(new_mesh, tmp_path, monkeypatch, caplog):
     from capward.worker import Worker
 
