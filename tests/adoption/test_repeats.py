@@ -5,11 +5,11 @@ import json
 import pytest
 
 from capward.errors import RefusedError
-from capward.mesh.changes import ImportCordum, InstallPack
+from capward.mesh.api.registry import ImportCordum, InstallPack
 from capward.mesh.packs import reading
 from capward.mesh.packs.files import PackFiles
 from capward.mesh.packs.policy import Traits, stops
-from capward.mesh.records import Flags
+from capward.mesh.policy.records import Flags
 from capward_registry import catalog, declarations, importing, migration, packs, rollout, topics
 from capward_registry.compatibility import incompatibilities
 from capward_registry.draft import Draft

@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from capward.mesh.authority import Authority, Change
-from capward.mesh.changes import Tally
+from capward.mesh.api.evidence import Tally
+from capward.mesh.policy.authority import Authority, Change
 from capward_registry.rollout import topic_findings
 from tests.support.actors import unique
 from tests.support.mesh import eventually

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ruamel.yaml import YAML
 
-from capward.mesh import documents
-from capward.mesh.documents import DocumentError
+from capward.mesh.protocol import documents
+from capward.mesh.protocol.documents import DocumentError
 
 ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=100)

@@ -12,9 +12,11 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from playwright.async_api import expect
 
-from capward.mesh import collecting, merkle, subjects
-from capward.mesh.checkpoints import Notary
-from capward.mesh.nodes import NodeReport
+from capward.mesh.edge.nodes import NodeReport
+from capward.mesh.log import merkle
+from capward.mesh.log.checkpoints import CheckpointSigner
+from capward.mesh.protocol import subjects
+from capward_cli.nodes import requests
 from tests.dashboard.manual import example
 from tests.support.actors import Scene, packet, unique
 from tests.support.log import event, send
@@ -207,9 +209,7 @@ async def test_a_declaration_is_pending_until_its_node_reports(page, scene):
     await expect(region(page, "Declarations")).to_contain_text("pending")
     token = scene.credential("link-1", node="node-1", node_link=True)
     report = NodeReport("op", 4, digest, "failed", resource="conf", message="the disk is full")
-    await collecting.ask(
-        await scene.connect("worker"), subjects.NODE_REPORT, "link-1", token, report
-    )
+    await requests.ask(await scene.connect("worker"), subjects.NODE_REPORT, "link-1", token, report)
     await expect(region(page, "Declarations").get_by_role("cell")).to_contain_text(
         ["node-1", "failed", "4 pushed, none applied", "conf the disk is full"]
     )
@@ -264,7 +264,10 @@ async def test_a_proof_holds_only_for_the_true_record_and_key(page, scene):
     await page.locator("tbody a").first.click()
     main = page.get_by_role("main")
     await expect(main).to_contain_text("Verified in this browser")
-    for key, shown in ((Notary("another").key, "Not so: The checkpoint"), ("", "Verified in")):
+    for key, shown in (
+        (CheckpointSigner("another").key, "Not so: The checkpoint"),
+        ("", "Verified in"),
+    ):
         await main.get_by_role("textbox").fill(key.strip())
         await page.keyboard.press("Enter")
         await expect(main).to_contain_text(shown)

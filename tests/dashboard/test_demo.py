@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from playwright.async_api import expect
 
-from capward.mesh import connection
+from capward.mesh.connect import connection_file
 from capward_cli.local.temporary import own_environment
 from tests.support.mesh import CAPWARD, api_client, is_running, until
 
@@ -33,7 +33,7 @@ def demo():
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=own_environment()) as process:
         try:
             said = json.loads(process.stdout.readline())
-            logins = connection.read(Path(said["directory"]))
+            logins = connection_file.read(Path(said["directory"]))
             yield said["dashboard"], logins
         finally:
             process.send_signal(signal.SIGINT)

@@ -9,11 +9,10 @@ from msgspec.structs import replace
 from nats.aio.client import Client
 
 from capward.errors import RefusedError
-from capward.mesh.readings import Histogram
-from capward.mesh.settings import SetupError
-from capward.mesh.times import rfc3339
-from capward.mesh.vitals import ReplicaStatus
-from capward.mesh.workers import WorkerSnapshot
+from capward.mesh.base.errors import SetupError
+from capward.mesh.base.times import rfc3339
+from capward.mesh.protocol.workers import WorkerSnapshot
+from capward.mesh.runtime.status import Histogram, ReplicaStatus
 from capward_gateway.feed import MAX_VIEWERS, Feed
 from capward_gateway.fleet import TELEMETRY_PER_TURN, News
 from capward_gateway.history import KEPT_SECONDS, History, percentile

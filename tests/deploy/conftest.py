@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from capward.mesh.settings import SERVICES
+from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import children, nats_config, plan, ports, programs, provision
 from capward_cli.local.folder import Folder
 from tests.support.mesh import listens, until

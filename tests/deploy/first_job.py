@@ -11,7 +11,7 @@ from cap.pb.cordum.agent.v1 import buspacket_pb2, job_pb2
 from cap.runtime import Agent
 from redis.asyncio import Redis
 
-from capward.mesh import payloads, subjects
+from capward.mesh.protocol import payloads, subjects
 from tests.support.mesh import api_client
 
 TOPIC = "job.deploy.double"

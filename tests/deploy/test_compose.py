@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from capward.mesh import documents
-from capward.mesh.connection import Connection
-from capward.mesh.settings import SERVICES
+from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.protocol import documents
+from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import ports, programs, temporary
 from capward_cli.local.ports import LOOPBACK
 from tests.deploy.first_job import double
@@ -133,7 +133,7 @@ async def test_its_commands_and_variables_run_a_job_as_plain_processes(
     admin = env("admin")
     subprocess.run(init, check=True, **in_init)  # as on every `docker compose up`
     roles = {role: env(role) for role in ("worker", "publisher")}
-    logins = Connection(
+    logins = ConnectionFile(
         admin["CAPWARD_URL"],
         admin["CAPWARD_API_KEY"],
         nats={role: each["NATS_URL"] for role, each in roles.items()},

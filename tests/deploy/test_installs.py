@@ -7,9 +7,9 @@ import venv
 import zipfile
 from pathlib import Path
 
-from capward.mesh import subjects
-from capward.mesh.connection import Connection
-from capward.mesh.settings import SERVICES
+from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.protocol import subjects
+from capward.mesh.runtime.settings import SERVICES
 from tests.deploy.first_job import double
 from tests.support.mesh import Mesh, is_healthy, until
 
@@ -55,7 +55,7 @@ async def test_services_run_unchanged_on_plain_servers(plain_servers):
     for name in SERVICES:
         servers.start_service(name, wait=False)
     until(lambda: is_healthy(servers.http), 60)
-    logins = Connection(
+    logins = ConnectionFile(
         servers.api_url,
         servers.api_key,
         nats=dict.fromkeys(roles, servers.nats_url),

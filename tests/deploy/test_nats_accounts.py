@@ -6,9 +6,10 @@ from contextlib import AsyncExitStack
 import nats
 import pytest
 
-from capward.mesh import streams, subjects
-from capward.mesh.bus import Bus
-from capward.mesh.settings import SERVICES
+from capward.mesh.protocol import subjects
+from capward.mesh.runtime.settings import SERVICES
+from capward.mesh.transport import streams
+from capward.mesh.transport.bus import Bus
 from tests.support.mesh import eventually
 
 ROLES = ("worker", "publisher", "dashboard")
@@ -39,7 +40,7 @@ class User:
         self.nats = nats.NATS()
         self.errors = []
 
-    async def complain(self, error):
+    async def log_outage(self, error):
         self.errors.append(str(error))
 
     async def settle(self):
@@ -74,7 +75,7 @@ async def login(servers):
             user = User()
             await user.nats.connect(
                 servers.nats[name],
-                error_cb=user.complain,
+                error_cb=user.log_outage,
                 allow_reconnect=False,
                 inbox_prefix=subjects.inbox_prefix(name) if name in SERVICES else "_INBOX",
             )

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 
 from redis import Redis
 
-from capward.mesh import connection
+from capward.mesh.connect import connection_file
 from capward_cli import main
 from capward_cli.local import ports, programs, temporary
 from capward_cli.local.ports import LOOPBACK
@@ -30,7 +30,7 @@ def test_rendering_again_keeps_the_secrets_and_prints_none(tmp_path, capsys):
     assert render(capsys, tmp_path, *addresses) == said
     assert files() == first
     assert {stat.S_IMODE(path.stat().st_mode) for path in first} == {0o600}
-    logins = connection.read(tmp_path)
+    logins = connection_file.read(tmp_path)
     assert logins.nats["worker"].endswith("@bus.example:4000")
     assert (tmp_path / "secrets/worker/settings.env").read_text() == (
         f"NATS_URL={logins.nats['worker']}\nREDIS_URL={logins.redis['worker']}\n"
@@ -65,7 +65,7 @@ async def test_a_mesh_started_from_the_output_runs_a_job(tmp_path, capsys):
         until(lambda: listens(chosen.nats) and listens(chosen.redis))
         for name, settings in written["services"].items():
             start("sh", "-c", f'set -a; . {settings}; exec "$0" run {name}', CAPWARD)
-        logins = connection.read(tmp_path)
+        logins = connection_file.read(tmp_path)
         with api_client(logins.api_url, logins.api_key) as http:
             until(lambda: is_healthy(http), 60)
         assert await double(logins, 21) == 42

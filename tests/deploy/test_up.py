@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 
-from capward.mesh import subjects
-from capward.mesh.settings import SERVICES, SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.protocol import subjects
+from capward.mesh.runtime.settings import SERVICES
 from capward.wire.packet_pb2 import BusPacket
 from capward_cli import main
 from capward_cli.local import ports, programs

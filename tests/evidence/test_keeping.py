@@ -8,8 +8,9 @@ import nats
 import pytest
 from cap.pb.cordum.agent.v1.buspacket_pb2 import BusPacket
 
-from capward.mesh import streams, subjects
-from capward.mesh.merkle import Frontier
+from capward.mesh.log.merkle import Frontier
+from capward.mesh.protocol import subjects
+from capward.mesh.transport import streams
 from tests.support.actors import Scene
 from tests.support.log import event, grow, log_status, note_of, send, signed
 from tests.support.mesh import eventually, until

@@ -9,8 +9,8 @@ from hashlib import sha256
 import nats
 import pytest
 
-from capward.mesh import packets, subjects
-from capward.mesh.checkpoints import Notary
+from capward.mesh.log.checkpoints import CheckpointSigner
+from capward.mesh.protocol import packets, subjects
 from capward.wire.mesh_pb2 import EvidenceBatch, Mesh
 from capward_cli import audit
 from capward_cli.api import Api
@@ -70,9 +70,9 @@ def test_a_rewritten_log_is_caught_by_the_key_or_by_an_earlier_checkpoint(mesh, 
         ("a forger's", ("--key", export / "key")),
         (own, ("--since", export.parent / "earlier")),
     ):
-        notary = Notary(secret)
-        (tmp_path / "key").write_text(notary.key)
-        (tmp_path / "checkpoint").write_text(notary.sign(len(lines), root(lines)))
+        signer = CheckpointSigner(secret)
+        (tmp_path / "key").write_text(signer.key)
+        (tmp_path / "checkpoint").write_text(signer.sign(len(lines), root(lines)))
         assert audit.verify(tmp_path, None, None)["size"] == len(lines)
         assert mesh.cli("evidence", "verify", tmp_path, *check).returncode == 1
     assert "forked" in mesh.cli("evidence", "prove", 0, "--since", tmp_path / "checkpoint").stderr

@@ -7,8 +7,8 @@ from hashlib import sha256
 import pytest
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from capward.mesh import checkpoints, merkle
-from capward.mesh.checkpoints import BrokenLogError, Checkpoint, Notary
+from capward.mesh.log import checkpoints, merkle
+from capward.mesh.log.checkpoints import BrokenLogError, Checkpoint, CheckpointSigner
 
 LEAVES = [b"leaf %d" % number for number in range(70)]
 
@@ -91,8 +91,8 @@ def test_proofs_are_the_rfcs_and_only_they_are_accepted(size):
 
 
 def test_a_note_has_the_c2sp_form():
-    notary = Notary("secret", "example.com/log")
-    note = notary.sign(7, root(LEAVES))
+    signer = CheckpointSigner("secret", "example.com/log")
+    note = signer.sign(7, root(LEAVES))
     origin, size, top, blank, line, end = note.split("\n")
     assert (origin, size, b64decode(top), blank, end) == (
         "example.com/log",
@@ -101,7 +101,7 @@ def test_a_note_has_the_c2sp_form():
         "",
         "",
     )
-    name, key_id, public = notary.key.strip().split("+", 2)
+    name, key_id, public = signer.key.strip().split("+", 2)
     dash, signer, signature = line.split(" ")
     public, signature = b64decode(public), b64decode(signature)
     assert (dash, signer, name, public[0]) == ("\N{EM DASH}", origin, origin, 1)
@@ -111,11 +111,11 @@ def test_a_note_has_the_c2sp_form():
 
 
 def test_only_an_unchanged_note_by_that_key_is_accepted():
-    notary, other = Notary("secret", "log"), Notary("another", "log")
-    note = notary.sign(7, root(LEAVES))
+    signer, other = CheckpointSigner("secret", "log"), CheckpointSigner("another", "log")
+    note = signer.sign(7, root(LEAVES))
     cosigned = note + other.sign(7, root(LEAVES)).partition("\n\n")[2]
-    assert checkpoints.checked(cosigned, notary.key) == Checkpoint("log", 7, root(LEAVES))
+    assert checkpoints.checked(cosigned, signer.key) == Checkpoint("log", 7, root(LEAVES))
     edits = [note[:at] + "#" + note[at + 1 :] for at in range(len(note))]
     for wrong in (*edits, "", note.replace("\n7\n", "\n6\n"), other.sign(7, root(LEAVES))):
         with pytest.raises(BrokenLogError):
-            checkpoints.checked(wrong, notary.key)
+            checkpoints.checked(wrong, signer.key)

@@ -7,9 +7,9 @@ from collections import defaultdict
 from datetime import datetime
 from functools import cached_property
 
-from capward.mesh import checkpoints
-from capward.mesh.checkpoints import BrokenLogError
-from capward.mesh.merkle import Frontier
+from capward.mesh.log import checkpoints
+from capward.mesh.log.checkpoints import BrokenLogError
+from capward.mesh.log.merkle import Frontier
 
 RESUME_SECONDS = 10.0
 TERMINAL = {"SUCCEEDED", "FAILED", "CANCELLED", "TIMEOUT", "DENIED"}

@@ -29,9 +29,9 @@ MEDDLED_SHARE = 0.1  # each of: cancelled, submitted again, and overwritten afte
 
 
 class Load:
-    def __init__(self, client, link, admin, history, spawn):
+    def __init__(self, client, connection, admin, history, spawn):
         self._client = client
-        self._link = link
+        self._connection = connection
         self._admin = admin
         self._history = history
         self._spawn = spawn
@@ -123,12 +123,14 @@ class Load:
 
     async def _bus_job(self, dice):
         """As a stock CAP publisher does it. Nothing acknowledges these."""
-        new, link = self._draw("bus", dice), self._link
+        new, connection = self._draw("bus", dice), self._connection
         key = f"ctx:{new.job}"
         request = {"job_id": new.job, "topic": new.topic, "context_ptr": f"redis://{key}"}
-        await link.stored(lambda: link.redis.set(key, json.dumps(new.payload)))
+        await connection.stored(lambda: connection.redis.set(key, json.dumps(new.payload)))
         with suppress(NatsError):
-            await link.nats.publish("sys.job.submit", packet("faults", job_request=request))
+            await connection.nats.publish("sys.job.submit", packet("faults", job_request=request))
         if dice.random() < MEDDLED_SHARE:
             await asyncio.sleep(dice.uniform(0, 0.02))
-            await link.stored(lambda: link.redis.set(key, '{"n": "swapped", "seconds": 0}'))
+            await connection.stored(
+                lambda: connection.redis.set(key, '{"n": "swapped", "seconds": 0}')
+            )

@@ -1,8 +1,8 @@
 """An enforced policy, with one node that it allows and one that it does not."""
 
-from capward.mesh import collecting
-from capward.mesh.placement import NodeEvidence
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.edge.placement import NodeEvidence
+from capward_cli.nodes import requests
 
 NAME, SOURCE = "in-europe", "harness"
 ALLOWED, BARRED = "eu", "us"  # each node is named for its region
@@ -16,4 +16,4 @@ async def enforce(admin, nats):
     for node in (ALLOWED, BARRED):
         login = await admin.enrol("collector", [], node=node, evidence_source=SOURCE)
         said = {"incarnation": "one", "complete": True, "facts": {"region": node}}
-        await collecting.report(nats, *login, NodeEvidence(observed_at=rfc3339(now_ms()), **said))
+        await requests.report(nats, *login, NodeEvidence(observed_at=rfc3339(now_ms()), **said))

@@ -13,9 +13,10 @@ import msgspec
 import nats
 
 from capward.client import Client
-from capward.mesh import logfiles, subjects
-from capward.mesh.link import Link, Logins
-from capward.mesh.tasks import end
+from capward.mesh.base.tasks import end
+from capward.mesh.connect.connection import Connection, Logins
+from capward.mesh.log.export_files import CHECKPOINT, KEY, RECORDS
+from capward.mesh.protocol import subjects
 from capward_cli.local.plan import STRICT_FLAGS
 from tests.faults import checker, placing, worker
 from tests.faults.admin import PATIENCE_SECONDS, Admin
@@ -142,12 +143,14 @@ class Run:
         logins, log = mesh.connection, logging.getLogger("faults")
         publisher = Logins(logins.nats["publisher"], logins.redis["publisher"])
         collector = Logins(mesh.service_env("evidence")["CAPWARD_NATS_URL"], publisher.redis)
-        public = Link(publisher, "faults", log)
-        inside = Link(collector, "faults", log, inbox_prefix=subjects.inbox_prefix("evidence"))
+        public = Connection(publisher, "faults", log)
+        inside = Connection(
+            collector, "faults", log, inbox_prefix=subjects.inbox_prefix("evidence")
+        )
         stack.push_async_callback(admin.http.aclose)
-        for link in (public, inside):
-            stack.push_async_callback(link.close)
-            await link.open(patient=True)
+        for connection in (public, inside):
+            stack.push_async_callback(connection.close)
+            await connection.open(patient=True)
         client = await stack.enter_async_context(Client(publisher.nats, publisher.redis))
         crew = self._crew = Crew(logins, admin, history, diary, self._spawn)
         stack.callback(crew.stop)
@@ -262,6 +265,6 @@ class Run:
         history.alert = (await read("/evidence?limit=1"))["alert"] or ""
         done = await asyncio.to_thread(self._stage.mesh.cli, "evidence", "export", "--out", export)
         assert done.returncode == 0, done.stderr
-        history.key = (export / logfiles.KEY).read_text()
-        history.checkpoints.append((export / logfiles.CHECKPOINT).read_text())
-        history.leaves = (export / logfiles.RECORDS).read_text().split("\n")[:-1]
+        history.key = (export / KEY).read_text()
+        history.checkpoints.append((export / CHECKPOINT).read_text())
+        history.leaves = (export / RECORDS).read_text().split("\n")[:-1]

@@ -5,8 +5,8 @@ import signal
 import time
 from contextlib import contextmanager
 
-from capward.mesh import streams
-from capward.mesh.settings import SERVICES
+from capward.mesh.runtime.settings import SERVICES
+from capward.mesh.transport import streams
 from tests.support.cluster import Cluster
 from tests.support.mesh import Mesh, until
 

@@ -5,14 +5,14 @@ from datetime import UTC, datetime
 
 import pytest
 
-from capward.mesh.checkpoints import Notary
-from capward.mesh.merkle import Frontier
+from capward.mesh.log.checkpoints import CheckpointSigner
+from capward.mesh.log.merkle import Frontier
 from tests.faults.checker import Checker
 from tests.faults.history import Change, Delivery, Effect, Ending, Fault, Harm, History, Submission
 from tests.faults.run import ON_BOTH, plan
 from tests.faults.stages import Clustered, Single
 
-NOTARY = Notary("secret")
+NOTARY = CheckpointSigner("secret")
 WAYS = ("client", "http", "bus")
 
 
@@ -120,7 +120,7 @@ BROKEN = {
         (swap_two_records, "does not verify"),
         (fork_the_log, "does not verify"),
         (lambda s: s.checkpoints.pop(), "not signed"),
-        (lambda s: setattr(s, "key", Notary("other").key), "no valid signature"),
+        (lambda s: setattr(s, "key", CheckpointSigner("other").key), "no valid signature"),
         (lambda s: s.stored_at.update({"{}": 130}), "the log lacks"),
         (lambda s: setattr(s, "alert", "a hole"), "a hole"),
     ],

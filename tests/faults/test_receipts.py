@@ -3,7 +3,7 @@
 import asyncio
 
 from capward.client import Client
-from capward.mesh import subjects
+from capward.mesh.protocol import subjects
 from capward.worker import Worker
 from capward.worker._receipts import Receipts
 from tests.support.mesh import eventually

@@ -5,7 +5,8 @@ import json
 import nats
 import pytest
 
-from capward.mesh import streams, subjects
+from capward.mesh.protocol import subjects
+from capward.mesh.transport import streams
 from tests.support.cluster import Cluster
 from tests.support.log import grow, log_status, signed
 from tests.support.mesh import eventually

@@ -5,10 +5,11 @@ import signal
 
 import pytest
 
-from capward.mesh import intake, streams, subjects
-from capward.mesh.bus import Bus
-from capward.mesh.link import Link, Logins
-from capward.mesh.times import now_ms
+from capward.mesh.base.times import now_ms
+from capward.mesh.connect.connection import Connection, Logins
+from capward.mesh.protocol import subjects
+from capward.mesh.transport import intake, streams
+from capward.mesh.transport.bus import Bus
 from tests.support.mesh import eventually
 
 
@@ -17,12 +18,14 @@ async def bus(mesh):
     """With the validator's own login, while the validator itself reads nothing."""
     logins = mesh.service_env("validator")
     urls = Logins(logins["CAPWARD_NATS_URL"], logins["CAPWARD_REDIS_URL"])
-    link = Link(urls, "test", logging.root, inbox_prefix=subjects.inbox_prefix("validator"))
-    await link.open()
-    own = Bus(link.nats, "test")
+    connection = Connection(
+        urls, "test", logging.root, inbox_prefix=subjects.inbox_prefix("validator")
+    )
+    await connection.open()
+    own = Bus(connection.nats, "test")
     await own.open()
     yield own
-    await link.close()
+    await connection.close()
 
 
 async def test_packets_that_no_pull_brings_are_handled_and_leave_the_stream(
@@ -38,7 +41,7 @@ async def test_packets_that_no_pull_brings_are_handled_and_leave_the_stream(
         found = []
 
         async def rescued(count):
-            await reader.rescue()
+            await reader.read_stranded()
             found.extend(reader.backlog.drain())
             return len(found) >= count
 

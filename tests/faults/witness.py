@@ -13,9 +13,10 @@ from datetime import datetime
 
 from nats.errors import Error as NatsError
 
-from capward.mesh import packets, streams, subjects
-from capward.mesh.authority import TOPICS, WORKERS
-from capward.mesh.commands import AuthorityAnnounced
+from capward.mesh.api.registry import AuthorityAnnounced
+from capward.mesh.policy.authority import TOPICS, WORKERS
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.transport import streams
 from tests.faults.history import Effect, Ending
 
 POLL_SECONDS = 0.1

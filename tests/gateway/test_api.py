@@ -9,7 +9,8 @@ import jsonschema
 import pytest
 from redis import Redis
 
-from capward.mesh.limits import BATCH_ITEMS, PAYLOAD_BYTES
+from capward.mesh.base.backlog import BATCH_ITEMS
+from capward.mesh.protocol.limits import PAYLOAD_BYTES
 from capward_gateway.routes import ROUTES
 from tests.support.actors import unique
 from tests.support.mesh import until

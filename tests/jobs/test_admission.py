@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from capward.mesh import packets, subjects
-from capward.mesh.limits import REQUEST_BYTES
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.protocol.limits import REQUEST_BYTES
 from capward.wire.packet_pb2 import BusPacket
 from tests.support.actors import packet, stays, unique
 from tests.support.mesh import eventually

@@ -8,7 +8,7 @@ import pytest
 from redis import Redis
 
 from capward.client import Client, Job
-from capward.mesh.settings import SERVICES
+from capward.mesh.runtime.settings import SERVICES
 from capward.worker import Worker
 from tests.support.actors import Scene, stays
 from tests.support.mesh import Mesh, eventually

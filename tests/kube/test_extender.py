@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from capward.errors import RefusedError, UnavailableError
-from capward.mesh.placement import Candidate
+from capward.mesh.edge.placement import Candidate
 from capward_kube import evaluator, extender, waiting
 from capward_kube.extender import BindCall, FilterCall, PreemptCall
 from capward_kube.judging import Judge

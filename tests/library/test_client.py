@@ -67,7 +67,7 @@ async def test_waiting_can_time_out_and_says_why(scene, client, serve):
 
 async def test_an_outcome_that_was_missed_is_found_after_a_reconnect(scene, client):
     job = await client.submit(scene.topic, {})
-    nats = client._link.nats
+    nats = client._connection.nats
     for subscription in [each for each in nats._subs.values() if "outcome" in each.subject]:
         await subscription.unsubscribe()
     await (await scene.worker()).work(output={"n": 1})
@@ -137,7 +137,7 @@ async def test_an_absent_mesh_is_a_clear_error(tmp_path, monkeypatch):
     monkeypatch.setenv("CAPWARD_DIR", str(tmp_path))
     with pytest.raises(UnavailableError, match="capward up"):
         Client()
-    monkeypatch.setattr("capward.mesh.link.CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr("capward.mesh.connect.connection.CONNECT_SECONDS", 0.3)
     port = free_port()
     with pytest.raises(UnavailableError, match="NATS cannot be reached"):
         async with Client(f"nats://u:secret@127.0.0.1:{port}", f"redis://127.0.0.1:{port}"):

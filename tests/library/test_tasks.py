@@ -1,7 +1,7 @@
 import asyncio
 from contextlib import suppress
 
-from capward.mesh.tasks import end
+from capward.mesh.base.tasks import end
 
 
 async def test_a_task_that_swallows_a_cancellation_is_ended_all_the_same():

@@ -9,8 +9,10 @@ from contextlib import contextmanager
 import pytest
 
 from capward.errors import RefusedError
-from capward.mesh import collecting, nodes, signing, subjects
+from capward.mesh.edge import nodes
+from capward.mesh.protocol import signing, subjects
 from capward_cli.local.temporary import own_environment
+from capward_cli.nodes import requests
 from tests.support.actors import unique
 from tests.support.mesh import until
 
@@ -184,7 +186,7 @@ async def test_only_the_link_credential_fetches_and_others_cannot_listen_in(scen
 
     async def fetch(name, token):
         try:
-            return await collecting.ask(bus, subjects.NODE_FETCH, name, token, nodes.Fetch(key))
+            return await requests.ask(bus, subjects.NODE_FETCH, name, token, nodes.Fetch(key))
         except RefusedError as error:
             return error.code
 

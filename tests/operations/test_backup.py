@@ -16,7 +16,9 @@ import pytest
 from redis import Redis
 
 from capward.errors import CapwardError
-from capward.mesh import evidence, packets, store, subjects, tls
+from capward.mesh.connect import redis_client, tls
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.transport import evidence
 from capward.wire.mesh_pb2 import EvidenceBatch
 from capward.wire.mesh_pb2 import Mesh as MeshMessage
 from capward_cli import main
@@ -331,7 +333,7 @@ def test_a_nodes_report_is_no_change_of_authority(mesh, run, tmp_path, monkeypat
     read = taking._registry
 
     async def after_a_report(url, ca):
-        async with store.connect(url, "test", ca) as redis:
+        async with redis_client.connect(url, "test", ca) as redis:
             await redis.hset(REPORTS_KEY, "node-1", unique("report"))
         return await read(url, ca)
 
@@ -368,7 +370,7 @@ async def test_a_broken_log_is_saved_up_to_its_last_checkpoint_and_said_to_be(me
 
 
 async def test_a_key_that_is_made_during_the_reading_is_not_missed(plain_servers, monkeypatch):
-    redis, at_once = store.connect(plain_servers.redis_url), keyspace._at_once
+    redis, at_once = redis_client.connect(plain_servers.redis_url), keyspace._at_once
     await redis.mset({"cfg:a": "old", "job:1": "not ours"})
 
     async def interrupted(*arguments):

@@ -8,12 +8,11 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from capward.mesh import metrics
-from capward.mesh.authority import Authority
-from capward.mesh.readings import Outcomes
-from capward.mesh.records import TopicRegistration
-from capward.mesh.settings import SERVICES
-from capward.mesh.vitals import ReplicaStatus
+from capward.mesh.policy.authority import Authority
+from capward.mesh.policy.records import TopicRegistration
+from capward.mesh.runtime import metrics
+from capward.mesh.runtime.settings import SERVICES
+from capward.mesh.runtime.status import Outcomes, ReplicaStatus
 from tests.operations.scraping import scrape
 from tests.support.actors import Scene, unique
 from tests.support.mesh import Mesh, eventually, until

@@ -15,12 +15,12 @@ import nats
 import pytest
 import structlog
 
-from capward.mesh import logs
-from capward.mesh.batching import Backlog
-from capward.mesh.bus import Bus
-from capward.mesh.intake import Arrival
-from capward.mesh.service import Service
-from capward.mesh.settings import SERVICES, Settings
+from capward.mesh.base.backlog import Backlog
+from capward.mesh.runtime import service_log
+from capward.mesh.runtime.service import Service
+from capward.mesh.runtime.settings import SERVICES, ServiceSettings
+from capward.mesh.transport.bus import Bus
+from capward.mesh.transport.intake import Arrival
 from capward.wire.cap_pb2 import ALERT_SEVERITY_CRITICAL, ALERT_SEVERITY_WARNING
 from capward.wire.packet_pb2 import BusPacket
 from capward_cli.local.ports import LOOPBACK, free_port
@@ -156,7 +156,9 @@ async def test_jobs_in_trouble_are_logged_with_their_trace_id_and_without_payloa
 @pytest.fixture
 def configure(capsys):
     handlers, level = [*logging.root.handlers], logging.root.level
-    yield lambda **names: logs.configure({f"CAPWARD_LOG_{k.upper()}": v for k, v in names.items()})
+    yield lambda **names: service_log.configure(
+        ServiceSettings.from_environment({f"CAPWARD_LOG_{k.upper()}": v for k, v in names.items()})
+    )
     structlog.reset_defaults()
     logging.captureWarnings(False)
     logging.root.handlers[:], logging.root.level = handlers, level
@@ -164,21 +166,24 @@ def configure(capsys):
 
 def test_a_flood_of_trouble_is_counted_and_not_written(configure, capsys, monkeypatch):
     configure()
-    log, clock = logs.JobLog(structlog.get_logger().bind()), [100.0]
-    monkeypatch.setattr(logs.time, "monotonic", lambda: clock[0])
+    log, clock = service_log.JobLog(structlog.get_logger().bind()), [100.0]
+    monkeypatch.setattr(service_log.time, "monotonic", lambda: clock[0])
     for _ in range(1000):
         log.trouble("job refused", "a", "b")
     clock[0] += 1
     log.trouble("job refused", "a", "b")
     logging.getLogger("asyncio").error("from a %s", "library")
     *written, last, foreign = map(json.loads, capsys.readouterr().err.splitlines())
-    assert (len(written), last["left_out"]) == (logs.TROUBLE_LINES, 1000 - logs.TROUBLE_LINES)
+    assert (len(written), last["left_out"]) == (
+        service_log.TROUBLE_LINES,
+        1000 - service_log.TROUBLE_LINES,
+    )
     assert (foreign["logger"], foreign["event"]) == ("asyncio", "from a library")
 
 
 def test_readable_lines_keep_a_submitters_text_inert(configure, capsys):
     configure(format=" TEXT ")
-    logs.JobLog(structlog.get_logger().bind()).trouble("job refused", "a\x1b[2J\nb", "t-1")
+    service_log.JobLog(structlog.get_logger().bind()).trouble("job refused", "a\x1b[2J\nb", "t-1")
     (line,) = capsys.readouterr().err.splitlines()
     assert line.isprintable()
     assert "trace_id=t-1" in line
@@ -189,7 +194,7 @@ async def test_a_bug_is_logged_with_the_trace_id_of_the_packet_that_met_it(confi
         assert all(b"poison" not in each.data for each in batch)
 
     configure()
-    service, backlog = Service("x", Settings(), Bus(nats.NATS(), "x")), Backlog()
+    service, backlog = Service("x", ServiceSettings(), Bus(nats.NATS(), "x")), Backlog()
     for trace_id in ("fine", "poison", "fine"):
         backlog.put(Arrival("", packet("someone", trace_id), 0))
     assert service.backlog == 0
@@ -203,7 +208,7 @@ async def test_a_bug_is_logged_with_the_trace_id_of_the_packet_that_met_it(confi
 
 async def test_a_bug_in_a_batch_names_some_of_its_jobs(configure, capsys):
     configure()
-    service = Service("x", Settings(), Bus(nats.NATS(), "x"))
+    service = Service("x", ServiceSettings(), Bus(nats.NATS(), "x"))
     service.report_bug("t0", *(f"t{number}" for number in range(500)))
     service.report_bug(Arrival("", b"\xff", 0))
     batch, junk = map(json.loads, capsys.readouterr().err.splitlines())
@@ -213,7 +218,7 @@ async def test_a_bug_in_a_batch_names_some_of_its_jobs(configure, capsys):
 
 async def test_a_bug_in_the_gateway_is_logged_with_the_id_of_its_answer(configure, capsys):
     configure()
-    service = Service("gateway", Settings(), Bus(nats.NATS(), "x"))
+    service = Service("gateway", ServiceSettings(), Bus(nats.NATS(), "x"))
     broken = create_app(Gateway(service, None, None, None, None), frozenset())
     async with httpx.AsyncClient(transport=httpx.ASGITransport(broken)) as http:
         answer = await http.get(f"http://{LOOPBACK}/api/v1/topics")

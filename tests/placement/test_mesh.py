@@ -7,9 +7,9 @@ import signal
 import pytest
 
 from capward.errors import RefusedError
-from capward.mesh import collecting
-from capward.mesh.placement import NodeEvidence
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.edge.placement import NodeEvidence
+from capward_cli.nodes import requests
 from tests.support.actors import stays, unique
 from tests.support.mesh import eventually
 
@@ -46,7 +46,7 @@ class Site:
         said = {"node_uid": "uid", "incarnation": "one", "complete": True} | fields
         at = rfc3339(now_ms() + ahead_ms)
         evidence = NodeEvidence(observed_at=at, facts={"region": region}, **said)
-        await collecting.report(
+        await requests.report(
             self.bus, name, self.tokens[name] if token is None else token, evidence
         )
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from capward.errors import RefusedError
-from capward.mesh.placement import Candidate, NodeEvidence
-from capward.mesh.records import Placement, Policy
-from capward.mesh.times import parse_rfc3339
+from capward.mesh.base.times import parse_rfc3339
+from capward.mesh.edge.placement import Candidate, NodeEvidence
+from capward.mesh.policy.records import Placement, Policy
 from capward_cli import collectors
 from capward_evaluator.judging import Observation, decide
 from capward_evaluator.rules import compiled

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from capward.mesh import tls
+from capward.mesh.connect import tls
 from capward_reaper import (
     AcknowledgedPublisher,
     Collector,

@@ -10,8 +10,8 @@ import argon2
 import pytest
 from redis import Redis
 
-from capward.mesh.limits import SCHEMA_BYTES
-from capward.mesh.schema_links import DRAFTS
+from capward.mesh.protocol.limits import SCHEMA_BYTES
+from capward.mesh.schemas.references import DRAFTS
 from tests.registry import examples
 from tests.support.actors import unique
 from tests.support.mesh import Mesh, until

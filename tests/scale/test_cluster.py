@@ -6,7 +6,7 @@ import json
 import nats
 import pytest
 
-from capward.mesh import streams
+from capward.mesh.transport import streams
 from capward_cli import main
 from capward_cli.local.ports import LOOPBACK
 from tests.scale.load import STRICT, Load, assert_log_verifies

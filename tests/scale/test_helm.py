@@ -8,7 +8,7 @@ import pytest
 from ruamel.yaml import YAML
 
 import capward
-from capward.mesh.settings import SERVICES
+from capward.mesh.runtime.settings import SERVICES
 from capward_cli.demo.control_plane import ControlPlane, find
 from capward_cli.local.ports import LOOPBACK
 from tests.scale.load import Load

@@ -8,9 +8,10 @@ import nats
 import pytest
 from redis import Redis
 
-from capward.mesh import commands, subjects
-from capward.mesh.bus import Bus
-from capward.mesh.limits import PAGE_BYTES
+from capward.mesh.api.registry import ReadAuthority
+from capward.mesh.protocol import subjects
+from capward.mesh.protocol.limits import PAGE_BYTES
+from capward.mesh.transport.bus import Bus
 from capward_registry.history import History, Page, Write
 from capward_registry.state import WORKERS_KEY, Edit
 from tests.scale.load import answered
@@ -69,7 +70,7 @@ async def test_two_primaries_that_both_take_writes_end_with_the_same_registry(pl
     post("/workers/credentials", {"worker_id": "w"})
     answered(lambda: plain.http.delete("/workers/credentials/w"))
     for _ in range(20):  # whichever registry answers
-        entries = (await bus.ask(commands.ReadAuthority())).entries
+        entries = (await bus.ask(ReadAuthority())).entries
         assert sum(each.section == "topics" for each in entries) == len(topics)
         assert next(each.value for each in entries if each.section == "workers")["revoked_at"]
     with Redis.from_url(urls[0]) as old, Redis.from_url(urls[1]) as new:

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from capward.mesh.settings import SERVICES
+from capward.mesh.runtime.settings import SERVICES
 from tests.scale.load import STRICT, Load, answered, assert_log_verifies
 from tests.support.actors import Scene, unique
 from tests.support.cluster import SETTLE_SECONDS, Cluster

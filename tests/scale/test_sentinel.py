@@ -9,8 +9,9 @@ import pytest
 from redis import Redis, exceptions
 
 from capward.errors import Code
-from capward.mesh import sentinel, store, streams
-from capward.mesh.settings import SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.connect import redis_client, sentinel
+from capward.mesh.transport import streams
 from capward_cli.local import programs
 from capward_cli.local.own_servers import at_address
 from capward_cli.local.ports import LOOPBACK, free_port
@@ -97,11 +98,11 @@ def test_the_doctor_finds_it_closed(cluster):
 @pytest.mark.slow
 async def test_a_worker_can_only_ask_a_sentinel_where_the_primary_is(cluster):
     urls = sentinel.parse(cluster.connection.redis["worker"], "")
-    async with store.connect(urls.sentinels[0]) as link:
+    async with redis_client.connect(urls.sentinels[0]) as link:
         with pytest.raises(exceptions.NoPermissionError):
             await link.execute_command("SENTINEL", "FAILOVER", urls.name)
     wrong = cluster.connection.redis["worker"].replace("worker:", "worker:x")
-    async with store.connect(wrong) as link:
+    async with redis_client.connect(wrong) as link:
         with pytest.raises(exceptions.AuthenticationError):
             await link.ping()
 
@@ -164,7 +165,7 @@ async def test_a_job_runs_again_if_the_failover_took_its_result(scene, cluster):
     )
     # The dispatcher may find the new primary first, and this worker does not wait out an outage.
     promoted = f"{LOOPBACK}:{cluster.primary().port}"
-    await eventually(lambda: store.primary_of(worker.store) == promoted, SETTLE_SECONDS)
+    await eventually(lambda: redis_client.primary_of(worker.store) == promoted, SETTLE_SECONDS)
     result = {"job_id": late_id, "worker_id": worker_id, "status": "JOB_STATUS_SUCCEEDED"}
     result["result_ptr"] = f"redis://res:{late_id}"
     await worker.send("sys.job.result", under_way.trace_id, job_result=result)
@@ -229,10 +230,12 @@ async def test_sentinels_without_users_serve_too_and_one_may_be_down(plain_serve
         try:
             until(lambda: listens(port))
             url = f"redis+sentinel://ours:secret@{LOOPBACK}:{free_port()},{LOOPBACK}:{port}"
-            async with store.connect(f"{url}/main/1") as link:
+            async with redis_client.connect(f"{url}/main/1") as link:
                 assert await link.acl_whoami() == "ours"
                 assert (await link.client_info())["db"] == 1
-            async with store.connect(at_address(f"{url}/other", f"{LOOPBACK}:{port}")) as link:
+            async with redis_client.connect(
+                at_address(f"{url}/other", f"{LOOPBACK}:{port}")
+            ) as link:
                 with pytest.raises(exceptions.ConnectionError, match="no primary named other"):
                     await link.ping()
         finally:
@@ -251,5 +254,5 @@ def test_a_url_may_give_the_sentinels_a_login_of_their_own():
 @pytest.mark.parametrize("rest", ["a:1", "a:1/", "a:1,/main", "a:x/main", "a:70000/m", "a/m/x"])
 def test_a_bad_url_is_refused_without_being_shown(rest):
     with pytest.raises(SetupError, match="REDIS_URL must have the form") as refused:
-        store.connect(f"redis+sentinel://u:hunter2@{rest}", "REDIS_URL")
+        redis_client.connect(f"redis+sentinel://u:hunter2@{rest}", "REDIS_URL")
     assert "hunter2" not in str(refused.value)

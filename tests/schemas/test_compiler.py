@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from referencing import Registry
 
 from capward.errors import RefusedError
-from capward.mesh.limits import VIOLATIONS
-from capward.mesh.schema_links import DRAFTS
-from capward.mesh.schemas import compile_schema, fits_draft, json_pointer
+from capward.mesh.protocol.limits import VIOLATIONS
+from capward.mesh.schemas.compiler import compile_schema, fits_draft, json_pointer
+from capward.mesh.schemas.references import DRAFTS
 
 COSTLY = r"^(a|aa)+\1$"
 

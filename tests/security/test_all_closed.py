@@ -8,7 +8,7 @@ from cap.runtime import Agent
 
 from capward import sdk
 from capward.client import Client
-from capward.mesh import documents
+from capward.mesh.protocol import documents
 from capward.worker import Worker
 from tests.support.mesh import with_new_nats
 

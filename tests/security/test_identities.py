@@ -6,7 +6,7 @@ import json
 import nats
 import pytest
 
-from capward.mesh import subjects
+from capward.mesh.protocol import subjects
 from capward.worker import Worker
 from tests.support.actors import packet, stays, unique
 from tests.support.mesh import Mesh, eventually, with_new_nats

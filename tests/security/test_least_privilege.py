@@ -11,7 +11,7 @@ from nats.aio.msg import Msg
 from redis.exceptions import NoPermissionError
 
 from capward.client._tracker import Tracker
-from capward.mesh import packets, subjects
+from capward.mesh.protocol import packets, subjects
 from capward.wire import cap_pb2
 from capward.wire.packet_pb2 import BusPacket
 from capward_cli.local.folder import ROLES, Folder

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.times import now_ms, rfc3339
 from tests.support.actors import unique
 from tests.support.mesh import eventually
 

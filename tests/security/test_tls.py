@@ -20,15 +20,17 @@ from redis import Redis, exceptions
 
 from capward.client import Client
 from capward.errors import UnavailableError
-from capward.mesh import store, tls
-from capward.mesh.link import Logins
-from capward.mesh.settings import SERVICES, Settings, SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.connect import redis_client, tls
+from capward.mesh.connect.connection import Logins
+from capward.mesh.runtime.settings import SERVICES
 from capward.wire import api_pb2
 from capward.worker import Worker
 from capward_cli.local import certificates
 from capward_cli.local.exposure import Exposure
 from capward_cli.local.folder import Folder
 from capward_cli.local.temporary import own_environment
+from capward_gateway.settings import Settings
 from tests.deploy.first_job import double
 from tests.support.mesh import CAPWARD, Mesh, PlainServers
 
@@ -194,9 +196,9 @@ async def test_a_tls_url_never_falls_back_to_plain_text(plain):
 
 async def test_a_redis_url_cannot_turn_the_checks_off(mesh, other):
     url = mesh.connection.redis["worker"] + "?ssl_cert_reqs=none&ssl_check_hostname=false"
-    async with store.connect(url, ca=other.ca) as redis:
+    async with redis_client.connect(url, ca=other.ca) as redis:
         with pytest.raises(SetupError, match="Redis is not trusted"):
-            await store.check_trust(redis)
+            await redis_client.check_trust(redis)
 
 
 def test_a_service_that_distrusts_a_server_exits_and_says_why(mesh, other, plain):
@@ -251,9 +253,9 @@ async def test_your_own_certificate_serves_only_the_name_in_it(new_mesh, other, 
     with pytest.raises(UnavailableError, match="mismatch"):
         async with Client(nats, redis):
             pass
-    async with store.connect(redis, ca=other.ca) as client:
+    async with redis_client.connect(redis, ca=other.ca) as client:
         with pytest.raises(SetupError, match="mismatch"):
-            await store.check_trust(client)
+            await redis_client.check_trust(client)
 
 
 def test_a_certificate_that_clients_would_refuse_is_refused_first(other, tmp_path):
@@ -306,7 +308,7 @@ def test_a_gateway_beyond_loopback_needs_tls_or_the_flag(other):
 
     def check(**variables):
         named = {f"CAPWARD_{name}": value for name, value in variables.items()}
-        tls.check_listener(Settings.from_environment(named))
+        Settings.from_environment(named).check()
 
     check(HTTP_HOST=HOST)
     check(HTTP_HOST="0.0.0.0", ALLOW_PLAINTEXT="true")

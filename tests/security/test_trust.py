@@ -18,7 +18,7 @@ from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from capward import sdk
-from capward.mesh import signing, subjects
+from capward.mesh.protocol import signing, subjects
 from tests.support.actors import packet, stays, unique
 from tests.support.mesh import Mesh, eventually
 

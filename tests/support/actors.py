@@ -11,8 +11,8 @@ import nats
 from cap.pb.cordum.agent.v1.buspacket_pb2 import BusPacket
 from cap.validate import validate_bus_packet
 
-from capward.mesh import store
-from capward.mesh.packets import STATE_OF, STATUS_OF
+from capward.mesh.connect import redis_client
+from capward.mesh.protocol.packets import STATE_OF, STATUS_OF
 from tests.support.mesh import eventually
 
 
@@ -87,7 +87,7 @@ class Scene:
         return bus
 
     async def redis(self, role):
-        return await self.stack.enter_async_context(store.connect(self.logins.redis[role]))
+        return await self.stack.enter_async_context(redis_client.connect(self.logins.redis[role]))
 
     def post(self, path, body=None):
         response = self.http.post(path, json=body)

@@ -12,8 +12,9 @@ from pathlib import Path
 import httpx
 from redis import Redis, RedisError
 
-from capward.mesh import connection, streams
-from capward.mesh.settings import SERVICES
+from capward.mesh.connect import connection_file
+from capward.mesh.runtime.settings import SERVICES
+from capward.mesh.transport import streams
 from capward_cli.local import programs, temporary
 from capward_cli.local.ports import LOOPBACK, free_port
 from capward_cli.local.provision import PRIMARY_NAME
@@ -195,7 +196,7 @@ class Cluster:
 
     @property
     def connection(self):
-        return connection.read(self.directory)
+        return connection_file.read(self.directory)
 
     def service_env(self, name):
         text = (self.directory / self._written["services"][name]).read_text()

@@ -2,7 +2,7 @@
 
 import itertools
 
-from capward.mesh import checkpoints
+from capward.mesh.log import checkpoints
 
 RUNS = itertools.count()
 

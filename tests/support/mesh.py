@@ -16,7 +16,7 @@ from pathlib import Path
 import httpx
 
 from capward.errors import UnavailableError
-from capward.mesh import connection, tls
+from capward.mesh.connect import connection_file, tls
 from capward_cli.local import programs, provision, temporary
 from capward_cli.local.folder import Folder
 from capward_cli.local.ports import LOOPBACK, free_port
@@ -146,7 +146,7 @@ class Mesh:
 
     @property
     def connection(self):
-        return connection.read(self.directory)
+        return connection_file.read(self.directory)
 
     def cli(self, *args, input=None, env=None):
         return subprocess.run(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from argon2 import PasswordHasher
 
-from capward.mesh import subjects
+from capward.mesh.protocol import subjects
 from tests.support.actors import stays, unique
 from tests.support.mesh import eventually
 

@@ -2,16 +2,16 @@
 
 import nats
 
-from capward.mesh import subjects
-from capward.mesh.bus import Bus
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.settings import Settings
+from capward.mesh.protocol import subjects
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.runtime.settings import ServiceSettings
+from capward.mesh.transport.bus import Bus
 from tests.support.actors import unique
 from tests.support.mesh import eventually
 
 
-class Forgetful(Replica):
+class Forgetful(RegistryCopy):
     """Never hears a change, only the revision that is announced twice a second."""
 
     async def _hear(self, news):
@@ -23,11 +23,11 @@ async def test_a_revocation_arrives_even_if_its_announcement_is_lost(scene, mesh
     url = mesh.service_env("gateway")["CAPWARD_NATS_URL"]
     link = await nats.connect(url, inbox_prefix=subjects.inbox_prefix("gateway"))
     scene.stack.push_async_callback(link.close)
-    service = Service("gateway", Settings(), Bus(link, "test"))
+    service = Service("gateway", ServiceSettings(), Bus(link, "test"))
     scene.stack.push_async_callback(service.drain)
     await service.bus.open()
-    replica, name = await Forgetful.start(service), unique("worker")
+    registry, name = await Forgetful.start(service), unique("worker")
     scene.credential(name)
-    assert not (await replica.confirmed()).credentials[name].revoked_at
+    assert not (await registry.confirmed()).credentials[name].revoked_at
     scene.revoke(name)
-    await eventually(lambda: replica.authority.credentials[name].revoked_at)
+    await eventually(lambda: registry.authority.credentials[name].revoked_at)

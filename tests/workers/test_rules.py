@@ -7,14 +7,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from capward.errors import RefusedError
-from capward.mesh import names, standing, subjects
-from capward.mesh.authority import FLAGS, Authority, Change, fingerprint
-from capward.mesh.commands import Proof
-from capward.mesh.fleet import FleetView
-from capward.mesh.intake import Arrival
-from capward.mesh.streams import StreamState
-from capward.mesh.verdicts import Verdicts
-from capward.mesh.workers import Standing, WorkerSnapshot
+from capward.mesh.connect.fleet import FleetView
+from capward.mesh.policy import attestation, eligibility
+from capward.mesh.policy.attestation import Proof
+from capward.mesh.policy.authority import FLAGS, Authority, Change, fingerprint
+from capward.mesh.protocol import names, subjects
+from capward.mesh.protocol.workers import Standing, WorkerSnapshot
+from capward.mesh.runtime.verdicts import Verdicts
+from capward.mesh.transport.intake import Arrival
+from capward.mesh.transport.streams import StreamState
 from capward.wire.mesh_pb2 import FleetUpdate
 from capward_dispatcher.clock import Watermark
 from capward_projector.twins import Twins
@@ -56,7 +57,7 @@ def test_a_stricter_mode_never_lets_a_worker_reach_more(credential, proof, pool,
     )
     off, warn, enforce = (
         set(
-            standing.Reaches(Verdicts().barring)
+            eligibility.EligibilityCache(Verdicts().barring)
             .of(authority_with(mode, credential), worker, 0)
             .topics
         )
@@ -76,7 +77,7 @@ def test_a_stricter_mode_never_lets_a_worker_reach_more(credential, proof, pool,
 @given(CREDENTIALS, PROOFS, POOLS)
 def test_what_is_attested_under_off_is_exactly_what_enforce_accepts(credential, proof, pool):
     off, enforce = (
-        standing.judge(authority_with(mode, credential), "w-1", proof, 0, pool).standing
+        attestation.judge(authority_with(mode, credential), "w-1", proof, 0, pool).standing
         for mode in ("off", "enforce")
     )
     assert (off is Standing.ATTESTED) == (enforce is not Standing.REFUSED)

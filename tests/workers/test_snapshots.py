@@ -6,8 +6,8 @@ import json
 import pytest
 from redis import Redis
 
-from capward.mesh import subjects
-from capward.mesh.fleet import FleetFollower
+from capward.mesh.connect.fleet import FleetFollower
+from capward.mesh.protocol import subjects
 from capward.wire.packet_pb2 import BusPacket
 from tests.support.actors import packet, stays, unique
 from tests.support.mesh import Mesh, eventually

@@ -11,8 +11,8 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from capward.errors import Code, UnavailableError, Violation
-from capward.mesh import connection, tls
-from capward.mesh.settings import lookup
+from capward.mesh.base.environment import lookup
+from capward.mesh.connect import connection_file, tls
 from capward_cli.exits import ApiRefusedError, InputError
 
 PREFIX: Final = "/api/v1"
@@ -67,7 +67,7 @@ class Api:
             raise InputError("CAPWARD_URL is set without CAPWARD_API_KEY. Set both, or neither.")
         if url:
             return cls(url, key, ca)
-        found = connection.read(connection.default_directory())
+        found = connection_file.read(connection_file.default_directory())
         return cls(found.api_url, key or found.api_key, ca or found.tls_ca)
 
     def __enter__(self) -> Self:

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any, Final
 
 from capward.errors import UnavailableError
-from capward.mesh import checkpoints, documents, logfiles, merkle
-from capward.mesh.checkpoints import BrokenLogError, Checkpoint
-from capward.mesh.logfiles import CHECKPOINT, KEY, RECORDS
+from capward.mesh.log import checkpoints, export_files, merkle
+from capward.mesh.log.checkpoints import BrokenLogError, Checkpoint
+from capward.mesh.log.export_files import CHECKPOINT, KEY, RECORDS
+from capward.mesh.protocol import documents
 from capward_cli import files, output
 from capward_cli.api import Api
 from capward_cli.exits import InputError
@@ -69,9 +70,9 @@ def export(api: Api, out: Path) -> dict[str, Any]:
 
     try:
         out.mkdir(parents=True, exist_ok=True)
-        logfiles.write(out / RECORDS, pages())
-        logfiles.write(out / KEY, [key])
-        logfiles.write(out / CHECKPOINT, [note])
+        export_files.write(out / RECORDS, pages())
+        export_files.write(out / KEY, [key])
+        export_files.write(out / CHECKPOINT, [note])
     except OSError as error:
         raise InputError(f"{out} cannot be written: {error.strerror}") from None
     return _summary(signed)
@@ -81,7 +82,7 @@ def verify(folder: Path, key_file: Path | None, since: Path | None) -> dict[str,
     """`folder` is an export, or an archive with all of its segments."""
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder")
-    segments = [] if (folder / RECORDS).exists() else sorted(folder.glob(logfiles.SEGMENTS))
+    segments = [] if (folder / RECORDS).exists() else sorted(folder.glob(export_files.SEGMENTS))
     parts = segments or [folder]
     try:
         key = _saved(key_file) if key_file else _text(parts[-1] / KEY)
@@ -89,7 +90,7 @@ def verify(folder: Path, key_file: Path | None, since: Path | None) -> dict[str,
         earlier = [_earlier(since, key, signed[-1])] if since else []
         newest = checkpoints.checked(_text(folder / CHECKPOINT), key)
         progress = _progress("verified", signed[-1].size)
-        logfiles.verify([part / RECORDS for part in parts], signed + earlier, progress=progress)
+        export_files.verify([part / RECORDS for part in parts], signed + earlier, progress=progress)
     except FileNotFoundError as error:
         raise BrokenLogError(f"{error.filename} is missing") from None
     except OSError as error:

@@ -12,9 +12,10 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import CapwardError, Code
-from capward.mesh import documents, payloads
-from capward.mesh.documents import DocumentError
-from capward.mesh.limits import MIB, PAYLOAD_BYTES
+from capward.mesh.base.units import MIB
+from capward.mesh.protocol import documents, payloads
+from capward.mesh.protocol.documents import DocumentError
+from capward.mesh.protocol.limits import PAYLOAD_BYTES
 from capward_cli import exits, output
 from capward_cli.api import Api
 from capward_cli.exits import InputError

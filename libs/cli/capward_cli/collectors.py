@@ -9,8 +9,8 @@ from typing import Any, Final
 
 from msgspec.structs import replace
 
-from capward.mesh.placement import NodeEvidence
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.edge.placement import NodeEvidence
 from capward_cli.exits import InputError
 
 SAMPLE: Final = NodeEvidence(

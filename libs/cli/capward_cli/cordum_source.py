@@ -8,8 +8,8 @@ from redis import Redis
 from redis.exceptions import AuthenticationError, RedisError
 
 from capward.errors import RefusedError, UnavailableError
-from capward.mesh.authority import member
-from capward.mesh.payloads import parse_json
+from capward.mesh.policy.authority import member
+from capward.mesh.protocol.payloads import parse_json
 from capward_cli.exits import InputError
 
 _FAMILIES: Final = {

@@ -5,7 +5,7 @@ from typing import Any, Final
 import typer
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
-from capward.mesh.documents import DocumentError
+from capward.mesh.protocol.documents import DocumentError
 from capward_cli import output
 
 DONE: Final = 0

@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from capward.mesh import documents
-from capward.mesh.documents import FILE_BYTES, DocumentError
-from capward.mesh.limits import MIB
+from capward.mesh.base.units import MIB
+from capward.mesh.protocol import documents
+from capward.mesh.protocol.documents import FILE_BYTES, DocumentError
 
 
 def read(path: Path, limit: int = FILE_BYTES) -> tuple[bytes, str]:

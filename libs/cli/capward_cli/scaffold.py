@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any, Final
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import connection, documents, names
+from capward.mesh.connect import connection_file
+from capward.mesh.protocol import documents, names
 from capward_cli.api import Api, segment
 from capward_cli.exits import InputError
 from capward_cli.local.folder import write_json, write_secret
@@ -47,7 +48,7 @@ if __name__ == "__main__":
 def _server_logins(api: Api) -> dict[str, str]:
     """Known only if the mesh is the one in the local folder."""
     try:
-        local = connection.read(connection.default_directory())
+        local = connection_file.read(connection_file.default_directory())
     except UnavailableError:
         local = None
     if local and local.api_url == api.url:
@@ -73,7 +74,8 @@ def _write_settings(folder: Path, settings: dict[str, str], *secret_files: str) 
 
 def enrol(api: Api, body: dict[str, Any], folder: Path) -> dict[str, Any]:
     """The private key is made here, and is on disk before the mesh learns of the public one."""
-    from capward.mesh import enrolment, signing
+    from capward.mesh.connect import enrolment
+    from capward.mesh.protocol import signing
 
     key, worker_id = signing.new_key(), body["worker_id"]
     draft, env = folder / f"{enrolment.KEY_NAME}.new", folder / ".env"

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from capward.mesh import identity
+from capward.mesh.connect import worker_settings
 
 __all__ = ["trust_options", "with_token"]
 
@@ -17,7 +17,7 @@ def with_token(agent: A, token: str | None = None) -> A:
 
     The token defaults to CAPWARD_WORKER_TOKEN. Call this before the agent starts.
     """
-    secret = identity.token_in(dict(os.environ)) if token is None else token.strip()
+    secret = worker_settings.token_in(dict(os.environ)) if token is None else token.strip()
     if not secret:
         raise ValueError("there is no token. Pass one, or set CAPWARD_WORKER_TOKEN.")
     kind = type(agent)
@@ -32,18 +32,19 @@ def trust_options(env_file: str | os.PathLike[str] | None = None) -> dict[str, A
     import nats
     from cap.worker_trust import WorkerTrustConfig
 
-    from capward.mesh import signing, tls
-    from capward.mesh.link import Logins
+    from capward.mesh.connect import tls
+    from capward.mesh.connect.connection import Logins
+    from capward.mesh.protocol import signing
 
-    environment = identity.environment_with(env_file)
-    if (trust := identity.trust_in(environment)) is None:
+    environment = worker_settings.environment_with(env_file)
+    if (trust := worker_settings.trust_in(environment)) is None:
         raise ValueError(
             "CAPWARD_TRUST_FILE is not set. `capward worker enrol` writes a .env with it."
         )
     enrolment, logins = trust.enrolment, Logins.find("worker", None, None, environment)
-    worker_id = identity.own_id(environment.get("CAPWARD_WORKER_ID") or enrolment.worker_id)
-    login: dict[str, Any] = identity.broker_login(
-        logins.nats, worker_id, identity.token_in(environment)
+    worker_id = worker_settings.own_id(environment.get("CAPWARD_WORKER_ID") or enrolment.worker_id)
+    login: dict[str, Any] = worker_settings.nats_login(
+        logins.nats, worker_id, worker_settings.token_in(environment)
     )
     login |= tls.nats_options(logins.nats, logins.ca)
     redis_url = logins.redis

@@ -9,12 +9,12 @@ from collections import deque
 from typing import Final
 
 from capward.errors import UnavailableError
-from capward.mesh import streams
-from capward.mesh.bus import REPEAT_SECONDS
-from capward.mesh.fleet import FleetFollower
-from capward.mesh.service import Service
-from capward.mesh.streams import StreamState
-from capward.mesh.times import now_ms
+from capward.mesh.base.times import now_ms
+from capward.mesh.connect.fleet import FleetFollower
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import streams
+from capward.mesh.transport.bus import REPEAT_SECONDS
+from capward.mesh.transport.streams import StreamState
 from capward_dispatcher.engine import Engine
 from capward_dispatcher.roster import Roster
 
@@ -64,7 +64,7 @@ class Clock:
         return self._watermark.advance(asked_at, state)
 
     async def tick(self) -> None:
-        await self._fleet.tend()
+        await self._fleet.catch_up()
         self._roster.retell()
         (orphans,) = await self._engine.do([("tick", {"mark": await self._mark()})])
         for entry_id in orphans:

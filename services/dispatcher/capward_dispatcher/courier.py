@@ -10,16 +10,16 @@ from typing import Final
 from nats.aio.msg import Msg
 from nats.errors import MaxPayloadError
 
-from capward.mesh import packets, signing, subjects
-from capward.mesh.authority import SCHEDULER_ID
-from capward.mesh.bus import NO_RESPONDERS, status_of
-from capward.mesh.limits import BUNDLE_BYTES
-from capward.mesh.placement import Decision
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.signer import Signer
-from capward.mesh.signing import PrivateKey
-from capward.mesh.verdicts import Follower, node_of
+from capward.mesh.edge.placement import Decision
+from capward.mesh.policy.authority import SCHEDULER_ID
+from capward.mesh.protocol import packets, signing, subjects
+from capward.mesh.protocol.limits import BUNDLE_BYTES
+from capward.mesh.protocol.signing import PrivateKey
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.runtime.signing_key import SigningKeyCache
+from capward.mesh.runtime.verdicts import VerdictFollower, node_of
+from capward.mesh.transport.bus import NO_RESPONDERS, status_of
 from capward_dispatcher import effects
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.ledger import Op
@@ -33,18 +33,18 @@ class Courier:
     def __init__(
         self,
         service: Service,
-        replica: Replica,
+        registry: RegistryCopy,
         roster: Roster,
-        verdicts: Follower,
+        verdicts: VerdictFollower,
         later: Callable[[Op], None],
     ) -> None:
         self._service = service
         self._nats = service.bus.nats
-        self._replica = replica
+        self._registry = registry
         self._roster = roster
         self._verdicts = verdicts
         self._later = later
-        self._signer = Signer(service.bus)
+        self._signer = SigningKeyCache(service.bus)
         self._bounces = self._nats.new_inbox()
         self._bundled: dict[str, list[str]] = {}  # each bundle's nonces, by its first
 
@@ -59,7 +59,7 @@ class Courier:
 
     async def placements(self, jobs: list[Job]) -> dict[str, Decision]:
         """Ask afresh about the nodes that jobs with a policy are about to go to."""
-        authority = self._replica.authority
+        authority = self._registry.authority
         if not authority.policies_in_use:
             return {}
         placed, nodes = [], defaultdict[str, set[str]](set)
@@ -81,7 +81,9 @@ class Courier:
             by_worker[job.worker].append(job)
         key = None
         if enrolled := set(filter(self._roster.is_enrolled, by_worker)):
-            _, key = await self._service.persist(lambda: self._signer.key(self._replica.authority))
+            _, key = await self._service.retry_outages(
+                lambda: self._signer.key(self._registry.authority)
+            )
         for worker, own in by_worker.items():
             groups: Iterable[list[Job]] = ([job] for job in own)
             if len(own) > 1 and self._roster.takes_bundles(worker):
@@ -92,7 +94,7 @@ class Courier:
 
     def _allowed(self, worker: str, jobs: list[Job], send_by: float) -> list[Job]:
         barred = {job.lane for job in jobs}
-        if self._nats.is_connected and self._replica.usable and time.monotonic() < send_by:
+        if self._nats.is_connected and self._registry.usable and time.monotonic() < send_by:
             barred = {lane for lane in barred if not self._roster.may_send(worker, lane)}
         if not barred:
             return jobs

@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from capward.mesh import packets, payloads, subjects
-from capward.mesh.authority import SCHEDULER_ID
-from capward.mesh.evidence import FORMAT_VERSION, Kind, Record
-from capward.mesh.limits import BUNDLE_BYTES
-from capward.mesh.placement import Decision, summary_of
-from capward.mesh.times import rfc3339
+from capward.mesh.base.times import rfc3339
+from capward.mesh.edge.placement import Decision, summary_of
+from capward.mesh.policy.authority import SCHEDULER_ID
+from capward.mesh.protocol import packets, payloads, subjects
+from capward.mesh.protocol.limits import BUNDLE_BYTES
+from capward.mesh.transport.evidence import FORMAT_VERSION, Kind, Record
 from capward.wire.packet_pb2 import BusPacket
 from capward_dispatcher import jobs
 from capward_dispatcher.jobs import Job

@@ -18,19 +18,20 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import evidence, packets
-from capward.mesh.batching import Backlog
-from capward.mesh.bus import REQUEST_SECONDS
-from capward.mesh.fleet import FleetFollower
-from capward.mesh.limits import BATCH_ITEMS
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.verdicts import Follower
+from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
+from capward.mesh.connect.fleet import FleetFollower
+from capward.mesh.protocol import packets
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.runtime.verdicts import VerdictFollower
+from capward.mesh.transport import evidence
+from capward.mesh.transport.bus import REQUEST_SECONDS
 from capward_dispatcher import effects
 from capward_dispatcher.courier import Courier
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.ledger import LEASE_SECONDS, Answer, Entry, Ledger, Op, Plan
 from capward_dispatcher.roster import Roster
+from capward_dispatcher.settings import Settings
 
 RUN_OPS: Final = 2 * BATCH_ITEMS
 OPEN_RUNS: Final = 2  # Redis works on one while we send for the one before
@@ -57,16 +58,16 @@ class Run(msgspec.Struct):
 class Engine:
     def __init__(
         self,
-        service: Service,
-        replica: Replica,
+        service: Service[Settings],
+        registry: RegistryCopy,
         ledger: Ledger,
         fleet: FleetFollower,
         roster: Roster,
-        verdicts: Follower,
+        verdicts: VerdictFollower,
     ) -> None:
-        self._courier = Courier(service, replica, roster, verdicts, self.later)
+        self._courier = Courier(service, registry, roster, verdicts, self.later)
         self._service = service
-        self._replica = replica
+        self._registry = registry
         self._ledger = ledger
         self._fleet = fleet
         self._roster = roster
@@ -148,7 +149,7 @@ class Engine:
     async def _handle(self, batch: list[Work]) -> None:
         for group in packets.split_by_bytes(batch, lambda work: len(work.ops), RUN_OPS):
             async with self._room:
-                await self._service.persist(self._replica.current)
+                await self._service.retry_outages(self._registry.current)
                 runs = await self._run([w for w in group if not (w.reply and w.reply.done())])
             for run in runs:
                 await self._room.acquire()
@@ -199,25 +200,27 @@ class Engine:
 
     async def _plans(self) -> dict[str, Plan]:
         if any(self._roster.plan(lane).refusal for lane in self._lanes):
-            await self._replica.confirmed()  # the topic may have been registered just now
+            await self._registry.confirmed()  # the topic may have been registered just now
         plans = {lane: self._roster.plan(lane) for lane in self._lanes}
         knows_fleet = self._fleet.age < self._service.settings.liveness_seconds
         return {lane: p for lane, p in plans.items() if p.refusal or (p.crews and knows_fleet)}
 
     async def _run(self, works: list[Work], sending: bool = True) -> list[Run]:
         """One run; or more, if a reply from Redis was lost. Operations are safe to repeat."""
-        persist = self._service.persist
+        retry_outages = self._service.retry_outages
         for work in works:
             self._lanes.update(work.lanes)
-        plans = await persist(self._plans) if sending else {}
-        news = self._roster.take_news(self._replica.revision.number)
+        plans = await retry_outages(self._plans) if sending else {}
+        news = self._roster.take_news(self._registry.revision.number)
         first, self._own = [*news, *self._own], []
         ops = [*first, *(op for work in works for op in work.ops)]
         runs: list[Run] = []
         answer = None
         while answer is None:
             run_id, send_by = secrets.token_hex(8), time.monotonic() + SEND_SECONDS
-            entry, placed, answer = await persist(partial(self._ledger.run, run_id, ops, plans))
+            entry, placed, answer = await retry_outages(
+                partial(self._ledger.run, run_id, ops, plans)
+            )
             runs.append(Run(entry, placed, send_by, [], []))
         runs[-1].works, runs[-1].replies = works, answer.replies[len(first) :]
         outdone = zip(news, answer.replies, strict=False)
@@ -235,10 +238,10 @@ class Engine:
     async def _finish(self, entry: Entry, send_by: float) -> None:
         service, sends = self._service, entry.jobs("send")
         records = list(effects.records(entry, await self._courier.placements(sends)))
-        await service.persist(partial(evidence.append, service.bus, records, entry.id))
+        await service.retry_outages(partial(evidence.append, service.bus, records, entry.id))
         published = self._published
         await self._courier.send(self._still_open(sends), send_by)
-        await service.persist(partial(self._announce, entry))
+        await service.retry_outages(partial(self._announce, entry))
         published.append(entry.id)
         service.counts.update([event.kind for event in entry.events])
         for event in entry.events:

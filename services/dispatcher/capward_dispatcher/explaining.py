@@ -4,16 +4,16 @@ from collections.abc import Iterable, Iterator
 from typing import Final
 
 from capward.errors import Code, Refusal, RefusedError
-from capward.mesh import advice, standing
-from capward.mesh.authority import Authority
-from capward.mesh.bus import Bus
-from capward.mesh.changes import Explain, Explanation, Reasons
-from capward.mesh.commands import ListWorkers
-from capward.mesh.names import quoted
-from capward.mesh.placement import Why
-from capward.mesh.replica import Replica
-from capward.mesh.times import now_ms
-from capward.mesh.workers import Standing, WorkerSnapshot
+from capward.mesh.api.dispatcher import Explain, Explanation, Reasons
+from capward.mesh.api.projector import ListWorkers
+from capward.mesh.base.times import now_ms
+from capward.mesh.edge.placement import Why
+from capward.mesh.policy import advice, eligibility
+from capward.mesh.policy.authority import Authority
+from capward.mesh.protocol.names import quoted
+from capward.mesh.protocol.workers import Standing, WorkerSnapshot
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.transport.bus import Bus
 from capward_dispatcher.ledger import Ledger, Slots
 from capward_dispatcher.roster import Roster
 
@@ -25,7 +25,7 @@ def _own_reasons(
     authority: Authority, worker: WorkerSnapshot, slots: Slots | None
 ) -> Iterator[Refusal]:
     codes = [worker.reason] if worker.standing == Standing.REFUSED else []
-    for code in dict.fromkeys([*codes, *standing.worker_obstacles(authority, worker, now_ms())]):
+    for code in dict.fromkeys([*codes, *eligibility.worker_obstacles(authority, worker, now_ms())]):
         yield advice.worded(code, authority, worker)
     if slots and slots.load >= slots.slots:
         held = (
@@ -41,7 +41,7 @@ def _topic_reasons(
 ) -> list[Refusal]:
     if (topic := authority.topics.get(name)) is None:
         return list(filter(None, [authority.refusal_for(name)]))
-    codes = standing.topic_obstacles(authority, worker, topic, requires)
+    codes = eligibility.topic_obstacles(authority, worker, topic, requires)
     return [advice.worded(code, authority, worker, topic, requires) for code in codes]
 
 
@@ -53,14 +53,14 @@ def _nearest(parts: list[Reasons]) -> list[Reasons]:
 
 
 class Explainer:
-    def __init__(self, bus: Bus, replica: Replica, ledger: Ledger, roster: Roster) -> None:
+    def __init__(self, bus: Bus, registry: RegistryCopy, ledger: Ledger, roster: Roster) -> None:
         self._bus = bus
-        self._replica = replica
+        self._registry = registry
         self._ledger = ledger
         self._roster = roster
 
     async def explain(self, command: Explain) -> Explanation:
-        authority = await self._replica.confirmed()
+        authority = await self._registry.confirmed()
         explain = {"job": self._job, "worker": self._worker, "topic": self._topic}[command.kind]
         return await explain(authority, command.name)
 

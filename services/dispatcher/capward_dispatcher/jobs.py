@@ -6,9 +6,10 @@ from typing import Final
 import msgspec
 
 from capward.errors import Code, Refusal, Violation
-from capward.mesh import packets, payloads
-from capward.mesh.commands import JobView, Progress
-from capward.mesh.times import rfc3339
+from capward.mesh.api.dispatcher import JobView
+from capward.mesh.base.times import rfc3339
+from capward.mesh.protocol import packets, payloads
+from capward.mesh.protocol.packets import Progress
 from capward.wire import cap_pb2, mesh_pb2
 
 _PRIORITY_NAMES: Final = {number: name for name, number in packets.PRIORITIES.items()}

@@ -9,12 +9,14 @@ import msgspec
 from redis.asyncio import Redis
 
 from capward.errors import Refusal
-from capward.mesh import store
-from capward.mesh.commands import DeadLetter, Listing, ListJobs
-from capward.mesh.limits import PAYLOAD_BYTES
-from capward.mesh.settings import Settings
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.api.commands import Listing
+from capward.mesh.api.dispatcher import DeadLetter, ListJobs
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.connect import redis_client
+from capward.mesh.protocol.limits import PAYLOAD_BYTES
+from capward.mesh.transport import redis_migrations
 from capward_dispatcher.jobs import Job
+from capward_dispatcher.settings import Settings
 
 T = TypeVar("T")
 Op = tuple[str, Any]  # a function in the script's `ops`, and its argument
@@ -106,10 +108,10 @@ class Ledger:
 
     @property
     def primary(self) -> str:
-        return store.primary_of(self._redis)
+        return redis_client.primary_of(self._redis)
 
     async def open(self) -> None:
-        await store.claim_format(self._redis, "dispatch:format", FORMAT_VERSION)
+        await redis_migrations.migrate(self._redis, "dispatch:format")
 
     async def run(
         self, run_id: str, ops: list[Op], plans: dict[str, Plan]

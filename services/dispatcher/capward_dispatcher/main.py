@@ -10,16 +10,34 @@ import msgspec
 from nats.aio.msg import Msg
 
 from capward.errors import Code, RefusedError
-from capward.mesh import commands, packets, subjects
-from capward.mesh.authority import Change
-from capward.mesh.changes import Explain, ListSamples, Sample
-from capward.mesh.commands import Cancellation, DeadLetter, JobView, Listing, Receipt, Report
-from capward.mesh.fleet import FleetFollower
-from capward.mesh.limits import BATCH_ITEMS, MESSAGE_CHARS
-from capward.mesh.names import is_id, quoted
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.verdicts import Follower
+from capward.mesh.api.commands import Listing
+from capward.mesh.api.dispatcher import (
+    AdmitJobs,
+    ApplyReports,
+    CancelJob,
+    Cancellation,
+    CountWaiting,
+    DeadLetter,
+    DeleteDeadLetter,
+    Explain,
+    JobView,
+    ListDeadLetters,
+    ListJobs,
+    ListSamples,
+    ReadJob,
+    Report,
+    RetryDeadLetter,
+)
+from capward.mesh.api.validator import JudgeOutputs, Receipt, Sample, Submission, SubmitJobs
+from capward.mesh.base.backlog import BATCH_ITEMS
+from capward.mesh.connect.fleet import FleetFollower
+from capward.mesh.policy.authority import Change
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.protocol.limits import MESSAGE_CHARS
+from capward.mesh.protocol.names import is_id, quoted
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.runtime.verdicts import VerdictFollower
 from capward.wire import mesh_pb2
 from capward_dispatcher import jobs
 from capward_dispatcher.clock import TICK_SECONDS, Clock
@@ -28,6 +46,7 @@ from capward_dispatcher.explaining import Explainer
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.ledger import Ledger, Op
 from capward_dispatcher.roster import Roster
+from capward_dispatcher.settings import Settings
 
 STOP_SECONDS: Final = 1.0
 
@@ -46,18 +65,20 @@ def _withdrawal(job_id: str, actor: str, reason: str, early: bool) -> Op:
 
 
 class Dispatcher:
-    def __init__(self, service: Service, ledger: Ledger, engine: Engine, roster: Roster) -> None:
+    def __init__(
+        self, service: Service[Settings], ledger: Ledger, engine: Engine, roster: Roster
+    ) -> None:
         self._service = service
         self._ledger = ledger
         self._engine = engine
         self._roster = roster
 
-    async def admit(self, command: commands.AdmitJobs) -> list[object]:
+    async def admit(self, command: AdmitJobs) -> list[object]:
         lanes = {jobs.lane_of(a.topic, a.requires) for a in command.admissions if not a.refusal}
         replies = await self._engine.do([("admit", each) for each in command.admissions], lanes)
         return [reply for reply in replies if reply]
 
-    async def apply_reports(self, command: commands.ApplyReports) -> None:
+    async def apply_reports(self, command: ApplyReports) -> None:
         ops: list[Op] = []
         for report in command.reports:
             if report.kind == "withdraw":
@@ -73,7 +94,7 @@ class Dispatcher:
             if isinstance(topic, str)
         ]
         if unjudged:
-            outputs = commands.JudgeOutputs([(report.id, topic) for report, topic in unjudged])
+            outputs = JudgeOutputs([(report.id, topic) for report, topic in unjudged])
             verdicts = await self._service.bus.ask(outputs)
             await self._engine.do(
                 [
@@ -85,7 +106,7 @@ class Dispatcher:
                 if verdict.refusal:
                     self._service.refuse(verdict.refusal.code)
 
-    async def cancel(self, command: commands.CancelJob) -> Cancellation:
+    async def cancel(self, command: CancelJob) -> Cancellation:
         op = _withdrawal(command.id, command.actor, command.reason, early=False)
         (reply,) = await self._engine.do([op])
         if not reply:
@@ -95,13 +116,13 @@ class Dispatcher:
     def _view(self, job: Job) -> JobView:
         return jobs.to_view(job, self._roster.why_waiting(job))
 
-    async def read(self, command: commands.ReadJob) -> JobView:
+    async def read(self, command: ReadJob) -> JobView:
         (job,) = await self._ledger.jobs([command.id])
         if job is None:
             raise _no_job(command.id)
         return self._view(job)
 
-    async def list_jobs(self, command: commands.ListJobs) -> Listing[JobView]:
+    async def list_jobs(self, command: ListJobs) -> Listing[JobView]:
         page = await self._ledger.list_jobs(command)
         return Listing([self._view(job) for job in page.items], page.next_cursor)
 
@@ -109,18 +130,18 @@ class Dispatcher:
         found = await self._ledger.recent(command.topic)
         return [Sample(job.id, job.input, job.output, job.wrapped) for job in found]
 
-    async def count_waiting(self, _: commands.CountWaiting) -> dict[str, int]:
+    async def count_waiting(self, _: CountWaiting) -> dict[str, int]:
         return await self._ledger.count_waiting()
 
-    async def list_letters(self, command: commands.ListDeadLetters) -> Listing[DeadLetter]:
+    async def list_letters(self, command: ListDeadLetters) -> Listing[DeadLetter]:
         return await self._ledger.list_letters(command.limit, command.cursor)
 
-    async def delete_letter(self, command: commands.DeleteDeadLetter) -> None:
+    async def delete_letter(self, command: DeleteDeadLetter) -> None:
         op = ("forget_letter", {"id": command.id, "actor": command.actor})
         if not (await self._engine.do([op]))[0]:
             raise _no_letter(command.id)
 
-    async def retry_letter(self, command: commands.RetryDeadLetter) -> Receipt:
+    async def retry_letter(self, command: RetryDeadLetter) -> Receipt:
         (job,) = await self._ledger.jobs([command.id])
         if job is None or not await self._ledger.has_letter(job.id):
             raise _no_letter(command.id)
@@ -131,10 +152,10 @@ class Dispatcher:
         request.job_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{job.id} {job.created}"))
         if request.meta.idempotency_key:
             request.meta.idempotency_key = ""
-        again = commands.Submission(
+        again = Submission(
             request.SerializeToString(), job.trace, command.actor, job.wrapped, job.id, job.input
         )
-        return (await self._service.bus.ask(commands.SubmitJobs([again])))[0]
+        return (await self._service.bus.ask(SubmitJobs([again])))[0]
 
     async def on_query(self, message: Msg) -> mesh_pb2.Mesh:
         """`capward.job.get`."""
@@ -149,7 +170,7 @@ class Dispatcher:
         said = packet.job_cancel
         if not is_id(said.job_id):
             raise RefusedError(Code.INVALID_ID, "name the job in job_cancel.job_id")
-        await self.cancel(commands.CancelJob(said.job_id, packets.actor_of(packet), said.reason))
+        await self.cancel(CancelJob(said.job_id, packets.actor_of(packet), said.reason))
         return await self._states([said.job_id])
 
     async def _states(self, ids: Sequence[str]) -> mesh_pb2.Mesh:
@@ -163,10 +184,10 @@ class Dispatcher:
         return mesh_pb2.Mesh(job_states=mesh_pb2.JobStates(items=fitting))
 
 
-async def wire(service: Service) -> None:
+async def wire(service: Service[Settings]) -> None:
     ledger = Ledger(service.redis(), service.settings)
-    await service.persist(ledger.open)
-    replica = await Replica.start(service)
+    await service.retry_outages(ledger.open)
+    registry = await RegistryCopy.start(service)
 
     def on_fleet(ids: set[str]) -> None:
         roster.update(ids)
@@ -174,20 +195,20 @@ async def wire(service: Service) -> None:
             engine.later()
 
     def on_authority(changes: list[Change] | None) -> None:
-        roster.on_authority(replica.authority, changes)
+        roster.on_authority(registry.authority, changes)
         engine.later()
 
     async def stop() -> None:
         with suppress(Exception):  # another replica then finishes what is left
             await asyncio.wait_for(clock.stop(), STOP_SECONDS)
 
-    verdicts = Follower(service, replica)
+    verdicts = VerdictFollower(service, registry)
     verdicts.on_change = lambda nodes: on_fleet(set(verdicts.on_nodes(nodes, fleet.view.workers)))
     fleet = FleetFollower(service.bus.nats, on_fleet)
-    roster = Roster(replica.authority, fleet.view, verdicts)
-    engine = Engine(service, replica, ledger, fleet, roster, verdicts)
+    roster = Roster(registry.authority, fleet.view, verdicts)
+    engine = Engine(service, registry, ledger, fleet, roster, verdicts)
     clock = Clock(service, engine, fleet, roster)
-    replica.on_change(on_authority)
+    registry.on_change(on_authority)
     await engine.open()
     await fleet.open()
     await verdicts.open()
@@ -198,18 +219,18 @@ async def wire(service: Service) -> None:
     )
 
     dispatcher = Dispatcher(service, ledger, engine, roster)
-    await service.answer(commands.AdmitJobs, dispatcher.admit)
-    await service.answer(commands.CancelJob, dispatcher.cancel)
-    await service.answer(commands.ReadJob, dispatcher.read)
-    await service.answer(commands.ListJobs, dispatcher.list_jobs)
-    await service.answer(commands.CountWaiting, dispatcher.count_waiting)
-    await service.answer(commands.ListDeadLetters, dispatcher.list_letters)
-    await service.answer(commands.RetryDeadLetter, dispatcher.retry_letter)
-    await service.answer(commands.DeleteDeadLetter, dispatcher.delete_letter)
+    await service.answer(AdmitJobs, dispatcher.admit)
+    await service.answer(CancelJob, dispatcher.cancel)
+    await service.answer(ReadJob, dispatcher.read)
+    await service.answer(ListJobs, dispatcher.list_jobs)
+    await service.answer(CountWaiting, dispatcher.count_waiting)
+    await service.answer(ListDeadLetters, dispatcher.list_letters)
+    await service.answer(RetryDeadLetter, dispatcher.retry_letter)
+    await service.answer(DeleteDeadLetter, dispatcher.delete_letter)
     await service.answer(ListSamples, dispatcher.list_samples)
-    await service.answer(Explain, Explainer(service.bus, replica, ledger, roster).explain)
+    await service.answer(Explain, Explainer(service.bus, registry, ledger, roster).explain)
     await service.serve(subjects.JOB_GET, dispatcher.on_query)
     await service.serve(subjects.JOB_WITHDRAW, dispatcher.on_withdrawal)
     while not fleet.view.epoch:  # a report cannot be weighed without knowing who is pinned
         await asyncio.sleep(0.01)
-    await service.answer(commands.ApplyReports, dispatcher.apply_reports)
+    await service.answer(ApplyReports, dispatcher.apply_reports)

@@ -12,15 +12,15 @@ from typing import Final
 import msgspec
 
 from capward.errors import Code, Refusal
-from capward.mesh import standing
-from capward.mesh.authority import Authority, Change
-from capward.mesh.commands import Report
-from capward.mesh.fleet import FleetView
-from capward.mesh.placement import Decision
-from capward.mesh.standing import NOTHING, Reach, Reaches
-from capward.mesh.times import now_ms
-from capward.mesh.verdicts import Verdicts
-from capward.mesh.workers import BUNDLES_LABEL, INSTANCE_LABEL, Standing, WorkerSnapshot
+from capward.mesh.api.dispatcher import Report
+from capward.mesh.base.times import now_ms
+from capward.mesh.connect.fleet import FleetView
+from capward.mesh.edge.placement import Decision
+from capward.mesh.policy import attestation, eligibility
+from capward.mesh.policy.authority import Authority, Change
+from capward.mesh.policy.eligibility import NOTHING, Eligibility, EligibilityCache
+from capward.mesh.protocol.workers import BUNDLES_LABEL, INSTANCE_LABEL, Standing, WorkerSnapshot
+from capward.mesh.runtime.verdicts import Verdicts
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.ledger import Op, Plan
 
@@ -49,10 +49,10 @@ class Roster:
         self._verdicts = verdicts
         self._authority = authority
         self._fleet = fleet
-        self._reaches = Reaches(verdicts.barring)
-        self._reach_of: dict[str, Reach] = {}
+        self._reaches = EligibilityCache(verdicts.barring)
+        self._reach_of: dict[str, Eligibility] = {}
         self._sizes: Counter[str] = Counter()
-        self._crews: dict[str, dict[str, Reach]] = {}  # by topic
+        self._crews: dict[str, dict[str, Eligibility]] = {}  # by topic
         self._plans: dict[str, Plan] = {}
         self._untold: dict[str, None] = {}
         self._postponed: set[str] = set()
@@ -78,7 +78,7 @@ class Roster:
                     del self._reach_of[worker_id]
             self._untold[worker_id] = None
 
-    def _resize(self, reach: Reach, by: int) -> None:
+    def _resize(self, reach: Eligibility, by: int) -> None:
         if not reach.crew:
             return
         before = self._sizes[reach.crew]
@@ -114,7 +114,9 @@ class Roster:
             return News(worker_id, seen, revision, "revoked")
         if worker is None:
             return News(worker_id, seen, revision, "absent")
-        refused = standing.rejudge(self._authority, worker, now_ms()).standing is Standing.REFUSED
+        refused = (
+            attestation.rejudge(self._authority, worker, now_ms()).standing is Standing.REFUSED
+        )
         if refused or not worker.liveness:
             return News(worker_id, seen, revision, "dead")
         return News(
@@ -138,12 +140,12 @@ class Roster:
     def is_enrolled(self, worker_id: str) -> bool:
         """Whether its jobs have to be signed."""
         credential = self._authority.credential_for(worker_id)
-        found = standing.secrets_in_force(credential, now_ms()) if credential else ()
+        found = attestation.secrets_in_force(credential, now_ms()) if credential else ()
         return any(secret.proof_public_key for secret in found)
 
     def plan(self, lane: str) -> Plan:
         if (plan := self._plans.get(lane)) is None:
-            if len(self._plans) > standing.KINDS_KEPT:
+            if len(self._plans) > eligibility.KINDS_KEPT:
                 self._plans = {}
             plan = self._plans[lane] = self._plan(*lane.split("\n"))
         return plan
@@ -221,8 +223,8 @@ class Roster:
         near = (worker for worker in self._fleet.workers.values() if worker.pool in topic.all_pools)
         reasons: Counter[str] = Counter()
         for worker in islice(near, EXPLAINED_WORKERS):
-            reasons.update(standing.worker_obstacles(authority, worker, now))
-            reasons.update(standing.topic_obstacles(authority, worker, topic, job.requires))
+            reasons.update(eligibility.worker_obstacles(authority, worker, now))
+            reasons.update(eligibility.topic_obstacles(authority, worker, topic, job.requires))
             reasons.update({each.code for each in self.misplaced(worker, topic.name)})
         if not reasons:
             return f"It runs as soon as one starts in pool {pools}."

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from datetime import datetime
 from typing import Final
 
-from capward.mesh.names import quoted
-from capward.mesh.placement import (
+from capward.mesh.base.times import rfc3339
+from capward.mesh.edge.placement import (
     Candidate,
     Decision,
     NodeEvidence,
@@ -14,8 +14,8 @@ from capward.mesh.placement import (
     Why,
     digest_of,
 )
-from capward.mesh.records import Placement
-from capward.mesh.times import rfc3339
+from capward.mesh.policy.records import Placement
+from capward.mesh.protocol.names import quoted
 from capward_evaluator.rules import Compiled, Fault
 
 MOCK: Final = "mock"

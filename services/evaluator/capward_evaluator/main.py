@@ -8,15 +8,23 @@ import msgspec
 from msgspec.structs import replace
 
 from capward.errors import Code, RefusedError
-from capward.mesh import evidence, placement
-from capward.mesh.authority import Authority
-from capward.mesh.evidence import Kind
-from capward.mesh.limits import NAME_CHARS
-from capward.mesh.names import quoted
-from capward.mesh.placement import Binding, Candidate, Decision, NodeReported, NodeView, summary_of
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.edge import placement
+from capward.mesh.edge.placement import (
+    Binding,
+    Candidate,
+    Decision,
+    NodeReported,
+    NodeView,
+    summary_of,
+)
+from capward.mesh.policy.authority import Authority
+from capward.mesh.protocol.limits import NAME_CHARS
+from capward.mesh.protocol.names import quoted
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import evidence
+from capward.mesh.transport.evidence import Kind
 from capward_evaluator.judging import Observation, decide
 from capward_evaluator.rules import Compiled, compiled
 from capward_evaluator.storage import Storage
@@ -38,10 +46,10 @@ def _gist(decision: Decision) -> bytes:
 
 
 class Evaluator:
-    def __init__(self, service: Service, replica: Replica, storage: Storage) -> None:
+    def __init__(self, service: Service, registry: RegistryCopy, storage: Storage) -> None:
         self._service = service
         self._bus = service.bus
-        self._replica = replica
+        self._registry = registry
         self._storage = storage
 
     async def compile(self, command: placement.CompilePolicy) -> None:
@@ -72,7 +80,7 @@ class Evaluator:
         await self._bus.announce(NodeReported(Candidate(command.node)))
 
     async def evaluate(self, command: placement.Evaluate) -> Decision:
-        authority, policy = await self._replica.confirmed(), command.policy
+        authority, policy = await self._registry.confirmed(), command.policy
         rules = _rules(authority, policy) if isinstance(policy, str) else compiled(policy)
         seen = Observation(command.evidence) if command.evidence else None
         if seen is None:
@@ -80,7 +88,7 @@ class Evaluator:
         return decide(rules, seen, command.candidate, authority.placement, now_ms())
 
     async def filter(self, command: placement.FilterNodes) -> list[Decision]:
-        authority, asked = await self._replica.confirmed(), command.nodes
+        authority, asked = await self._registry.confirmed(), command.nodes
         rules, settings = _rules(authority, command.policy), authority.placement
         if command.enforced:
             settings = replace(settings, mode="enforce")
@@ -128,7 +136,7 @@ class Evaluator:
         return Binding(decision, operation)
 
     async def list_nodes(self, _: placement.ListNodes) -> list[NodeView]:
-        authority = await self._replica.confirmed()
+        authority = await self._registry.confirmed()
         found = await self._storage.get(await self._storage.nodes())
         policies = [_rules(authority, name) for name in sorted(authority.policies)]
         settings, now = authority.placement, now_ms()
@@ -143,8 +151,8 @@ class Evaluator:
 
 async def wire(service: Service) -> None:
     storage = Storage(service.redis())
-    await service.persist(storage.open)
-    evaluator = Evaluator(service, await Replica.start(service), storage)
+    await service.retry_outages(storage.open)
+    evaluator = Evaluator(service, await RegistryCopy.start(service), storage)
     await service.answer(placement.CompilePolicy, evaluator.compile)
     await service.answer(placement.StoreEvidence, evaluator.store)
     await service.answer(placement.ForgetNode, evaluator.forget)

@@ -7,10 +7,10 @@ import msgspec
 from cel_expr_python import cel
 
 from capward.errors import Code, RefusedError
-from capward.mesh import names
-from capward.mesh.names import quoted
-from capward.mesh.placement import Why, digest_of
-from capward.mesh.records import Policy
+from capward.mesh.edge.placement import Why, digest_of
+from capward.mesh.policy.records import Policy
+from capward.mesh.protocol import names
+from capward.mesh.protocol.names import quoted
 from capward_evaluator import facts
 
 RULES: Final = 64  # of each kind

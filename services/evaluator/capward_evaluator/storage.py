@@ -8,11 +8,10 @@ import msgspec
 from redis.asyncio import Redis
 
 from capward.errors import Code, RefusedError
-from capward.mesh import store
-from capward.mesh.placement import NodeEvidence
+from capward.mesh.edge.placement import NodeEvidence
+from capward.mesh.transport import redis_migrations
 from capward_evaluator.judging import Observation
 
-FORMAT_VERSION: Final = 1
 INCARNATIONS: Final = 100_000  # superseded ones of one node
 RECORDED_SECONDS: Final = 86400  # then a verdict that has not changed is recorded again
 
@@ -52,7 +51,7 @@ class Storage:
         self._parsed: dict[str, Observation] = {}
 
     async def open(self) -> None:
-        await store.claim_format(self._redis, "placement:format", FORMAT_VERSION)
+        await redis_migrations.migrate(self._redis, "placement:format")
 
     async def put(self, seen: Observation) -> None:
         evidence = seen.evidence

@@ -1,4 +1,5 @@
-from capward.mesh.process import run
+from capward.mesh.runtime.process import run
 from capward_evidence.main import wire
+from capward_evidence.settings import Settings
 
-raise SystemExit(run("evidence", wire))
+raise SystemExit(run("evidence", Settings, wire))

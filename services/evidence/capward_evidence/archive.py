@@ -10,10 +10,10 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh import checkpoints, logfiles
-from capward.mesh.checkpoints import BrokenLogError, Checkpoint, Notary
-from capward.mesh.settings import other_format
-from capward.mesh.streams import StreamState
+from capward.mesh.base.errors import other_format
+from capward.mesh.log import checkpoints, export_files
+from capward.mesh.log.checkpoints import BrokenLogError, Checkpoint, CheckpointSigner
+from capward.mesh.transport.streams import StreamState
 from capward_evidence.index import Batch, Extent, Index, Position
 from capward_evidence.tree import Tree
 
@@ -39,9 +39,9 @@ class Segment(msgspec.Struct, frozen=True):
 class Archive:
     """Its calls block. They raise OSError, and BrokenLogError where the files do not fit."""
 
-    def __init__(self, path: Path, notary: Notary) -> None:
+    def __init__(self, path: Path, signer: CheckpointSigner) -> None:
         self.path = path.absolute()
-        self._notary = notary
+        self._signer = signer
 
     @contextmanager
     def _lock(self, name: str) -> Iterator[None]:
@@ -52,7 +52,7 @@ class Archive:
 
     def last_note(self) -> str:
         try:
-            return (self.path / logfiles.CHECKPOINT).read_text("utf-8", "replace")
+            return (self.path / export_files.CHECKPOINT).read_text("utf-8", "replace")
         except FileNotFoundError:
             return ""
 
@@ -62,7 +62,7 @@ class Archive:
             return checkpoints.unchecked(note) if note else None
         except BrokenLogError:
             raise BrokenLogError(
-                f"{self.path / logfiles.CHECKPOINT} is damaged. "
+                f"{self.path / export_files.CHECKPOINT} is damaged. "
                 "Replace it with the newest checkpoint that you have"
             ) from None
 
@@ -77,9 +77,9 @@ class Archive:
                 return None
             if last:
                 agree(tree, last)
-            note = self._notary.sign(size, tree.frontier(size).root())
+            note = self._signer.sign(size, tree.frontier(size).root())
             if not last or last.size < size:
-                logfiles.write(self.path / logfiles.CHECKPOINT, [note.encode()])
+                export_files.write(self.path / export_files.CHECKPOINT, [note.encode()])
             return note
 
     def _folder(self, number: int) -> Path:
@@ -112,13 +112,13 @@ class Archive:
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
             lines = (leaf + b"\n" for leaf in tree.leaves(start.size, size))
-            logfiles.write(draft / logfiles.RECORDS, lines)
-            logfiles.write(draft / logfiles.CHECKPOINT, [note.encode()])
-            logfiles.write(draft / logfiles.KEY, [self._notary.key.encode()])
-            logfiles.write(draft / MANIFEST, [msgspec.json.encode(segment)])
-            signed = checkpoints.checked(note, self._notary.key)
-            logfiles.verify([draft / logfiles.RECORDS], [signed], tree.frontier(start.size))
-            logfiles.move(draft, folder)
+            export_files.write(draft / export_files.RECORDS, lines)
+            export_files.write(draft / export_files.CHECKPOINT, [note.encode()])
+            export_files.write(draft / export_files.KEY, [self._signer.key.encode()])
+            export_files.write(draft / MANIFEST, [msgspec.json.encode(segment)])
+            signed = checkpoints.checked(note, self._signer.key)
+            export_files.verify([draft / export_files.RECORDS], [signed], tree.frontier(start.size))
+            export_files.move(draft, folder)
         return True
 
     def follow(self, index: Index) -> None:
@@ -134,8 +134,8 @@ class Archive:
         if (version := msgspec.json.decode(manifest, type=_Versioned).format) != FORMAT_VERSION:
             raise other_format(folder, version, FORMAT_VERSION)
         segment = msgspec.json.decode(manifest, type=Segment)
-        note = (folder / logfiles.CHECKPOINT).read_text("utf-8")
-        signed = checkpoints.checked(note, (folder / logfiles.KEY).read_text("utf-8"))
+        note = (folder / export_files.CHECKPOINT).read_text("utf-8")
+        signed = checkpoints.checked(note, (folder / export_files.KEY).read_text("utf-8"))
         start, end, known = segment.start, segment.end, index.position.read.batches
         counted = (start.size + sum(size for _, size in segment.batches), len(segment.batches))
         if start != index.position.archived or counted != (
@@ -144,8 +144,8 @@ class Archive:
         ):
             raise BrokenLogError("it does not follow the segment before it")
         if known < end.batches:
-            records = folder / logfiles.RECORDS
-            logfiles.verify([records], [signed], index.tree.frontier(start.size))
+            records = folder / export_files.RECORDS
+            export_files.verify([records], [signed], index.tree.frontier(start.size))
             load(index, itertools.islice(_batches(segment, records), known - start.batches, None))
         read = index.position.read
         if read.size < signed.size or (segment.recovery and read.batches != end.batches):
@@ -164,7 +164,7 @@ def agree(tree: Tree, signed: Checkpoint) -> None:
 
 
 def _batches(segment: Segment, records: Path) -> Iterator[Batch]:
-    leaves = itertools.chain.from_iterable(logfiles.leaves(records))
+    leaves = itertools.chain.from_iterable(export_files.leaves(records))
     return (Batch(name, list(itertools.islice(leaves, size))) for name, size in segment.batches)
 
 

@@ -8,12 +8,14 @@ from typing import Final
 import msgspec
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import evidence, logbook, streams
-from capward.mesh.checkpoints import BrokenLogError
-from capward.mesh.service import Service
-from capward.mesh.streams import EVIDENCE
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.api.evidence import Archived, ArchiveLog, LogStatus, ReadLogStatus, RecoverLog
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.log.checkpoints import BrokenLogError
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import evidence, streams
+from capward.mesh.transport.streams import EVIDENCE
 from capward_evidence.collector import Collector, on_disk
+from capward_evidence.settings import Settings
 
 ARCHIVE_SHARE: Final = 0.5  # of the budget, past which the stream is archived
 SAMPLE_SECONDS: Final = 1.0
@@ -22,7 +24,7 @@ RETRY_SECONDS: Final = 5.0
 
 
 class Budget:
-    def __init__(self, service: Service, collector: Collector) -> None:
+    def __init__(self, service: Service[Settings], collector: Collector) -> None:
         self._service = service
         self._collector = collector
         self._samples: deque[tuple[float, int]] = deque(maxlen=SAMPLES)  # time, stream bytes
@@ -45,16 +47,16 @@ class Budget:
                 await self.archive()
             except (UnavailableError, BrokenLogError) as error:
                 self._error = str(error)
-                self._service.complain(error)
+                self._service.log_outage(error)
                 await asyncio.sleep(RETRY_SECONDS)
 
-    async def status(self, _: logbook.ReadLogStatus) -> logbook.LogStatus:
+    async def status(self, _: ReadLogStatus) -> LogStatus:
         settings, used = self._service.settings, await self._sample()
         then, before = self._samples[0] if self._samples else (0.0, used)
         room = max(0, settings.evidence_bytes - used)
         left = int(room * (time.monotonic() - then) / (used - before)) if used > before else None
         position = self._collector.index.position
-        return logbook.LogStatus(
+        return LogStatus(
             records=position.read.size,
             archived=position.archived.size,
             stream_bytes=used,
@@ -65,7 +67,7 @@ class Budget:
             alert=self._collector.alert or None,
         )
 
-    async def archive(self, asked: logbook.ArchiveLog | None = None) -> logbook.Archived:
+    async def archive(self, asked: ArchiveLog | None = None) -> Archived:
         collector = self._collector
         async with self._archiving:
             if asked:  # on its own, the collector archives what it has, however far behind
@@ -81,7 +83,7 @@ class Budget:
             self._error = None
             return done
 
-    async def _segment(self, resume: streams.StreamState | None = None) -> logbook.Archived:
+    async def _segment(self, resume: streams.StreamState | None = None) -> Archived:
         collector = self._collector
         archive, index = collector.archive, collector.index
         try:
@@ -94,9 +96,9 @@ class Budget:
             raise BrokenLogError(f"nothing was archived: {error}") from None
         end = index.position.archived
         more = end.batches < before.read.batches
-        return logbook.Archived(str(archive.path), end.size - before.archived.size, end.size, more)
+        return Archived(str(archive.path), end.size - before.archived.size, end.size, more)
 
-    async def recover(self, command: logbook.RecoverLog) -> logbook.Archived:
+    async def recover(self, command: RecoverLog) -> Archived:
         collector, bus = self._collector, self._service.bus
         async with self._archiving:
             if not (cause := collector.alert):

@@ -7,14 +7,15 @@ from collections.abc import Callable
 from typing import Final, TypeVar
 
 from capward.errors import Code, UnavailableError
-from capward.mesh import streams
-from capward.mesh.checkpoints import BrokenLogError
-from capward.mesh.service import Service
-from capward.mesh.streams import EVIDENCE
+from capward.mesh.log.checkpoints import BrokenLogError
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import streams
+from capward.mesh.transport.streams import EVIDENCE
 from capward_evidence import reader
 from capward_evidence.archive import Archive, agree
 from capward_evidence.index import Index
 from capward_evidence.reader import Reader
+from capward_evidence.settings import Settings
 from capward_evidence.tree import Tree
 
 T = TypeVar("T")
@@ -35,7 +36,7 @@ async def on_disk(work: Callable[[], T]) -> T:
 
 
 class Collector:
-    def __init__(self, service: Service, index: Index, archive: Archive) -> None:
+    def __init__(self, service: Service[Settings], index: Index, archive: Archive) -> None:
         self.index = index
         self.archive = archive
         self.alert = ""

@@ -6,11 +6,12 @@ from typing import Annotated, Any, Final, Literal
 import msgspec
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import evidence, streams
-from capward.mesh.logbook import EventReceipt, StoreEvent
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.api.evidence import EventReceipt, StoreEvent
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import evidence, streams
 from capward_evidence.collector import Collector
+from capward_evidence.settings import Settings
 
 EVENT_BYTES: Final = 16 * 1024
 EVENT_DEPTH: Final = 16
@@ -46,7 +47,9 @@ def _check(value: Any, depth: int = 0) -> None:
             _check(each, depth + 1)
 
 
-async def store(service: Service, collector: Collector, command: StoreEvent) -> EventReceipt:
+async def store(
+    service: Service[Settings], collector: Collector, command: StoreEvent
+) -> EventReceipt:
     try:
         _check(command.event)
         event = msgspec.convert(command.event, _Event)

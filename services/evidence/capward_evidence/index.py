@@ -15,7 +15,7 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh.settings import SetupError, other_format
+from capward.mesh.base.errors import SetupError, other_format
 from capward_evidence import keys
 from capward_evidence.tree import STORED_HEIGHT, Tree
 

@@ -5,7 +5,7 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code
-from capward.mesh.evidence import Kind
+from capward.mesh.transport.evidence import Kind
 
 HIDDEN: Final = ""  # the kind of a repeat, and of bytes that are no record
 INTENTS: Final = frozenset(

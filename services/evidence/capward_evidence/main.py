@@ -6,21 +6,35 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from capward.mesh import checkpoints, logbook
-from capward.mesh.batches import ReadBatches
-from capward.mesh.changes import Tally, TallyFaults
-from capward.mesh.commands import Found, SearchEvidence
-from capward.mesh.service import Service
-from capward.mesh.settings import Settings, SetupError
+from capward.mesh.api.evidence import (
+    ArchiveLog,
+    Found,
+    ProveConsistency,
+    ProveInclusion,
+    ReadBatches,
+    ReadCheckpoint,
+    ReadLeaves,
+    ReadLogKey,
+    ReadLogStatus,
+    RecoverLog,
+    SearchEvidence,
+    StoreEvent,
+    Tally,
+    TallyFaults,
+)
+from capward.mesh.base.errors import SetupError
+from capward.mesh.log import checkpoints
+from capward.mesh.runtime.service import Service
 from capward_evidence import events, search
 from capward_evidence.archive import Archive
 from capward_evidence.budget import SAMPLE_SECONDS, Budget
 from capward_evidence.collector import Collector, on_disk
 from capward_evidence.index import Index
 from capward_evidence.proofs import Prover
+from capward_evidence.settings import Settings
 
 
-def _notary(settings: Settings) -> checkpoints.Notary:
+def _signer(settings: Settings) -> checkpoints.CheckpointSigner:
     """Without a configured secret, the first replica to start leaves one in the data folder."""
     if settings.evidence_origin and not checkpoints.NAME.fullmatch(settings.evidence_origin):
         raise SetupError("CAPWARD_EVIDENCE_ORIGIN must be ASCII, without spaces or plus signs")
@@ -34,14 +48,14 @@ def _notary(settings: Settings) -> checkpoints.Notary:
             os.link(draft, path)
         draft.unlink()
     secret = settings.evidence_key or path.read_text().strip()
-    return checkpoints.Notary(secret, settings.evidence_origin)
+    return checkpoints.CheckpointSigner(secret, settings.evidence_origin)
 
 
-async def wire(service: Service) -> None:
+async def wire(service: Service[Settings]) -> None:
     settings = service.settings
     index = Index(Path(settings.data_dir))
-    notary = _notary(settings)
-    archive = Archive(Path(settings.archive_dir or Path(settings.data_dir) / "archive"), notary)
+    signer = _signer(settings)
+    archive = Archive(Path(settings.archive_dir or Path(settings.data_dir) / "archive"), signer)
     collector = Collector(service, index, archive)
     prover, budget = Prover(collector), Budget(service, collector)
 
@@ -57,23 +71,23 @@ async def wire(service: Service) -> None:
         collector.require_whole()
         return await on_disk(partial(search.tally, index.path, command.since))
 
-    async def key(_: logbook.ReadLogKey) -> str:
-        return notary.key
+    async def key(_: ReadLogKey) -> str:
+        return signer.key
 
     service.cleanup.push_async_callback(collector.close)
-    await service.persist(collector.fold)
+    await service.retry_outages(collector.fold)
     service.repeat(collector.fold, 0)
     service.repeat(collector.audit, 0)
     service.repeat(budget.tend, SAMPLE_SECONDS)
     await service.answer(SearchEvidence, find)
     await service.answer(TallyFaults, tally)
-    await service.answer(logbook.ReadLogKey, key)
-    await service.answer(logbook.ReadCheckpoint, prover.checkpoint)
-    await service.answer(logbook.ReadLeaves, prover.leaves)
+    await service.answer(ReadLogKey, key)
+    await service.answer(ReadCheckpoint, prover.checkpoint)
+    await service.answer(ReadLeaves, prover.leaves)
     await service.answer(ReadBatches, prover.batches)
-    await service.answer(logbook.ProveInclusion, prover.inclusion)
-    await service.answer(logbook.ProveConsistency, prover.consistency)
-    await service.answer(logbook.ReadLogStatus, budget.status)
-    await service.answer(logbook.ArchiveLog, budget.archive)
-    await service.answer(logbook.RecoverLog, budget.recover)
-    await service.answer(logbook.StoreEvent, partial(events.store, service, collector))
+    await service.answer(ProveInclusion, prover.inclusion)
+    await service.answer(ProveConsistency, prover.consistency)
+    await service.answer(ReadLogStatus, budget.status)
+    await service.answer(ArchiveLog, budget.archive)
+    await service.answer(RecoverLog, budget.recover)
+    await service.answer(StoreEvent, partial(events.store, service, collector))

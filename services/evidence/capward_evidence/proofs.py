@@ -4,9 +4,18 @@ import asyncio
 from typing import Final
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import checkpoints, logbook, merkle
-from capward.mesh.batches import PAGE_BATCHES, ReadBatches
-from capward.mesh.limits import MIB
+from capward.mesh.api.evidence import (
+    PAGE_BATCHES,
+    Consistency,
+    Inclusion,
+    ProveConsistency,
+    ProveInclusion,
+    ReadBatches,
+    ReadCheckpoint,
+    ReadLeaves,
+)
+from capward.mesh.base.units import MIB
+from capward.mesh.log import checkpoints, merkle
 from capward_evidence.collector import Collector, on_disk
 from capward_evidence.tree import Tree
 
@@ -18,7 +27,7 @@ class Prover:
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
 
-    async def checkpoint(self, _: logbook.ReadCheckpoint | None = None) -> str:
+    async def checkpoint(self, _: ReadCheckpoint | None = None) -> str:
         collector = self._collector
         for _attempt in range(TRIES):
             await collector.catch_up()
@@ -44,7 +53,7 @@ class Prover:
             raise RefusedError(Code.NOT_FOUND, f"the log has {known} records, not {size}")
         return size, note
 
-    async def leaves(self, command: logbook.ReadLeaves) -> bytes:
+    async def leaves(self, command: ReadLeaves) -> bytes:
         def page(tree: Tree) -> bytes:
             lines = bytearray()
             for leaf in tree.leaves(command.start, command.end):
@@ -61,21 +70,21 @@ class Prover:
         start = command.start
         return await self._collector.look(lambda tree: [*tree.batches(start, start + PAGE_BATCHES)])
 
-    async def inclusion(self, command: logbook.ProveInclusion) -> logbook.Inclusion:
+    async def inclusion(self, command: ProveInclusion) -> Inclusion:
         index, (size, note) = command.index, await self._sized(command.size)
         if index >= size:
             raise RefusedError(Code.NOT_FOUND, f"a log of {size} records has no record {index}")
 
-        def prove(tree: Tree) -> logbook.Inclusion:
+        def prove(tree: Tree) -> Inclusion:
             (leaf,) = tree.leaves(index, index + 1)
             hashes = merkle.inclusion(tree.subtree, index, size)
-            return logbook.Inclusion(index, size, leaf.decode(errors="replace"), hashes, note)
+            return Inclusion(index, size, leaf.decode(errors="replace"), hashes, note)
 
         return await self._collector.look(prove)
 
-    async def consistency(self, command: logbook.ProveConsistency) -> logbook.Consistency:
+    async def consistency(self, command: ProveConsistency) -> Consistency:
         old, (size, note) = command.old, await self._sized(command.size)
         if old > size:
             raise RefusedError(Code.NOT_FOUND, f"a log of {size} records never had {old}")
         hashes = await self._collector.look(lambda t: merkle.consistency(t.subtree, old, size))
-        return logbook.Consistency(old, size, hashes, note)
+        return Consistency(old, size, hashes, note)

@@ -7,12 +7,13 @@ import msgspec
 from nats.aio.subscription import Subscription
 
 from capward.errors import RefusedError, UnavailableError
-from capward.mesh import packets, streams
-from capward.mesh.bus import Bus
-from capward.mesh.checkpoints import BrokenLogError
-from capward.mesh.intake import delivery_of, ends_a_pull
-from capward.mesh.limits import MIB
-from capward.mesh.streams import EVIDENCE, NANOSECONDS
+from capward.mesh.base.units import MIB
+from capward.mesh.log.checkpoints import BrokenLogError
+from capward.mesh.protocol import packets
+from capward.mesh.transport import streams
+from capward.mesh.transport.bus import Bus
+from capward.mesh.transport.intake import delivery_of, ends_a_pull
+from capward.mesh.transport.streams import EVIDENCE, NANOSECONDS
 from capward_evidence.index import Batch
 
 GATHER_SECONDS: Final = 0.1

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from capward.mesh import evidence
-from capward.mesh.checkpoints import BrokenLogError, Checkpoint, Notary
-from capward.mesh.streams import StreamState
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.log.checkpoints import BrokenLogError, Checkpoint, CheckpointSigner
+from capward.mesh.transport import evidence
+from capward.mesh.transport.streams import StreamState
 from capward_evidence import archive
 from capward_evidence.archive import Archive
 from capward_evidence.index import Batch, Index
@@ -15,13 +15,13 @@ from capward_evidence.index import Batch, Index
 def rebuild(
     data_dir: Path,
     archive_dir: Path,
-    notary: Notary,
+    signer: CheckpointSigner,
     batches: Iterable[Batch],
     signed: Checkpoint,
     taken: str,
 ) -> None:
     """Both folders must be empty. The log gets one more record, which tells of the restore."""
-    index, shelf = Index(data_dir), Archive(archive_dir, notary)
+    index, shelf = Index(data_dir), Archive(archive_dir, signer)
     try:
         archive.load(index, batches)
         archive.agree(index.tree, signed)

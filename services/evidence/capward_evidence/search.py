@@ -8,11 +8,11 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.changes import Tally
-from capward.mesh.commands import Listing, SearchEvidence
-from capward.mesh.evidence import Kind
-from capward.mesh.names import quoted
-from capward.mesh.times import parse_rfc3339, rfc3339
+from capward.mesh.api.commands import Listing
+from capward.mesh.api.evidence import SearchEvidence, Tally
+from capward.mesh.base.times import parse_rfc3339, rfc3339
+from capward.mesh.protocol.names import quoted
+from capward.mesh.transport.evidence import Kind
 from capward_evidence.keys import HIDDEN
 
 _WITHOUT_A_JOB: Final = (

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Final
 
-from capward.mesh.merkle import Frontier
+from capward.mesh.log.merkle import Frontier
 
 STORED_HEIGHT: Final = 5  # lower subtrees are hashed again from their leaves
 

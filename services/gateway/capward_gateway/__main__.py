@@ -1,5 +1,5 @@
-from capward.mesh.process import run
-from capward.mesh.tls import check_listener
+from capward.mesh.runtime.process import run
 from capward_gateway.main import wire
+from capward_gateway.settings import Settings
 
-raise SystemExit(run("gateway", wire, check_listener))
+raise SystemExit(run("gateway", Settings, wire))

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from typing import Final
 
 from capward.errors import Code, RefusedError
-from capward.mesh.authority import KEYS, Change, hash_api_key
-from capward.mesh.records import ApiKey, Role
-from capward.mesh.replica import Replica
+from capward.mesh.policy.authority import KEYS, Change, hash_api_key
+from capward.mesh.policy.records import ApiKey, Role
+from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward_gateway import passes
 
 Roles = tuple[Role, ...]
@@ -27,17 +27,17 @@ _SESSION_WRITES: Final = re.compile(r"/(jobs|dlq|drains|rollout)(/.*)?")
 class Keyring:
     """The API keys in force, by their hash, and the passes that stand in for them."""
 
-    def __init__(self, replica: Replica, seal: passes.Seal) -> None:
+    def __init__(self, registry: RegistryCopy, seal: passes.Seal) -> None:
         self.seal = seal
-        self._replica = replica
+        self._registry = registry
         self._keys: dict[str, ApiKey] = {}
         self._tagged: dict[str, ApiKey] = {}
         self._index(None)
-        replica.on_change(self._index)
+        registry.on_change(self._index)
 
     def _index(self, changes: list[Change] | None) -> None:
         if changes is None or any(change.section == KEYS for change in changes):
-            keys = self._replica.authority.keys.values()
+            keys = self._registry.authority.keys.values()
             self._keys = {key.key_hash: key for key in keys if not key.revoked_at}
             self._tagged = {passes.tag_of(digest): key for digest, key in self._keys.items()}
 
@@ -59,9 +59,9 @@ class Keyring:
         """Raise RefusedError, or UnavailableError if the registry cannot vouch for the answer."""
         said = passes.read(_offered(headers))
         if not stale_ok:
-            await self._replica.current()
+            await self._registry.current()
         if (key := self.find(headers)) is None:
-            await self._replica.confirmed()  # it may have been issued a moment ago
+            await self._registry.confirmed()  # it may have been issued a moment ago
             key = self.find(headers)
         if key is None:
             raise RefusedError(

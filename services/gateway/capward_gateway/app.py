@@ -15,7 +15,7 @@ from litestar.response import Stream
 from litestar.types import ASGIApp, Receive, Scope, Send
 
 from capward.errors import Code, Refusal, RefusedError
-from capward.mesh.names import quoted
+from capward.mesh.protocol.names import quoted
 from capward_gateway import openapi, pages, parsing
 from capward_gateway.access import passes_for, require
 from capward_gateway.origins import check_origin, cors_for

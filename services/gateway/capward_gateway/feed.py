@@ -15,14 +15,14 @@ from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import packets, subjects
-from capward.mesh.authority import WORKERS, Change
-from capward.mesh.commands import ListWorkers
-from capward.mesh.fleet import FleetFollower
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms, rfc3339
-from capward.mesh.workers import WorkerSnapshot
+from capward.mesh.api.projector import ListWorkers
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.connect.fleet import FleetFollower
+from capward.mesh.policy.authority import WORKERS, Change
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.protocol.workers import WorkerSnapshot
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
 from capward.wire.cap_pb2 import ALERT_SEVERITY_CRITICAL
 from capward_gateway.fleet import News, view_of
 from capward_gateway.history import History
@@ -51,9 +51,9 @@ class Feed:
     _whole_fleet: bytes | None  # until the fleet changes
     _stale: bool  # as viewers were last told
 
-    def __init__(self, service: Service, replica: Replica) -> None:
+    def __init__(self, service: Service, registry: RegistryCopy) -> None:
         self._service = service
-        self._replica = replica
+        self._registry = registry
         self._viewers: set[Viewer] = set()
         self._subscriptions: dict[str, list[Subscription]] = {}  # by kind
         self._latest: dict[str, bytes] = {}  # of the kinds whose every event is the whole state
@@ -64,7 +64,7 @@ class Feed:
         self._drained: set[str] = set()
         self._forget_fleet()
         self._on_authority(None)
-        replica.on_change(self._on_authority)
+        registry.on_change(self._on_authority)
 
     def start(self, read_status: Callable[[], Awaitable[Any]]) -> None:
         """`read_status` gives what `GET /status` answers."""
@@ -133,7 +133,7 @@ class Feed:
                 for subject, receive in routes.items():
                     made.append(await nats.subscribe(subject, cb=receive))
         if "workers" in self._subscriptions:
-            await self._follower.tend()
+            await self._follower.catch_up()
 
     async def _turn(self) -> None:
         for kind in [kind for kind in self._subscriptions if not self._wanted(kind)]:
@@ -161,17 +161,17 @@ class Feed:
 
     def _workers(self, workers: list[WorkerSnapshot], removed: list[str] | None = None) -> bytes:
         """Without `removed`, the whole fleet."""
-        authority, now = self._replica.authority, now_ms()
+        authority, now = self._registry.authority, now_ms()
         items = [view_of(authority, worker, now) for worker in workers]
         stale = self._follower.age > STALE_SECONDS
         said = {"full": removed is None, "stale": stale, "items": items, "removed": removed or []}
         return frame("workers", said)
 
     def _on_authority(self, changes: list[Change] | None) -> None:
-        revision = self._replica.revision
+        revision = self._registry.revision
         self._replace("registry", {"revision": f"{revision.epoch}.{revision.number}"})
         # Allow-lists and drains are shown with a worker, but are no part of its snapshot.
-        drained = {*self._replica.authority.drained}
+        drained = {*self._registry.authority.drained}
         toggled, self._drained = drained ^ self._drained, drained
         granted = [each.name.removesuffix("*") for each in changes or () if each.section == WORKERS]
         starts = ("",) if changes is None else (*granted, *toggled)
@@ -212,7 +212,7 @@ class Feed:
             return
         with suppress(UnavailableError):
             found = await self._service.bus.ask(ListWorkers(refused=True), SURVEY_SECONDS)
-            items = [view_of(self._replica.authority, worker, now_ms()) for worker in found]
+            items = [view_of(self._registry.authority, worker, now_ms()) for worker in found]
             if frame("refused", {"items": items}) != self._latest.get("refused"):
                 self._replace("refused", {"items": items})
 

@@ -6,10 +6,10 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh.authority import Authority
-from capward.mesh.records import WorkerCredential
-from capward.mesh.times import rfc3339
-from capward.mesh.workers import DRAINING, STATE_LABEL, WorkerSnapshot
+from capward.mesh.base.times import rfc3339
+from capward.mesh.policy.authority import Authority
+from capward.mesh.policy.records import WorkerCredential
+from capward.mesh.protocol.workers import DRAINING, STATE_LABEL, WorkerSnapshot
 
 TELEMETRY_PER_TURN: Final = 250  # workers of which only the load or heartbeat time is new
 _TELEMETRY: Final = dict.fromkeys(

@@ -6,8 +6,8 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh.times import parse_rfc3339, rfc3339
-from capward.mesh.vitals import ReplicaStatus
+from capward.mesh.base.times import parse_rfc3339, rfc3339
+from capward.mesh.runtime.status import ReplicaStatus
 
 KEPT_SECONDS: Final = 3600
 

@@ -6,11 +6,11 @@ from typing import Final
 
 import uvicorn
 
-from capward.mesh import tls
-from capward.mesh.records import ApiKey
-from capward.mesh.replica import Replica
-from capward.mesh.service import DRAIN_SECONDS, Service
-from capward.mesh.settings import SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.connect import tls
+from capward.mesh.policy.records import ApiKey
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import DRAIN_SECONDS, Service
 from capward_gateway import rpc
 from capward_gateway.access import Keyring
 from capward_gateway.app import create_app
@@ -19,19 +19,20 @@ from capward_gateway.origins import allowed_origins
 from capward_gateway.passes import Seal
 from capward_gateway.routes.status import get_status
 from capward_gateway.routing import Call, Gateway
+from capward_gateway.settings import Settings
 
 # Longer than clients keep an idle connection, so that they never send into one that is closing.
 KEEP_ALIVE_SECONDS: Final = 75
 
 
-async def wire(service: Service) -> None:
+async def wire(service: Service[Settings]) -> None:
     # Bound now, to report a taken port at once. It listens only when requests can be judged.
     listener = _bind(service.settings.http_host, service.settings.http_port)
     service.cleanup.callback(listener.close)
     origins = allowed_origins(service.settings.cors_origins)
-    replica = await Replica.start(service)
-    keyring = Keyring(replica, Seal(service.settings.nats_url, service.settings.redis_url))
-    gateway = Gateway(service, replica, service.redis(), keyring, Feed(service, replica))
+    registry = await RegistryCopy.start(service)
+    keyring = Keyring(registry, Seal(service.settings.nats_url, service.settings.redis_url))
+    gateway = Gateway(service, registry, service.redis(), keyring, Feed(service, registry))
     itself = Call(gateway, ApiKey("", service.name, "viewer", ""), {})
     gateway.feed.start(partial(get_status, itself))
     if service.settings.grpc_port:

@@ -7,8 +7,8 @@ from typing import Final
 from litestar.config.cors import CORSConfig
 
 from capward.errors import Code, RefusedError
-from capward.mesh.names import quoted
-from capward.mesh.settings import SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.protocol.names import quoted
 
 # As a browser writes it: in lower case, and without the scheme's usual port.
 _ORIGIN: Final = re.compile(

@@ -10,8 +10,9 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.limits import JSON_DEPTH, MIB, PACKET_BYTES, PAYLOAD_BYTES
-from capward.mesh.names import quoted
+from capward.mesh.base.units import MIB
+from capward.mesh.protocol.limits import JSON_DEPTH, PACKET_BYTES, PAYLOAD_BYTES
+from capward.mesh.protocol.names import quoted
 
 T = TypeVar("T")
 

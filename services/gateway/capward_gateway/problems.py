@@ -5,7 +5,7 @@ from typing import Final
 import msgspec
 
 from capward.errors import Code, Refusal, RefusedError, UnavailableError, Violation
-from capward.mesh.service import Service
+from capward.mesh.runtime.service import Service
 
 RETRY_AFTER_SECONDS: Final = 1
 
@@ -65,7 +65,7 @@ def problem_for(service: Service, error: Exception, request_id: str = "") -> Pro
     if isinstance(error, UnavailableError):
         return Problem.of(Refusal(Code.UNAVAILABLE, f"{error}. Try again shortly."))
     if service.is_outage(error):
-        service.complain(error)
+        service.log_outage(error)
         message = "the gateway cannot reach NATS or Redis. Try again shortly."
         return Problem.of(Refusal(Code.UNAVAILABLE, message))
     if isinstance(error, RefusedError):

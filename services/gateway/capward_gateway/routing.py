@@ -12,14 +12,15 @@ from typing import Any, Final, TypeVar, get_type_hints
 from redis.asyncio import Redis
 
 from capward.errors import Code, UnavailableError
-from capward.mesh.bus import REQUEST_SECONDS
-from capward.mesh.commands import Command
-from capward.mesh.records import ApiKey
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
+from capward.mesh.api.commands import Command
+from capward.mesh.policy.records import ApiKey
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport.bus import REQUEST_SECONDS
 from capward_gateway.access import Keyring, Roles
 from capward_gateway.feed import Feed
 from capward_gateway.parsing import BODY_BYTES
+from capward_gateway.settings import Settings
 
 R = TypeVar("R")
 H = TypeVar("H", bound=Callable[..., Awaitable[Any]])
@@ -30,8 +31,8 @@ LARGE_SECONDS: Final = 60.0  # for a change that may hold thousands of records
 
 @dataclass(frozen=True)
 class Gateway:
-    service: Service
-    replica: Replica
+    service: Service[Settings]
+    registry: RegistryCopy
     redis: Redis
     keyring: Keyring
     feed: Feed

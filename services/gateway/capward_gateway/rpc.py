@@ -6,10 +6,10 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh import payloads
-from capward.mesh.commands import ReadJob
-from capward.mesh.service import DRAIN_SECONDS
-from capward.mesh.settings import SetupError
+from capward.mesh.api.dispatcher import ReadJob
+from capward.mesh.base.errors import SetupError
+from capward.mesh.protocol import payloads
+from capward.mesh.runtime.service import DRAIN_SECONDS
 from capward.wire import api_pb2
 from capward_gateway import parsing
 from capward_gateway.access import EVERYONE, PUBLISHERS, Keyring, Roles, require

@@ -7,8 +7,9 @@ from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
 from capward.errors import RefusedError
-from capward.mesh import payloads, store
-from capward.mesh.limits import PAYLOAD_BYTES
+from capward.mesh.connect import redis_client
+from capward.mesh.protocol import payloads
+from capward.mesh.protocol.limits import PAYLOAD_BYTES
 
 ABSENT: Final = msgspec.UNSET
 
@@ -23,7 +24,7 @@ async def read(redis: Redis, pointer: str, prefixes: tuple[str, ...]) -> bytes:
     try:
         data = await redis.getrange(key, 0, PAYLOAD_BYTES)  # one byte more than the limit
     except ResponseError as error:
-        if store.is_outage(error):
+        if redis_client.is_outage(error):
             raise
         return b""  # not a string
     return data if isinstance(data, bytes) and len(data) <= PAYLOAD_BYTES else b""

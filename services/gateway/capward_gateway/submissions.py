@@ -5,8 +5,8 @@ from typing import Annotated, Final, Literal
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh import payloads
-from capward.mesh.packets import PRIORITIES
+from capward.mesh.protocol import payloads
+from capward.mesh.protocol.packets import PRIORITIES
 from capward.wire import cap_pb2
 
 DEFAULT_TOPIC: Final = "job.default"

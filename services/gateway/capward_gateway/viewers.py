@@ -11,7 +11,7 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh.limits import MIB
+from capward.mesh.base.units import MIB
 
 BACKLOG_BYTES: Final = MIB  # beyond one frame, which may be of any size
 QUIET_SECONDS: Final = 5.0  # then a comment is sent, to keep proxies from closing the stream

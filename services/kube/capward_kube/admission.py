@@ -8,7 +8,7 @@ import msgspec
 import structlog
 
 from capward.errors import CapwardError, Refusal
-from capward.mesh.names import quoted
+from capward.mesh.protocol.names import quoted
 from capward_kube import names
 from capward_kube.shapes import Object
 

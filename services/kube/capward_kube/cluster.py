@@ -9,10 +9,10 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from capward._configuration import ConfigurationError, check_label
 from capward.errors import Code, RefusedError, UnavailableError
+from capward.mesh.base.errors import ConfigurationError, check_label
+from capward.mesh.edge.placement import Candidate
 from capward.mesh.kubernetes.access import Access
-from capward.mesh.placement import Candidate
 from capward_kube import names
 from capward_kube.shapes import Metadata, Node, Object
 

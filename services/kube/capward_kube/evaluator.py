@@ -9,9 +9,9 @@ import httpx
 import msgspec
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
-from capward.mesh import tls
-from capward.mesh.addresses import checked_url, gateway_options
-from capward.mesh.placement import FILTER_NODES, Binding, Candidate, Decision, Reason, Why
+from capward.mesh.connect import tls
+from capward.mesh.connect.urls import checked_url, gateway_options
+from capward.mesh.edge.placement import FILTER_NODES, Binding, Candidate, Decision, Reason, Why
 
 ANSWER_SECONDS: Final = 4.0
 POLICY_UNKNOWN: Final = "POLICY_UNKNOWN"

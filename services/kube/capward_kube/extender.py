@@ -13,9 +13,9 @@ import msgspec
 import structlog
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
-from capward.mesh import tasks
-from capward.mesh.placement import Binding, Candidate, Why
-from capward.mesh.times import now_ms, parse_rfc3339
+from capward.mesh.base import tasks
+from capward.mesh.base.times import now_ms, parse_rfc3339
+from capward.mesh.edge.placement import Binding, Candidate, Why
 from capward_kube import names
 from capward_kube.cluster import Cluster
 from capward_kube.evaluator import Evaluator, Ruling, ruling_for

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import Final
 
-from capward.mesh.placement import Candidate
+from capward.mesh.edge.placement import Candidate
 from capward_kube.admission import unresolved
 from capward_kube.evaluator import Evaluator, Ruling
 from capward_kube.nodes import Nodes

@@ -11,8 +11,11 @@ from typing import Final, TypeVar
 import structlog
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
-from capward.mesh import addresses, health, logs, process, tasks
-from capward.mesh.vitals import Vitals
+from capward.mesh.base import tasks
+from capward.mesh.connect import urls
+from capward.mesh.runtime import health, process, service_log
+from capward.mesh.runtime.settings import ProcessSettings
+from capward.mesh.runtime.status import StatusTracker
 from capward_kube import names, serving
 from capward_kube.admission import Review, Webhook
 from capward_kube.cluster import Cluster
@@ -34,9 +37,9 @@ log = structlog.get_logger()
 
 def run() -> int:
     """Until SIGTERM or SIGINT."""
-    logs.configure({})  # for the case that the settings are wrong
+    service_log.configure(ProcessSettings())  # for the case that the settings are wrong
     try:
-        logs.configure(os.environ)
+        service_log.configure(ProcessSettings.from_environment(os.environ))
         asyncio.run(_live(Settings.from_environment(os.environ)))
     except CapwardError as error:
         log.error("cannot start", service="kube", cause=str(error))
@@ -49,24 +52,24 @@ async def _live(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    vitals = Vitals("kube")
+    tracker = StatusTracker("kube")
     async with AsyncExitStack() as stack:
-        work = _work(settings, vitals, stack)
+        work = _work(settings, tracker, stack)
         running = [asyncio.create_task(each) for each in (work, stop.wait())]
         done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
-        vitals.stopping = True
+        tracker.stopping = True
         await tasks.end(running)
         for task in done:
             task.result()
 
 
-async def _work(settings: Settings, vitals: Vitals, stack: AsyncExitStack) -> None:
+async def _work(settings: Settings, tracker: StatusTracker, stack: AsyncExitStack) -> None:
     started = False
-    vitals.ready_when("start-up", lambda: started)
+    tracker.ready_when("start-up", lambda: started)
     if settings.health_port:
-        stack.callback((await health.serve(vitals, settings.host, settings.health_port)).close)
+        stack.callback((await health.serve(tracker, settings.host, settings.health_port)).close)
     for_anyone, for_scheduler = settings.for_anyone(), settings.for_scheduler()
-    evaluator = Evaluator(*addresses.find_gateway())
+    evaluator = Evaluator(*urls.find_gateway())
     stack.push_async_callback(evaluator.close)
     cluster = Cluster(settings.find_cluster)
     stack.push_async_callback(cluster.close)
@@ -79,8 +82,8 @@ async def _work(settings: Settings, vitals: Vitals, stack: AsyncExitStack) -> No
     binder = await _persist(cluster.username)
     await _persist(nodes.read)
     await _persist(waiting.recover)
-    webhook = Webhook(binder, cluster.policy_of, vitals.counts)
-    extender = Extender(cluster, evaluator, judge, waiting, vitals.counts)
+    webhook = Webhook(binder, cluster.policy_of, tracker.counts)
+    extender = Extender(cluster, evaluator, judge, waiting, tracker.counts)
     verbs: dict[str, serving.Route] = {
         "/filter": (FilterCall, extender.filter),
         "/preempt": (PreemptCall, extender.preempt),
@@ -89,8 +92,8 @@ async def _work(settings: Settings, vitals: Vitals, stack: AsyncExitStack) -> No
     # They end in reverse: the last bindings still need the webhook, and then their outcomes stored.
     stack.push_async_callback(extender.drain, serving.DRAIN_SECONDS)
     admit: dict[str, serving.Route] = {names.ADMIT_PATH: (Review, webhook.admit)}
-    await stack.enter_async_context(serving.serve(admitting, for_anyone, admit, vitals))
-    await stack.enter_async_context(serving.serve(scheduling, for_scheduler, verbs, vitals))
+    await stack.enter_async_context(serving.serve(admitting, for_anyone, admit, tracker))
+    await stack.enter_async_context(serving.serve(scheduling, for_scheduler, verbs, tracker))
     started = True
     log.info("ready", user=binder, nodes=len(nodes.known))
     await asyncio.gather(

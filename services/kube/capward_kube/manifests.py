@@ -5,10 +5,10 @@ import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Final
 
-from capward._configuration import ConfigurationError, check_label
+from capward.mesh.base.errors import ConfigurationError, check_label
+from capward.mesh.connect.tls import CA_VARIABLE
 from capward.mesh.kubernetes import objects
 from capward.mesh.kubernetes.objects import RBAC, Manifest
-from capward.mesh.tls import CA_VARIABLE
 from capward_kube import names
 
 HOME: Final = "capward"  # the namespace

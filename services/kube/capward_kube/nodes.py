@@ -3,7 +3,7 @@
 This copy may lag. It steers the filter; a binding reads its Node afresh.
 """
 
-from capward.mesh.placement import Candidate
+from capward.mesh.edge.placement import Candidate
 from capward_kube.cluster import Cluster
 
 

@@ -15,9 +15,9 @@ from litestar.exceptions import HTTPException
 from litestar.handlers import HTTPRouteHandler
 
 from capward.errors import CapwardError, Code
-from capward.mesh.limits import MIB
-from capward.mesh.settings import SetupError
-from capward.mesh.vitals import Vitals
+from capward.mesh.base.errors import SetupError
+from capward.mesh.base.units import MIB
+from capward.mesh.runtime.status import StatusTracker
 
 BODY_BYTES: Final = 8 * MIB  # a review holds an object twice, each of up to 3 MiB
 KEEP_ALIVE_SECONDS: Final = 120  # Go's clients close theirs at 90
@@ -43,7 +43,10 @@ def bind(host: str, port: int) -> socket.socket:
 
 @asynccontextmanager
 async def serve(
-    listener: socket.socket, context: ssl.SSLContext, routes: Mapping[str, Route], vitals: Vitals
+    listener: socket.socket,
+    context: ssl.SSLContext,
+    routes: Mapping[str, Route],
+    tracker: StatusTracker,
 ) -> AsyncIterator[None]:
     """On exit, the requests under way are finished."""
 
@@ -51,7 +54,7 @@ async def serve(
     async def ready() -> str:
         return "ok"
 
-    failed = partial(_failed, vitals)
+    failed = partial(_failed, tracker)
     app = Litestar(
         [ready, *(_endpoint(path, *route) for path, route in routes.items())],
         exception_handlers={Exception: failed, HTTPException: failed},
@@ -90,15 +93,17 @@ def _endpoint(
     return handle
 
 
-def _failed(vitals: Vitals, request: Request[Any, Any, Any], error: Exception) -> Response[bytes]:
+def _failed(
+    tracker: StatusTracker, request: Request[Any, Any, Any], error: Exception
+) -> Response[bytes]:
     if isinstance(error, HTTPException):
         return _json(error.status_code, {"Error": error.detail})
     if isinstance(error, CapwardError):
         log.warning("not answered", path=request.scope["path"], cause=str(error))
-        vitals.refuse(Code.UNAVAILABLE)
+        tracker.refuse(Code.UNAVAILABLE)
         return _json(503, {"Error": str(error)})
     log.error("failed", path=request.scope["path"], exc_info=error)
-    vitals.refuse(Code.INTERNAL_ERROR)
+    tracker.refuse(Code.INTERNAL_ERROR)
     return _json(500, {"Error": "an internal error, which is in the log"})
 
 

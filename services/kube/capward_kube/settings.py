@@ -7,9 +7,10 @@ from typing import Self
 
 import msgspec
 
-from capward.mesh import tls
+from capward.mesh.base.environment import lookup, lookup_path
+from capward.mesh.base.errors import SetupError
+from capward.mesh.connect import tls
 from capward.mesh.kubernetes import access, kubeconfig
-from capward.mesh.settings import SetupError, lookup, lookup_path
 from capward_kube import names
 
 

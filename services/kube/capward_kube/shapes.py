@@ -2,7 +2,7 @@
 
 import msgspec
 
-from capward.mesh.placement import Candidate
+from capward.mesh.edge.placement import Candidate
 
 
 class Metadata(msgspec.Struct, frozen=True, rename="camel"):

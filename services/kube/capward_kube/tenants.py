@@ -3,9 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from capward._configuration import ConfigurationError, check_label
+from capward.mesh.base.errors import ConfigurationError, check_label
 from capward.mesh.kubernetes.objects import RBAC, Manifest
-from capward.mesh.names import quoted
+from capward.mesh.protocol.names import quoted
 from capward_kube import manifests, names
 from capward_kube.manifests import BINDER_ROLE, HOME, KUBE, TENANT_ROLE, account, grant
 

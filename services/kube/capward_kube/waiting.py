@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 from typing import Final
 
 from capward.errors import CapwardError, Code, RefusedError
-from capward.mesh.placement import Why
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.edge.placement import Why
 from capward_kube import names
 from capward_kube.cluster import Cluster
 from capward_kube.evaluator import Ruling

@@ -10,9 +10,10 @@ import msgspec
 from msgspec.structs import replace
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import nodes, signing, subjects
-from capward.mesh.limits import ID_CHARS, MESSAGE_CHARS
-from capward.mesh.nodes import NodeReport, Signed
+from capward.mesh.edge import nodes
+from capward.mesh.edge.nodes import NodeReport, Signed
+from capward.mesh.protocol import signing, subjects
+from capward.mesh.protocol.limits import ID_CHARS, MESSAGE_CHARS
 from capward_link.host import Host, Report
 
 Ask = Callable[[str, Any], Awaitable[bytes]]  # a subject and a request, to the answer's JSON

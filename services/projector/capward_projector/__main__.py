@@ -1,4 +1,5 @@
-from capward.mesh.process import run
+from capward.mesh.runtime.process import run
 from capward_projector.main import wire
+from capward_projector.settings import Settings
 
-raise SystemExit(run("projector", wire))
+raise SystemExit(run("projector", Settings, wire))

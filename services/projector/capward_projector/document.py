@@ -6,9 +6,9 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh.authority import Authority
-from capward.mesh.times import rfc3339
-from capward.mesh.workers import WorkerSnapshot
+from capward.mesh.base.times import rfc3339
+from capward.mesh.policy.authority import Authority
+from capward.mesh.protocol.workers import WorkerSnapshot
 
 FORMAT_VERSION: Final = 1
 _COPIED: Final = (

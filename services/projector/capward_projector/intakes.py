@@ -8,10 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Final
 
-from capward.mesh import streams
-from capward.mesh.readings import Fill, ReadIntakes
-from capward.mesh.service import Service
-from capward.mesh.streams import Stream
+from capward.mesh.api.projector import IntakeFill, ReadIntakes
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import streams
+from capward.mesh.transport.streams import Stream
+from capward_projector.settings import Settings
 
 WATCH_SECONDS: Final = 1.0
 ALERT_SECONDS: Final = 10.0  # between repeats, unless it has become critical
@@ -24,13 +25,13 @@ INTAKES: Final = {
 
 
 class IntakeWatch:
-    def __init__(self, service: Service, leading: Callable[[], bool]) -> None:
+    def __init__(self, service: Service[Settings], leading: Callable[[], bool]) -> None:
         self._service = service
         self._leading = leading
-        self._fills: dict[str, Fill] = {}
+        self._fills: dict[str, IntakeFill] = {}
         self._alerted: dict[str, tuple[float, bool]] = {}  # when, and whether as critical
 
-    async def read(self, _: ReadIntakes) -> dict[str, Fill]:
+    async def read(self, _: ReadIntakes) -> dict[str, IntakeFill]:
         return self._fills
 
     async def look(self) -> None:
@@ -45,7 +46,7 @@ class IntakeWatch:
             if fill.share >= WARNING_SHARE and self._leading():
                 await self._alert(name, fill)
 
-    async def _measure(self, stream: Stream) -> Fill | None:
+    async def _measure(self, stream: Stream) -> IntakeFill | None:
         info = await self._service.bus.jetstream(f"$JS.API.STREAM.INFO.{stream.name}")
         if "error" in info:  # its reader makes it
             return None
@@ -54,9 +55,9 @@ class IntakeWatch:
         share = max(0.0, used / limit)
         if stream is streams.SUBMISSIONS:
             share = max(share, messages / self._service.settings.max_intake)
-        return Fill(stream.owner, messages, used, limit, min(1.0, round(share, 4)))
+        return IntakeFill(stream.owner, messages, used, limit, min(1.0, round(share, 4)))
 
-    async def _alert(self, name: str, fill: Fill) -> None:
+    async def _alert(self, name: str, fill: IntakeFill) -> None:
         critical = fill.share >= CRITICAL_SHARE
         last, was_critical = self._alerted.get(name, (float("-inf"), False))
         if time.monotonic() - last < ALERT_SECONDS and (was_critical or not critical):

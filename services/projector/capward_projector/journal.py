@@ -6,14 +6,14 @@ from collections import Counter
 from typing import Final
 
 from capward.errors import Code
-from capward.mesh import evidence
-from capward.mesh.authority import Authority
-from capward.mesh.batching import Backlog
-from capward.mesh.evidence import Kind, Record
-from capward.mesh.limits import NAME_CHARS
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms, rfc3339
-from capward.mesh.workers import WorkerSnapshot
+from capward.mesh.base.backlog import Backlog
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.policy.authority import Authority
+from capward.mesh.protocol.limits import NAME_CHARS
+from capward.mesh.protocol.workers import WorkerSnapshot
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import evidence
+from capward.mesh.transport.evidence import Kind, Record
 
 WINDOW_SECONDS: Final = 3600
 PER_WORKER: Final = 100  # records in a window, for one with a token or a credential of its own

@@ -6,52 +6,56 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh import packets, subjects
-from capward.mesh.authority import Change
-from capward.mesh.changes import PreviewWorkers, WorkerPreview
-from capward.mesh.commands import (
+from capward.mesh.api.projector import (
+    CountWorkers,
     HandshakesStored,
-    Hello,
     ListWorkers,
-    MarkerSent,
+    PreviewWorkers,
+    ReadIntakes,
     StoreHandshakes,
-    WorkersSeen,
+    WorkerCounts,
+    WorkerPreview,
 )
-from capward.mesh.readings import Census, CountWorkers, ReadIntakes
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms
-from capward.mesh.verdicts import Follower
-from capward.mesh.workers import WorkerSnapshot
+from capward.mesh.api.verifier import Handshake, MarkerSent, WorkersSeen
+from capward.mesh.base.times import now_ms
+from capward.mesh.policy.authority import Change
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.protocol.workers import WorkerSnapshot
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.runtime.verdicts import VerdictFollower
 from capward_projector import census
 from capward_projector.intakes import WATCH_SECONDS, IntakeWatch
 from capward_projector.publisher import Publisher
+from capward_projector.settings import Settings
 from capward_projector.storage import Storage
 from capward_projector.table import Table
 
 MARKER_SECONDS: Final = 0.2
 
 
-def _size(hello: Hello) -> int:
+def _size(hello: Handshake) -> int:
     return len(msgspec.json.encode(hello)) + 1
 
 
 class Projector:
-    def __init__(self, service: Service, replica: Replica, storage: Storage) -> None:
+    def __init__(
+        self, service: Service[Settings], registry: RegistryCopy, storage: Storage
+    ) -> None:
         self._bus = service.bus
-        self._replica = replica
+        self._registry = registry
         self._storage = storage
-        self.verdicts = Follower(service, replica)
+        self.verdicts = VerdictFollower(service, registry)
         self.verdicts.on_change = self._on_verdicts
         self.table = Table(
-            service.settings, replica.authority, service.refusals, self.verdicts.barring
+            service.settings, registry.authority, service.refusals, self.verdicts.barring
         )
-        self.publisher = Publisher(service, replica, self.table, storage)
+        self.publisher = Publisher(service, registry, self.table, storage)
         self._marked_at = time.monotonic()
-        replica.on_change(self._on_authority)
+        registry.on_change(self._on_authority)
 
     def _on_authority(self, changes: list[Change] | None) -> None:
-        self.table.on_authority(self._replica.authority, changes)
+        self.table.on_authority(self._registry.authority, changes)
         self.publisher.nudge()
 
     def _on_verdicts(self, nodes: set[str]) -> None:
@@ -69,7 +73,7 @@ class Projector:
         self.publisher.nudge()
 
     async def store_handshakes(self, command: StoreHandshakes) -> None:
-        await self._replica.current()
+        await self._registry.current()
         kept = [hello for hello in command.hellos if self.table.greet(hello)]
         await self._storage.save_hellos(kept)
         self.publisher.nudge()
@@ -87,12 +91,12 @@ class Projector:
         wanted = (worker for worker in found if command.worker_id in ("", worker.worker_id))
         return sorted(wanted, key=lambda worker: worker.worker_id)
 
-    async def count_workers(self, _: CountWorkers) -> Census:
+    async def count_workers(self, _: CountWorkers) -> WorkerCounts:
         self.table.refresh(now_ms())
         return census.take(chain(self.table.members(), self.table.refused()))
 
     async def preview(self, command: PreviewWorkers) -> list[WorkerPreview]:
-        await self._replica.confirmed()
+        await self._registry.confirmed()
         self.table.refresh(now_ms())
         return list(self.table.preview(command.flags, now_ms()))
 
@@ -101,11 +105,11 @@ class Projector:
             await self._bus.announce(MarkerSent())
 
 
-async def wire(service: Service) -> None:
+async def wire(service: Service[Settings]) -> None:
     storage = Storage(service.redis(), service.id)
-    projector = Projector(service, await Replica.start(service), storage)
+    projector = Projector(service, await RegistryCopy.start(service), storage)
     await service.bus.listen(HandshakesStored, projector.on_handshakes)
-    await service.persist(lambda: storage.load_into(projector.table))
+    await service.retry_outages(lambda: storage.load_into(projector.table))
     projector.table.refresh(now_ms())
     projector.table.take_changes()  # they were recorded when they happened
     await projector.verdicts.open()

@@ -14,15 +14,17 @@ from typing import Final
 
 from nats.aio.msg import Msg
 
-from capward.mesh import advice, packets, subjects, workers
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms
-from capward.mesh.workers import INSTANCE_LABEL, WorkerSnapshot
+from capward.mesh.base.times import now_ms
+from capward.mesh.policy import advice
+from capward.mesh.protocol import packets, subjects, workers
+from capward.mesh.protocol.workers import INSTANCE_LABEL, WorkerSnapshot
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
 from capward.wire import mesh_pb2
 from capward.wire.mesh_pb2 import FleetUpdate, Mesh
 from capward_projector import document
 from capward_projector.journal import Journal
+from capward_projector.settings import Settings
 from capward_projector.storage import LEASE_SECONDS, Storage
 from capward_projector.table import Table
 
@@ -42,9 +44,11 @@ def _paged(members: Iterable[WorkerSnapshot]) -> list[list[mesh_pb2.WorkerSnapsh
 
 
 class Publisher:
-    def __init__(self, service: Service, replica: Replica, table: Table, storage: Storage) -> None:
+    def __init__(
+        self, service: Service[Settings], registry: RegistryCopy, table: Table, storage: Storage
+    ) -> None:
         self._service = service
-        self._replica = replica
+        self._registry = registry
         self._table = table
         self._storage = storage
         self._journal = Journal(service)
@@ -74,7 +78,7 @@ class Publisher:
             async with asyncio.timeout(GATHER_SECONDS):
                 await self._wake.wait()
         self._wake.clear()
-        await self._replica.current()
+        await self._registry.current()
         await self._tend_lease()
         last, self._refreshed_at = self._refreshed_at, time.monotonic()
         share = int(TELEMETRY_RATE * min(1, self._refreshed_at - last))
@@ -83,7 +87,7 @@ class Publisher:
         changed, moves = self._table.take_changes()
         notable, self._table.notable = self._table.notable, set()
         if self.leading:
-            self._journal.note(moves, self._replica.authority)
+            self._journal.note(moves, self._registry.authority)
             self._unsaved |= changed
             self._outdated |= urgent
             await self._lead(changed, urgent)
@@ -104,7 +108,7 @@ class Publisher:
         await self._write()
 
     async def _notify(self, ids: set[str]) -> None:
-        bus, authority, now = self._service.bus, self._replica.authority, now_ms()
+        bus, authority, now = self._service.bus, self._registry.authority, now_ms()
         for worker in [worker for name in ids for worker in self._table.claimants(name)]:
             if instance := worker.labels.get(INSTANCE_LABEL):
                 problems = islice(advice.problems(authority, worker, now), NOTICE_PROBLEMS)
@@ -160,7 +164,7 @@ class Publisher:
         pause = max(DOCUMENT_SECONDS, DOCUMENT_SECONDS_PER_WORKER * len(self._announced))
         if due or (self._outdated and now - self._written_at >= pause):
             members = sorted(self._announced.values(), key=lambda worker: worker.worker_id)
-            text = document.render(members, self._replica.authority, self._service.id, now_ms())
+            text = document.render(members, self._registry.authority, self._service.id, now_ms())
             await self._storage.save_document(text)
             self._written_at, self._outdated = now, False
         if due:

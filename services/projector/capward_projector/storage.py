@@ -6,11 +6,10 @@ from typing import Any, Final
 import msgspec
 from redis.asyncio import Redis
 
-from capward.mesh import store
-from capward.mesh.commands import Beat, Hello
+from capward.mesh.api.verifier import Handshake, Heartbeat
+from capward.mesh.transport import redis_migrations
 from capward_projector.table import Table
 
-FORMAT_VERSION: Final = 1
 LEASE_SECONDS: Final = 2.0
 SNAPSHOT_KEY: Final = "sys:workers:snapshot"
 _FORMAT: Final = "sys:workers:format"
@@ -33,14 +32,14 @@ class Storage:
         self._hold = redis.register_script(_HOLD)
 
     async def load_into(self, table: Table) -> None:
-        await store.claim_format(self._redis, _FORMAT, FORMAT_VERSION)
+        await redis_migrations.migrate(self._redis, _FORMAT)
         hellos, beats = await self._redis.hvals(_HELLOS), await self._redis.hvals(_BEATS)
         for text in hellos:
-            table.greet(msgspec.json.decode(text, type=Hello))
+            table.greet(msgspec.json.decode(text, type=Handshake))
         for text in beats:
-            table.restore(*msgspec.json.decode(text, type=tuple[Beat, bool]))
+            table.restore(*msgspec.json.decode(text, type=tuple[Heartbeat, bool]))
 
-    async def save_hellos(self, hellos: Iterable[Hello]) -> None:
+    async def save_hellos(self, hellos: Iterable[Handshake]) -> None:
         if texts := {hello.worker_id: msgspec.json.encode(hello) for hello in hellos}:
             await self._redis.hset(_HELLOS, mapping=texts)
 

@@ -15,15 +15,22 @@ import msgspec
 from msgspec.structs import replace
 
 from capward.errors import Code
-from capward.mesh import standing
-from capward.mesh.authority import Authority, Change
-from capward.mesh.changes import WorkerPreview
-from capward.mesh.commands import Beat, Hello, Proof
-from capward.mesh.limits import MIB
-from capward.mesh.records import Flags
-from capward.mesh.settings import Settings
-from capward.mesh.standing import Barring, Reaches
-from capward.mesh.workers import INSTANCE_LABEL, STATE_LABEL, STOPPED, Standing, WorkerSnapshot
+from capward.mesh.api.projector import WorkerPreview
+from capward.mesh.api.verifier import Handshake, Heartbeat
+from capward.mesh.base.units import MIB
+from capward.mesh.policy import attestation, eligibility
+from capward.mesh.policy.attestation import Proof
+from capward.mesh.policy.authority import Authority, Change
+from capward.mesh.policy.eligibility import Barring, EligibilityCache
+from capward.mesh.policy.records import Flags
+from capward.mesh.protocol.workers import (
+    INSTANCE_LABEL,
+    STATE_LABEL,
+    STOPPED,
+    Standing,
+    WorkerSnapshot,
+)
+from capward_projector.settings import Settings
 from capward_projector.twins import Twins
 
 MARKER_CAP_SECONDS: Final = 1.0  # a longer gap between markers was an outage
@@ -33,14 +40,14 @@ NEVER: Final = float("-inf")
 
 
 class Track(msgspec.Struct):
-    beat: Beat | None = None
-    hello: Hello | None = None
+    beat: Heartbeat | None = None
+    hello: Handshake | None = None
     heard: float = NEVER  # on the marker clock, like the other times here
     touched: float = NEVER  # by any packet
     pin: Proof = Proof()  # of the last packet with a valid envelope token
     pin_heard: float = NEVER
     idle_before_ms: int = 0
-    rival: Beat | None = None  # the last heartbeat in its name that changed nothing
+    rival: Heartbeat | None = None  # the last heartbeat in its name that changed nothing
     rival_heard: float = NEVER
     twins: Twins = msgspec.field(default_factory=Twins)
     twins_heard: float = NEVER
@@ -65,7 +72,7 @@ class Table:
         self._authority = authority
         self._refusals = refusals
         self._barring = barring
-        self._reaches = Reaches(barring)
+        self._reaches = EligibilityCache(barring)
         self._stale: set[str] = set()
         self._heard_again: dict[str, None] = {}  # with nothing new but telemetry; oldest first
         self._strangers: set[str] = set()  # tracked without ever having shown a valid token
@@ -85,15 +92,15 @@ class Table:
         return self.clock - heard <= self._settings.liveness_seconds
 
     def _pinned(self, worker_id: str, track: Track, at_ms: int) -> bool:
-        return self._recent(track.pin_heard) and standing.proves(
+        return self._recent(track.pin_heard) and attestation.proves(
             self._authority.credential_for(worker_id), track.pin, at_ms
         )
 
-    def _refuses(self, packet: Beat | Hello) -> str:
-        found = standing.judge(self._authority, packet.worker_id, packet.proof, packet.at_ms)
+    def _refuses(self, packet: Heartbeat | Handshake) -> str:
+        found = attestation.judge(self._authority, packet.worker_id, packet.proof, packet.at_ms)
         return found.reason if found.standing is Standing.REFUSED else ""
 
-    def _track_for(self, packet: Beat | Hello) -> Track | None:
+    def _track_for(self, packet: Heartbeat | Handshake) -> Track | None:
         worker_id, track = packet.worker_id, self.tracks.get(packet.worker_id)
         if packet.proof.credential:
             self._strangers.discard(worker_id)
@@ -119,7 +126,9 @@ class Table:
         track.touched = self.clock
         return track
 
-    def _counts(self, track: Track, packet: Beat | Hello, held: Beat | Hello | None) -> bool:
+    def _counts(
+        self, track: Track, packet: Heartbeat | Handshake, held: Heartbeat | Handshake | None
+    ) -> bool:
         """Whether the packet may take the place of the one that is held."""
         if packet.proof.credential:
             if packet.proof.enveloped or self._recent(track.pin_heard):
@@ -132,7 +141,7 @@ class Table:
             return False
         return True
 
-    def hear(self, beat: Beat) -> None:
+    def hear(self, beat: Heartbeat) -> None:
         if (track := self._track_for(beat)) is None:
             return
         last = track.beat
@@ -155,7 +164,7 @@ class Table:
             track.heard = NEVER
         self._heard_again[beat.worker_id] = None
 
-    def greet(self, hello: Hello) -> bool:
+    def greet(self, hello: Handshake) -> bool:
         """Whether it is the worker's handshake from now on. Repeats are harmless."""
         if (track := self._track_for(hello)) is None:
             return False
@@ -179,7 +188,7 @@ class Table:
     def preview(self, flags: Flags, now_ms: int) -> Iterator[WorkerPreview]:
         """Each worker as it stands, and as it would with these flags."""
         then = copy.copy(self)
-        then._authority, then._reaches = copy.copy(self._authority), Reaches(self._barring)
+        then._authority, then._reaches = copy.copy(self._authority), EligibilityCache(self._barring)
         then._authority.flags = flags
         for track in self.tracks.values():
             if track.beat and track.view:
@@ -194,7 +203,7 @@ class Table:
                     track.hello is not None,
                 )
 
-    def restore(self, beat: Beat, live: bool) -> None:
+    def restore(self, beat: Heartbeat, live: bool) -> None:
         """Take up a worker that was stored. One that was live gets a whole period to speak."""
         known = self.tracks.get(beat.worker_id)
         if known is None or known.beat is None:
@@ -261,17 +270,17 @@ class Table:
             if track.rival and self._recent(track.rival_heard):
                 yield self._rival_view(track.rival)
 
-    def _rival_view(self, beat: Beat) -> WorkerSnapshot:
+    def _rival_view(self, beat: Heartbeat) -> WorkerSnapshot:
         reason = self._refuses(beat) or Code.IMPERSONATION
         return replace(_telemetry(beat), liveness=True, standing=Standing.REFUSED, reason=reason)
 
-    def _view(self, track: Track, beat: Beat, now_ms: int) -> WorkerSnapshot:
+    def _view(self, track: Track, beat: Heartbeat, now_ms: int) -> WorkerSnapshot:
         authority, worker = self._authority, _telemetry(beat)
         pinned = self._pinned(beat.worker_id, track, now_ms)
         hello = track.hello
         if hello and (self._refuses(hello) or (pinned and not hello.proof.credential)):
             hello = None
-        judgement = standing.rejudge(authority, worker, now_ms)
+        judgement = attestation.rejudge(authority, worker, now_ms)
         worker = replace(
             worker,
             liveness=self._recent(track.heard),
@@ -285,7 +294,7 @@ class Table:
             duplicated=self._recent(track.twins_heard),
         )
         topics = self._reaches.of(authority, worker, now_ms).topics
-        return replace(worker, ready=standing.is_ready(authority, worker), topics=topics)
+        return replace(worker, ready=eligibility.is_ready(authority, worker), topics=topics)
 
 
 def is_member(worker: WorkerSnapshot | None) -> bool:
@@ -293,7 +302,7 @@ def is_member(worker: WorkerSnapshot | None) -> bool:
     return worker is not None and worker.standing != Standing.REFUSED
 
 
-def _claims(beat: Beat) -> tuple[object, ...]:
+def _claims(beat: Heartbeat) -> tuple[object, ...]:
     return beat.proof, beat.pool, beat.max_parallel_jobs, beat.capabilities, beat.labels
 
 
@@ -301,7 +310,7 @@ def _standing(worker: WorkerSnapshot) -> tuple[object, ...]:
     return worker.standing, worker.reason, worker.liveness, worker.duplicated
 
 
-def _capabilities(beat: Beat, hello: Hello | None) -> dict[str, bool]:
+def _capabilities(beat: Heartbeat, hello: Handshake | None) -> dict[str, bool]:
     found: dict[str, bool] = {}
     declared = hello.capabilities.items() if hello else ()
     for written, offered in (*declared, *((each, True) for each in beat.capabilities)):
@@ -310,7 +319,7 @@ def _capabilities(beat: Beat, hello: Hello | None) -> dict[str, bool]:
     return found
 
 
-def _telemetry(beat: Beat) -> WorkerSnapshot:
+def _telemetry(beat: Heartbeat) -> WorkerSnapshot:
     return WorkerSnapshot(
         beat.worker_id,
         beat.pool,

@@ -13,8 +13,8 @@ from urllib.parse import quote
 import httpx
 import msgspec
 
-from capward._configuration import check_label
 from capward.errors import Code, RefusedError, UnavailableError
+from capward.mesh.base.errors import check_label
 from capward.mesh.kubernetes import access, kubeconfig
 from capward_reaper import pod_documents
 from capward_reaper.core.applying import require_explicit

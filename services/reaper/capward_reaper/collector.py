@@ -8,8 +8,8 @@ import httpx
 import msgspec
 
 from capward.errors import RefusedError, UnavailableError
-from capward.mesh import tls
-from capward.mesh.addresses import API_PREFIX, checked_url, find_gateway, gateway_options
+from capward.mesh.connect import tls
+from capward.mesh.connect.urls import API_PREFIX, checked_url, find_gateway, gateway_options
 from capward_reaper.core.events import Event, canonical
 from capward_reaper.core.records import Intent
 

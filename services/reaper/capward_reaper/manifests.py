@@ -3,10 +3,10 @@
 import re
 from typing import Any, Final
 
-from capward._configuration import ConfigurationError, check_label
+from capward.mesh.base.errors import ConfigurationError, check_label
+from capward.mesh.connect.tls import CA_VARIABLE
 from capward.mesh.kubernetes import objects
 from capward.mesh.kubernetes.objects import IMAGE, RBAC, Manifest
-from capward.mesh.tls import CA_VARIABLE
 from capward_reaper.core.policy import Policy
 
 NAME: Final = "capward-reaper"

@@ -1,4 +1,5 @@
-from capward.mesh.process import run
+from capward.mesh.runtime.process import run
 from capward_registry.main import wire
+from capward_registry.settings import Settings
 
-raise SystemExit(run("registry", wire))
+raise SystemExit(run("registry", Settings, wire))

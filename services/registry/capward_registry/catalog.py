@@ -12,12 +12,20 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import CapwardError, Code, RefusedError
-from capward.mesh import names
-from capward.mesh.commands import SchemaBundle
-from capward.mesh.limits import MIB, SCHEMA_BYTES
-from capward.mesh.names import quoted
-from capward.mesh.payloads import parse_json
-from capward.mesh.schema_links import (
+from capward.mesh.api.registry import SchemaBundle
+from capward.mesh.base.units import MIB
+from capward.mesh.protocol import names
+from capward.mesh.protocol.limits import SCHEMA_BYTES
+from capward.mesh.protocol.names import quoted
+from capward.mesh.protocol.payloads import parse_json
+from capward.mesh.schemas.compiler import (
+    compile_schema,
+    digest_of,
+    fits_draft,
+    json_pointer,
+    shortened,
+)
+from capward.mesh.schemas.references import (
     Outline,
     Reference,
     draft_of,
@@ -26,7 +34,6 @@ from capward.mesh.schema_links import (
     outline_of,
     targets,
 )
-from capward.mesh.schemas import compile_schema, digest_of, fits_draft, json_pointer, shortened
 from capward_registry import topics
 from capward_registry.state import SCHEMA_INDEX, Edit, Plan, State, StoredSchema
 

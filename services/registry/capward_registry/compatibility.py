@@ -8,7 +8,7 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh.schemas import json_pointer, shortened
+from capward.mesh.schemas.compiler import json_pointer, shortened
 from capward_registry.state import same
 
 Path = tuple[str | int, ...]

@@ -6,12 +6,13 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.authority import FLAGS
-from capward.mesh.commands import KeyIssued, PatchConfig
-from capward.mesh.limits import MIB, NAME_CHARS
-from capward.mesh.names import quoted
-from capward.mesh.payloads import parse_json
-from capward.mesh.records import Flags
+from capward.mesh.api.registry import KeyIssued, PatchConfig
+from capward.mesh.base.units import MIB
+from capward.mesh.policy.authority import FLAGS
+from capward.mesh.policy.records import Flags
+from capward.mesh.protocol.limits import NAME_CHARS
+from capward.mesh.protocol.names import quoted
+from capward.mesh.protocol.payloads import parse_json
 from capward_registry import credentials, defaults, keys, topics
 from capward_registry.state import (
     DEFAULT_KEY,

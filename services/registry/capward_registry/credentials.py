@@ -9,12 +9,12 @@ from typing import Any, Final
 from msgspec.structs import replace
 
 from capward.errors import Code, RefusedError
-from capward.mesh import names, signing
-from capward.mesh.authority import WORKERS, Authority, Change, fingerprint
-from capward.mesh.commands import CredentialIssued, IssueCredential
-from capward.mesh.names import quoted
-from capward.mesh.records import WorkerCredential
-from capward.mesh.times import parse_rfc3339, rfc3339
+from capward.mesh.api.registry import CredentialIssued, IssueCredential
+from capward.mesh.base.times import parse_rfc3339, rfc3339
+from capward.mesh.policy.authority import WORKERS, Authority, Change, fingerprint
+from capward.mesh.policy.records import WorkerCredential
+from capward.mesh.protocol import names, signing
+from capward.mesh.protocol.names import quoted
 from capward_registry.keys import ADMIN
 from capward_registry.state import (
     TEXT_RULE,

@@ -11,10 +11,10 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.authority import FLAGS, member
-from capward.mesh.changes import Step
-from capward.mesh.names import quoted
-from capward.mesh.records import TopicRegistration
+from capward.mesh.api.registry import Step
+from capward.mesh.policy.authority import FLAGS, member
+from capward.mesh.policy.records import TopicRegistration
+from capward.mesh.protocol.names import quoted
 from capward_registry import catalog, defaults, migration, topics
 from capward_registry.catalog import Checked
 from capward_registry.draft import Draft

@@ -5,10 +5,10 @@ from typing import Any, Final, get_args
 
 import msgspec
 
-from capward.mesh import names
-from capward.mesh.authority import DEFAULT, DRAINED, FLAGS, PLACEMENT, Authority, Change
-from capward.mesh.names import quoted
-from capward.mesh.records import Flags, Mode, Placement, Pool, TopicLimits
+from capward.mesh.policy.authority import DEFAULT, DRAINED, FLAGS, PLACEMENT, Authority, Change
+from capward.mesh.policy.records import Flags, Mode, Placement, Pool, TopicLimits
+from capward.mesh.protocol import names
+from capward.mesh.protocol.names import quoted
 from capward_registry.state import DEFAULT_KEY, Edit, State, invalid, parsed, same, tidy
 from capward_registry.topics import check_limits
 

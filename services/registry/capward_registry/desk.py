@@ -9,11 +9,11 @@ from contextlib import suppress
 from typing import Any, Final
 
 from capward.errors import CapwardError
-from capward.mesh.bus import REQUEST_SECONDS
-from capward.mesh.commands import PrimeToken
-from capward.mesh.service import Service
-from capward.mesh.settings import SetupError
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.api.verifier import PrimeToken
+from capward.mesh.base.errors import SetupError
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport.bus import REQUEST_SECONDS
 from capward_registry import catalog
 from capward_registry.catalog import Checked
 from capward_registry.keeper import Keeper

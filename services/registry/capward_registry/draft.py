@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from capward.mesh.authority import member
+from capward.mesh.policy.authority import member
 from capward_registry import defaults
 from capward_registry.state import DEFAULT_KEY, Edit, Plan, State
 

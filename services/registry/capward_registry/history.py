@@ -11,11 +11,12 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh import streams, subjects
-from capward.mesh.bus import Bus
-from capward.mesh.limits import PAGE_BYTES
-from capward.mesh.settings import SetupError
-from capward.mesh.streams import REGISTRY
+from capward.mesh.base.errors import SetupError
+from capward.mesh.protocol import subjects
+from capward.mesh.protocol.limits import PAGE_BYTES
+from capward.mesh.transport import streams
+from capward.mesh.transport.bus import Bus
+from capward.mesh.transport.streams import REGISTRY
 from capward_registry import catalog
 from capward_registry.state import SCHEMA_INDEX, Edit
 

@@ -9,14 +9,14 @@ from functools import partial
 from typing import Any, Final
 
 from capward.errors import RefusedError
-from capward.mesh import documents
-from capward.mesh.authority import member
-from capward.mesh.changes import ImportCordum, Step
-from capward.mesh.limits import LIST_ITEMS
-from capward.mesh.names import DEFAULT_POOL
+from capward.mesh.api.registry import ImportCordum, Step
 from capward.mesh.packs import policy
 from capward.mesh.packs.reading import expanded
-from capward.mesh.schemas import digest_of
+from capward.mesh.policy.authority import member
+from capward.mesh.protocol import documents
+from capward.mesh.protocol.limits import LIST_ITEMS
+from capward.mesh.protocol.names import DEFAULT_POOL
+from capward.mesh.schemas.compiler import digest_of
 from capward_registry import catalog, config, credentials, defaults, migration, topics
 from capward_registry.catalog import Checked
 from capward_registry.draft import Draft

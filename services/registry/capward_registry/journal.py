@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from capward.mesh.evidence import Kind, Record, record
-from capward.mesh.limits import ID_CHARS
-from capward.mesh.schemas import digest_of
+from capward.mesh.protocol.limits import ID_CHARS
+from capward.mesh.schemas.compiler import digest_of
+from capward.mesh.transport.evidence import Kind, Record, record
 from capward_registry.config import visible
 from capward_registry.state import SCHEMA_INDEX, TOPICS_KEY, WORKERS_KEY, Edit, State, StoredSchema
 

@@ -16,21 +16,26 @@ import msgspec
 from msgspec.structs import replace
 from nats.errors import Error as NatsError
 
-from capward.mesh import evidence
-from capward.mesh.authority import Change
-from capward.mesh.commands import AuthorityAnnounced
-from capward.mesh.limits import PAGE_BYTES
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.api.registry import AuthorityAnnounced
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.policy.authority import Change
+from capward.mesh.protocol.limits import PAGE_BYTES
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import evidence
 from capward_registry import journal
 from capward_registry.history import History, Write
+from capward_registry.settings import Settings
 from capward_registry.state import SCHEMA_INDEX, SECTIONS, Edit, Rule, changes_of
 from capward_registry.storage import Copy, Head, Storage
 
 
 class Keeper:
     def __init__(
-        self, service: Service, storage: Storage, seed: Rule, history: History | None = None
+        self,
+        service: Service[Settings],
+        storage: Storage,
+        seed: Rule,
+        history: History | None = None,
     ) -> None:
         self._service = service
         self._storage = storage
@@ -175,4 +180,6 @@ class Keeper:
 
     async def _record(self, outcomes: list[evidence.Record]) -> None:
         batch_id = f"{outcomes[0].operation}-outcome"
-        await self._service.persist(partial(evidence.append, self._service.bus, outcomes, batch_id))
+        await self._service.retry_outages(
+            partial(evidence.append, self._service.bus, outcomes, batch_id)
+        )

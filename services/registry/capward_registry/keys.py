@@ -6,10 +6,10 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.authority import KEYS, Authority, Change, hash_api_key
-from capward.mesh.commands import KeyIssued
-from capward.mesh.names import quoted
-from capward.mesh.records import ApiKey
+from capward.mesh.api.registry import KeyIssued
+from capward.mesh.policy.authority import KEYS, Authority, Change, hash_api_key
+from capward.mesh.policy.records import ApiKey
+from capward.mesh.protocol.names import quoted
 from capward_registry.state import KEYS_KEY, Edit, Plan, State, invalid
 
 ADMIN: Final = "admin"  # the name of the first key, and the role that manages keys

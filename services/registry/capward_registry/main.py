@@ -4,17 +4,39 @@ import secrets
 from functools import partial
 from typing import Any, Final
 
-from capward.mesh import commands, placement
-from capward.mesh.authority import Revision
-from capward.mesh.bus import Bus
-from capward.mesh.records import Role
-from capward.mesh.service import Service
+from capward.mesh.api.registry import (
+    AuthorityCopy,
+    DeleteSchema,
+    DeleteTopic,
+    IssueCredential,
+    IssueKey,
+    KeyIssued,
+    PatchConfig,
+    PutSchema,
+    PutTopic,
+    ReadAuthority,
+    ReadConfig,
+    ReadRevision,
+    ReadSchemaBundle,
+    ReadSchemas,
+    ReadSigningKey,
+    RevokeCredential,
+    RevokeKey,
+    RotateSigningKey,
+    SchemaBundle,
+)
+from capward.mesh.edge import placement
+from capward.mesh.policy.authority import Revision
+from capward.mesh.policy.records import Role
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport.bus import Bus
 from capward_registry import catalog, config, credentials, keys, migration, policies, topics, trust
 from capward_registry.desk import Desk, deadline, now
 from capward_registry.history import History
 from capward_registry.keeper import Keeper
 from capward_registry.nodes import Nodes
 from capward_registry.operations import Operations
+from capward_registry.settings import Settings
 from capward_registry.state import DEFAULT_KEY, PACKS_KEY, Plan, Rule, State
 from capward_registry.storage import Storage
 from capward_registry.tokens import TOKEN_BYTES
@@ -23,8 +45,8 @@ ANNOUNCE_SECONDS: Final = 0.5
 COMPILE_SECONDS: Final = 5.0
 
 
-def _new_key(name: str, role: Role, key: str) -> commands.KeyIssued:
-    return commands.KeyIssued(key, secrets.token_hex(8), name, role, now())
+def _new_key(name: str, role: Role, key: str) -> KeyIssued:
+    return KeyIssued(key, secrets.token_hex(8), name, role, now())
 
 
 class Registry:
@@ -34,25 +56,25 @@ class Registry:
         self._write = desk.write
         self._keeper = keeper
 
-    async def read_revision(self, command: commands.ReadRevision) -> Revision:
+    async def read_revision(self, command: ReadRevision) -> Revision:
         return (await self._keeper.current()).head.revision
 
-    async def read_authority(self, command: commands.ReadAuthority) -> commands.AuthorityCopy:
+    async def read_authority(self, command: ReadAuthority) -> AuthorityCopy:
         copy = await self._keeper.current()
-        return commands.AuthorityCopy(copy.head.revision, copy.state.entries())
+        return AuthorityCopy(copy.head.revision, copy.state.entries())
 
-    async def read_bundle(self, command: commands.ReadSchemaBundle) -> commands.SchemaBundle:
+    async def read_bundle(self, command: ReadSchemaBundle) -> SchemaBundle:
         return catalog.bundle((await self._desk.state()).schemas, command.id)
 
-    async def read_schemas(self, command: commands.ReadSchemas) -> dict[str, Any]:
+    async def read_schemas(self, command: ReadSchemas) -> dict[str, Any]:
         schemas = (await self._desk.state()).schemas
         return {name: catalog.value_of(schemas[name]) for name in command.ids if name in schemas}
 
-    async def read_config(self, command: commands.ReadConfig) -> dict[str, Any]:
+    async def read_config(self, command: ReadConfig) -> dict[str, Any]:
         key = config.key_of(command.scope, command.scope_id)
         return config.read(await self._desk.state([key]), key)
 
-    async def patch_config(self, command: commands.PatchConfig) -> None:
+    async def patch_config(self, command: PatchConfig) -> None:
         key, at = config.key_of(command.scope, command.scope_id), now()
         maps_pools = key == DEFAULT_KEY and "pools" in command.data
 
@@ -62,20 +84,20 @@ class Registry:
 
         await self._write("config.patch", command.actor, rule, [PACKS_KEY if maps_pools else key])
 
-    async def put_schema(self, command: commands.PutSchema) -> None:
+    async def put_schema(self, command: PutSchema) -> None:
         async def rule_for(checked: catalog.Checked) -> Rule:
             return partial(catalog.put, checked=checked)
 
         given = {command.id: command.schema}
         await self._desk.write_with_schemas("schema.put", command.actor, given, rule_for)
 
-    async def delete_schema(self, command: commands.DeleteSchema) -> None:
+    async def delete_schema(self, command: DeleteSchema) -> None:
         await self._write("schema.delete", command.actor, lambda s: catalog.delete(s, command.id))
 
-    async def put_topic(self, command: commands.PutTopic) -> Any:
+    async def put_topic(self, command: PutTopic) -> Any:
         return await self._write("topic.put", command.actor, lambda s: topics.put(s, command.topic))
 
-    async def delete_topic(self, command: commands.DeleteTopic) -> None:
+    async def delete_topic(self, command: DeleteTopic) -> None:
         await self._write("topic.delete", command.actor, lambda s: topics.delete(s, command.name))
 
     async def put_policy(self, command: placement.PutPolicy) -> Any:
@@ -89,72 +111,72 @@ class Registry:
             "policy.delete", command.actor, partial(policies.delete, name=command.name)
         )
 
-    async def issue_credential(self, command: commands.IssueCredential) -> Any:
+    async def issue_credential(self, command: IssueCredential) -> Any:
         credentials.requested(command, {})
         until = deadline()
         token, hashed = await self._desk.new_token(until)
         rule = partial(credentials.issue, command=command, token=token, hashed=hashed, now=now())
         return await self._write("credential.issue", command.actor, rule, until=until)
 
-    async def revoke_credential(self, command: commands.RevokeCredential) -> None:
+    async def revoke_credential(self, command: RevokeCredential) -> None:
         worker_id, actor, at = command.worker_id, command.actor, now()
         await self._write(
             "credential.revoke", actor, lambda s: credentials.revoke(s, worker_id, actor, at)
         )
 
-    async def read_signing_key(self, command: commands.ReadSigningKey) -> tuple[str, str]:
+    async def read_signing_key(self, command: ReadSigningKey) -> tuple[str, str]:
         return trust.current(await self._desk.state([trust.PRIVATE_KEY]))
 
-    async def rotate_signing_key(self, command: commands.RotateSigningKey) -> None:
+    async def rotate_signing_key(self, command: RotateSigningKey) -> None:
         rule = partial(trust.rotate, now=now())
         await self._write("trust.rotate", command.actor, rule, [trust.PRIVATE_KEY])
 
-    async def issue_key(self, command: commands.IssueKey) -> Any:
+    async def issue_key(self, command: IssueKey) -> Any:
         issued = _new_key(command.name, command.role, secrets.token_hex(TOKEN_BYTES))
         return await self._write("key.issue", command.actor, lambda s: keys.issue(s, issued))
 
-    async def revoke_key(self, command: commands.RevokeKey) -> None:
+    async def revoke_key(self, command: RevokeKey) -> None:
         at = now()
         await self._write("key.revoke", command.actor, lambda s: keys.revoke(s, command.id, at))
 
 
-async def wire(service: Service) -> None:
+async def wire(service: Service[Settings]) -> None:
     settings = service.settings
 
     def seed(state: State) -> Plan:
         admin = _new_key(keys.ADMIN, "admin", settings.api_key)
-        return config.seed(state, settings.seed_flags, admin)
+        return config.seed(state, settings.seed_flags.as_flags(), admin)
 
     storage = Storage(redis := service.redis())
     history = History(service.bus, settings.stream_replicas) if settings.fails_over else None
     keeper = Keeper(service, storage, seed, history)
-    await service.persist(keeper.current)
+    await service.retry_outages(keeper.current)
     desk = Desk(service, keeper, storage)
     registry, operations = Registry(service.bus, desk, keeper), Operations(service, desk)
-    await service.persist(operations.migrate)
+    await service.retry_outages(operations.migrate)
     first_keys = partial(trust.rotate, now=now(), only_if_missing=True)
-    await service.persist(
+    await service.retry_outages(
         lambda: desk.write("trust.seed", service.name, first_keys, [trust.PRIVATE_KEY])
     )
     handlers: dict[type[Any], Any] = {
-        commands.ReadRevision: registry.read_revision,
-        commands.ReadAuthority: registry.read_authority,
-        commands.ReadSchemaBundle: registry.read_bundle,
-        commands.ReadSchemas: registry.read_schemas,
-        commands.ReadConfig: registry.read_config,
-        commands.PatchConfig: registry.patch_config,
-        commands.PutSchema: registry.put_schema,
-        commands.DeleteSchema: registry.delete_schema,
-        commands.PutTopic: registry.put_topic,
-        commands.DeleteTopic: registry.delete_topic,
+        ReadRevision: registry.read_revision,
+        ReadAuthority: registry.read_authority,
+        ReadSchemaBundle: registry.read_bundle,
+        ReadSchemas: registry.read_schemas,
+        ReadConfig: registry.read_config,
+        PatchConfig: registry.patch_config,
+        PutSchema: registry.put_schema,
+        DeleteSchema: registry.delete_schema,
+        PutTopic: registry.put_topic,
+        DeleteTopic: registry.delete_topic,
         placement.PutPolicy: registry.put_policy,
         placement.DeletePolicy: registry.delete_policy,
-        commands.IssueCredential: registry.issue_credential,
-        commands.RevokeCredential: registry.revoke_credential,
-        commands.ReadSigningKey: registry.read_signing_key,
-        commands.RotateSigningKey: registry.rotate_signing_key,
-        commands.IssueKey: registry.issue_key,
-        commands.RevokeKey: registry.revoke_key,
+        IssueCredential: registry.issue_credential,
+        RevokeCredential: registry.revoke_credential,
+        ReadSigningKey: registry.read_signing_key,
+        RotateSigningKey: registry.rotate_signing_key,
+        IssueKey: registry.issue_key,
+        RevokeKey: registry.revoke_key,
     }
     handlers |= operations.handlers() | Nodes(service, desk, redis).handlers()
 

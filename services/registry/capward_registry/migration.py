@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from capward.errors import RefusedError
-from capward.mesh.authority import member
-from capward.mesh.changes import Step
-from capward.mesh.records import TopicRegistration
+from capward.mesh.api.registry import Step
+from capward.mesh.policy.authority import member
+from capward.mesh.policy.records import TopicRegistration
 from capward_registry import topics
 from capward_registry.draft import Draft
 from capward_registry.state import (

@@ -8,12 +8,14 @@ import msgspec
 from redis.asyncio import Redis
 
 from capward.errors import Code, RefusedError
-from capward.mesh import evidence, names, nodes, signing
-from capward.mesh.evidence import Kind
-from capward.mesh.names import quoted
-from capward.mesh.nodes import NodeReport, NodeStatus, Signed
-from capward.mesh.records import Pushed, load
-from capward.mesh.service import Service
+from capward.mesh.edge import nodes
+from capward.mesh.edge.nodes import NodeReport, NodeStatus, Signed
+from capward.mesh.policy.records import Pushed, load
+from capward.mesh.protocol import names, signing
+from capward.mesh.protocol.names import quoted
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import evidence
+from capward.mesh.transport.evidence import Kind
 from capward_registry.desk import Desk, now
 from capward_registry.state import NODES_KEY, Edit, Plan, State, invalid
 from capward_registry.storage import REPORTS_KEY

@@ -7,38 +7,59 @@ from pathlib import Path
 from typing import Any
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import changes, documents
-from capward.mesh.authority import Authority
-from capward.mesh.changes import Binding, Incompatibility, Rollout, SchemaVersion, Target
-from capward.mesh.commands import SchemaBundle
-from capward.mesh.records import Flags
-from capward.mesh.service import Service
-from capward.mesh.settings import SetupError
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.api.evidence import TallyFaults
+from capward.mesh.api.projector import PreviewWorkers
+from capward.mesh.api.registry import (
+    AdvanceRollout,
+    ApplyDeclaration,
+    Binding,
+    CheckRollout,
+    ExportDeclaration,
+    ImportCordum,
+    ImportPools,
+    Incompatibility,
+    InstallPack,
+    PreviewSchemas,
+    ReadSchemaVersions,
+    ReverseRollout,
+    Rollout,
+    SchemaBundle,
+    SchemaPreview,
+    SchemaVersion,
+    Target,
+    UninstallPack,
+)
+from capward.mesh.base.errors import SetupError
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.policy.authority import Authority
+from capward.mesh.policy.records import Flags
+from capward.mesh.protocol import documents
+from capward.mesh.runtime.service import Service
 from capward_registry import catalog, declarations, importing, migration, packs, rollout
 from capward_registry.compatibility import incompatibilities
 from capward_registry.desk import Desk, now
+from capward_registry.settings import Settings
 from capward_registry.state import IMPORTS_KEY, OWNERS_KEY, PACKS_KEY, Plan, State
 
 
 class Operations:
-    def __init__(self, service: Service, desk: Desk) -> None:
+    def __init__(self, service: Service[Settings], desk: Desk) -> None:
         self._service = service
         self._desk = desk
 
     def handlers(self) -> dict[type[Any], Callable[[Any], Any]]:
         return {
-            changes.InstallPack: self.install,
-            changes.UninstallPack: self.uninstall,
-            changes.ImportCordum: self.import_cordum,
-            changes.ImportPools: self.import_pools,
-            changes.ApplyDeclaration: self.apply,
-            changes.ExportDeclaration: self.export,
-            changes.PreviewSchemas: self.preview_schemas,
-            changes.ReadSchemaVersions: self.schema_versions,
-            changes.CheckRollout: self.check_rollout,
-            changes.AdvanceRollout: self.advance,
-            changes.ReverseRollout: self.reverse,
+            InstallPack: self.install,
+            UninstallPack: self.uninstall,
+            ImportCordum: self.import_cordum,
+            ImportPools: self.import_pools,
+            ApplyDeclaration: self.apply,
+            ExportDeclaration: self.export,
+            PreviewSchemas: self.preview_schemas,
+            ReadSchemaVersions: self.schema_versions,
+            CheckRollout: self.check_rollout,
+            AdvanceRollout: self.advance,
+            ReverseRollout: self.reverse,
         }
 
     async def migrate(self) -> None:
@@ -53,7 +74,7 @@ class Operations:
             if step.note:
                 self._service.log.warning("not migrated", topic=step.name, cause=step.note)
 
-    async def install(self, command: changes.InstallPack) -> Any:
+    async def install(self, command: InstallPack) -> Any:
         desk, token = self._desk, packs.NO_TOKEN if command.dry_run else None
 
         async def rule_for(schemas: catalog.Checked) -> Callable[[State], Plan]:
@@ -71,7 +92,7 @@ class Operations:
             command.dry_run,
         )
 
-    async def uninstall(self, command: changes.UninstallPack) -> Any:
+    async def uninstall(self, command: UninstallPack) -> Any:
         actor, at = command.actor, now()
         return await self._desk.write(
             "pack.uninstall",
@@ -80,7 +101,7 @@ class Operations:
             [PACKS_KEY],
         )
 
-    async def import_cordum(self, command: changes.ImportCordum) -> Any:
+    async def import_cordum(self, command: ImportCordum) -> Any:
         policies = await asyncio.to_thread(importing.policies, command)
 
         async def rule_for(schemas: catalog.Checked) -> Callable[[State], Plan]:
@@ -92,7 +113,7 @@ class Operations:
             "import.cordum", command.actor, command.schemas, rule_for, read, command.dry_run, True
         )
 
-    async def import_pools(self, command: changes.ImportPools) -> Any:
+    async def import_pools(self, command: ImportPools) -> Any:
         rule = partial(
             migration.import_pools, pools=command.pools, add_missing=command.add_missing, now=now()
         )
@@ -100,7 +121,7 @@ class Operations:
             "import.pools", command.actor, rule, [PACKS_KEY], command.dry_run
         )
 
-    async def apply(self, command: changes.ApplyDeclaration) -> Any:
+    async def apply(self, command: ApplyDeclaration) -> Any:
         declaration = declarations.parse(command.declaration)
 
         async def rule_for(schemas: catalog.Checked) -> Callable[[State], Plan]:
@@ -116,10 +137,10 @@ class Operations:
             True,
         )
 
-    async def export(self, command: changes.ExportDeclaration) -> dict[str, Any]:
+    async def export(self, command: ExportDeclaration) -> dict[str, Any]:
         return declarations.export(await self._desk.state([OWNERS_KEY]), command.owner)
 
-    async def preview_schemas(self, command: changes.PreviewSchemas) -> changes.SchemaPreview:
+    async def preview_schemas(self, command: PreviewSchemas) -> SchemaPreview:
         state = await self._desk.state()
         offered = (await self._desk.check(command.schemas)).schemas
         old = {name: state.schemas[name] for name in offered.keys() & state.schemas}
@@ -143,11 +164,9 @@ class Operations:
                 catalog.value_of(old[name]), catalog.value_of(offered[name])
             )
         ]
-        return changes.SchemaPreview(
-            found, bindings, {b.schema_id: bundles[b.schema_id] for b in bindings}
-        )
+        return SchemaPreview(found, bindings, {b.schema_id: bundles[b.schema_id] for b in bindings})
 
-    async def schema_versions(self, command: changes.ReadSchemaVersions) -> list[SchemaVersion]:
+    async def schema_versions(self, command: ReadSchemaVersions) -> list[SchemaVersion]:
         earlier = await self._desk.storage.earlier_versions(command.id)
         current = (await self._desk.state()).schemas.get(command.id)
         if current is None:
@@ -162,7 +181,7 @@ class Operations:
         phase = phase or min(reached + 1, rollout.LAST_PHASE)
         if target.grandfather and phase != 2:
             raise RefusedError(Code.INVALID_REQUEST, "only phase 2 grandfathers workers")
-        seen = await ask(changes.PreviewWorkers(flags)) if target.grandfather else []
+        seen = await ask(PreviewWorkers(flags)) if target.grandfather else []
         strangers = (
             each.now.worker_id
             for each in seen
@@ -171,7 +190,7 @@ class Operations:
         then.flags = rollout.flags_for(phase, flags, target, strangers)
         since = rfc3339(max(0, now_ms() - 1000 * target.window_seconds))
         previews, tallies = await asyncio.gather(
-            ask(changes.PreviewWorkers(then.flags)), ask(changes.TallyFaults(since))
+            ask(PreviewWorkers(then.flags)), ask(TallyFaults(since))
         )
         findings = [f for each in previews for f in rollout.worker_findings(then, each)]
         findings += rollout.topic_findings(current, then, tallies)
@@ -180,12 +199,12 @@ class Operations:
             reached, phase, flags, not any(f.breaks for f in findings), findings
         ), then.flags
 
-    async def check_rollout(self, command: changes.CheckRollout) -> Rollout:
+    async def check_rollout(self, command: CheckRollout) -> Rollout:
         target = command.target
         phase = target.phase or (2 if target.grandfather else rollout.LAST_PHASE)
         return (await self._survey(target, phase))[0]
 
-    async def advance(self, command: changes.AdvanceRollout) -> Rollout:
+    async def advance(self, command: AdvanceRollout) -> Rollout:
         target = command.target
         try:
             found, then = await self._survey(target, target.phase)
@@ -211,7 +230,7 @@ class Operations:
         )
         return Rollout(rollout.phase_of(then), found.target, then, found.safe, found.findings)
 
-    async def reverse(self, command: changes.ReverseRollout) -> Rollout:
+    async def reverse(self, command: ReverseRollout) -> Rollout:
         def rule(state: State) -> Plan:
             return rollout.reverse(state, Authority(state.entries()).flags, command.phase)
 

@@ -6,12 +6,12 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.authority import member
-from capward.mesh.changes import Binding, InstallPack, Pack, PackTopic
-from capward.mesh.limits import LIST_ITEMS
-from capward.mesh.names import DEFAULT_POOL, quoted
-from capward.mesh.records import TopicRegistration, WorkerCredential
-from capward.mesh.schemas import digest_of
+from capward.mesh.api.registry import Binding, InstallPack, Pack, PackTopic
+from capward.mesh.policy.authority import member
+from capward.mesh.policy.records import TopicRegistration, WorkerCredential
+from capward.mesh.protocol.limits import LIST_ITEMS
+from capward.mesh.protocol.names import DEFAULT_POOL, quoted
+from capward.mesh.schemas.compiler import digest_of
 from capward_registry import catalog, credentials, migration, topics
 from capward_registry.catalog import Checked
 from capward_registry.draft import Draft

@@ -3,9 +3,9 @@
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.names import quoted
-from capward.mesh.placement import digest_of
-from capward.mesh.records import Policy
+from capward.mesh.edge.placement import digest_of
+from capward.mesh.policy.records import Policy
+from capward.mesh.protocol.names import quoted
 from capward_registry.state import POLICIES_KEY, TOPICS_KEY, Edit, Plan, State
 
 

@@ -8,14 +8,16 @@ import msgspec
 from msgspec.structs import replace
 
 from capward.errors import Code
-from capward.mesh import advice, standing
-from capward.mesh.authority import FLAGS, Authority, member
-from capward.mesh.changes import Finding, Tally, Target, WorkerPreview
-from capward.mesh.evidence import Kind
-from capward.mesh.names import is_topic, quoted
-from capward.mesh.records import Flags, load
-from capward.mesh.times import rfc3339
-from capward.mesh.workers import Standing
+from capward.mesh.api.evidence import Tally
+from capward.mesh.api.projector import WorkerPreview
+from capward.mesh.api.registry import Finding, Target
+from capward.mesh.base.times import rfc3339
+from capward.mesh.policy import advice, attestation, eligibility
+from capward.mesh.policy.authority import FLAGS, Authority, member
+from capward.mesh.policy.records import Flags, load
+from capward.mesh.protocol.names import is_topic, quoted
+from capward.mesh.protocol.workers import Standing
+from capward.mesh.transport.evidence import Kind
 from capward_registry.defaults import MODES
 from capward_registry.draft import Draft
 from capward_registry.state import DEFAULT_KEY, Edit, Plan, State
@@ -97,7 +99,7 @@ def worker_findings(then: Authority, preview: WorkerPreview) -> Iterator[Finding
         return advice.worded(code, then, later).message
 
     enforced = then.flags.worker_attestation == "enforce"
-    if later.reason in standing.TOKEN_FAULTS:
+    if later.reason in attestation.TOKEN_FAULTS:
         breaks = later.standing == Standing.REFUSED
         effect = "would be refused" if breaks else "would still be let in"
         yield finding(
@@ -117,7 +119,7 @@ def worker_findings(then: Authority, preview: WorkerPreview) -> Iterator[Finding
             message = f"it claims pool {quoted(now.pool)}, and would get no jobs."
             yield finding("pool_not_allowed", applies, message, fix_for(Code.POOL_NOT_ALLOWED))
         claimed = [name for name in now.ready_topics or now.topics if name in then.topics]
-        if lost := [t for t in claimed if not standing.allows(credential.allowed_topics, t)]:
+        if lost := [t for t in claimed if not eligibility.allows(credential.allowed_topics, t)]:
             fix = advice.worded(Code.TOPIC_NOT_ALLOWED, then, later, then.topics[lost[0]]).message
             yield finding(
                 "topic_not_allowed", applies, f"it would get no {', '.join(lost[:5])}.", fix

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from capward.errors import Code, RefusedError
-from capward.mesh.authority import (
+from capward.mesh.policy.authority import (
     DEFAULT,
     KEYS,
     NODES,
@@ -22,10 +22,10 @@ from capward.mesh.authority import (
     WORKERS,
     Change,
 )
-from capward.mesh.limits import LIST_ITEMS, NAME_CHARS
-from capward.mesh.names import quoted
-from capward.mesh.records import R, load
-from capward.mesh.schema_links import Outline
+from capward.mesh.policy.records import R, load
+from capward.mesh.protocol.limits import LIST_ITEMS, NAME_CHARS
+from capward.mesh.protocol.names import quoted
+from capward.mesh.schemas.references import Outline
 
 SYSTEM: Final = "system"
 SCHEMA_INDEX: Final = "schema:index"

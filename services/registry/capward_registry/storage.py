@@ -14,10 +14,10 @@ import msgspec
 from msgspec.structs import replace
 from redis.asyncio import Redis
 
-from capward.mesh import names
-from capward.mesh.authority import Revision
-from capward.mesh.changes import SchemaVersion
-from capward.mesh.settings import SetupError
+from capward.mesh.api.registry import SchemaVersion
+from capward.mesh.base.errors import SetupError
+from capward.mesh.policy.authority import Revision
+from capward.mesh.protocol import names
 from capward_registry import catalog
 from capward_registry.state import SCHEMA_INDEX, SECTIONS, Edit, State, StoredSchema
 

@@ -5,10 +5,10 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh import names
-from capward.mesh.commands import TopicStored
-from capward.mesh.names import quoted
-from capward.mesh.records import TopicRegistration, load
+from capward.mesh.api.registry import TopicStored
+from capward.mesh.policy.records import TopicRegistration, load
+from capward.mesh.protocol import names
+from capward.mesh.protocol.names import quoted
 from capward_registry.state import (
     POLICIES_KEY,
     TEXT_RULE,

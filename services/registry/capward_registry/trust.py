@@ -5,8 +5,8 @@ A worker that has pinned both therefore lives through a rotation unchanged.
 
 from typing import Final
 
-from capward.mesh import signing
-from capward.mesh.authority import KEYRING
+from capward.mesh.policy.authority import KEYRING
+from capward.mesh.protocol import signing
 from capward_registry.state import TRUST_KEY, Edit, Plan, State
 
 PRIVATE_KEY: Final = (

@@ -15,11 +15,11 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import evidence
-from capward.mesh.batching import Backlog
-from capward.mesh.evidence import Record
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.backlog import Backlog
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import evidence
+from capward.mesh.transport.evidence import Record
 from capward_registry import journal
 from capward_registry.keeper import Keeper
 from capward_registry.state import Edit, Plan, Rule, State

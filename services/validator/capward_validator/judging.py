@@ -5,16 +5,16 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Final, TypeVar
 
 from capward.errors import Refusal, RefusedError
-from capward.mesh import payloads
-from capward.mesh.authority import Authority
-from capward.mesh.changes import Trial, TrySchema
-from capward.mesh.commands import Admission, JudgeOutputs, OutputVerdict
-from capward.mesh.payloads import sealed_key
-from capward.mesh.replica import Replica
-from capward.mesh.schemas import compile_schema
+from capward.mesh.api.dispatcher import Admission
+from capward.mesh.api.validator import JudgeOutputs, OutputVerdict, Trial, TrySchema
+from capward.mesh.policy.authority import Authority
+from capward.mesh.protocol import payloads
+from capward.mesh.protocol.payloads import sealed_key
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.schemas.compiler import compile_schema
+from capward_validator.payload_store import PayloadStore
 from capward_validator.requests import Candidate
 from capward_validator.rules import Rule, Rules
-from capward_validator.vault import Vault
 
 V = TypeVar("V", Admission, OutputVerdict)
 
@@ -78,17 +78,21 @@ def _verdict(
 
 
 class Judge:
-    def __init__(self, replica: Replica, rules: Rules, vault: Vault) -> None:
-        self._replica = replica
+    def __init__(self, registry: RegistryCopy, rules: Rules, store: PayloadStore) -> None:
+        self._registry = registry
         self._rules = rules
-        self._vault = vault
+        self._store = store
 
     async def inputs(self, candidates: list[Candidate], seal: bool = True) -> list[Admission]:
         """In order. The payloads of those that pass are sealed on return."""
-        return await self._surely(lambda authority: self._inputs(authority, candidates, seal))
+        return await self._with_current_registry(
+            lambda authority: self._inputs(authority, candidates, seal)
+        )
 
     async def outputs(self, command: JudgeOutputs) -> list[OutputVerdict]:
-        return await self._surely(lambda authority: self._outputs(authority, command.jobs))
+        return await self._with_current_registry(
+            lambda authority: self._outputs(authority, command.jobs)
+        )
 
     async def try_schema(self, command: TrySchema) -> Trial:
         """Payloads that have expired are not counted."""
@@ -96,7 +100,7 @@ class Judge:
         schema = await asyncio.to_thread(compile_schema, binding.schema_id, command.bundle.schemas)
         samples = [each for each in command.samples if getattr(each, binding.side)]
         waiting = iter(samples)
-        async for values in self._vault.read([getattr(each, binding.side) for each in samples]):
+        async for values in self._store.read([getattr(each, binding.side) for each in samples]):
             for data, sample in zip(values, waiting, strict=False):
                 if isinstance(data, bytes):
                     tried += 1
@@ -108,14 +112,16 @@ class Judge:
                         failures[sample.job_id] = violations
         return Trial(tried, failures)
 
-    async def _surely(self, judge: Callable[[Authority], Awaitable[list[V]]]) -> list[V]:
+    async def _with_current_registry(
+        self, judge: Callable[[Authority], Awaitable[list[V]]]
+    ) -> list[V]:
         """A refusal stands only if no acknowledged write was missing when it was made."""
-        authority = await self._replica.current()
-        revision = self._replica.revision
+        authority = await self._registry.current()
+        revision = self._registry.revision
         verdicts = await judge(authority)
         if any(verdict.refusal for verdict in verdicts):
-            authority = await self._replica.confirmed()
-            if self._replica.revision != revision:
+            authority = await self._registry.confirmed()
+            if self._registry.revision != revision:
                 return await judge(authority)
         return verdicts
 
@@ -133,7 +139,7 @@ class Judge:
                 admissions[number] = _admission(each, rule, data, copies)
             else:
                 stored.append((number, each, rule))
-        await self._vault.seal(copies if seal else {})
+        await self._store.seal(copies if seal else {})
         judged = await self._each(
             (each.source for _, each, _ in stored),
             lambda n, data, copies: _admission(*stored[n][1:], data, copies),
@@ -155,9 +161,9 @@ class Judge:
         self, keys: Iterable[str], judge: Callable[[int, bytes | Refusal, dict[str, bytes]], V]
     ) -> list[V]:
         verdicts: list[V] = []
-        async for values in self._vault.read(list(keys)):
+        async for values in self._store.read(list(keys)):
             copies: dict[str, bytes] = {}
             for data in values:
                 verdicts.append(judge(len(verdicts), data, copies))
-            await self._vault.seal(copies)
+            await self._store.seal(copies)
         return verdicts

@@ -8,22 +8,24 @@ import msgspec
 from nats.aio.msg import Msg
 
 from capward.errors import Code, Refusal, RefusedError, UnavailableError
-from capward.mesh import evidence, packets, receipts, streams, subjects
-from capward.mesh.batching import Backlog
-from capward.mesh.bus import REQUEST_SECONDS
-from capward.mesh.changes import TrySchema
-from capward.mesh.commands import AdmitJobs, JudgeOutputs, Receipt, SubmitJobs
-from capward.mesh.intake import Arrival, Intake
-from capward.mesh.limits import BATCH_ITEMS
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms
+from capward.mesh.api import receipts
+from capward.mesh.api.dispatcher import AdmitJobs
+from capward.mesh.api.validator import JudgeOutputs, Receipt, SubmitJobs, TrySchema
+from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
+from capward.mesh.base.times import now_ms
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import evidence, streams
+from capward.mesh.transport.bus import REQUEST_SECONDS
+from capward.mesh.transport.intake import Arrival, Intake
 from capward.wire import mesh_pb2
 from capward_validator import requests
 from capward_validator.judging import Judge
+from capward_validator.payload_store import PayloadStore
 from capward_validator.requests import Candidate
 from capward_validator.rules import Rules
-from capward_validator.vault import Vault
+from capward_validator.settings import Settings
 
 T = TypeVar("T")
 
@@ -41,7 +43,7 @@ class Asked(msgspec.Struct):
 
 
 class Validator:
-    def __init__(self, service: Service, judge: Judge) -> None:
+    def __init__(self, service: Service[Settings], judge: Judge) -> None:
         self._service = service
         self._judge = judge
         self._asked: Backlog[Asked] = Backlog()
@@ -173,9 +175,9 @@ class Validator:
             await bus.nats.publish(message.reply, reply)
 
 
-async def wire(service: Service) -> None:
-    vault = Vault(service.redis(), service.settings.retention_seconds)
-    judge = Judge(await Replica.start(service), Rules(service.bus), vault)
+async def wire(service: Service[Settings]) -> None:
+    store = PayloadStore(service.redis(), service.settings.retention_seconds)
+    judge = Judge(await RegistryCopy.start(service), Rules(service.bus), store)
     validator = Validator(service, judge)
     await service.answer(JudgeOutputs, judge.outputs)
     await service.answer(TrySchema, judge.try_schema)

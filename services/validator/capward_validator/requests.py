@@ -8,11 +8,12 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from capward.errors import Code, Refusal, RefusedError
-from capward.mesh import names, packets, payloads
-from capward.mesh.commands import Submission
-from capward.mesh.intake import Arrival
-from capward.mesh.limits import ID_CHARS, KIB, NAME_CHARS, REQUEST_BYTES, REQUEST_ITEMS
-from capward.mesh.names import quoted
+from capward.mesh.api.validator import Submission
+from capward.mesh.base.units import KIB
+from capward.mesh.protocol import names, packets, payloads
+from capward.mesh.protocol.limits import ID_CHARS, NAME_CHARS, REQUEST_BYTES, REQUEST_ITEMS
+from capward.mesh.protocol.names import quoted
+from capward.mesh.transport.intake import Arrival
 from capward.wire import cap_pb2
 
 BUDGET_TOKENS: Final = 10_000_000_000  # SDK workers drop a job with more, and say nothing

@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 
 from capward.errors import Code, Refusal, RefusedError
-from capward.mesh.authority import Authority
-from capward.mesh.bus import Bus
-from capward.mesh.commands import ReadSchemaBundle
-from capward.mesh.names import quoted
-from capward.mesh.records import Mode, TopicRegistration
-from capward.mesh.schemas import CompiledSchema, compile_schema
+from capward.mesh.api.registry import ReadSchemaBundle
+from capward.mesh.policy.authority import Authority
+from capward.mesh.policy.records import Mode, TopicRegistration
+from capward.mesh.protocol.names import quoted
+from capward.mesh.schemas.compiler import CompiledSchema, compile_schema
+from capward.mesh.transport.bus import Bus
 
 
 class Rule(msgspec.Struct, frozen=True):

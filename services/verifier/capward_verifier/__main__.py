@@ -1,4 +1,5 @@
-from capward.mesh.process import run
+from capward.mesh.runtime.process import run
 from capward_verifier.main import wire
+from capward_verifier.settings import Settings
 
-raise SystemExit(run("verifier", wire))
+raise SystemExit(run("verifier", Settings, wire))

@@ -3,23 +3,24 @@
 from nats.aio.msg import Msg
 
 from capward.errors import Code, Refusal, RefusedError
-from capward.mesh import receipts, standing
-from capward.mesh.commands import Receipt, Submission, SubmitJobs
-from capward.mesh.intake import Arrival
-from capward.mesh.names import quoted
-from capward.mesh.records import WorkerCredential
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms
+from capward.mesh.api import receipts
+from capward.mesh.api.validator import Receipt, Submission, SubmitJobs
+from capward.mesh.base.times import now_ms
+from capward.mesh.policy import eligibility
+from capward.mesh.policy.records import WorkerCredential
+from capward.mesh.protocol.names import quoted
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport.intake import Arrival
 from capward.wire.mesh_pb2 import Submissions
 from capward_verifier import reading
 from capward_verifier.proofs import Proofs
 
 
 class Children:
-    def __init__(self, service: Service, replica: Replica, proofs: Proofs) -> None:
+    def __init__(self, service: Service, registry: RegistryCopy, proofs: Proofs) -> None:
         self._service = service
-        self._replica = replica
+        self._registry = registry
         self._proofs = proofs
 
     async def on_request(self, message: Msg) -> None:
@@ -27,7 +28,7 @@ class Children:
             claim = reading.read(Arrival(message.subject, message.data, now_ms()))
             items = receipts.items_of(claim.packet)
             credential = await self._proofs.attested(
-                await self._replica.confirmed(), claim, "submit child jobs"
+                await self._registry.confirmed(), claim, "submit child jobs"
             )
         except RefusedError as error:
             self._service.refuse(error.code)
@@ -52,7 +53,7 @@ class Children:
 
 def _refusal(credential: WorkerCredential, item: Submissions.Item) -> Refusal | None:
     topic = item.request.topic
-    if not standing.allows(credential.submit_topics, topic):
+    if not eligibility.allows(credential.submit_topics, topic):
         return Refusal(
             Code.TOPIC_NOT_ALLOWED,
             f"credential {credential.worker_id} may not submit on {quoted(topic)}. "

@@ -13,18 +13,22 @@ import msgspec
 from nats.aio.msg import Msg
 
 from capward.errors import Code, RefusedError
-from capward.mesh import names, packets, signing, standing, subjects
-from capward.mesh.authority import SCHEDULER_ID, Authority, fingerprint
-from capward.mesh.commands import Hello, Proof, StoreHandshakes
-from capward.mesh.limits import KIB
-from capward.mesh.records import RetiredToken, WorkerCredential
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.signer import Signer
-from capward.mesh.times import now_ms
+from capward.mesh.api.projector import StoreHandshakes
+from capward.mesh.api.verifier import Handshake
+from capward.mesh.base.times import now_ms
+from capward.mesh.base.units import KIB
+from capward.mesh.policy import attestation, eligibility
+from capward.mesh.policy.attestation import Proof
+from capward.mesh.policy.authority import SCHEDULER_ID, Authority, fingerprint
+from capward.mesh.policy.records import RetiredToken, WorkerCredential
+from capward.mesh.protocol import names, packets, signing, subjects
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.runtime.signing_key import SigningKeyCache
 from capward.wire import cap_pb2
 from capward.wire.packet_pb2 import BusPacket
 from capward_verifier.sessions import Session, Sessions, is_signed
+from capward_verifier.settings import Settings
 
 PACKET_BYTES: Final = 64 * KIB
 CHALLENGE_MS: Final = 30_000
@@ -75,13 +79,15 @@ def _has_unknown_fields(packet: BusPacket) -> bool:
 
 
 class Exchange:
-    def __init__(self, service: Service, replica: Replica, sessions: Sessions, redis: Any) -> None:
+    def __init__(
+        self, service: Service[Settings], registry: RegistryCopy, sessions: Sessions, redis: Any
+    ) -> None:
         self._service = service
-        self._replica = replica
+        self._registry = registry
         self._sessions = sessions
         self._redis = redis
         self._open = redis.register_script(_OPEN)
-        self._signer = Signer(service.bus)
+        self._signer = SigningKeyCache(service.bus)
 
     async def on_message(self, message: Msg) -> None:
         """An outage is answered with silence too, after which workers try again."""
@@ -110,10 +116,10 @@ class Exchange:
         bound = (said.worker_id, said.trace_id) == (packet.sender_id, packet.trace_id)
         if not bound or not names.is_worker_id(packet.sender_id) or _has_unknown_fields(packet):
             raise RefusedError(Code.MALFORMED_PACKET, "")
-        authority = await self._replica.confirmed()
+        authority = await self._registry.confirmed()
         if (credential := authority.credential_for(packet.sender_id)) is None:
             raise RefusedError(Code.UNKNOWN_WORKER, "")
-        for secret in standing.secrets_in_force(credential, now_ms()):
+        for secret in attestation.secrets_in_force(credential, now_ms()):
             if secret.proof_key_id == said.proof_key_id and is_signed(message.data, secret):
                 return Caller(packet, authority, credential, secret)
         raise RefusedError(Code.SIGNATURE_INVALID, "")
@@ -167,7 +173,7 @@ class Exchange:
             return
         declared = caller.packet.worker_handshake_authenticate.capability_handshake
         proof = Proof(session.credential, True, True)
-        hello = Hello(
+        hello = Handshake(
             session.worker_id, now, proof, session.ready_topics, dict(declared.capabilities)
         )
         await self._service.bus.ask(StoreHandshakes([hello]))
@@ -198,7 +204,9 @@ class Exchange:
         if (declared.component_id, declared.role) != (worker_id, cap_pb2.COMPONENT_ROLE_WORKER):
             raise Rejection("INVALID_REQUEST", Code.INVALID_REQUEST)
         allowed = caller.credential.allowed_topics
-        topics = sorted({name for name in declared.ready_topics if standing.allows(allowed, name)})
+        topics = sorted(
+            {name for name in declared.ready_topics if eligibility.allows(allowed, name)}
+        )
         return Session(
             worker_id,
             fingerprint(caller.secret.proof_public_key),

@@ -10,35 +10,38 @@ from msgspec.structs import replace
 from nats.aio.msg import Msg
 
 from capward.errors import Code, RefusedError
-from capward.mesh import packets, process, standing, streams, subjects
-from capward.mesh.authority import Authority
-from capward.mesh.batching import Backlog
-from capward.mesh.commands import (
-    ApplyReports,
-    Beat,
-    Hello,
+from capward.mesh.api.dispatcher import ApplyReports, Report
+from capward.mesh.api.projector import StoreHandshakes
+from capward.mesh.api.verifier import (
+    Handshake,
+    Heartbeat,
     MarkerSent,
     PrimeToken,
-    Proof,
     ReadLastUses,
-    Report,
-    StoreHandshakes,
     WorkersSeen,
 )
-from capward.mesh.intake import Arrival, Intake
-from capward.mesh.limits import BATCH_ITEMS, HEARTBEAT_BYTES, PAGE_BYTES
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms
-from capward.mesh.workers import Standing
+from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
+from capward.mesh.base.times import now_ms
+from capward.mesh.policy import attestation
+from capward.mesh.policy.attestation import Proof
+from capward.mesh.policy.authority import Authority
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.protocol.limits import HEARTBEAT_BYTES, PAGE_BYTES
+from capward.mesh.protocol.workers import Standing
+from capward.mesh.runtime import process
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport import streams
+from capward.mesh.transport.intake import Arrival, Intake
 from capward_verifier import reading
+from capward_verifier.auth_callout import AuthCallout
 from capward_verifier.children import Children
-from capward_verifier.doorman import Doorman
 from capward_verifier.exchange import Exchange
 from capward_verifier.nodes import Nodes
 from capward_verifier.proofs import Proofs
 from capward_verifier.reading import Claim
 from capward_verifier.sessions import Session, Sessions
+from capward_verifier.settings import Settings
 from capward_verifier.tokens import Tokens, Unchecked
 
 MARKER: Final = Arrival("", b"", 0)
@@ -51,8 +54,8 @@ _PLAIN_SUBJECT: Final = re.compile(r"[\w-]{1,64}(\.[\w-]{1,64}){1,8}", re.ASCII)
 class Sorted(msgspec.Struct):
     """What one batch came to."""
 
-    beats: list[Beat] = []
-    hellos: list[Hello] = []
+    beats: list[Heartbeat] = []
+    hellos: list[Handshake] = []
     reports: list[Report] = []
     unchecked: list[tuple[Arrival, Unchecked]] = []
     refusals: Counter[str] = msgspec.field(default_factory=Counter)
@@ -61,9 +64,9 @@ class Sorted(msgspec.Struct):
 
 
 class Verifier:
-    def __init__(self, service: Service, replica: Replica, proofs: Proofs) -> None:
+    def __init__(self, service: Service[Settings], registry: RegistryCopy, proofs: Proofs) -> None:
         self._service = service
-        self._replica = replica
+        self._registry = registry
         self._proofs = proofs
         self._reporters: Counter[tuple[str, bool]] = Counter()  # since the last marker
 
@@ -93,11 +96,11 @@ class Verifier:
                     claims.append(reading.read(arrival))
             except RefusedError as error:
                 faults[error.code] += 1
-        authority = await self._replica.current()
+        authority = await self._registry.current()
         await self._proofs.load_sessions(authority, claims)
         batch = self._sort(authority, claims)
         if batch.doubtful or batch.unchecked:
-            authority = await self._replica.confirmed()
+            authority = await self._registry.confirmed()
             await self._proofs.recall(authority, claims)
             batch = self._sort(authority, claims)
         await self._pass_on(batch, marker=len(claims) + faults.total() < len(arrivals))
@@ -149,7 +152,7 @@ class Verifier:
         counts["reports"] += len(batch.reports)
 
 
-def _size(beat: Beat) -> int:
+def _size(beat: Heartbeat) -> int:
     return len(msgspec.json.encode(beat)) + 1
 
 
@@ -167,7 +170,7 @@ def _file(
         agreed = session.ready_topics if session else ()
         narrowed = tuple(name for name in hello.ready_topics if name in agreed) or agreed
         batch.hellos.append(replace(hello, ready_topics=narrowed) if agreed else hello)
-    judgement = standing.judge(authority, claim.sender, proof, claim.arrival.at_ms, pool)
+    judgement = attestation.judge(authority, claim.sender, proof, claim.arrival.at_ms, pool)
     about_a_job = subject not in (subjects.HEARTBEAT, subjects.HANDSHAKE)
     if about_a_job:
         batch.reporters[claim.sender, bool(proof.credential)] += 1
@@ -178,21 +181,26 @@ def _file(
         batch.reports += reading.reports(claim, bool(proof.credential))
 
 
-async def wire(service: Service) -> None:
+async def wire(service: Service[Settings]) -> None:
     redis = service.redis()
     tokens, sessions = Tokens(service, redis), Sessions(redis)
     await service.answer(PrimeToken, tokens.prime)
     await service.answer(ReadLastUses, tokens.last_uses)
     service.repeat(tokens.store_uses, USES_SECONDS)
-    replica, proofs = await Replica.start(service), Proofs(tokens, sessions)
-    verifier = Verifier(service, replica, proofs)
-    await service.serve(subjects.CHILD_SUBMIT, Children(service, replica, proofs).on_request)
-    await Nodes(service, replica, proofs).open()
-    exchange = Exchange(service, replica, sessions, redis)
+    registry, proofs = await RegistryCopy.start(service), Proofs(tokens, sessions)
+    verifier = Verifier(service, registry, proofs)
+    await service.serve(subjects.CHILD_SUBMIT, Children(service, registry, proofs).on_request)
+    await Nodes(service, registry, proofs).open()
+    exchange = Exchange(service, registry, sessions, redis)
     for subject in (subjects.CHALLENGE, subjects.AUTHENTICATE):
         await service.serve(subject, exchange.on_message)
     if service.settings.callout_key:
-        await Doorman(service, replica, proofs, await process.connect_beside(service)).start()
+        await AuthCallout(
+            service,
+            registry,
+            proofs,
+            await process.connect_system_account(service, service.settings.system_url),
+        ).start()
 
     async def listen(subject: str) -> Backlog[Arrival]:
         backlog: Backlog[Arrival] = Backlog(WAITING_PACKETS)

@@ -8,15 +8,16 @@ import msgspec
 from nats.aio.msg import Msg
 
 from capward.errors import Code, RefusedError
-from capward.mesh import nodes, payloads, signing, subjects
-from capward.mesh.bus import call
-from capward.mesh.intake import Arrival
-from capward.mesh.limits import KIB
-from capward.mesh.placement import EVIDENCE_BYTES, NodeEvidence, StoreEvidence
-from capward.mesh.records import WorkerCredential
-from capward.mesh.replica import Replica
-from capward.mesh.service import Service
-from capward.mesh.times import now_ms
+from capward.mesh.base.times import now_ms
+from capward.mesh.base.units import KIB
+from capward.mesh.edge import nodes
+from capward.mesh.edge.placement import EVIDENCE_BYTES, NodeEvidence, StoreEvidence
+from capward.mesh.policy.records import WorkerCredential
+from capward.mesh.protocol import payloads, signing, subjects
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport.bus import call
+from capward.mesh.transport.intake import Arrival
 from capward.wire.mesh_pb2 import Mesh
 from capward_verifier import reading
 from capward_verifier.proofs import Proofs
@@ -41,10 +42,10 @@ def _linked_node(credential: WorkerCredential) -> str:
 
 
 class Nodes:
-    def __init__(self, service: Service, replica: Replica, proofs: Proofs) -> None:
+    def __init__(self, service: Service, registry: RegistryCopy, proofs: Proofs) -> None:
         self._service = service
         self._bus = service.bus
-        self._replica = replica
+        self._registry = registry
         self._proofs = proofs
 
     async def open(self) -> None:
@@ -63,7 +64,7 @@ class Nodes:
             claim = reading.read(Arrival(message.subject, message.data, now_ms()))
             if len(body := claim.packet.mesh.call.body) > BODY_BYTES:
                 raise RefusedError(Code.PACKET_TOO_LARGE, f"the limit is {BODY_BYTES // KIB} KiB")
-            authority = await self._replica.confirmed()
+            authority = await self._registry.confirmed()
             credential = await self._proofs.attested(authority, claim, "speak for a node")
             try:
                 said = msgspec.json.decode(body, type=kind)
@@ -87,7 +88,7 @@ class Nodes:
 
     async def _fetch(self, _: str, credential: WorkerCredential, said: nodes.Fetch) -> bytes | None:
         node = _linked_node(credential)
-        pushed = self._replica.authority.declarations.get(node)
+        pushed = self._registry.authority.declarations.get(node)
         if pushed is None:
             return None
         if pushed.digest == said.have:

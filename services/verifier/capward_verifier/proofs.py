@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Iterable
 
 from capward.errors import RefusedError, UnavailableError
-from capward.mesh import standing
-from capward.mesh.authority import Authority, fingerprint
-from capward.mesh.commands import Proof
-from capward.mesh.records import WorkerCredential
-from capward.mesh.workers import Standing
+from capward.mesh.policy import attestation
+from capward.mesh.policy.attestation import Proof
+from capward.mesh.policy.authority import Authority, fingerprint
+from capward.mesh.policy.records import WorkerCredential
+from capward.mesh.protocol.workers import Standing
 from capward_verifier import sessions
 from capward_verifier.reading import Claim
 from capward_verifier.sessions import Session, Sessions, is_signed
@@ -16,7 +16,7 @@ from capward_verifier.tokens import NO_TOKEN, WRONG_TOKEN, Tokens, Unchecked
 
 
 def _hashes(credential: WorkerCredential | None, at_ms: int) -> list[str]:
-    found = standing.secrets_in_force(credential, at_ms) if credential else ()
+    found = attestation.secrets_in_force(credential, at_ms) if credential else ()
     return [secret.credential_hash for secret in found]
 
 
@@ -71,7 +71,7 @@ class Proofs:
         else:
             proof = self.tokens.proof(_hashes(credential, at_ms), claim.tokens)
             signed = proof.credential and credential.proof_public_key and claim.packet.signature
-            if signed and not is_signed(data, *standing.secrets_in_force(credential, at_ms)):
+            if signed and not is_signed(data, *attestation.secrets_in_force(credential, at_ms)):
                 return WRONG_TOKEN
         if proof.credential and not credential.revoked_at:
             self.tokens.note_use(proof.credential, at_ms)
@@ -93,7 +93,7 @@ class Proofs:
         """For what needs a valid token in every mode. Raise RefusedError without one."""
         credential = authority.credential_for(claim.sender)
         proof = await self.awaited(authority, claim)
-        judgement = standing.judge(authority, claim.sender, proof, claim.arrival.at_ms)
+        judgement = attestation.judge(authority, claim.sender, proof, claim.arrival.at_ms)
         if credential is None or judgement.standing is not Standing.ATTESTED:
             raise RefusedError(judgement.reason, f"only an attested worker may {deed}")
         return credential

@@ -6,19 +6,21 @@ from typing import Final
 import msgspec
 
 from capward.errors import Code, Refusal, RefusedError
-from capward.mesh import names, packets, payloads, subjects
-from capward.mesh.commands import Beat, Hello, Proof, Report
-from capward.mesh.intake import Arrival
-from capward.mesh.limits import (
-    BATCH_ITEMS,
+from capward.mesh.api.dispatcher import Report
+from capward.mesh.api.verifier import Handshake, Heartbeat
+from capward.mesh.base.backlog import BATCH_ITEMS
+from capward.mesh.base.units import KIB
+from capward.mesh.policy.attestation import Proof
+from capward.mesh.protocol import names, packets, payloads, subjects
+from capward.mesh.protocol.limits import (
     HANDSHAKE_BYTES,
     HEARTBEAT_BYTES,
     ID_CHARS,
-    KIB,
     LIST_ITEMS,
     MESSAGE_CHARS,
     NAME_CHARS,
 )
+from capward.mesh.transport.intake import Arrival
 from capward.wire import cap_pb2
 from capward.wire.packet_pb2 import BusPacket
 
@@ -84,13 +86,13 @@ def _job_id(text: str) -> str:
     return text
 
 
-def beat(claim: Claim, proof: Proof) -> Beat:
+def beat(claim: Claim, proof: Proof) -> Heartbeat:
     said = claim.packet.heartbeat
     _check_sender(claim, said.worker_id)
     cpu, memory, gpu = said.cpu_load, said.memory_load, said.gpu_utilization
     if not math.isfinite(cpu + memory + gpu) or min(cpu, memory, gpu, said.active_jobs) < 0:
         raise RefusedError(Code.INVALID_LOAD, "loads and active_jobs are finite and not negative")
-    return Beat(
+    return Heartbeat(
         claim.sender,
         claim.arrival.at_ms,
         proof,
@@ -107,7 +109,7 @@ def beat(claim: Claim, proof: Proof) -> Beat:
     )
 
 
-def hello(claim: Claim, proof: Proof) -> Hello:
+def hello(claim: Claim, proof: Proof) -> Handshake:
     said = claim.packet.handshake
     _check_sender(claim, said.component_id)
     if said.role not in _ROLES:
@@ -115,7 +117,7 @@ def hello(claim: Claim, proof: Proof) -> Hello:
     if said.supported_versions and packets.PROTOCOL_VERSION not in said.supported_versions:
         raise RefusedError(Code.UNSUPPORTED_VERSION, "no protocol version is common to both")
     topics = tuple(sorted(set(said.ready_topics)))
-    return Hello(claim.sender, claim.arrival.at_ms, proof, topics, dict(said.capabilities))
+    return Handshake(claim.sender, claim.arrival.at_ms, proof, topics, dict(said.capabilities))
 
 
 def reports(claim: Claim, attested: bool) -> list[Report]:

@@ -12,9 +12,10 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh import signing, standing
-from capward.mesh.authority import fingerprint
-from capward.mesh.records import RetiredToken, WorkerCredential
+from capward.mesh.policy import attestation
+from capward.mesh.policy.authority import fingerprint
+from capward.mesh.policy.records import RetiredToken, WorkerCredential
+from capward.mesh.protocol import signing
 
 PREFIX: Final = "cws1."  # the 1 is the version of what is stored
 FRESH_SECONDS: Final = 1.0
@@ -36,7 +37,7 @@ class Session(msgspec.Struct, frozen=True):
         lineage = (credential.credential_hash, previous.credential_hash if previous else "")
         if at_ms > self.until_ms or self.credential not in map(fingerprint, lineage):
             return None
-        found = standing.secrets_in_force(credential, at_ms)
+        found = attestation.secrets_in_force(credential, at_ms)
         return next(
             (each for each in found if fingerprint(each.proof_public_key) == self.key), None
         )

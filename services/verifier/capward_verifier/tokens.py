@@ -15,9 +15,11 @@ from typing import Any, Final
 
 import argon2
 
-from capward.mesh.authority import fingerprint
-from capward.mesh.commands import PrimeToken, Proof, ReadLastUses
-from capward.mesh.service import Service
+from capward.mesh.api.verifier import PrimeToken, ReadLastUses
+from capward.mesh.policy.attestation import Proof
+from capward.mesh.policy.authority import fingerprint
+from capward.mesh.runtime.service import Service
+from capward_verifier.settings import Settings
 
 FORMAT_VERSION: Final = 1
 HASHING_THREADS: Final = 1  # leaves a core, and bounds memory at one hash's
@@ -57,7 +59,7 @@ class Unchecked(Exception):
 
 
 class Tokens:
-    def __init__(self, service: Service, redis: Any) -> None:
+    def __init__(self, service: Service[Settings], redis: Any) -> None:
         self._service = service
         self._redis = redis
         self._used: dict[str, int] = {}  # by fingerprint, since the last `store_uses`
@@ -145,7 +147,7 @@ class Tokens:
                 self._service.counts["hashes"] += 1
                 digest = self._digest_of(hashed, token)
                 if await run(self._pool, _verifies, hashed, token):
-                    await self._service.persist(partial(self._remember, hashed, digest))
+                    await self._service.retry_outages(partial(self._remember, hashed, digest))
                 else:
                     self._wrong[digest] = None
                     if len(self._wrong) > WRONG_KEPT:

@@ -29,7 +29,7 @@ def schema(service):
 
 def allow_list(service):
     if service == "dispatcher":
-        from capward.mesh import standing
+        from capward.mesh.policy import eligibility as standing
 
         _replace(standing, "allows", lambda *_: True)
 
@@ -38,7 +38,7 @@ def revocation(service):
     if service in ("verifier", "projector", "dispatcher"):
         from msgspec.structs import replace
 
-        from capward.mesh.authority import Authority
+        from capward.mesh.policy.authority import Authority
 
         def credential_for(authority, worker_id):
             found = guarded(authority, worker_id)
@@ -50,7 +50,7 @@ def revocation(service):
 def intent(service):
     """Every record is stored, but nobody waits for that."""
     if service in ("dispatcher", "registry"):
-        from capward.mesh import evidence
+        from capward.mesh.transport import evidence
 
         async def append(*arguments):
             _later(LATE_SECONDS, lambda: guarded(*arguments))
@@ -90,7 +90,7 @@ def outage_clock(service):
 def renewed_pull(service):
     """A stream is not read again once the connection to NATS has been lost."""
     if service == "validator":
-        from capward.mesh.intake import Intake
+        from capward.mesh.transport.intake import Intake
 
         def until_a_reconnect(name):
             async def read(intake):
@@ -100,7 +100,7 @@ def renewed_pull(service):
             guarded = _replace(Intake, name, read)
 
         until_a_reconnect("_pull")
-        until_a_reconnect("rescue")
+        until_a_reconnect("read_stranded")
 
 
 _ALL = (first_decision, schema, allow_list, revocation, intent)

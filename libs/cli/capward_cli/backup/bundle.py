@@ -20,9 +20,9 @@ import msgspec
 
 from capward import __version__
 from capward.errors import CapwardError
-from capward.mesh.limits import MIB
-from capward.mesh.names import quoted
-from capward.mesh.settings import other_format
+from capward.mesh.base.errors import other_format
+from capward.mesh.base.units import MIB
+from capward.mesh.protocol.names import quoted
 
 T = TypeVar("T")
 

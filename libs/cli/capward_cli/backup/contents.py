@@ -7,8 +7,8 @@ from typing import Annotated, Any, Final
 
 import msgspec
 
-from capward.mesh import checkpoints, merkle
-from capward.mesh.checkpoints import BrokenLogError, Notary
+from capward.mesh.log import checkpoints, merkle
+from capward.mesh.log.checkpoints import BrokenLogError, CheckpointSigner
 from capward_cli.backup import bundle, keyspace
 from capward_cli.backup.bundle import Bundle, DamagedError
 from capward_cli.local.folder import State, decode_state
@@ -19,8 +19,8 @@ HASHED_AT_ONCE: Final = 10_000
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
-def notary_of(state: State, key: str) -> Notary:
-    return Notary(state.evidence_key, key.partition("+")[0])
+def notary_of(state: State, key: str) -> CheckpointSigner:
+    return CheckpointSigner(state.evidence_key, key.partition("+")[0])
 
 
 def signs(state: State, key: str) -> bool:

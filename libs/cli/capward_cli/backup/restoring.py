@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Final
 
-from capward.mesh import logfiles
-from capward.mesh.checkpoints import Notary
+from capward.mesh.log import export_files
+from capward.mesh.log.checkpoints import CheckpointSigner
 from capward_cli.backup import bundle, contents, keyspace
 from capward_cli.backup.contents import Contents
 from capward_cli.exits import InputError
@@ -35,7 +35,7 @@ def restore(path: Path, folder: Folder, dry_run: bool = False) -> dict[str, Any]
                 _require_empty(folder)
                 with _undone_on_failure(folder):
                     _lay_out(found, folder)
-    named = Notary(found.state.evidence_key).key != found.key
+    named = CheckpointSigner(found.state.evidence_key).key != found.key
     settings = {"CAPWARD_EVIDENCE_ORIGIN": found.signed.origin} if named else {}
     directory = None if dry_run else str(folder.path)
     return {"directory": directory, **summary, "tls": bool(source.ca_files), "settings": settings}
@@ -73,7 +73,7 @@ def _undone_on_failure(folder: Folder) -> Iterator[None]:
 
 def _lay_out(found: Contents, folder: Folder) -> None:
     make_private(folder.data("redis"))
-    logfiles.write(folder.data("redis") / REDIS_FILE, keyspace.commands(found.entries()))
+    export_files.write(folder.data("redis") / REDIS_FILE, keyspace.commands(found.entries()))
     restoring.rebuild(
         folder.data("evidence"),
         folder.data("archive"),
@@ -84,7 +84,7 @@ def _lay_out(found: Contents, folder: Folder) -> None:
     )
     for name in found.bundle.ca_files:
         make_private((folder.path / name).parent)
-        logfiles.write(folder.path / name, [found.bundle.whole(name)])
+        export_files.write(folder.path / name, [found.bundle.whole(name)])
         if name.endswith(".pem"):
             (folder.path / name).chmod(0o644)  # public, and copied to other users' workers
-    logfiles.write(folder.state_file, [found.state_text])
+    export_files.write(folder.state_file, [found.state_text])

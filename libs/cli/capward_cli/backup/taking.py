@@ -16,10 +16,12 @@ import msgspec
 from redis.exceptions import AuthenticationError, RedisError
 
 from capward.errors import UnavailableError
-from capward.mesh import checkpoints, connection, logfiles, sentinel, store, tls
-from capward.mesh.checkpoints import BrokenLogError
-from capward.mesh.settings import SetupError, is_sentinel_url, lookup
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.environment import is_sentinel_url, lookup
+from capward.mesh.base.errors import SetupError
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.connect import connection_file, redis_client, sentinel, tls
+from capward.mesh.log import checkpoints, export_files
+from capward.mesh.log.checkpoints import BrokenLogError
 from capward_cli.api import Api
 from capward_cli.backup import bundle, contents, keyspace
 from capward_cli.exits import InputError
@@ -41,7 +43,7 @@ def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
         raise UnavailableError(
             f"the mesh in {folder.path} is stopped. Start it, or copy the whole folder instead."
         )
-    logins = connection.read(folder.path)
+    logins = connection_file.read(folder.path)
     ca = tls.ca_from(os.environ) or logins.tls_ca
     url = _as_registry(redis_url or logins.redis["publisher"], state.redis["registry"])
     api_url = lookup(os.environ, "CAPWARD_URL") or logins.api_url
@@ -74,7 +76,7 @@ def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
             summary = contents.Contents(written).check()
         if os.path.lexists(path):
             raise InputError(f"{path} has appeared meanwhile. Name a new file.")
-        logfiles.move(draft, path)
+        export_files.move(draft, path)
     finally:
         draft.unlink(missing_ok=True)
     return {"file": str(path), **summary, "exact": exact, "alert": alert}
@@ -109,7 +111,7 @@ def _authority(entries: list[keyspace.Entry]) -> list[keyspace.Entry]:
 
 
 async def _registry(url: str, ca: str) -> list[keyspace.Entry]:
-    redis, where = store.connect(url, "--redis", ca), urlsplit(url).netloc.rpartition("@")[2]
+    redis, where = redis_client.connect(url, "--redis", ca), urlsplit(url).netloc.rpartition("@")[2]
     try:
         entries = await keyspace.read(redis)
     except AuthenticationError:

@@ -12,8 +12,8 @@ from redis import Redis
 
 from capward.client import Client
 from capward.errors import UnavailableError
-from capward.mesh import tasks
-from capward.mesh.connection import Connection
+from capward.mesh.base import tasks
+from capward.mesh.connect.connection_file import ConnectionFile
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.bench import measure
@@ -26,7 +26,7 @@ RETENTION_SECONDS: Final = 30
 EVIDENCE_BYTES: Final = 128 * 2**20  # small, so that the log is archived several times
 
 
-async def _pile_up(logins: Connection, count: int) -> None:
+async def _pile_up(logins: ConnectionFile, count: int) -> None:
     async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
         for start in range(0, count, 5000):
             numbers = range(start, min(count, start + 5000))
@@ -57,7 +57,7 @@ def with_waiting(count: int, jobs: int, rounds: int, as_json: bool) -> None:
     output.show(figures, as_json)
 
 
-async def _steady(logins: Connection, store: Redis, minutes: int) -> list[dict[str, Any]]:
+async def _steady(logins: ConnectionFile, store: Redis, minutes: int) -> list[dict[str, Any]]:
     samples, started = [], time.monotonic()
     async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
         for second in range(1, 60 * minutes + 1):

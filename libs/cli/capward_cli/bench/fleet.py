@@ -19,9 +19,10 @@ import nats
 from nats.aio.msg import Msg
 
 from capward.errors import UnavailableError
-from capward.mesh import packets, subjects, tasks
-from capward.mesh.connection import Connection
-from capward.mesh.settings import SERVICES, Settings
+from capward.mesh.base import tasks
+from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.runtime.settings import LIVENESS_SECONDS, SERVICES
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.bench import measure
@@ -101,7 +102,7 @@ def _verified(api: Api) -> int:
     )
 
 
-async def heartbeat_rate(logins: Connection, api: Api, size: int) -> float:
+async def heartbeat_rate(logins: ConnectionFile, api: Api, size: int) -> float:
     """Through the verifier and the projector: each burst ends in a change that is announced."""
     beats: Iterator[bytes] = cycle([heartbeat(number) for number in range(1, size)])
     run, arrived, moved = os.urandom(4).hex(), [0], asyncio.Event()
@@ -141,7 +142,7 @@ def _attested(api: Api) -> int:
 
 
 def _job_rates(
-    small: Connection, large: Connection, fleet: measure.Part, jobs: int
+    small: ConnectionFile, large: ConnectionFile, fleet: measure.Part, jobs: int
 ) -> tuple[float, float]:
     """The fleet is silent while the other mesh is timed, for less than the liveness limit."""
     with fleet.paused():
@@ -151,11 +152,11 @@ def _job_rates(
     return alone, tasks.run(measure.mesh_rate(large, jobs))
 
 
-def _dropped_by_a_restart(logins: Connection, api: Api) -> int:
+def _dropped_by_a_restart(logins: ConnectionFile, api: Api) -> int:
     """How many changes of standing follow a killed verifier, in more than the liveness limit."""
     last = api.get("/evidence", {"limit": 1})["items"][0]["index"]
     os.kill(logins.pids["verifier"][0], signal.SIGKILL)
-    time.sleep(Settings().liveness_seconds + 10)
+    time.sleep(LIVENESS_SECONDS + 10)
     query = {"kind": "worker.standing", "after": last, "limit": 1000}
     return len(api.get("/evidence", query)["items"])
 

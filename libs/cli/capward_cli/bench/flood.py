@@ -11,9 +11,9 @@ from typing import Any, Final
 import nats
 
 from capward.client import Client
-from capward.mesh import packets, subjects
-from capward.mesh.connection import Connection
-from capward.mesh.tasks import end
+from capward.mesh.base.tasks import end
+from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.protocol import packets, subjects
 from capward.worker import Worker
 from capward_cli import output
 from capward_cli.api import Api
@@ -52,7 +52,7 @@ async def _flood(url: str, sent: list[int]) -> None:
             await asyncio.sleep(0.02)
 
 
-async def _newcomer(logins: Connection, api: Api, client: Client) -> float:
+async def _newcomer(logins: ConnectionFile, api: Api, client: Client) -> float:
     """Seconds from asking for its credential to its first result."""
     topic = f"job.bench.new-{secrets.token_hex(3)}"
     await asyncio.to_thread(api.post, "/topics", {"name": topic, "pool": "bench"})
@@ -70,7 +70,7 @@ async def _newcomer(logins: Connection, api: Api, client: Client) -> float:
     return time.monotonic() - started
 
 
-async def _measure(logins: Connection, api: Api, seconds: float) -> dict[str, Any]:
+async def _measure(logins: ConnectionFile, api: Api, seconds: float) -> dict[str, Any]:
     async def records() -> int:
         return int(
             (await asyncio.to_thread(api.get, "/evidence", {"limit": 1}))["items"][0]["index"]

@@ -14,10 +14,11 @@ from typing import Any, Final
 import nats
 
 from capward.errors import UnavailableError
-from capward.mesh import evidence, subjects
-from capward.mesh.bus import Bus
-from capward.mesh.evidence import Kind, Record
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.protocol import subjects
+from capward.mesh.transport import evidence
+from capward.mesh.transport.bus import Bus
+from capward.mesh.transport.evidence import Kind, Record
 from capward_cli import audit, output
 from capward_cli.api import Api
 from capward_cli.bench.measure import megabytes

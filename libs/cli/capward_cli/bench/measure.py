@@ -17,8 +17,9 @@ import nats
 from nats.aio.msg import Msg
 
 from capward.client import Client, RefusedError, UnavailableError
-from capward.mesh import packets, tasks
-from capward.mesh.connection import Connection
+from capward.mesh.base import tasks
+from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.protocol import packets
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.bench.parts import RELAY_IN, RELAY_OUT, STOCK_AGENTS, STOCK_TOPIC, TOPIC
@@ -138,7 +139,7 @@ async def job_rate(client: Client, topic: str, count: int, others: Sequence[Clie
     return count / (time.perf_counter() - started)
 
 
-async def mesh_rate(logins: Connection, jobs: int) -> float:
+async def mesh_rate(logins: ConnectionFile, jobs: int) -> float:
     """With one client, for meshes that take turns."""
     async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
         rate = await job_rate(client, TOPIC, jobs)
@@ -156,7 +157,7 @@ async def idle_trips(client: Client, topic: str) -> list[float]:
     return trips
 
 
-def enrol(logins: Connection) -> dict[str, str]:
+def enrol(logins: ConnectionFile) -> dict[str, str]:
     """Register what the benchmark needs, and return its workers' environment."""
     with Api(logins.api_url, logins.api_key) as api:
         api.post("/schemas", {"id": "bench/Input", "schema": SCHEMA})
@@ -178,7 +179,7 @@ def enrol(logins: Connection) -> dict[str, str]:
 
 
 async def _rounds(
-    logins: Connection, relay_url: str, workers: dict[str, list[Part]], jobs: int, rounds: int
+    logins: ConnectionFile, relay_url: str, workers: dict[str, list[Part]], jobs: int, rounds: int
 ) -> dict[str, float]:
     found: defaultdict[str, list[float]] = defaultdict(list)
     urls = logins.nats["publisher"], logins.redis["publisher"]

@@ -14,7 +14,7 @@ from typing import Any, Final
 import nats
 from nats.aio.msg import Msg
 
-from capward.mesh import tasks
+from capward.mesh.base import tasks
 from capward.wire.packet_pb2 import BusPacket
 
 TOPIC: Final = "job.bench.echo"

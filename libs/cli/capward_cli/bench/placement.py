@@ -10,12 +10,12 @@ from typing import Any, Final
 import nats
 
 from capward.errors import UnavailableError
-from capward.mesh import collecting
-from capward.mesh.placement import NodeEvidence
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.edge.placement import NodeEvidence
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.local import temporary
+from capward_cli.nodes import requests
 
 DEVICES: Final = 8
 ROUNDS: Final = 15
@@ -52,7 +52,7 @@ async def _report(api: Api, nats_url: str, nodes: int) -> None:
                 name = f"node-{number}"
                 body = {"worker_id": name, "node": name, "evidence_source": "bench"}
                 issued = await asyncio.to_thread(api.post, "/workers/credentials", body)
-                await collecting.report(bus, name, issued["token"], _evidence(number))
+                await requests.report(bus, name, issued["token"], _evidence(number))
 
         await asyncio.gather(enrol(range(0, nodes, 2)), enrol(range(1, nodes, 2)))
 

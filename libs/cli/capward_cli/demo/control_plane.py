@@ -14,8 +14,8 @@ from typing import Any, Final, Self, TypeVar
 import httpx
 
 from capward.errors import CapwardError, UnavailableError
-from capward.mesh import tls
-from capward.mesh.settings import SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.connect import tls
 from capward_cli.local import certificates, children
 from capward_cli.local.folder import write_secret
 from capward_cli.local.ports import LOOPBACK, free_port

@@ -10,8 +10,8 @@ from typing import Any, Final
 
 import httpx
 
-from capward.mesh import tls
-from capward.mesh.placement import Candidate
+from capward.mesh.connect import tls
+from capward.mesh.edge.placement import Candidate
 from capward_cli.demo.control_plane import MERGE, TENANT, ControlPlane, accepted, find
 from capward_cli.local import programs, temporary
 from capward_cli.local.ports import LOOPBACK, free_port

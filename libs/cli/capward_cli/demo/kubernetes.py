@@ -14,15 +14,15 @@ import msgspec
 import nats
 
 from capward.errors import CapwardError
-from capward.mesh import collecting
-from capward.mesh.connection import Connection
-from capward.mesh.placement import Candidate, NodeEvidence
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.edge.placement import Candidate, NodeEvidence
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.demo.control_plane import MERGE, ClusterError, ControlPlane, accepted, find
 from capward_cli.demo.guarded import Guarded, pod, pods
 from capward_cli.local.temporary import temporary_mesh
+from capward_cli.nodes import requests
 from capward_kube import names
 
 TEAM: Final = "team-a"
@@ -45,7 +45,7 @@ NODES: Final = {  # the region, and each device's cc_mode
 class Collectors:
     """One attested mock collector for each node."""
 
-    def __init__(self, logins: Connection, api: Api) -> None:
+    def __init__(self, logins: ConnectionFile, api: Api) -> None:
         self._url, self._api = logins.nats["worker"], api
         self._tokens: dict[str, str] = {}
 
@@ -65,7 +65,7 @@ class Collectors:
 
         async def send() -> None:
             async with await nats.connect(self._url) as bus:
-                await collecting.report(bus, worker_id, self._tokens[worker_id], evidence)
+                await requests.report(bus, worker_id, self._tokens[worker_id], evidence)
 
         asyncio.run(send())
 
@@ -81,7 +81,7 @@ def _refused(response: httpx.Response, words: str, what: str) -> None:
 
 
 class Story:
-    def __init__(self, logins: Connection, api: Api, plane: ControlPlane) -> None:
+    def __init__(self, logins: ConnectionFile, api: Api, plane: ControlPlane) -> None:
         self._logins, self._api, self._plane = logins, api, plane
         key = api.post("/keys", {"name": "kube", "role": "placer"})["key"]
         self._cluster = Guarded(plane, logins.api_url, key)

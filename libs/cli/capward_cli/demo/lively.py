@@ -16,16 +16,16 @@ import nats
 
 from capward.client import Client
 from capward.errors import CapwardError
-from capward.mesh import collecting
-from capward.mesh.connection import Connection
-from capward.mesh.placement import NodeEvidence
-from capward.mesh.tasks import end
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.base.tasks import end
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.edge.placement import NodeEvidence
 from capward.worker import FinalError, Job, RetryableError, Worker
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.demo import cast
 from capward_cli.local.temporary import mesh_in
+from capward_cli.nodes import requests
 from capward_gateway import passes
 
 TICK_SECONDS: Final = 0.2
@@ -71,7 +71,7 @@ async def _work(payload: Any, job: Job) -> dict[str, Any]:
     return {"ok": True, "seconds": round(seconds, 3)}
 
 
-def _workers(logins: Connection, tokens: dict[str, str]) -> Iterator[Worker]:
+def _workers(logins: ConnectionFile, tokens: dict[str, str]) -> Iterator[Worker]:
     for role in cast.WORKERS:
         worker = Worker(
             role.id,
@@ -87,7 +87,7 @@ def _workers(logins: Connection, tokens: dict[str, str]) -> Iterator[Worker]:
         yield worker
 
 
-async def _submit(logins: Connection) -> None:
+async def _submit(logins: ConnectionFile) -> None:
     """Each topic's rate swells and ebbs. The first round has one job of every kind."""
     async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
         due = [1.0] * len(cast.TRAFFIC)
@@ -102,7 +102,7 @@ async def _submit(logins: Connection) -> None:
             await asyncio.sleep(TICK_SECONDS)
 
 
-async def _report(logins: Connection, tokens: dict[str, str]) -> None:
+async def _report(logins: ConnectionFile, tokens: dict[str, str]) -> None:
     async def ignore(_: Exception) -> None:
         pass
 
@@ -114,11 +114,11 @@ async def _report(logins: Connection, tokens: dict[str, str]) -> None:
                 )
                 name = f"collector-{node}"
                 with suppress(CapwardError):
-                    await collecting.report(bus, name, tokens[name], said)
+                    await requests.report(bus, name, tokens[name], said)
             await asyncio.sleep(REPORT_SECONDS)
 
 
-async def _run(logins: Connection, folder: str, as_json: bool) -> None:
+async def _run(logins: ConnectionFile, folder: str, as_json: bool) -> None:
     with Api(logins.api_url, logins.api_key) as api:
         tokens = _register(api)
         link = passes.link_to(logins.api_url, api.post("/sign-in-links")["token"])

@@ -16,7 +16,7 @@ from cap.runtime import Agent
 from redis.asyncio import Redis
 
 from capward.errors import CapwardError
-from capward.mesh.connection import Connection
+from capward.mesh.connect.connection_file import ConnectionFile
 from capward.sdk import with_token
 from capward_cli.api import Api
 
@@ -45,7 +45,7 @@ async def until(what: str, look: Callable[[], T | None]) -> T:
 
 
 class Stage:
-    def __init__(self, logins: Connection, stack: AsyncExitStack) -> None:
+    def __init__(self, logins: ConnectionFile, stack: AsyncExitStack) -> None:
         self.api = stack.enter_context(Api(logins.api_url, logins.api_key))
         self._logins = logins
         self._stack = stack

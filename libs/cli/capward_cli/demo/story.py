@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from typing import Any, Final
 
 from capward.errors import CapwardError
-from capward.mesh.connection import Connection
+from capward.mesh.connect.connection_file import ConnectionFile
 from capward_cli import output
 from capward_cli.demo.stage import POOL, Stage, StepFailedError, expect
 from capward_cli.exits import ApiRefusedError
@@ -120,7 +120,7 @@ class Story:
         expect([token for token in tokens if token in str(self.records)], [], "the tokens in it")
 
 
-async def _tell(logins: Connection, as_json: bool) -> bool:
+async def _tell(logins: ConnectionFile, as_json: bool) -> bool:
     steps: list[dict[str, Any]] = []
 
     def note(ok: bool, text: str) -> None:

@@ -17,8 +17,9 @@ from typing import Final
 import msgspec
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import packets, payloads, streams, subjects
-from capward.mesh.settings import SERVICES
+from capward.mesh.protocol import packets, payloads, subjects
+from capward.mesh.runtime.settings import SERVICES
+from capward.mesh.transport import streams
 from capward.wire.packet_pb2 import BusPacket
 from capward_cli.api import Api
 from capward_cli.doctor import probes

@@ -6,7 +6,7 @@ from typing import Annotated, Final
 import msgspec
 import typer
 
-from capward.mesh import connection
+from capward.mesh.connect import connection_file
 from capward_cli import exits, output
 from capward_cli.local.commands import Directory
 from capward_cli.output import AsJson
@@ -29,12 +29,12 @@ def doctor(
     import asyncio
     import os
 
-    from capward.mesh import tls
+    from capward.mesh.connect import tls
     from capward_cli.doctor import checks, targets
 
     target = targets.from_options(nats or (), redis or ())
     if directory or not (nats or redis):  # URLs alone must not draw in a mesh that was not named
-        kept = targets.from_folder(directory or connection.default_directory())
+        kept = targets.from_folder(directory or connection_file.default_directory())
         target = targets.Target(
             kept.nats | target.nats, kept.redis | target.redis, kept.api_url, kept.ca
         )

@@ -14,8 +14,8 @@ from nats.errors import Error as NatsError
 from redis import exceptions
 
 from capward.errors import CapwardError
-from capward.mesh import store, tls
-from capward.mesh.settings import SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.connect import redis_client, tls
 from capward_cli.doctor.targets import Target, address_of, each_url
 
 CONNECT_SECONDS: Final = 8  # longer than a server waits for an auth callout
@@ -120,7 +120,7 @@ class RedisUser:
 
     async def connect(self, url: str) -> None:
         try:
-            self._client = store.connect(url, ca=self._ca)
+            self._client = redis_client.connect(url, ca=self._ca)
             await self._client.ping()
         except exceptions.NoPermissionError:
             return  # it is logged in all the same

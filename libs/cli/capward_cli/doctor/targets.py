@@ -9,8 +9,8 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import msgspec
 
-from capward.mesh import connection
-from capward.mesh.settings import SERVICES
+from capward.mesh.connect import connection_file
+from capward.mesh.runtime.settings import SERVICES
 from capward_cli.exits import InputError
 from capward_cli.local.folder import ROLES, Folder
 from capward_cli.local.own_servers import at_address
@@ -30,7 +30,7 @@ class Target(msgspec.Struct, frozen=True):
 
 
 def from_folder(directory: Path) -> Target:
-    logins, folder = connection.read(directory), Folder(directory)
+    logins, folder = connection_file.read(directory), Folder(directory)
     found = {"nats": dict(logins.nats), "redis": dict(logins.redis)}
     for server, urls in found.items():
         # Services may know the server by a name that only their own network resolves.

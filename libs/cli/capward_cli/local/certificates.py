@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from capward.mesh.settings import SetupError
+from capward.mesh.base.errors import SetupError
 from capward_cli.local.folder import write_secret
 
 CA_LIFE: Final = timedelta(days=3650)

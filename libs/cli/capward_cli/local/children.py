@@ -16,7 +16,7 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh.limits import KIB, MIB
+from capward.mesh.base.units import KIB, MIB
 
 LOG_BYTES: Final = 5 * MIB  # per file; one older file is kept
 RESTART_SECONDS: Final = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0)  # the last one repeats

@@ -6,7 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Final
 
-from capward.mesh.settings import SetupError
+from capward.mesh.base.errors import SetupError
 from capward_cli.local import redis_config
 from capward_cli.local.folder import Folder, State, make_private, write_secret
 from capward_cli.local.provision import PRIMARY_NAME, Addresses, check_addresses

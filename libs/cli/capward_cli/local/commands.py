@@ -14,8 +14,9 @@ import msgspec
 import typer
 
 from capward.errors import UnavailableError
-from capward.mesh import connection, documents
-from capward.mesh.connection import Connection
+from capward.mesh.connect import connection_file
+from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.protocol import documents
 from capward_cli import exits, output
 from capward_cli.output import AsJson
 
@@ -99,12 +100,12 @@ def up(
     from capward_cli.local.folder import Folder
 
     exposure = Exposure.from_options(host, name, tls, tls_cert, tls_key, tls_ca, allow_plaintext)
-    folder = Folder(directory or connection.default_directory())
+    folder = Folder(directory or connection_file.default_directory())
     if pools:
         documents.load_file(pools)  # a fault is told now, not in the registry's log
         os.environ["CAPWARD_POOLS_PATH"] = str(pools.absolute())
 
-    def announce(logins: Connection) -> None:
+    def announce(logins: ConnectionFile) -> None:
         places = {
             "dashboard": _sign_in_link(folder, logins),
             "api_url": logins.api_url,
@@ -134,9 +135,9 @@ def up(
         supervisor.run(folder, options, announce, _notify, exposure)
 
 
-def _sign_in_link(folder: "Folder", logins: Connection) -> str:
+def _sign_in_link(folder: "Folder", logins: ConnectionFile) -> str:
     """Made here, since the supervisor must not wait for a gateway."""
-    from capward.mesh.authority import hash_api_key
+    from capward.mesh.policy.authority import hash_api_key
     from capward_cli.local import provision
     from capward_gateway import passes
 
@@ -179,7 +180,7 @@ def env(
 ) -> None:
     """Print one role's logins as shell exports. Only the admin role gets the API key."""
     with _reporting(as_json):
-        logins = connection.read(directory or connection.default_directory())
+        logins = connection_file.read(directory or connection_file.default_directory())
     if role is Role.ADMIN:
         variables = {"CAPWARD_URL": logins.api_url, "CAPWARD_API_KEY": logins.api_key}
     else:
@@ -208,7 +209,7 @@ def init(
     from capward_cli.local.folder import Folder
     from capward_cli.local.ports import Ports
 
-    folder = Folder(directory or connection.default_directory())
+    folder = Folder(directory or connection_file.default_directory())
     with _reporting(as_json):
         published = Ports(port, nats_port, redis_port, grpc_port)
         provision.for_containers(
@@ -237,7 +238,7 @@ def _notify(message: str) -> None:
 
 @contextmanager
 def _reporting(as_json: bool, if_unavailable: int = exits.UNREACHABLE) -> Iterator[None]:
-    from capward.mesh.settings import SetupError
+    from capward.mesh.base.errors import SetupError
 
     try:
         yield

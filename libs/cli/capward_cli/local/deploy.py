@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from capward.mesh import connection
+from capward.mesh.connect import connection_file
 from capward_cli import exits, output
 from capward_cli.local.commands import Directory, Identities, SharedLogin
 from capward_cli.output import AsJson
@@ -36,12 +36,12 @@ def render(
     as_json: AsJson = False,
 ) -> None:
     """Write server configuration, settings and logins. Existing secrets are kept."""
-    from capward.mesh.settings import SetupError
+    from capward.mesh.base.errors import SetupError
     from capward_cli.local import clusters, own_servers, provision
     from capward_cli.local.folder import Folder
     from capward_cli.local.ports import Ports
 
-    folder = Folder(directory or connection.default_directory())
+    folder = Folder(directory or connection_file.default_directory())
     try:
         servers = provision.Addresses(nats, redis, sentinels=sentinels)
         ports = Ports(http=port, grpc=grpc_port)

@@ -10,8 +10,8 @@ from typing import Final, Self
 
 import msgspec
 
-from capward.mesh import tls
-from capward.mesh.settings import SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.connect import tls
 from capward_cli.local.folder import Folder
 from capward_cli.local.ports import LOOPBACK
 

@@ -11,8 +11,9 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh import connection
-from capward.mesh.settings import SERVICES, SetupError, other_format
+from capward.mesh.base.errors import SetupError, other_format
+from capward.mesh.connect import connection_file
+from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local.ports import Ports
 
 FORMAT_VERSION: Final = 1
@@ -50,7 +51,7 @@ class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
         self.state_file = self.path / "state.json"
-        self.connection_file = self.path / connection.FILE_NAME
+        self.connection_file = self.path / connection_file.FILE_NAME
         self.logs = self.path / "logs"
         self.nats_config = self.secrets("nats") / "nats.conf"
         self.redis_config = self.secrets("redis") / "redis.conf"

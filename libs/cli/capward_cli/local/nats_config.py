@@ -11,19 +11,30 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
-from capward.mesh import (
-    batches,  # noqa: F401
-    changes,
-    commands,
-    logbook,  # noqa: F401  # `_commands` finds only the commands that have been imported
-    nodes,
-    placement,
-    readings,  # noqa: F401
-    streams,
-    subjects,
+from capward.mesh.api.commands import Command
+from capward.mesh.api.dispatcher import AdmitJobs, ApplyReports
+from capward.mesh.api.evidence import TallyFaults
+from capward.mesh.api.projector import (
+    HandshakesStored,
+    ListWorkers,
+    PreviewWorkers,
+    StoreHandshakes,
 )
-from capward.mesh.limits import MIB, PACKET_BYTES
-from capward.mesh.settings import SERVICES
+from capward.mesh.api.registry import (
+    AuthorityAnnounced,
+    ReadAuthority,
+    ReadRevision,
+    ReadSchemaBundle,
+    ReadSigningKey,
+)
+from capward.mesh.api.validator import JudgeOutputs, SubmitJobs
+from capward.mesh.api.verifier import MarkerSent, PrimeToken, WorkersSeen
+from capward.mesh.base.units import MIB
+from capward.mesh.edge import nodes, placement
+from capward.mesh.protocol import subjects
+from capward.mesh.protocol.limits import PACKET_BYTES
+from capward.mesh.runtime.settings import SERVICES
+from capward.mesh.transport import streams
 from capward_cli.local.folder import DOORMAN
 
 DASHBOARDS: Final = "DASHBOARDS"
@@ -41,19 +52,19 @@ _WORKERS: Final = "worker.>"
 
 # The gateway sends every command that is not listed here, and only those.
 _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
-    commands.ReadRevision: SERVICES,
-    commands.ReadAuthority: SERVICES,
-    commands.ReadSchemaBundle: ("gateway", "validator"),
-    commands.SubmitJobs: ("gateway", "dispatcher", "verifier"),
-    commands.AdmitJobs: ("validator",),
-    commands.ApplyReports: ("verifier",),
-    commands.StoreHandshakes: ("verifier",),
-    commands.ReadSigningKey: ("verifier", "dispatcher"),
-    commands.PrimeToken: ("registry",),
-    commands.JudgeOutputs: ("dispatcher",),
-    commands.ListWorkers: ("gateway", "dispatcher"),
-    changes.PreviewWorkers: ("registry",),
-    changes.TallyFaults: ("registry",),
+    ReadRevision: SERVICES,
+    ReadAuthority: SERVICES,
+    ReadSchemaBundle: ("gateway", "validator"),
+    SubmitJobs: ("gateway", "dispatcher", "verifier"),
+    AdmitJobs: ("validator",),
+    ApplyReports: ("verifier",),
+    StoreHandshakes: ("verifier",),
+    ReadSigningKey: ("verifier", "dispatcher"),
+    PrimeToken: ("registry",),
+    JudgeOutputs: ("dispatcher",),
+    ListWorkers: ("gateway", "dispatcher"),
+    PreviewWorkers: ("registry",),
+    TallyFaults: ("registry",),
     nodes.ReadDeclaration: ("gateway", "verifier"),
     nodes.NoteNodeReport: ("verifier",),
     placement.CompilePolicy: ("registry",),
@@ -62,10 +73,10 @@ _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
 }
 # Who announces each event, and who hears it.
 _EVENTS: Final[Mapping[type, tuple[str, tuple[str, ...]]]] = {
-    commands.AuthorityAnnounced: ("registry", SERVICES),
-    commands.MarkerSent: ("projector", ("verifier",)),
-    commands.WorkersSeen: ("verifier", ("projector",)),
-    commands.HandshakesStored: ("projector", ("projector",)),
+    AuthorityAnnounced: ("registry", SERVICES),
+    MarkerSent: ("projector", ("verifier",)),
+    WorkersSeen: ("verifier", ("projector",)),
+    HandshakesStored: ("projector", ("projector",)),
     placement.NodeReported: ("evaluator", ("dispatcher", "projector")),
 }
 _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
@@ -206,17 +217,17 @@ def render(
         "accounts": {MESH: mesh, PUBLIC: public, DASHBOARDS: dashboards},
     }
     if callout_key:
-        from capward.mesh import callout  # cryptography is slow to import
+        from capward.mesh.transport import nats_jwt  # cryptography is slow to import
 
         doorman = user(
-            DOORMAN, (callout.LIST, callout.KICK, "$SYS._INBOX.>"), (callout.AUTH, _INBOXES)
+            DOORMAN, (nats_jwt.LIST, nats_jwt.KICK, "$SYS._INBOX.>"), (nats_jwt.AUTH, _INBOXES)
         )
         config["accounts"][SYSTEM] = {"users": [doorman]}
         known = [
             each["user"] for account in config["accounts"].values() for each in account["users"]
         ]
         asking = {
-            "issuer": callout.Issuer(callout_key).nkey,
+            "issuer": nats_jwt.Issuer(callout_key).nkey,
             "account": SYSTEM,
             "auth_users": known,
         }
@@ -246,7 +257,7 @@ def _imports(kind: str, names: Mapping[str, str]) -> Iterator[dict[str, Any]]:
 def _publishes(service: str) -> Iterator[str]:
     yield from (f"{subjects.MESH_INBOX}.>", "_R_.>", subjects.EVIDENCE)
     yield from _PUBLISHES.get(service, ())
-    for command in _commands(commands.Command):
+    for command in _commands(Command):
         if service in _SENDERS.get(command, ("gateway",)):
             yield subjects.command(command.service, command.__name__)
     for event, (announcer, _) in _EVENTS.items():
@@ -267,7 +278,7 @@ def _subscribes(service: str) -> Iterator[str]:
             yield subjects.event(event.__name__)
 
 
-def _commands(family: type[commands.Command[Any]]) -> Iterator[type[commands.Command[Any]]]:
+def _commands(family: type[Command[Any]]) -> Iterator[type[Command[Any]]]:
     for kind in family.__subclasses__():
         yield from _commands(kind) if kind.__subclasses__() else [kind]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Final, TypedDict
 from urllib.parse import urlsplit
 
-from capward.mesh.settings import SERVICES
+from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import clusters, provision
 from capward_cli.local.folder import ROLES, Folder, write_json, write_secret
 from capward_cli.local.ports import Ports

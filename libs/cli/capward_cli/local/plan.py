@@ -5,20 +5,35 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh.records import Flags
-from capward.mesh.settings import FLAG_VARIABLES, SERVICES, Settings, SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local.children import Child
 from capward_cli.local.exposure import LOCAL, Exposure
 from capward_cli.local.folder import Folder
 from capward_cli.local.ports import Ports
 from capward_cli.local.programs import service_command
+from capward_dispatcher.settings import Settings as DispatcherSettings
+from capward_evidence.settings import Settings as EvidenceSettings
+from capward_gateway.settings import Settings as GatewaySettings
+from capward_projector.settings import Settings as ProjectorSettings
+from capward_registry.settings import SeedFlags
+from capward_registry.settings import Settings as RegistrySettings
+from capward_validator.settings import Settings as ValidatorSettings
+from capward_verifier.settings import Settings as VerifierSettings
 
 MAX_REPLICAS: Final = 32  # per service; more is a typing mistake on one machine
-STRICT_FLAGS: Final = {
-    name: value
-    for name, value in msgspec.structs.asdict(Flags("enforce", "enforce", True)).items()
-    if name.upper() in FLAG_VARIABLES
-}
+STRICT_FLAGS: Final = msgspec.structs.asdict(
+    SeedFlags("enforce", "enforce", worker_readiness_required=True)
+)
+_SETTINGS: Final = (
+    DispatcherSettings,
+    EvidenceSettings,
+    GatewaySettings,
+    ProjectorSettings,
+    RegistrySettings,
+    ValidatorSettings,
+    VerifierSettings,
+)
 # What `up` decides itself, and what `capward env` may have left in the caller's shell.
 _NOT_INHERITED: Final = (
     "CAPWARD_NATS_URL",
@@ -70,7 +85,8 @@ def shared_environment(caller: Mapping[str, str], enforce: bool) -> dict[str, st
         for name, value in caller.items()
         if name.removesuffix("_FILE") not in (*_NOT_INHERITED, *overrides)
     }
-    Settings.from_environment(environment)
+    for record in _SETTINGS:
+        record.from_environment(environment)
     return environment
 
 

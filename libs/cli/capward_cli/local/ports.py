@@ -8,7 +8,8 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh.settings import Port, SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.runtime.settings import Port
 
 LOOPBACK: Final = "127.0.0.1"
 # Below the ports that systems give to outgoing connections, one of which could otherwise

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from typing import Final
 
-from capward.mesh.settings import SetupError
+from capward.mesh.base.errors import SetupError
 
 # Debian installs nats-server in /usr/sbin, which is not on an ordinary user's PATH.
 EXTRA_FOLDERS: Final = ("/usr/sbin", "/usr/local/sbin", "/usr/local/bin", "/opt/homebrew/bin")

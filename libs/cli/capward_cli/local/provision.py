@@ -5,8 +5,9 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh.connection import Connection
-from capward.mesh.settings import SERVICES, SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import nats_config, redis_config
 from capward_cli.local.exposure import LOCAL, Exposure, with_port
 from capward_cli.local.folder import (
@@ -124,10 +125,10 @@ def for_containers(
 
 def logins(
     state: State, ports: Ports, exposure: Exposure = LOCAL, servers: Addresses | None = None
-) -> Connection:
+) -> ConnectionFile:
     host = exposure.outside
     servers = servers or Addresses.at(host, ports, exposure.secure)
-    return Connection(
+    return ConnectionFile(
         api_url=f"{'https' if exposure.secure else 'http'}://{with_port(host, ports.http)}",
         api_key=state.api_key,
         worker_identities=state.worker_identities,

@@ -10,7 +10,7 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import UnavailableError
-from capward.mesh import tls
+from capward.mesh.connect import tls
 from capward_cli.local.exposure import LOCAL, Exposure
 
 REQUEST_SECONDS: Final = 3.0

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Mapping
 from typing import Final
 
-from capward.mesh.payloads import CONTEXT, INPUT, OUTPUT, RESULT
+from capward.mesh.protocol.payloads import CONTEXT, INPUT, OUTPUT, RESULT
 
 _SERVICE: Final = "+@all -@admin -@dangerous -@pubsub -function -script +script|load +script|exists"
 _SESSION: Final = "+ping +echo +select +multi +exec +discard"

@@ -10,8 +10,9 @@ from typing import Final
 import msgspec
 
 from capward.errors import UnavailableError
-from capward.mesh.connection import Connection
-from capward.mesh.settings import SERVICES, SetupError
+from capward.mesh.base.errors import SetupError
+from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import children, plan, ports, programs, provision
 from capward_cli.local.children import Child, Guard
 from capward_cli.local.exposure import LOCAL, Exposure
@@ -40,7 +41,7 @@ class Options(msgspec.Struct, frozen=True):
 def run(
     folder: Folder,
     options: Options,
-    announce: Callable[[Connection], None],
+    announce: Callable[[ConnectionFile], None],
     notify: Notify,
     exposure: Exposure = LOCAL,
 ) -> None:
@@ -137,7 +138,7 @@ class Supervisor:
         how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
         self._notify(f"{child.name} {how}; restarting it (log: {child.log})")
 
-    def publish(self, folder: Folder, logins: Connection) -> None:
+    def publish(self, folder: Folder, logins: ConnectionFile) -> None:
         pids: dict[str, list[int]] = {child.name: [] for child in self._children}
         for child in self._children:
             if child.pid:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Final
 
 from capward.errors import UnavailableError
-from capward.mesh import connection
-from capward.mesh.connection import Connection
-from capward.mesh.settings import FLAG_VARIABLES
+from capward.mesh.connect import connection_file
+from capward.mesh.connect.connection_file import ConnectionFile
+from capward_registry.settings import SeedFlags
 
 CAPWARD: Final = (sys.executable, "-P", "-c", "from capward_cli.main import main; main()")
 STOP_SECONDS: Final = 20.0
@@ -21,7 +21,7 @@ OUTPUT_FILE: Final = "up.out"
 
 
 @contextmanager
-def temporary_mesh(*up_args: str, env: Mapping[str, str] | None = None) -> Iterator[Connection]:
+def temporary_mesh(*up_args: str, env: Mapping[str, str] | None = None) -> Iterator[ConnectionFile]:
     """A ready mesh on free ports, removed with its data on exit. `env` adds variables."""
     with (
         tempfile.TemporaryDirectory(prefix="capward-") as name,
@@ -33,18 +33,18 @@ def temporary_mesh(*up_args: str, env: Mapping[str, str] | None = None) -> Itera
 @contextmanager
 def mesh_in(
     directory: Path, *up_args: str, env: Mapping[str, str] | None = None
-) -> Iterator[Connection]:
+) -> Iterator[ConnectionFile]:
     """The same in a folder of the caller's, which is left."""
     process = start(directory, up_args, own_environment(env), directory / OUTPUT_FILE)
     try:
-        yield connection.read(directory)
+        yield connection_file.read(directory)
     finally:
         stop(process)
 
 
 def own_environment(extra: Mapping[str, object] | None = None) -> dict[str, str]:
     """Ours, less anything that could point at or tune somebody's own mesh."""
-    foreign = ("CAPWARD_", "NATS_URL", "REDIS_URL", *FLAG_VARIABLES)
+    foreign = ("CAPWARD_", "NATS_URL", "REDIS_URL", *map(str.upper, SeedFlags.__struct_fields__))
     kept = {name: value for name, value in os.environ.items() if not name.startswith(foreign)}
     return kept | {name: str(value) for name, value in (extra or {}).items()}
 
@@ -84,8 +84,8 @@ def stop(process: "subprocess.Popen[bytes]") -> int:
         return process.wait()
 
 
-def _published(directory: Path) -> Connection | None:
+def _published(directory: Path) -> ConnectionFile | None:
     try:
-        return connection.read(directory)
+        return connection_file.read(directory)
     except UnavailableError:
         return None

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
-from capward.mesh import documents
-from capward.mesh.documents import DocumentError
-from capward.mesh.names import quoted
+from capward.mesh.protocol import documents
+from capward.mesh.protocol.documents import DocumentError
+from capward.mesh.protocol.names import quoted
 from capward_cli.nodes import graph
 from capward_cli.nodes.sources import VALUE_NAME, CompileError, Fleet, Module
 from capward_host import declaration

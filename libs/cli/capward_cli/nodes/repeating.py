@@ -9,8 +9,9 @@ from contextlib import suppress
 from nats.aio.client import Client
 
 from capward.errors import RefusedError, UnavailableError
-from capward.mesh import collecting, identity
+from capward.mesh.connect import worker_settings
 from capward_cli import output
+from capward_cli.nodes import requests
 
 Step = Callable[[], Awaitable[None]]
 
@@ -25,8 +26,8 @@ async def _repeat(prepare: Callable[[Client, str, str], Step], pause: float) -> 
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     if task := asyncio.current_task():
         loop.add_signal_handler(signal.SIGTERM, task.cancel)
-    environment, log = identity.environment_with(None), logging.getLogger("capward")
-    async with collecting.connected(environment, log, patient=bool(pause)) as login:
+    environment, log = worker_settings.environment_with(None), logging.getLogger("capward")
+    async with requests.connected(environment, log, patient=bool(pause)) as login:
         loop.add_signal_handler(signal.SIGTERM, stop.set)
         step, trouble = prepare(*login), ""
         if not pause:

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, Final
 
 from capward.errors import CapwardError
-from capward.mesh import documents
-from capward.mesh.documents import DocumentError
-from capward.mesh.names import quoted
+from capward.mesh.protocol import documents
+from capward.mesh.protocol.documents import DocumentError
+from capward.mesh.protocol.names import quoted
 
 VERSION: Final = "1"
 SUFFIXES: Final = (".yaml", ".yml", ".json")

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from capward.mesh import connection
+from capward.mesh.connect import connection_file
 from capward_cli import exits, output
 from capward_cli.local.commands import Directory
 from capward_cli.output import AsJson
@@ -46,7 +46,7 @@ def backup(
     from capward_cli.local.folder import Folder
 
     with _naming(file):
-        found = taking.take(Folder(directory or connection.default_directory()), file, redis)
+        found = taking.take(Folder(directory or connection_file.default_directory()), file, redis)
     output.result(found, as_json, f"Wrote {file}: {_holding(found)}.")
     if not as_json:
         output.say("It is not encrypted, and holds every secret of the mesh.")
@@ -70,7 +70,7 @@ def restore(
     from capward_cli.backup import restoring
     from capward_cli.local.folder import Folder
 
-    folder = Folder(directory or connection.default_directory())
+    folder = Folder(directory or connection_file.default_directory())
     with _naming(file):
         found = restoring.restore(file, folder, dry_run)
     done = f"{file} is whole" if dry_run else f"Restored {folder.path}"

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 import typer
 
 from capward.errors import Code, RefusedError
-from capward.mesh.names import topic_matches
-from capward.mesh.times import now_ms, parse_rfc3339, rfc3339
+from capward.mesh.base.times import now_ms, parse_rfc3339, rfc3339
+from capward.mesh.protocol.names import topic_matches
 from capward_cli import output
 from capward_cli.api import Api, segment
 from capward_cli.arguments import seconds_of, several

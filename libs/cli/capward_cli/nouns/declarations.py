@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from capward.mesh import documents
+from capward.mesh.protocol import documents
 from capward_cli import files, output, schema_changes, steps
 from capward_cli.api import Api
 from capward_cli.arguments import DryRun, Force

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
-from capward.mesh.settings import lookup
+from capward.mesh.base.environment import lookup
 from capward_cli import files, output, steps
 from capward_cli.api import Api
 from capward_cli.arguments import DryRun, WithoutPolicy

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Final
 import msgspec
 import typer
 
-from capward.mesh import documents
+from capward.mesh.protocol import documents
 from capward_cli import bulk, exits, files, output
 from capward_cli.api import Api, segment
 from capward_cli.arguments import DryRun, Limit, finite, pairs, several

@@ -11,7 +11,7 @@ import msgspec
 import typer
 
 from capward.errors import Code, RefusedError
-from capward.mesh import documents
+from capward.mesh.protocol import documents
 from capward_cli import exits, output
 from capward_cli.api import Api, segment
 from capward_cli.arguments import seconds_of
@@ -123,8 +123,8 @@ def link(
     as_json: AsJson = False,
 ) -> None:
     """Keep this node as declared, as CAPWARD_WORKER_ID with CAPWARD_WORKER_TOKEN."""
-    from capward.mesh import collecting, signing
-    from capward_cli.nodes import repeating
+    from capward.mesh.protocol import signing
+    from capward_cli.nodes import repeating, requests
     from capward_link.agent import Agent
     from capward_link.host import Host
 
@@ -144,7 +144,7 @@ def link(
 
     def prepare(nats: Any, worker_id: str, token: str) -> repeating.Step:
         async def ask(subject: str, body: Any) -> bytes:
-            return await collecting.ask(nats, subject, worker_id, token, body)
+            return await requests.ask(nats, subject, worker_id, token, body)
 
         return partial(step, Agent(ask, keys, runner, mend_seconds))
 

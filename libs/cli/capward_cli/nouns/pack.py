@@ -11,7 +11,7 @@ from capward_cli.arguments import DryRun, Force, WithoutPolicy
 from capward_cli.output import AsJson
 
 if TYPE_CHECKING:
-    from capward.mesh.changes import Pack
+    from capward.mesh.api.registry import Pack
 
 app = typer.Typer(help="Packs in Cordum's format: topics, schemas and pools that come together.")
 

@@ -8,10 +8,10 @@ import msgspec
 import typer
 
 from capward.errors import RefusedError
-from capward.mesh import documents
-from capward.mesh.documents import DocumentError
-from capward.mesh.records import Placement, Policy
-from capward.mesh.times import now_ms
+from capward.mesh.base.times import now_ms
+from capward.mesh.policy.records import Placement, Policy
+from capward.mesh.protocol import documents
+from capward.mesh.protocol.documents import DocumentError
 from capward_cli import exits, files, output
 from capward_cli.api import Api, segment
 from capward_cli.arguments import pairs, seconds_of
@@ -70,7 +70,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Judge evidence against a policy, without a mesh. Exits 0 only for allow."""
-    from capward.mesh.placement import Candidate, NodeEvidence
+    from capward.mesh.edge.placement import Candidate, NodeEvidence
     from capward_evaluator.judging import Observation, decide, moment_of
     from capward_evaluator.rules import compiled
 
@@ -179,7 +179,7 @@ def collect(
     as_json: AsJson = False,
 ) -> None:
     """Report this node's evidence, as CAPWARD_WORKER_ID with CAPWARD_WORKER_TOKEN."""
-    from capward.mesh.placement import NodeEvidence
+    from capward.mesh.edge.placement import NodeEvidence
     from capward_cli import collectors
 
     if template and source is not Source.MOCK:
@@ -198,12 +198,11 @@ def collect(
 
     if print_as:
         return output.json(msgspec.to_builtins(observe()))
-    from capward.mesh import collecting
-    from capward_cli.nodes import repeating
+    from capward_cli.nodes import repeating, requests
 
     def prepare(nats: Any, worker_id: str, token: str) -> repeating.Step:
         async def report() -> None:
-            await collecting.report(nats, worker_id, token, seen := observe())
+            await requests.report(nats, worker_id, token, seen := observe())
             if not pause:
                 line = f"Reported as {source}, incarnation {seen.incarnation}."
                 output.result(msgspec.to_builtins(seen), as_json, line)

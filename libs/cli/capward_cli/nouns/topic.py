@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from capward.mesh.names import DEFAULT_POOL
+from capward.mesh.protocol.names import DEFAULT_POOL
 from capward_cli import output
 from capward_cli.api import Api, segment
 from capward_cli.arguments import finite, several

@@ -41,7 +41,7 @@ def pin(
     as_json: AsJson = False,
 ) -> None:
     """Give enrolled workers the mesh's present keys. They read them when they start."""
-    from capward.mesh import enrolment
+    from capward.mesh.connect import enrolment
     from capward_cli.local.folder import write_json
 
     paths = [each / enrolment.FILE_NAME if each.is_dir() else each for each in folders]

@@ -5,8 +5,8 @@ from capward.client._client import Client
 from capward.client._fleet import Fleet
 from capward.client._job import Job, Status
 from capward.errors import JobFailedError, RefusedError, UnavailableError
-from capward.mesh.commands import Progress
-from capward.mesh.workers import WorkerSnapshot
+from capward.mesh.protocol.packets import Progress
+from capward.mesh.protocol.workers import WorkerSnapshot
 
 __all__ = [
     "BlockingClient",

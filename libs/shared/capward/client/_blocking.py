@@ -9,9 +9,9 @@ from capward.client._client import Client
 from capward.client._fleet import Fleet
 from capward.client._job import Job, Status
 from capward.errors import Refusal, RefusedError, UnavailableError
-from capward.mesh.commands import Progress
-from capward.mesh.submitting import Options
-from capward.mesh.workers import WorkerSnapshot
+from capward.mesh.connect.submitting import Options
+from capward.mesh.protocol.packets import Progress
+from capward.mesh.protocol.workers import WorkerSnapshot
 
 T = TypeVar("T")
 

@@ -11,11 +11,12 @@ from capward.client._fleet import Fleet
 from capward.client._job import Job
 from capward.client._tracker import Tracker
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import names, packets, subjects, submitting
-from capward.mesh.limits import BATCH_ITEMS
-from capward.mesh.link import Link, Logins
-from capward.mesh.submitting import Options, Submitter
-from capward.mesh.tasks import end
+from capward.mesh.base.backlog import BATCH_ITEMS
+from capward.mesh.base.tasks import end
+from capward.mesh.connect import submitting
+from capward.mesh.connect.connection import Connection, Logins
+from capward.mesh.connect.submitting import Options, Submitter
+from capward.mesh.protocol import names, packets, subjects
 from capward.wire import cap_pb2, mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
@@ -42,19 +43,21 @@ class Client:
     ) -> None:
         self._name = name
         self._timeout = timeout
-        self._link = Link(Logins.find("publisher", nats_url, redis_url), name, log)
-        self._tracker = Tracker(self._link, self._envelope, timeout)
-        self._submitter = Submitter(self._link, subjects.SUBMIT_REQUEST, self._envelope, timeout)
-        self._link.on_gap = self._tracker.doubt
+        self._connection = Connection(Logins.find("publisher", nats_url, redis_url), name, log)
+        self._tracker = Tracker(self._connection, self._envelope, timeout)
+        self._submitter = Submitter(
+            self._connection, subjects.SUBMIT_REQUEST, self._envelope, timeout
+        )
+        self._connection.on_gap = self._tracker.doubt
         self._fleet: Fleet | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
         try:
-            await self._link.open()
+            await self._connection.open()
             await self._tracker.open()
         except BaseException:
-            await self._link.close()
+            await self._connection.close()
             raise
         self._spawn(self._submitter.run(may_store=True))
         self._spawn(self._tracker.read_results())
@@ -65,7 +68,7 @@ class Client:
         tasks, self._tasks = self._tasks, []
         await end(tasks)
         self._tracker.close()
-        await self._link.close()
+        await self._connection.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         self._tasks.append(asyncio.create_task(work))
@@ -146,7 +149,7 @@ class Client:
         """Return once the first snapshot is in."""
         self._check_open()
         if self._fleet is None:
-            self._fleet = Fleet(self._link.nats)
+            self._fleet = Fleet(self._connection.nats)
             self._spawn(self._fleet._follow())
         try:
             async with asyncio.timeout(self._timeout):

@@ -7,8 +7,8 @@ from typing import Final
 
 from nats.aio.client import Client
 
-from capward.mesh.fleet import ASK_SECONDS, FleetFollower
-from capward.mesh.workers import WorkerSnapshot
+from capward.mesh.connect.fleet import ASK_SECONDS, FleetFollower
+from capward.mesh.protocol.workers import WorkerSnapshot
 
 STALE_SECONDS: Final = 5.0  # the mesh says something every second
 
@@ -43,4 +43,4 @@ class Fleet:
         await self._follower.open()
         while True:
             await asyncio.sleep(ASK_SECONDS)
-            await self._follower.tend()
+            await self._follower.catch_up()

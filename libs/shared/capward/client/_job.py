@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, Final, TypeVar, overload
 import msgspec
 
 from capward.errors import CapwardError, Refusal
-from capward.mesh import packets
-from capward.mesh.batching import Backlog
-from capward.mesh.commands import Progress
+from capward.mesh.base.backlog import Backlog
+from capward.mesh.protocol import packets
+from capward.mesh.protocol.packets import Progress
 from capward.wire import cap_pb2, mesh_pb2
 
 if TYPE_CHECKING:

@@ -17,11 +17,11 @@ from nats.aio.msg import Msg
 
 from capward.client._job import Job, progress_of
 from capward.errors import CapwardError, Code, JobFailedError, RefusedError, UnavailableError
-from capward.mesh import packets, payloads, subjects, submitting
-from capward.mesh.batching import Backlog
-from capward.mesh.limits import BATCH_ITEMS
-from capward.mesh.link import RETRY_SECONDS, Link
-from capward.mesh.names import quoted
+from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
+from capward.mesh.connect import submitting
+from capward.mesh.connect.connection import RETRY_SECONDS, Connection
+from capward.mesh.protocol import packets, payloads, subjects
+from capward.mesh.protocol.names import quoted
 from capward.wire import cap_pb2, mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
@@ -36,8 +36,10 @@ def _no_job(job_id: str) -> RefusedError:
 
 
 class Tracker:
-    def __init__(self, link: Link, envelope: Callable[[], BusPacket], seconds: float) -> None:
-        self._link = link
+    def __init__(
+        self, connection: Connection, envelope: Callable[[], BusPacket], seconds: float
+    ) -> None:
+        self._connection = connection
         self._envelope = envelope
         self._seconds = seconds
         self._open: WeakValueDictionary[str, Job] = WeakValueDictionary()
@@ -49,7 +51,7 @@ class Tracker:
         self.submitting: set[str] = set()
 
     async def open(self) -> None:
-        await self._link.nats.subscribe(subjects.OUTCOMES, cb=self._on_outcomes)
+        await self._connection.nats.subscribe(subjects.OUTCOMES, cb=self._on_outcomes)
 
     def track(self, job_id: str) -> Job:
         if (job := self._open.get(job_id)) is None:
@@ -97,8 +99,8 @@ class Tracker:
         while batch := await self._unread.take(READ_ITEMS):
             failure: CapwardError = UnavailableError("the client was closed")
             try:
-                read = partial(self._link.redis.mget, [key for _, key in batch])
-                for (job, _), data in zip(batch, await self._link.stored(read), strict=True):
+                read = partial(self._connection.redis.mget, [key for _, key in batch])
+                for (job, _), data in zip(batch, await self._connection.stored(read), strict=True):
                     job._end(_no_job(job.id) if data is None else data)
             except CapwardError as error:
                 failure = error
@@ -139,7 +141,7 @@ class Tracker:
         packet = self._envelope()
         packet.mesh.job_query.job_ids.extend(ids)
         mesh = await submitting.request(
-            self._link, subjects.JOB_GET, packet.SerializeToString(), self._seconds
+            self._connection, subjects.JOB_GET, packet.SerializeToString(), self._seconds
         )
         return mesh.job_states.items
 
@@ -154,7 +156,7 @@ class Tracker:
         cancel = packet.job_cancel
         cancel.job_id, cancel.reason, cancel.requested_by = job_id, reason, packet.sender_id
         mesh = await submitting.request(
-            self._link, subjects.JOB_WITHDRAW, packet.SerializeToString(), self._seconds
+            self._connection, subjects.JOB_WITHDRAW, packet.SerializeToString(), self._seconds
         )
         return mesh.job_states.items[0]
 
@@ -167,4 +169,4 @@ class Tracker:
 
         if not self._hearing:
             self._hearing = True
-            await self._link.nats.subscribe(subjects.VERIFIED_PROGRESS, cb=receive)
+            await self._connection.nats.subscribe(subjects.VERIFIED_PROGRESS, cb=receive)

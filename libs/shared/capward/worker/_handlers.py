@@ -8,7 +8,7 @@ from typing import Any, Final, get_type_hints
 import msgspec
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh.limits import MESSAGE_CHARS, NAME_CHARS
+from capward.mesh.protocol.limits import MESSAGE_CHARS, NAME_CHARS
 from capward.worker._job import FinalError, Job, RetryableError, sendable
 
 log = logging.getLogger("capward.worker")

@@ -9,9 +9,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Unpack
 
 from capward.errors import CapwardError, Code, RefusedError
-from capward.mesh import packets, payloads, submitting
-from capward.mesh.limits import INLINE_BYTES, KIB, MESSAGE_CHARS, NAME_CHARS
-from capward.mesh.submitting import Options
+from capward.mesh.base.units import KIB
+from capward.mesh.connect import submitting
+from capward.mesh.connect.submitting import Options
+from capward.mesh.protocol import packets, payloads
+from capward.mesh.protocol.limits import INLINE_BYTES, MESSAGE_CHARS, NAME_CHARS
 from capward.wire.packet_pb2 import BusPacket
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ import msgspec
 
 from capward import __version__
 from capward.errors import Code
-from capward.mesh import packets
-from capward.mesh.workers import BUNDLES_LABEL, INSTANCE_LABEL, STATE_LABEL, Standing
+from capward.mesh.protocol import packets
+from capward.mesh.protocol.workers import BUNDLES_LABEL, INSTANCE_LABEL, STATE_LABEL, Standing
 from capward.wire import cap_pb2, mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 from capward.worker._handlers import log

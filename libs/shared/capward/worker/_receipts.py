@@ -12,7 +12,7 @@ import msgspec
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from capward.mesh import subjects
+from capward.mesh.protocol import subjects
 
 FIRST_SECONDS: Final = 1.5
 LONGEST_SECONDS: Final = 60.0

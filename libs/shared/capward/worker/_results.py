@@ -15,9 +15,9 @@ from typing import Final
 from nats.errors import Error as NatsError
 
 from capward.errors import CapwardError, Code
-from capward.mesh import packets, payloads, subjects
-from capward.mesh.batching import Backlog
-from capward.mesh.link import RETRY_SECONDS, Link
+from capward.mesh.base.backlog import Backlog
+from capward.mesh.connect.connection import RETRY_SECONDS, Connection
+from capward.mesh.protocol import packets, payloads, subjects
 from capward.worker._handlers import Ending, log
 from capward.worker._job import Job
 from capward.worker._presence import Presence
@@ -30,11 +30,13 @@ Finished = tuple[Job, Ending, int]  # with the milliseconds that it ran
 
 
 class Results:
-    def __init__(self, link: Link, presence: Presence, on_sent: Callable[[Job], None]) -> None:
+    def __init__(
+        self, connection: Connection, presence: Presence, on_sent: Callable[[Job], None]
+    ) -> None:
         self.finished: Backlog[Finished] = Backlog(1 << 24)
         self.unsettled = False  # the server is not known to have every result
-        self.receipts = Receipts(link.nats)
-        self._link = link
+        self.receipts = Receipts(connection.nats)
+        self._connection = connection
         self._reconnects = 0
         self._presence = presence
         self._on_sent = on_sent
@@ -45,7 +47,7 @@ class Results:
             outputs = {payloads.RESULT + job.id: end.output for job, end, _ in batch if end.output}
             try:
                 if outputs:
-                    await self._link.stored(partial(self._link.redis.mset, outputs))
+                    await self._connection.stored(partial(self._connection.redis.mset, outputs))
             except CapwardError as error:
                 log.error("results cannot be stored: %s", error)
                 unstored = Ending("FAILED_RETRYABLE", b"", Code.WORKER_FAILED, str(error))
@@ -71,7 +73,7 @@ class Results:
         return self._presence.seal(packet)
 
     async def _publish(self, results: list[bytes]) -> None:
-        nats = self._link.nats
+        nats = self._connection.nats
         while True:
             if nats.is_connected:
                 self.unsettled = True
@@ -90,7 +92,7 @@ class Results:
 
     async def catch_up(self) -> None:
         """After a reconnect, send again what the old connection may have swallowed."""
-        if self._reconnects != (reconnects := self._link.nats.stats["reconnects"]):
+        if self._reconnects != (reconnects := self._connection.nats.stats["reconnects"]):
             self._reconnects = reconnects
             again = [data for _, results in self._recent for data in results]
             self._recent.clear()
@@ -108,8 +110,8 @@ class Results:
     async def settle(self) -> bool:
         """Whether the server has everything so far. Forgets what is safe by now."""
         await self.catch_up()
-        asked_at, stats = time.monotonic(), self._link.nats.stats
-        if not await self._link.round_trip() or stats["reconnects"] != self._reconnects:
+        asked_at, stats = time.monotonic(), self._connection.nats.stats
+        if not await self._connection.round_trip() or stats["reconnects"] != self._reconnects:
             return False
         while self._recent and self._recent[0][0] < asked_at - SETTLE_SECONDS:
             self._recent.popleft()

@@ -12,19 +12,20 @@ from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
-from capward.mesh import identity, packets, payloads, subjects, submitting
-from capward.mesh.batching import Backlog
-from capward.mesh.link import Link, Logins
-from capward.mesh.submitting import Submitter
-from capward.mesh.tasks import end
-from capward.mesh.workers import DRAINING, STOPPED
+from capward.mesh.base.backlog import Backlog
+from capward.mesh.base.tasks import end
+from capward.mesh.connect import submitting, worker_settings
+from capward.mesh.connect.connection import Connection, Logins
+from capward.mesh.connect.submitting import Submitter
+from capward.mesh.protocol import packets, payloads, subjects
+from capward.mesh.protocol.workers import DRAINING, STOPPED
 from capward.worker._handlers import Ending, Handler, log
 from capward.worker._job import Job
 from capward.worker._presence import Presence, Profile
 from capward.worker._results import Results
 
 if TYPE_CHECKING:
-    from capward.mesh.enrolment import Trust
+    from capward.mesh.connect.enrolment import Trust
     from capward.worker._session import Session
 
 TICK_SECONDS: Final = 0.1  # for deadlines and progress
@@ -39,19 +40,22 @@ class Runtime:
         self.loop = asyncio.get_running_loop()
         self._profile = profile
         self._handlers = handlers
-        self._link = Link(
-            logins, profile.id, log, **identity.broker_login(logins.nats, profile.id, profile.token)
+        self._connection = Connection(
+            logins,
+            profile.id,
+            log,
+            **worker_settings.nats_login(logins.nats, profile.id, profile.token),
         )
         self._presence = Presence(profile, handlers)
-        self._results = Results(self._link, self._presence, self._on_sent)
+        self._results = Results(self._connection, self._presence, self._on_sent)
         self.children = Submitter(
-            self._link, subjects.CHILD_SUBMIT, self._presence.envelope, CHILD_SECONDS
+            self._connection, subjects.CHILD_SUBMIT, self._presence.envelope, CHILD_SECONDS
         )
         self._session: Session | None = None
         if trust:
             from capward.worker import _session  # cryptography is slow to import
 
-            self._session = _session.Session(trust, self._link, self._presence)
+            self._session = _session.Session(trust, self._connection, self._presence)
             self._presence.seal = self.children.seal = self._session.seal
             self._presence.token = ""  # the long-lived one is for the broker alone
         self._threads = ThreadPoolExecutor(profile.concurrency, "capward-job")
@@ -60,7 +64,7 @@ class Runtime:
         self._attempts: set[asyncio.Task[None]] = set()
         self._progress: dict[Job, tuple[int, str, str]] = {}
         self._beat_now = asyncio.Event()
-        self._link.on_gap = self._on_gap
+        self._connection.on_gap = self._on_gap
 
     async def serve(self, stop: asyncio.Event) -> None:
         tasks = [asyncio.create_task(self._live(stop))]
@@ -78,7 +82,7 @@ class Runtime:
                 task.cancel()
             await end(tasks, patience=1)  # `_live` has tasks of its own to end
             self._threads.shutdown(wait=False, cancel_futures=True)
-            await self._link.close()
+            await self._connection.close()
 
     async def _live(self, stop: asyncio.Event) -> None:
         opening, stopped = asyncio.create_task(self._open()), asyncio.create_task(stop.wait())
@@ -98,13 +102,17 @@ class Runtime:
             await end([opening, stopped, *beating])
 
     async def _open(self) -> None:
-        link, worker_id = self._link, self._profile.id
-        await link.open(patient=True)
-        await link.stored(partial(link.redis.get, f"{payloads.INPUT}-"))  # is it our login?
+        connection, worker_id = self._connection, self._profile.id
+        await connection.open(patient=True)
+        await connection.stored(
+            partial(connection.redis.get, f"{payloads.INPUT}-")
+        )  # is it our login?
         if self._session:
             await self._session.establish()
-        self._inbox = await link.nats.subscribe(subjects.worker_jobs(worker_id), cb=self._on_job)
-        await link.nats.subscribe(subjects.worker_control(worker_id), cb=self._on_control)
+        self._inbox = await connection.nats.subscribe(
+            subjects.worker_jobs(worker_id), cb=self._on_job
+        )
+        await connection.nats.subscribe(subjects.worker_control(worker_id), cb=self._on_control)
         log.info(
             "%s serves %s in pool %s", worker_id, ", ".join(self._handlers), self._profile.pool
         )
@@ -118,7 +126,7 @@ class Runtime:
         while not self._presence.drain_is_known and time.monotonic() < patience:
             await asyncio.sleep(0.01)
         await asyncio.sleep(TICK_SECONDS)  # dispatchers hear of it just after we do
-        if self._link.nats.is_connected:
+        if self._connection.nats.is_connected:
             with suppress(NatsError):
                 await self._inbox.drain()
         while self._jobs or (self._results.unsettled and not await self._results.settle()):
@@ -127,15 +135,15 @@ class Runtime:
             await asyncio.sleep(0.02)
         self._presence.state = STOPPED
         with suppress(NatsError):
-            await self._link.nats.publish(subjects.HEARTBEAT, self._presence.heartbeat(0))
-            await self._link.round_trip()
+            await self._connection.nats.publish(subjects.HEARTBEAT, self._presence.heartbeat(0))
+            await self._connection.round_trip()
 
     def _on_gap(self) -> None:
         self._presence.wants_handshake = True
         self._beat_now.set()
 
     async def _beat(self) -> None:
-        nats, presence = self._link.nats, self._presence
+        nats, presence = self._connection.nats, self._presence
         while not nats.is_closed:
             self._beat_now.clear()
             if nats.is_connected:
@@ -180,7 +188,7 @@ class Runtime:
             keys = [job._key for job in jobs]
             cause = "the payload is gone"
             try:
-                found = await self._link.stored(partial(self._link.redis.mget, keys))
+                found = await self._connection.stored(partial(self._connection.redis.mget, keys))
             except CapwardError as error:
                 found, cause = [None] * len(jobs), str(error)
             for job, data in zip(jobs, found, strict=True):
@@ -223,13 +231,13 @@ class Runtime:
         self._progress[job] = progress
 
     async def _send_progress(self, job: Job) -> None:
-        if (progress := self._progress.pop(job, None)) and self._link.nats.is_connected:
+        if (progress := self._progress.pop(job, None)) and self._connection.nats.is_connected:
             with suppress(NatsError):
                 packet = self._presence.envelope(job._attempt_id)
                 said = packet.job_progress
                 said.job_id = job.id
                 said.percent, said.message, said.step_id = progress
-                await self._link.nats.publish(subjects.PROGRESS, self._presence.seal(packet))
+                await self._connection.nats.publish(subjects.PROGRESS, self._presence.seal(packet))
 
     async def _tick(self) -> None:
         while True:

@@ -9,10 +9,10 @@ from typing import Final
 from nats.errors import Error as NatsError
 
 from capward.errors import CapwardError, Code, RefusedError
-from capward.mesh import packets, signing, subjects
-from capward.mesh.enrolment import Trust
-from capward.mesh.link import Link
-from capward.mesh.times import now_ms
+from capward.mesh.base.times import now_ms
+from capward.mesh.connect.connection import Connection
+from capward.mesh.connect.enrolment import Trust
+from capward.mesh.protocol import packets, signing, subjects
 from capward.wire import cap_pb2
 from capward.wire.packet_pb2 import BusPacket
 from capward.worker._handlers import log
@@ -23,9 +23,9 @@ RETRY_SECONDS: Final = (0.25, 0.5, 1.0, 2.0, 5.0)  # the last one repeats
 
 
 class Session:
-    def __init__(self, trust: Trust, link: Link, presence: Presence) -> None:
+    def __init__(self, trust: Trust, connection: Connection, presence: Presence) -> None:
         self._trust = trust
-        self._link = link
+        self._connection = connection
         self._presence = presence
         self._renew_at = self._expires_at = 0.0  # monotonic
 
@@ -63,7 +63,9 @@ class Session:
             tries += 1
 
     async def _ask(self, subject: str, packet: BusPacket) -> BusPacket:
-        data = (await self._link.nats.request(subject, self.seal(packet), ANSWER_SECONDS)).data
+        data = (
+            await self._connection.nats.request(subject, self.seal(packet), ANSWER_SECONDS)
+        ).data
         if not self.is_from_mesh(answer := packets.parse(data), data):
             message = (
                 "no pinned key signed its answer. `capward trust pin` fetches the current ones."

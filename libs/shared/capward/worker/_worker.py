@@ -10,8 +10,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from capward.errors import CapwardError, UnavailableError
-from capward.mesh import identity, names
-from capward.mesh.link import Logins
+from capward.mesh.connect import worker_settings
+from capward.mesh.connect.connection import Logins
+from capward.mesh.protocol import names
 from capward.worker._handlers import Handler, log
 from capward.worker._presence import Profile
 from capward.worker._runtime import Runtime
@@ -44,8 +45,8 @@ class Worker:
     ) -> None:
         if concurrency < 1 or not heartbeat_seconds > 0:
             raise ValueError("concurrency and heartbeat_seconds must be above zero")
-        environment = identity.environment_with(env_file)
-        self._trust = identity.trust_in(environment)
+        environment = worker_settings.environment_with(env_file)
+        self._trust = worker_settings.trust_in(environment)
 
         def setting(given: str | None, name: str, default: str = "") -> str:
             return (
@@ -53,12 +54,12 @@ class Worker:
             ).strip() or default
 
         self._profile = Profile(
-            identity.own_id(
+            worker_settings.own_id(
                 setting(
                     id, "WORKER_ID", self._trust.enrolment.worker_id if self._trust else "worker-*"
                 )
             ),
-            identity.token_in(environment) if token is None else token.strip(),
+            worker_settings.token_in(environment) if token is None else token.strip(),
             setting(pool, "POOL", names.DEFAULT_POOL),
             setting(region, "REGION"),
             concurrency,

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from capward.mesh.batches import ReadBatches
+from capward.mesh.api.evidence import ReadBatches
 from capward_gateway.access import VIEWERS
 from capward_gateway.routes.evidence import Place
 from capward_gateway.routing import Call, Routes

@@ -6,9 +6,9 @@ from typing import Any, Final, Literal
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh import authority
-from capward.mesh.commands import PatchConfig, ReadConfig
-from capward.mesh.payloads import parse_json
+from capward.mesh.api.registry import PatchConfig, ReadConfig
+from capward.mesh.policy import authority
+from capward.mesh.protocol.payloads import parse_json
 from capward_gateway.access import ADMINS, VIEWERS, require
 from capward_gateway.parsing import Filter, parse_body
 from capward_gateway.routing import Call, Routes

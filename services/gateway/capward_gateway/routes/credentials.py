@@ -4,10 +4,11 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh.authority import fingerprint
-from capward.mesh.commands import IssueCredential, ReadLastUses, RevokeCredential
-from capward.mesh.records import WorkerCredential, load
-from capward.mesh.times import rfc3339
+from capward.mesh.api.registry import IssueCredential, RevokeCredential
+from capward.mesh.api.verifier import ReadLastUses
+from capward.mesh.base.times import rfc3339
+from capward.mesh.policy.authority import fingerprint
+from capward.mesh.policy.records import WorkerCredential, load
 from capward_gateway.access import ADMINS
 from capward_gateway.routing import Call, Routes
 
@@ -81,7 +82,7 @@ async def list_credentials(call: Call) -> CredentialList:
 
     Last uses may be 5 s behind, and are left out while no verifier answers.
     """
-    credentials = (await call.gateway.replica.confirmed()).credentials
+    credentials = (await call.gateway.registry.confirmed()).credentials
     uses = await call.if_answered(ReadLastUses(), USES_SECONDS) or {}
 
     def last_use(hashed: str) -> str | None:

@@ -4,14 +4,14 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh.changes import (
+from capward.mesh.api.registry import (
     ApplyDeclaration,
     ExportDeclaration,
     ImportCordum,
     ImportPools,
     Step,
 )
-from capward.mesh.limits import MIB
+from capward.mesh.base.units import MIB
 from capward_gateway.access import ADMINS, VIEWERS
 from capward_gateway.parsing import DryRun, Filter
 from capward_gateway.routing import LARGE_SECONDS, Call, Routes

@@ -2,7 +2,12 @@
 
 import msgspec
 
-from capward.mesh.commands import DeadLetter, DeleteDeadLetter, ListDeadLetters, RetryDeadLetter
+from capward.mesh.api.dispatcher import (
+    DeadLetter,
+    DeleteDeadLetter,
+    ListDeadLetters,
+    RetryDeadLetter,
+)
 from capward_gateway.access import ADMINS, VIEWERS
 from capward_gateway.parsing import Cursor, Limit
 from capward_gateway.routes.jobs import Accepted, accepted, known_id

@@ -4,8 +4,21 @@ from typing import Annotated, Any
 
 import msgspec
 
-from capward.mesh import logbook
-from capward.mesh.commands import SearchEvidence
+from capward.mesh.api.evidence import (
+    Archived,
+    ArchiveLog,
+    Consistency,
+    EventReceipt,
+    Inclusion,
+    ProveConsistency,
+    ProveInclusion,
+    ReadCheckpoint,
+    ReadLeaves,
+    ReadLogKey,
+    RecoverLog,
+    SearchEvidence,
+    StoreEvent,
+)
 from capward_gateway.access import ADMINS, RECORDERS, VIEWERS
 from capward_gateway.parsing import Cursor, Filter, Limit
 from capward_gateway.routing import LARGE_SECONDS, Call, Routes
@@ -91,46 +104,46 @@ async def _search(call: Call, query: EvidenceQuery, incomplete: bool) -> Evidenc
 @routes.add("GET", "/evidence/checkpoint", VIEWERS)
 async def get_checkpoint(call: Call) -> bytes:
     """Sign the log as it stands, as a C2SP note. During an alert, give the last one signed."""
-    return (await call.ask(logbook.ReadCheckpoint())).encode()
+    return (await call.ask(ReadCheckpoint())).encode()
 
 
 @routes.add("GET", "/evidence/key", VIEWERS)
 async def get_log_key(call: Call) -> bytes:
     """Give the key that checks checkpoints, as a signed note's verifier key."""
-    return (await call.ask(logbook.ReadLogKey())).encode()
+    return (await call.ask(ReadLogKey())).encode()
 
 
 @routes.add("GET", "/evidence/leaves", VIEWERS, 404)
 async def get_leaves(call: Call, query: LeavesQuery) -> bytes:
     """Give the leaves from `start`, one to a line. They stop before `end`, or after 2 MiB."""
-    return await call.ask(logbook.ReadLeaves(query.start, query.end))
+    return await call.ask(ReadLeaves(query.start, query.end))
 
 
 @routes.add("GET", "/evidence/proofs/inclusion", VIEWERS, 404)
-async def prove_inclusion(call: Call, query: InclusionQuery) -> logbook.Inclusion:
+async def prove_inclusion(call: Call, query: InclusionQuery) -> Inclusion:
     """Prove that a record is in the log of `size` records, by default the newest."""
-    return await call.ask(logbook.ProveInclusion(query.index, query.size))
+    return await call.ask(ProveInclusion(query.index, query.size))
 
 
 @routes.add("GET", "/evidence/proofs/consistency", VIEWERS, 404)
-async def prove_consistency(call: Call, query: ConsistencyQuery) -> logbook.Consistency:
+async def prove_consistency(call: Call, query: ConsistencyQuery) -> Consistency:
     """Prove that the log of `size` records, by default the newest, extends that of `old`."""
-    return await call.ask(logbook.ProveConsistency(query.old, query.size))
+    return await call.ask(ProveConsistency(query.old, query.size))
 
 
 @routes.add("POST", "/evidence/events", RECORDERS, 429, body_bytes=256 * 1024)
-async def store_event(call: Call, body: NewEvent) -> logbook.EventReceipt:
+async def store_event(call: Call, body: NewEvent) -> EventReceipt:
     """Store a Pod reaper's event, and answer once it is on disk. A repeat shows once."""
-    return await call.ask(logbook.StoreEvent(body.event, call.actor))
+    return await call.ask(StoreEvent(body.event, call.actor))
 
 
 @routes.add("POST", "/evidence/archive", ADMINS)
-async def archive_evidence(call: Call) -> logbook.Archived:
+async def archive_evidence(call: Call) -> Archived:
     """Move one segment from the stream to the archive. Repeat while `more` is true."""
-    return await call.ask(logbook.ArchiveLog(), LARGE_SECONDS)
+    return await call.ask(ArchiveLog(), LARGE_SECONDS)
 
 
 @routes.add("POST", "/evidence/recover", ADMINS, 409)
-async def recover_evidence(call: Call, query: RecoveryQuery) -> logbook.Archived:
+async def recover_evidence(call: Call, query: RecoveryQuery) -> Archived:
     """After an alert: archive all that the index holds, and go on with the stream as it is."""
-    return await call.ask(logbook.RecoverLog(call.actor, query.new_log), LARGE_SECONDS)
+    return await call.ask(RecoverLog(call.actor, query.new_log), LARGE_SECONDS)

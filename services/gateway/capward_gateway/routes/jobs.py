@@ -8,20 +8,14 @@ from typing import Annotated, Any, Final
 import msgspec
 
 from capward.errors import Code, Refusal, RefusedError
-from capward.mesh import payloads
-from capward.mesh.commands import (
-    CancelJob,
-    JobView,
-    ListJobs,
-    ReadJob,
-    Receipt,
-    Submission,
-    SubmitJobs,
-)
-from capward.mesh.limits import BATCH_ITEMS, PAYLOAD_BYTES
-from capward.mesh.names import is_id, quoted
-from capward.mesh.packets import STATUS_OF
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.api.dispatcher import CancelJob, JobView, ListJobs, ReadJob
+from capward.mesh.api.validator import Receipt, Submission, SubmitJobs
+from capward.mesh.base.backlog import BATCH_ITEMS
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.protocol import payloads
+from capward.mesh.protocol.limits import PAYLOAD_BYTES
+from capward.mesh.protocol.names import is_id, quoted
+from capward.mesh.protocol.packets import STATUS_OF
 from capward_gateway import stored, submissions
 from capward_gateway.access import EVERYONE, PUBLISHERS
 from capward_gateway.parsing import Cursor, DryRun, Filter, Limit, parse_body

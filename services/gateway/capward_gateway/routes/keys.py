@@ -2,8 +2,8 @@
 
 import msgspec
 
-from capward.mesh.commands import IssueKey, KeyIssued, RevokeKey
-from capward.mesh.records import Role
+from capward.mesh.api.registry import IssueKey, KeyIssued, RevokeKey
+from capward.mesh.policy.records import Role
 from capward_gateway.access import ADMINS
 from capward_gateway.routing import Call, Routes
 
@@ -30,7 +30,7 @@ class KeyList(msgspec.Struct, frozen=True):
 @routes.add("GET", "/keys", ADMINS)
 async def list_keys(call: Call) -> KeyList:
     """List API keys by name, revoked ones included."""
-    keys = (await call.gateway.replica.confirmed()).keys.values()
+    keys = (await call.gateway.registry.confirmed()).keys.values()
     ordered = sorted(keys, key=lambda key: (key.name, key.created_at))
     return KeyList(msgspec.convert(ordered, list[Key], from_attributes=True))
 

@@ -5,9 +5,9 @@ import time
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.names import quoted
-from capward.mesh.records import Role
-from capward.mesh.times import rfc3339
+from capward.mesh.base.times import rfc3339
+from capward.mesh.policy.records import Role
+from capward.mesh.protocol.names import quoted
 from capward_gateway import passes
 from capward_gateway.access import VIEWERS
 from capward_gateway.feed import KINDS

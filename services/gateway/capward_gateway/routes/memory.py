@@ -6,8 +6,8 @@ from typing import Final
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh import payloads
-from capward.mesh.names import quoted
+from capward.mesh.protocol import payloads
+from capward.mesh.protocol.names import quoted
 from capward_gateway import stored
 from capward_gateway.access import EVERYONE
 from capward_gateway.parsing import Filter

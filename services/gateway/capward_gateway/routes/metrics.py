@@ -3,9 +3,9 @@
 import asyncio
 from typing import Final
 
-from capward.mesh.commands import CountWaiting
-from capward.mesh.logbook import ReadLogStatus
-from capward.mesh.readings import CountWorkers, ReadIntakes
+from capward.mesh.api.dispatcher import CountWaiting
+from capward.mesh.api.evidence import ReadLogStatus
+from capward.mesh.api.projector import CountWorkers, ReadIntakes
 from capward_gateway.access import VIEWERS
 from capward_gateway.routes.status import find_replicas
 from capward_gateway.routing import Call, Routes
@@ -23,9 +23,9 @@ async def get_metrics(call: Call) -> bytes:
 
     What a service that is down would have measured is left out, never given as 0.
     """
-    from capward.mesh import metrics  # keeps prometheus-client out of the start-up
+    from capward.mesh.runtime import metrics  # keeps prometheus-client out of the start-up
 
-    bus, authority = call.gateway.service.bus, call.gateway.replica.authority
+    bus, authority = call.gateway.service.bus, call.gateway.registry.authority
     replicas, waiting, census, intakes, log = await asyncio.gather(
         find_replicas(bus, SURVEY_SECONDS),
         call.if_answered(CountWaiting(), ANSWER_SECONDS),

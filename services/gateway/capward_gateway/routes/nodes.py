@@ -3,9 +3,9 @@
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh import nodes
-from capward.mesh.nodes import Address, NodeStatus
-from capward.mesh.records import Pushed
+from capward.mesh.edge import nodes
+from capward.mesh.edge.nodes import Address, NodeStatus
+from capward.mesh.policy.records import Pushed
 from capward_gateway.access import ADMINS, VIEWERS
 from capward_gateway.routing import LARGE_SECONDS, Call, Routes
 

@@ -6,11 +6,11 @@ from typing import Any
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.authority import member
-from capward.mesh.changes import InstallPack, Pack, UninstallPack
-from capward.mesh.limits import KIB
-from capward.mesh.names import quoted
+from capward.mesh.api.registry import InstallPack, Pack, UninstallPack
+from capward.mesh.base.units import KIB
 from capward.mesh.packs import files
+from capward.mesh.policy.authority import member
+from capward.mesh.protocol.names import quoted
 from capward_gateway.access import ADMINS, VIEWERS
 from capward_gateway.parsing import parse_form
 from capward_gateway.routes.config import document_or_empty

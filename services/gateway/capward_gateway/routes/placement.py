@@ -5,13 +5,23 @@ from typing import Annotated, Final, Literal
 import msgspec
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh import evidence, placement
-from capward.mesh.authority import DEFAULT, PLACEMENT
-from capward.mesh.commands import PatchConfig
-from capward.mesh.limits import ID_CHARS, KIB, MIB
-from capward.mesh.placement import Binding, Candidate, Decision, Detail, NodeEvidence, NodeView, Why
-from capward.mesh.records import Placement, PlacementMode, Policy, Profile
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.api.registry import PatchConfig
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.base.units import KIB, MIB
+from capward.mesh.edge import placement
+from capward.mesh.edge.placement import (
+    Binding,
+    Candidate,
+    Decision,
+    Detail,
+    NodeEvidence,
+    NodeView,
+    Why,
+)
+from capward.mesh.policy.authority import DEFAULT, PLACEMENT
+from capward.mesh.policy.records import Placement, PlacementMode, Policy, Profile
+from capward.mesh.protocol.limits import ID_CHARS
+from capward.mesh.transport import evidence
 from capward_gateway.access import ADMINS, VIEWERS, Roles
 from capward_gateway.routing import Call, Routes
 
@@ -77,7 +87,7 @@ class Nodes(msgspec.Struct, frozen=True):
 
 
 def _unanswered(call: Call, policy: str, node: str, enforced: bool, error: Exception) -> Decision:
-    settings = call.gateway.replica.authority.placement
+    settings = call.gateway.registry.authority.placement
     if enforced:
         settings = msgspec.structs.replace(settings, mode="enforce")
     return placement.undecided(settings, policy, node, Why.EVALUATOR_UNAVAILABLE, str(error))
@@ -141,7 +151,7 @@ async def end_binding(call: Call, operation: str, body: BindingOutcome) -> None:
 @routes.add("GET", "/placement/policies", READERS)
 async def list_policies(call: Call) -> Policies:
     """List placement policies by name."""
-    policies = (await call.gateway.replica.confirmed()).policies
+    policies = (await call.gateway.registry.confirmed()).policies
     return Policies([policies[name] for name in sorted(policies)])
 
 
@@ -161,7 +171,7 @@ async def delete_policy(call: Call, name: str) -> None:
 @routes.add("GET", "/placement/settings", READERS)
 async def get_placement(call: Call) -> Placement:
     """Read the mesh's placement mode and profile."""
-    return (await call.gateway.replica.confirmed()).placement
+    return (await call.gateway.registry.confirmed()).placement
 
 
 @routes.add("PUT", "/placement/settings", ADMINS)

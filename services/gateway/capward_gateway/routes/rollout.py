@@ -5,15 +5,8 @@ from typing import Annotated
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.changes import (
-    AdvanceRollout,
-    CheckRollout,
-    Explain,
-    Explanation,
-    ReverseRollout,
-    Rollout,
-    Target,
-)
+from capward.mesh.api.dispatcher import Explain, Explanation
+from capward.mesh.api.registry import AdvanceRollout, CheckRollout, ReverseRollout, Rollout, Target
 from capward_gateway.access import ADMINS, VIEWERS
 from capward_gateway.routing import LARGE_SECONDS, Call, Routes
 

@@ -5,18 +5,20 @@ from typing import Annotated, Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError, Violation
-from capward.mesh.changes import (
+from capward.mesh.api.dispatcher import ListSamples
+from capward.mesh.api.registry import (
+    DeleteSchema,
     Incompatibility,
-    ListSamples,
     PreviewSchemas,
+    PutSchema,
+    ReadSchemas,
     ReadSchemaVersions,
-    TrySchema,
 )
-from capward.mesh.commands import DeleteSchema, PutSchema, ReadSchemas
-from capward.mesh.limits import MIB
-from capward.mesh.names import quoted
-from capward.mesh.payloads import parse_json
-from capward.mesh.times import rfc3339
+from capward.mesh.api.validator import TrySchema
+from capward.mesh.base.times import rfc3339
+from capward.mesh.base.units import MIB
+from capward.mesh.protocol.names import quoted
+from capward.mesh.protocol.payloads import parse_json
 from capward_gateway.access import ADMINS, EVERYONE
 from capward_gateway.parsing import Cursor, Limit
 from capward_gateway.routing import LARGE_SECONDS, Call, Routes
@@ -82,7 +84,7 @@ class Check(msgspec.Struct, frozen=True):
 @routes.add("GET", "/schemas", EVERYONE)
 async def list_schemas(call: Call, query: SchemaQuery) -> SchemaList:
     """List schemas, newest first."""
-    entries = (await call.gateway.replica.confirmed()).schemas
+    entries = (await call.gateway.registry.confirmed()).schemas
     ids = sorted(entries, key=lambda name: (-entries[name].created_at, name))
     end = query.cursor + query.limit
     more = str(end) if end < len(ids) else None
@@ -92,7 +94,7 @@ async def list_schemas(call: Call, query: SchemaQuery) -> SchemaList:
 @routes.add("GET", "/schemas/{schema_id:path}", EVERYONE, 404)
 async def get_schema(call: Call, schema_id: str) -> Schema:
     """Read one schema."""
-    entries = (await call.gateway.replica.confirmed()).schemas
+    entries = (await call.gateway.registry.confirmed()).schemas
     found = await _read(call, [schema_id]) if schema_id in entries else []
     if not found:
         raise RefusedError(
@@ -148,7 +150,7 @@ async def delete_schema(call: Call, schema_id: str) -> None:
 
 async def _read(call: Call, ids: list[str]) -> list[Schema]:
     texts = await call.ask(ReadSchemas(ids))
-    entries = call.gateway.replica.authority.schemas
+    entries = call.gateway.registry.authority.schemas
     return [
         Schema(name, texts[name], entry.digest, rfc3339(entry.created_at * 1000))
         for name in ids

@@ -8,14 +8,14 @@ from typing import Final
 import msgspec
 
 from capward import __version__
-from capward.mesh.bus import Bus
-from capward.mesh.commands import CountWaiting
-from capward.mesh.discovery import survey
-from capward.mesh.logbook import LogStatus, ReadLogStatus
-from capward.mesh.readings import Fill, ReadIntakes
-from capward.mesh.records import Flags
-from capward.mesh.settings import SERVICES
-from capward.mesh.vitals import ReplicaStatus
+from capward.mesh.api.dispatcher import CountWaiting
+from capward.mesh.api.evidence import LogStatus, ReadLogStatus
+from capward.mesh.api.projector import IntakeFill, ReadIntakes
+from capward.mesh.policy.records import Flags
+from capward.mesh.runtime.discovery import survey
+from capward.mesh.runtime.settings import SERVICES
+from capward.mesh.runtime.status import ReplicaStatus
+from capward.mesh.transport.bus import Bus
 from capward_gateway.access import VIEWERS
 from capward_gateway.routing import Call, Routes
 
@@ -42,13 +42,13 @@ class Status(msgspec.Struct, frozen=True):
     waiting: dict[str, int]
     refusals: dict[str, int]
     evidence: LogStatus | None
-    intakes: dict[str, Fill]
+    intakes: dict[str, IntakeFill]
 
 
 @routes.add("GET", "/status", VIEWERS, stale_ok=True)
 async def get_status(call: Call) -> Status:
     """Report on every service. The answer is 200 also when the mesh is not healthy."""
-    bus, authority = call.gateway.service.bus, call.gateway.replica.authority
+    bus, authority = call.gateway.service.bus, call.gateway.registry.authority
     replicas, waiting, log, intakes = await asyncio.gather(
         find_replicas(bus),
         call.if_answered(CountWaiting(), WAITING_SECONDS),

@@ -8,9 +8,11 @@ from typing import Final
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.commands import CountWaiting, DeleteTopic, ListWorkers, PutTopic
-from capward.mesh.names import quoted
-from capward.mesh.records import Mode, TopicRegistration, TopicStatus, load
+from capward.mesh.api.dispatcher import CountWaiting
+from capward.mesh.api.projector import ListWorkers
+from capward.mesh.api.registry import DeleteTopic, PutTopic
+from capward.mesh.policy.records import Mode, TopicRegistration, TopicStatus, load
+from capward.mesh.protocol.names import quoted
 from capward_gateway.access import ADMINS, EVERYONE
 from capward_gateway.routing import Call, Routes
 
@@ -69,7 +71,7 @@ class TopicList(msgspec.Struct, frozen=True):
 @routes.add("GET", "/topics", EVERYONE)
 async def list_topics(call: Call) -> TopicList:
     """List topics by name."""
-    topics = (await call.gateway.replica.confirmed()).topics
+    topics = (await call.gateway.registry.confirmed()).topics
     items = await _counted(call, [topics[name] for name in sorted(topics)])
     return TopicList(items, not items)
 
@@ -77,7 +79,7 @@ async def list_topics(call: Call) -> TopicList:
 @routes.add("GET", "/topics/{name:str}", EVERYONE, 404)
 async def get_topic(call: Call, name: str) -> Topic:
     """Read one topic."""
-    topic = (await call.gateway.replica.confirmed()).topics.get(name)
+    topic = (await call.gateway.registry.confirmed()).topics.get(name)
     if topic is None:
         raise RefusedError(
             Code.NOT_FOUND, f"there is no topic {quoted(name)}. `capward topic list` names them."

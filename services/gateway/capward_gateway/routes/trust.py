@@ -2,8 +2,8 @@
 
 import msgspec
 
-from capward.mesh.authority import SCHEDULER_ID
-from capward.mesh.commands import RotateSigningKey
+from capward.mesh.api.registry import RotateSigningKey
+from capward.mesh.policy.authority import SCHEDULER_ID
 from capward_gateway.access import ADMINS, EVERYONE
 from capward_gateway.routing import Call, Routes
 
@@ -22,7 +22,7 @@ class Trust(msgspec.Struct, frozen=True):
 @routes.add("GET", "/trust", (*EVERYONE, "worker"))
 async def get_trust(call: Call) -> Trust:
     """Read the mesh's sender id and public keys."""
-    ring = (await call.gateway.replica.confirmed()).signing_keys
+    ring = (await call.gateway.registry.confirmed()).signing_keys
     return Trust(SCHEDULER_ID, ring.public, ring.current, ring.rotated_at)
 
 

@@ -5,10 +5,11 @@ from typing import Any
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.authority import DEFAULT, DRAINED
-from capward.mesh.commands import ListWorkers, PatchConfig
-from capward.mesh.names import is_worker_id, quoted
-from capward.mesh.times import now_ms, rfc3339
+from capward.mesh.api.projector import ListWorkers
+from capward.mesh.api.registry import PatchConfig
+from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.policy.authority import DEFAULT, DRAINED
+from capward.mesh.protocol.names import is_worker_id, quoted
 from capward_gateway.access import ADMINS, VIEWERS
 from capward_gateway.fleet import Worker, view_of
 from capward_gateway.parsing import Limit
@@ -32,7 +33,7 @@ async def list_workers(call: Call, query: WorkerQuery) -> WorkerList:
     """List the fleet by id, or with `refused=true` the workers that are shut out."""
     workers = await call.ask(ListWorkers(refused=query.refused))
     now = now_ms()
-    return WorkerList([view_of(call.gateway.replica.authority, worker, now) for worker in workers])
+    return WorkerList([view_of(call.gateway.registry.authority, worker, now) for worker in workers])
 
 
 @routes.add("GET", "/workers/{worker_id:path}", VIEWERS, 404)
@@ -49,13 +50,13 @@ async def get_worker(call: Call, worker_id: str, query: WorkerQuery) -> Any:
             Code.NOT_FOUND,
             f"there is no worker {quoted(worker_id)}. A worker appears with its first heartbeat.",
         )
-    return view_of(call.gateway.replica.authority, found[0], now_ms())
+    return view_of(call.gateway.registry.authority, found[0], now_ms())
 
 
 @routes.add("GET", "/drains", VIEWERS)
 async def list_drains(call: Call) -> dict[str, Any]:
     """List the drained worker ids, each with the time when it was drained."""
-    return (await call.gateway.replica.confirmed()).drained
+    return (await call.gateway.registry.confirmed()).drained
 
 
 @routes.add("PUT", "/drains/{worker_id:path}", ADMINS, 400)

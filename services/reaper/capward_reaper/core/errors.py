@@ -1,7 +1,7 @@
 """The reaper's own failures. A server that refuses or is away raises capward's usual errors."""
 
-from capward._configuration import ConfigurationError
 from capward.errors import CapwardError
+from capward.mesh.base.errors import ConfigurationError
 
 __all__ = ["ConfigurationError", "PublicationError"]
 

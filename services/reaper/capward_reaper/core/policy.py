@@ -7,7 +7,7 @@ from typing import Final
 
 import msgspec
 
-from capward._configuration import DNS_LABEL, ConfigurationError, check_label
+from capward.mesh.base.errors import DNS_LABEL, ConfigurationError, check_label
 
 DEFAULT_AGE_SECONDS: Final = 24 * 3600
 MAX_AGE_SECONDS: Final = 100 * 365 * 24 * 3600

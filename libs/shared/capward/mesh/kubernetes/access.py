@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final
 
-from capward._configuration import ConfigurationError
-from capward.mesh import documents
-from capward.mesh.addresses import checked_secret, checked_url, is_loopback
+from capward.mesh.base.errors import ConfigurationError
+from capward.mesh.connect.urls import checked_secret, checked_url, is_loopback
+from capward.mesh.protocol import documents
 
 SERVICE_ACCOUNT: Final = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 HOST_VARIABLE: Final = "KUBERNETES_SERVICE_HOST"

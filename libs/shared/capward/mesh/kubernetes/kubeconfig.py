@@ -12,10 +12,10 @@ from typing import Any, Final, TypeVar
 
 import msgspec
 
-from capward._configuration import ConfigurationError
-from capward.mesh import documents
-from capward.mesh.addresses import checked_secret, checked_url
+from capward.mesh.base.errors import ConfigurationError
+from capward.mesh.connect.urls import checked_secret, checked_url
 from capward.mesh.kubernetes.access import Access, read_token, trusting
+from capward.mesh.protocol import documents
 
 PLUGIN_SECONDS: Final = 60
 _UNSUPPORTED: Final = ("auth-provider", "username", "as", "as-uid", "as-groups", "as-user-extra")

@@ -9,8 +9,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.scalarstring import DoubleQuotedScalarString, LiteralScalarString
 
 from capward import __version__
-from capward._configuration import ConfigurationError, check_label
-from capward.mesh.addresses import checked_url
+from capward.mesh.base.errors import ConfigurationError, check_label
+from capward.mesh.connect.urls import checked_url
 
 IMAGE: Final = f"capward:{__version__}"
 USER_ID: Final = 10001  # the image's

@@ -10,9 +10,9 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, Final
 
 from capward.errors import Code, RefusedError
-from capward.mesh import documents
-from capward.mesh.limits import MIB
-from capward.mesh.names import quoted
+from capward.mesh.base.units import MIB
+from capward.mesh.protocol import documents
+from capward.mesh.protocol.names import quoted
 
 UPLOAD_BYTES: Final = 64 * MIB
 UNPACKED_BYTES: Final = 256 * MIB

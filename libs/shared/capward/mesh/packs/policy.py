@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh.names import quoted
+from capward.mesh.protocol.names import quoted
 
 _LETS_THROUGH: Final = frozenset({"allow", "permit", "allow_with_constraints", "throttle"})
 

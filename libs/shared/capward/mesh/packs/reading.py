@@ -7,14 +7,14 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh import documents, names
-from capward.mesh.authority import member
-from capward.mesh.changes import Binding, Pack, PackTopic
-from capward.mesh.limits import LIST_ITEMS
-from capward.mesh.names import quoted
+from capward.mesh.api.registry import Binding, Pack, PackTopic
 from capward.mesh.packs import policy
 from capward.mesh.packs.files import PackFiles, invalid
-from capward.mesh.schemas import digest_of
+from capward.mesh.policy.authority import member
+from capward.mesh.protocol import documents, names
+from capward.mesh.protocol.limits import LIST_ITEMS
+from capward.mesh.protocol.names import quoted
+from capward.mesh.schemas.compiler import digest_of
 
 ALIASES: Final = 8
 _ID: Final = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")

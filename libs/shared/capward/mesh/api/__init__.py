@@ -1,0 +1,1 @@
+"""Typed commands and events, in a module for each service that answers them."""

@@ -1,0 +1,184 @@
+"""The dispatcher's commands, with the types of their answers."""
+
+from typing import ClassVar, TypeVar
+
+import msgspec
+
+from capward.errors import Refusal, Violation
+from capward.mesh.api.commands import Command, Listing, Value
+from capward.mesh.api.validator import OutputVerdict, Receipt, Sample
+from capward.mesh.protocol.packets import Progress
+
+R = TypeVar("R")
+
+
+class ToDispatcher(Command[R], frozen=True):
+    service: ClassVar[str] = "dispatcher"
+
+
+class Admission(Value, frozen=True):
+    """The validator's decision on one job. The dispatcher stores these fields as they are."""
+
+    id: str
+    trace: str
+    actor: str
+    fingerprint: str  # of the request, to tell a repeat from another job with this id
+    topic: str = ""
+    request: str = ""  # the JobRequest as submitted, in base64
+    priority: int = 0
+    requires: tuple[str, ...] = ()
+    deadline: int = 0  # Unix milliseconds
+    idempotency: str = ""  # a digest of tenant and key
+    original: str = ""  # the key that the submitter wrote
+    input: str = ""  # the key of the sealed copy
+    digest: str = ""
+    schema_digest: str = ""
+    wrapped: bool = False
+    retry_of: str = ""
+    answered: bool = False  # the submitter waits for a receipt
+    refusal: Refusal | None = None
+    warnings: tuple[Refusal, ...] = ()
+
+
+class AdmitJobs(ToDispatcher[list[Receipt]], frozen=True):
+    """Answered with a receipt for each admission that is `answered`."""
+
+    holds_work: ClassVar[bool] = True
+    admissions: list[Admission]
+
+
+class Report(Value, frozen=True):
+    """A result, progress or cancel, without its token."""
+
+    kind: str  # "result", "progress", "cancel" (from a worker) or "withdraw" (from a publisher)
+    id: str
+    sender: str
+    attempt: str = ""  # the attempt's trace id, as echoed
+    attested: bool = False
+    state: str = ""
+    stored: bool = False  # the result points at res:<job id>
+    code: str = ""
+    message: str = ""
+    percent: int = 0
+    step: str = ""
+    execution_ms: int = 0
+    artifacts: tuple[str, ...] = ()
+    fault: Refusal | None = None  # why this result cannot be a success
+    verdict: OutputVerdict | None = None  # added by the dispatcher
+
+
+class ApplyReports(ToDispatcher[None], frozen=True):
+    holds_work: ClassVar[bool] = True
+    reports: list[Report]
+
+
+class JobView(msgspec.Struct, frozen=True):
+    id: str
+    state: str
+    topic: str
+    trace_id: str
+    tenant: str
+    priority: str
+    attempts: int
+    created_at: str
+    updated_at: str
+    context_ptr: str
+    labels: dict[str, str]
+    requires: tuple[str, ...]
+    risk_tags: tuple[str, ...]
+    capability: str | None = None
+    pack_id: str | None = None
+    idempotency_key: str | None = None
+    parent_job_id: str | None = None
+    retry_of: str | None = None
+    worker_id: str | None = None
+    result_ptr: str | None = None
+    progress: Progress | None = None
+    waiting: Refusal | None = None  # why it has no worker yet
+    error_code: str | None = None
+    error_message: str | None = None
+    last_state: str | None = None
+    violations: tuple[Violation, ...] = ()
+    warnings: tuple[Refusal, ...] = ()
+
+
+class ReadJob(ToDispatcher[JobView], frozen=True):
+    id: str
+
+
+class ListJobs(ToDispatcher[Listing[JobView]], frozen=True):
+    limit: int = 50
+    cursor: int | None = None
+    state: str = ""
+    topic: str = ""
+    worker: str = ""
+
+
+class Cancellation(Value, frozen=True):
+    state: str
+    changed: bool  # False if the job had ended already
+
+
+class CancelJob(ToDispatcher[Cancellation], frozen=True):
+    id: str
+    actor: str
+    reason: str = ""
+
+
+class CountWaiting(ToDispatcher[dict[str, int]], frozen=True):
+    """Jobs without a worker, by topic."""
+
+
+class DeadLetter(msgspec.Struct, frozen=True):
+    job_id: str
+    topic: str
+    status: str
+    reason: str
+    reason_code: str
+    last_state: str
+    attempts: int
+    created_at: str
+
+
+class ListDeadLetters(ToDispatcher[Listing[DeadLetter]], frozen=True):
+    limit: int = 100
+    cursor: int | None = None
+
+
+class RetryDeadLetter(ToDispatcher[Receipt], frozen=True):
+    """Submits the job again under a new id. If that is refused, the dead letter stays."""
+
+    id: str
+    actor: str
+
+
+class DeleteDeadLetter(ToDispatcher[None], frozen=True):
+    id: str
+    actor: str
+
+
+class ListSamples(ToDispatcher[list[Sample]], frozen=True):
+    """The topic's latest admitted jobs."""
+
+    topic: str
+
+
+class Reasons(msgspec.Struct, frozen=True):
+    name: str
+    reasons: list[Refusal]  # empty if nothing is in the way
+
+
+class Explanation(msgspec.Struct, frozen=True):
+    """`workers` are given for a job or topic, `topics` for a worker; the nearest misses first."""
+
+    name: str
+    summary: str
+    reasons: list[Refusal]
+    workers: list[Reasons] = []
+    topics: list[Reasons] = []
+    left_out: int = 0
+
+
+class Explain(ToDispatcher[Explanation], frozen=True):
+    kind: str  # job, worker or topic
+    name: str

@@ -1,0 +1,74 @@
+"""The validator's commands, with the types of their answers."""
+
+from typing import ClassVar, TypeVar
+
+import msgspec
+
+from capward.errors import Refusal, Violation
+from capward.mesh.api.commands import Command, Value
+from capward.mesh.api.registry import (
+    Binding,
+    SchemaBundle,
+)
+
+R = TypeVar("R")
+
+
+class ToValidator(Command[R], frozen=True):
+    service: ClassVar[str] = "validator"
+
+
+class Submission(Value, frozen=True):
+    request: bytes  # a JobRequest
+    trace_id: str
+    actor: str
+    wrapped: bool = False  # the gateway built a Cordum wrapper; its `context` is the input
+    retry_of: str = ""  # the dead letter that this job replaces, if it is admitted
+    sealed: str = ""  # with retry_of: the key of the payload that was judged the first time
+    payload: bytes = b""  # in place of a pointer
+
+
+class Receipt(Value, frozen=True):
+    job_id: str  # after a repeated idempotency key, the first job's
+    trace_id: str
+    state: str
+    refusal: Refusal | None = None
+    warnings: tuple[Refusal, ...] = ()
+
+
+class SubmitJobs(ToValidator[list[Receipt]], frozen=True):
+    """Answered once each job, or its refusal, is stored and in the evidence."""
+
+    submissions: list[Submission]
+    dry_run: bool = False  # only judge them; nothing is stored, counted or recorded
+
+
+class OutputVerdict(Value, frozen=True):
+    key: str = ""  # of the sealed copy
+    digest: str = ""
+    schema_digest: str = ""
+    refusal: Refusal | None = None
+    warning: Refusal | None = None
+
+
+class JudgeOutputs(ToValidator[list[OutputVerdict]], frozen=True):
+    holds_work: ClassVar[bool] = True
+    jobs: list[tuple[str, str]]  # job id, topic
+
+
+class Sample(Value, frozen=True):
+    job_id: str
+    input: str
+    output: str = ""
+    wrapped: bool = False
+
+
+class Trial(msgspec.Struct, frozen=True):
+    tried: int
+    failures: dict[str, tuple[Violation, ...]]  # by job id
+
+
+class TrySchema(ToValidator[Trial], frozen=True):
+    binding: Binding
+    bundle: SchemaBundle
+    samples: list[Sample]

@@ -1,0 +1,1 @@
+"""Errors, time and small types. They import no other layer."""

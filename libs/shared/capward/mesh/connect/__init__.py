@@ -1,0 +1,1 @@
+"""Finding and joining a mesh, for services, commands and the two libraries alike."""

@@ -1,0 +1,90 @@
+"""A service's connection to Redis, and the version of what it keeps there."""
+
+from typing import Any, TypeVar
+
+from redis import exceptions
+from redis.asyncio import ConnectionPool, Redis, SSLConnection
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from capward.mesh.base.environment import is_sentinel_url
+from capward.mesh.base.errors import SetupError
+from capward.mesh.connect import sentinel, tls
+
+P = TypeVar("P", bound=ConnectionPool)
+
+REDIS_SECONDS = 10
+_BUSY = ("BUSY", "MISCONF", "NOREPLICAS")
+
+
+def connect(url: str, setting: str = "CAPWARD_REDIS_URL", ca: str = "") -> Redis:
+    """Connects on first use. One retry replaces a connection that died while idle."""
+    if not is_sentinel_url(url):
+        return Redis.from_pool(_pool(ConnectionPool, url, setting, ca))
+    urls = sentinel.parse(url, setting)
+    pool = _pool(sentinel.Pool, urls.primary, setting, ca)
+    pool.follow(urls, lambda each: connect(each, setting, ca))
+    return Redis.from_pool(pool)
+
+
+def _pool(kind: type[P], url: str, setting: str, ca: str) -> P:
+    try:
+        pool = kind.from_url(
+            url,
+            protocol=2,
+            socket_timeout=REDIS_SECONDS,
+            socket_connect_timeout=2,
+            retry=Retry(NoBackoff(), 1),
+        )
+    except ValueError:
+        raise SetupError(
+            f"{setting} is not a redis://, rediss:// or redis+sentinel:// URL"
+        ) from None
+    if pool.connection_class is SSLConnection:
+        _verify_always(pool, ca)
+    return pool
+
+
+def primary_of(redis: Redis) -> str:
+    """The server that the Sentinels name, or "" without them."""
+    pool = redis.connection_pool
+    return "{}:{}".format(*pool.primary) if isinstance(pool, sentinel.Pool) and pool.primary else ""
+
+
+def _verify_always(pool: Any, ca: str) -> None:
+    """redis-py takes no context, adds the system's CAs to ours, and lets a URL end the checks."""
+    in_url = pool.connection_kwargs
+    context = tls.client_context(in_url.get("ssl_ca_certs") or ca)
+    if certificate := in_url.get("ssl_certfile"):
+        try:
+            context.load_cert_chain(certificate, in_url.get("ssl_keyfile"), password="")
+        except OSError:
+            raise SetupError("the Redis URL's ssl_certfile and ssl_keyfile are no pair") from None
+
+    class Verified(SSLConnection):
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options)
+            self.ssl_context.context = context
+
+    pool.connection_class = Verified
+
+
+async def check_trust(redis: Redis) -> None:
+    """Raise SetupError if Redis is there and not trusted. Anything else is left to its users."""
+    if issubclass(redis.connection_pool.connection_class, SSLConnection):
+        try:
+            await redis.ping()
+        except exceptions.RedisError as error:
+            if cause := tls.distrust(error, "Redis"):
+                raise SetupError(cause) from None
+
+
+def is_outage(error: BaseException) -> bool:
+    """Whether Redis cannot serve now, as opposed to our having asked for something wrong."""
+    return isinstance(
+        error,
+        exceptions.ConnectionError
+        | exceptions.TimeoutError
+        | exceptions.ReadOnlyError
+        | exceptions.OutOfMemoryError,
+    ) or (isinstance(error, exceptions.ResponseError) and str(error).startswith(_BUSY))

@@ -1,0 +1,1 @@
+"""Records and commands for nodes and placement."""

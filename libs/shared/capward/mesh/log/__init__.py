@@ -1,0 +1,1 @@
+"""The Merkle log: its tree, its checkpoints and its exported files."""

@@ -1,0 +1,1 @@
+"""Pure rules: what the registry grants, attestation and eligibility. No I/O."""

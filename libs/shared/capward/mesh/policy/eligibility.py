@@ -1,0 +1,152 @@
+"""Which jobs a worker may get. Dispatching, previews and `explain` all use these functions."""
+
+import hashlib
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Final
+
+import msgspec
+
+from capward.errors import Code
+from capward.mesh.policy.attestation import (
+    rejudge,
+)
+from capward.mesh.policy.authority import (
+    DEFAULT,
+    POLICIES,
+    TOPICS,
+    WORKERS,
+    Authority,
+    Change,
+)
+from capward.mesh.policy.records import TopicRegistration
+from capward.mesh.protocol.names import topic_matches
+from capward.mesh.protocol.workers import INSTANCE_LABEL, STATE_LABEL, Standing, WorkerSnapshot
+
+KINDS_KEPT: Final = 20_000  # kinds of worker whose reach is remembered
+
+
+def is_ready(authority: Authority, worker: WorkerSnapshot) -> bool:
+    awaited = authority.flags.worker_readiness_required or INSTANCE_LABEL in worker.labels
+    return bool(worker.last_handshake_ms) or not awaited
+
+
+def worker_obstacles(authority: Authority, worker: WorkerSnapshot, at_ms: int) -> Iterator[str]:
+    """Every reason why the worker gets no job at all."""
+    judgement = rejudge(authority, worker, at_ms)
+    if judgement.standing in (Standing.BARRED, Standing.REFUSED):
+        yield judgement.reason
+    if not worker.liveness:
+        yield Code.NOT_LIVE
+    if not is_ready(authority, worker):
+        yield Code.NOT_READY
+    if worker.worker_id in authority.drained or STATE_LABEL in worker.labels:
+        yield Code.DRAINING
+    if (pool := authority.pools.get(worker.pool)) and pool.status != "active":
+        yield Code.POOL_INACTIVE
+
+
+def topic_obstacles(
+    authority: Authority,
+    worker: WorkerSnapshot,
+    topic: TopicRegistration,
+    requires: Iterable[str] = (),
+) -> Iterator[str]:
+    """Every reason why it gets no job of this topic. `requires` is the job's own."""
+    if topic.status == "disabled":
+        yield Code.TOPIC_DISABLED
+    if worker.pool not in topic.all_pools:
+        yield Code.WRONG_POOL
+    allowed = _allow_list(authority, worker)
+    if allowed is not None and not allows(allowed, topic.name):
+        yield Code.TOPIC_NOT_ALLOWED
+    if worker.ready_topics and topic.name not in worker.ready_topics:
+        yield Code.TOPIC_NOT_READY
+    needed = {need.lower() for need in (*topic.requires, *requires)}
+    if needed and not needed <= _offers(authority, worker):
+        yield Code.REQUIRES_UNMET
+
+
+def allows(patterns: Collection[str], topic: str) -> bool:
+    return topic in patterns or any(topic_matches(pattern, topic) for pattern in patterns)
+
+
+def _allow_list(authority: Authority, worker: WorkerSnapshot) -> tuple[str, ...] | None:
+    if authority.flags.worker_attestation == "off":
+        return None
+    credential = authority.credential_for(worker.worker_id)
+    return credential.allowed_topics if credential else None
+
+
+def _offers(authority: Authority, worker: WorkerSnapshot) -> frozenset[str]:
+    pool = authority.pools.get(worker.pool)
+    own = (name for name, offered in worker.capabilities.items() if offered)
+    return frozenset(name.lower() for name in (*own, *(pool.requires if pool else ())))
+
+
+class Eligibility(msgspec.Struct, frozen=True):
+    """What a worker can really get. Workers with the same `crew` are interchangeable."""
+
+    crew: str = ""
+    topics: tuple[str, ...] = ()
+    offers: frozenset[str] = frozenset()
+
+
+NOTHING: Final = Eligibility()
+
+# The placement policies that keep a worker from their topics at a given time.
+Barring = Callable[[Authority, WorkerSnapshot, int], frozenset[str]]
+
+
+class EligibilityCache:
+    """Works out each kind of worker once, since fleets are many copies of a few kinds."""
+
+    def __init__(self, barring: Barring) -> None:
+        self._barring = barring
+        self._known: dict[object, Eligibility] = {}
+        self._by_pool: dict[str, list[TopicRegistration]] | None = None
+
+    def affected(self, changes: list[Change] | None, ids: Collection[str]) -> Collection[str]:
+        """Note a change of authority, and return those of the workers that it may concern."""
+        if changes is None or any(
+            change.section in (TOPICS, DEFAULT, POLICIES) for change in changes
+        ):
+            self._known, self._by_pool = {}, None
+            return list(ids)
+        names = [change.name for change in changes if change.section == WORKERS]
+        prefixes = tuple(name.removesuffix("*") for name in names)  # a pack's id is one too
+        return [each for each in ids if each.startswith(prefixes)] if prefixes else []
+
+    def of(self, authority: Authority, worker: WorkerSnapshot, at_ms: int) -> Eligibility:
+        if any(worker_obstacles(authority, worker, at_ms)):
+            return NOTHING
+        allowed = _allow_list(authority, worker)
+        barred = authority.policies_in_use and self._barring(authority, worker, at_ms)
+        offered = frozenset(worker.capabilities.items())
+        kind = (worker.pool, worker.ready_topics, offered, allowed, barred)
+        if (reach := self._known.get(kind)) is None:
+            if len(self._known) >= KINDS_KEPT:
+                self._known.clear()
+            reach = self._known[kind] = self._work_out(authority, worker, barred)
+        return reach
+
+    def _work_out(
+        self, authority: Authority, worker: WorkerSnapshot, barred: frozenset[str]
+    ) -> Eligibility:
+        if self._by_pool is None:
+            self._by_pool = {}
+            for topic in authority.topics.values():
+                for pool in topic.all_pools:
+                    self._by_pool.setdefault(pool, []).append(topic)
+        declared = set(worker.ready_topics)
+        topics = sorted(
+            topic.name
+            for topic in self._by_pool.get(worker.pool, ())
+            if (not declared or topic.name in declared)
+            and topic.placement_policy not in barred
+            and not any(topic_obstacles(authority, worker, topic))
+        )
+        if not topics:
+            return NOTHING
+        offers = _offers(authority, worker)
+        crew = hashlib.sha256(msgspec.json.encode([topics, sorted(offers)])).hexdigest()[:24]
+        return Eligibility(crew, tuple(topics), offers)

@@ -1,0 +1,1 @@
+"""What travels between parties: packets, subjects, names, limits and file formats."""

@@ -1,0 +1,255 @@
+"""The one reader of files that people write: JSON, JSON Lines, YAML and `.env`.
+
+A file reads the same whatever editor saved it. Where it could mean two things, the error
+names the file, the line and the cause.
+"""
+
+import codecs
+import json
+import math
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, Final
+
+from capward.errors import Code, RefusedError
+from capward.mesh.base.units import MIB
+from capward.mesh.protocol.limits import JSON_DEPTH
+from capward.mesh.protocol.names import quoted
+
+FILE_BYTES: Final = 32 * MIB
+YAML_BYTES: Final = 2 * MIB  # the parser takes seconds for each
+YAML_VALUES: Final = 500_000  # with aliases expanded
+
+_MARKS: Final = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_STRING: Final = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
+_COMMENTS: Final = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
+_LAST_COMMAS: Final = re.compile(rf"({_STRING})|(?<![\[{{,]),(?=\s*[\]}}])")
+_FENCED: Final = re.compile(r"(\s*)```\w*[ \t]*(\n.*\n)```\s*", re.DOTALL)
+_KEYS_AND_BRACES: Final = re.compile(rf"({_STRING})(\s*:)?|[{{}}]")
+
+
+class DocumentError(RefusedError):
+    def __init__(self, name: str, cause: str, line: int = 0) -> None:
+        super().__init__(Code.INVALID_REQUEST, f"{name}{f', line {line}' if line else ''}: {cause}")
+        self.cause = cause
+
+
+def read_bytes(path: Path, limit: int = FILE_BYTES) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(limit + 1)
+    except OSError as error:
+        raise DocumentError(str(path), f"cannot be read ({error.strerror})") from None
+    if len(data) > limit:
+        raise DocumentError(str(path), f"is larger than {limit // MIB} MiB")
+    return data
+
+
+def encoding_of(start: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    if len(start) > 1 and 0 in start[:2]:
+        return "utf-16-le" if start[0] else "utf-16-be"
+    return "utf-8-sig"
+
+
+def decode(data: bytes, name: str) -> str:
+    """Text with plain newlines, less a Markdown fence that was pasted around it."""
+    encoding = encoding_of(data[:4])
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise DocumentError(name, "this is not UTF-8 text. Save it as UTF-8.", line) from None
+    text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
+    return fenced[1] + fenced[2] if (fenced := _FENCED.fullmatch(text)) else text
+
+
+def load(data: bytes, name: str, verbatim: Collection[str] = ()) -> Any:
+    """JSON or YAML 1.2. Under the keys in `verbatim`, a YAML number stays as it was written."""
+    text = decode(data, name)
+    if not name.lower().endswith((".yaml", ".yml")) and (
+        name.lower().endswith((".json", ".jsonc")) or text.lstrip().startswith(("{", "[", "/"))
+    ):
+        return json.loads(strict_json(text, name))
+    return _yaml(text, name, verbatim)
+
+
+def load_file(path: Path) -> Any:
+    return load(read_bytes(path), str(path))
+
+
+def _blank(match: re.Match[str]) -> str:
+    return match[1] or "\n" * match[0].count("\n") + " "
+
+
+def strict_json(text: str, name: str, first_line: int = 1) -> str:
+    """The same JSON without comments and trailing commas. Numbers keep their digits."""
+    try:
+        _check_json(text, name, first_line)
+    except DocumentError:
+        text = _LAST_COMMAS.sub(_blank, _COMMENTS.sub(_blank, text))
+        _check_json(text, name, first_line)
+    return text.strip()
+
+
+def _check_json(text: str, name: str, first_line: int) -> None:
+    def constant(word: str) -> None:
+        line = first_line + text.count("\n", 0, text.find(word))
+        raise DocumentError(name, f"{word} is not a JSON value. Use null or a string.", line)
+
+    def fraction(digits: str) -> None:
+        if not math.isfinite(float(digits)):
+            line = first_line + text.count("\n", 0, text.find(digits))
+            raise DocumentError(name, f"{quoted(digits)} is too large a number", line)
+
+    def members(pairs: list[tuple[str, Any]]) -> None:
+        if len(dict(pairs)) < len(pairs):
+            key, at = next(_repeated_keys(text))
+            raise _twice(name, key, first_line + text.count("\n", 0, at))
+
+    if not text.strip():
+        raise DocumentError(name, "is empty")
+    try:
+        json.loads(text, parse_constant=constant, parse_float=fraction, object_pairs_hook=members)
+    except json.JSONDecodeError as error:
+        cause = f"this is not JSON ({error.msg}, column {error.colno})"
+        raise DocumentError(name, cause, first_line + error.lineno - 1) from None
+    except RecursionError:
+        raise DocumentError(name, f"nests deeper than {JSON_DEPTH} levels") from None
+    except ValueError:
+        raise DocumentError(name, "holds a number with too many digits") from None
+
+
+def _repeated_keys(text: str) -> Iterator[tuple[str, int]]:
+    open_objects: list[set[str]] = []
+    for match in _KEYS_AND_BRACES.finditer(text):
+        if match[0] == "{":
+            open_objects.append(set())
+        elif match[0] == "}":
+            open_objects.pop()
+        elif match[2]:
+            if (key := json.loads(match[1])) in open_objects[-1]:
+                yield key, match.start()
+            open_objects[-1].add(key)
+
+
+def _twice(name: str, key: str, line: int) -> DocumentError:
+    return DocumentError(name, f"duplicate key {quoted(key)}. Keep one of the two.", line)
+
+
+def _yaml(text: str, name: str, verbatim: Collection[str]) -> Any:
+    from ruamel.yaml import YAML  # slow to import
+    from ruamel.yaml.error import YAMLError
+
+    if len(text) > YAML_BYTES:
+        raise DocumentError(name, f"is larger than {YAML_BYTES // MIB} MiB. Write it as JSON.")
+    try:
+        nodes = [node for node in YAML(typ="safe", pure=True).compose_all(text) if node.value != ""]
+        if not nodes:
+            raise DocumentError(name, "is empty")
+        if len(nodes) > 1:
+            line = nodes[1].start_mark.line + 1
+            raise DocumentError(name, "a second document starts here. Keep one to a file.", line)
+        return _Builder(name, verbatim).value(nodes[0], 0)
+    except YAMLError as error:
+        mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+        cause = cause or getattr(error, "reason", "it cannot be parsed")
+        if "'\\t'" in cause:
+            cause = "a tab is used for indentation; use spaces"
+        line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
+        if (at := text.find(":\xa0")) >= 0 and (first := text.count("\n", 0, at) + 1) <= line:
+            cause, line = "a no-break space follows the colon; use a plain space", first
+        raise DocumentError(name, f"this is not YAML: {cause}", line) from None
+    except RecursionError:
+        raise DocumentError(name, f"nests deeper than {JSON_DEPTH} levels") from None
+    except (ValueError, OverflowError, AssertionError):  # how the parser reports these two
+        raise DocumentError(name, "this is not YAML: a bad escape or %YAML version") from None
+
+
+def _text(node: Any) -> str:
+    """The parser leaves the halves of an escaped surrogate pair apart; JSON joins them."""
+    text: str = node.value
+    return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
+
+
+class _Builder:
+    """YAML nodes as JSON values: keys and dates stay text, and no tag runs anything."""
+
+    def __init__(self, name: str, verbatim: Collection[str]) -> None:
+        self._name = name
+        self._verbatim = verbatim
+        self._room = YAML_VALUES
+
+    def _fault(self, node: Any, cause: str) -> DocumentError:
+        return DocumentError(self._name, cause, node.start_mark.line + 1)
+
+    def value(self, node: Any, depth: int, key: str = "") -> Any:
+        self._room -= 1
+        if depth > JSON_DEPTH or self._room < 0:
+            raise self._fault(node, "this nests too deeply, or its aliases expand too far")
+        tag = str(node.tag).removeprefix("tag:yaml.org,2002:")
+        if tag == "seq" and node.id == "sequence":
+            return [self.value(item, depth + 1) for item in node.value]
+        if tag == "map" and node.id == "mapping":
+            return self._mapping(node, depth)
+        if node.id == "scalar":
+            if tag in ("str", "timestamp", "value") or (key in self._verbatim and tag != "null"):
+                return _text(node)
+            if tag in ("null", "bool"):
+                return None if tag == "null" else node.value.lower() in ("true", "yes", "on", "y")
+            if tag in ("int", "float"):
+                return self._number(node, tag)
+        raise self._fault(node, f"the tag {quoted(tag)} is not supported")
+
+    def _number(self, node: Any, tag: str) -> int | float:
+        text = node.value.replace("_", "")
+        try:
+            if tag == "int":
+                return int(text, 10 if text.lstrip("+-").isdecimal() else 0)
+            if math.isfinite(number := float(text)):
+                return number
+        except ValueError:
+            pass
+        raise self._fault(node, f"{quoted(node.value)} is not a JSON number. Put it in quotes.")
+
+    def _mapping(self, node: Any, depth: int) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        for key, item in node.value:
+            if key.id != "scalar":
+                raise self._fault(key, "a key must be plain text")
+            if (name := _text(key)) in own:
+                raise _twice(self._name, name, key.start_mark.line + 1)
+            value = self.value(item, depth + 1, name)
+            if not str(key.tag).endswith(":merge"):
+                own[name] = value
+                continue
+            for source in value if isinstance(value, list) else [value]:
+                if not isinstance(source, dict):
+                    raise self._fault(key, "only mappings can be merged with <<")
+                merged = source | merged
+        return merged | own
+
+
+def load_env(path: Path) -> dict[str, str]:
+    from io import StringIO
+
+    from dotenv.parser import parse_stream
+
+    values: dict[str, str] = {}
+    for entry in parse_stream(StringIO(decode(read_bytes(path, MIB), str(path)))):
+        text = entry.original.string
+        line = entry.original.line + text.count("\n", 0, len(text) - len(text.lstrip()))
+        if entry.error or (entry.key and entry.value is None):
+            raise DocumentError(str(path), "this is not NAME=value", line)
+        if entry.key and values.setdefault(entry.key, entry.value or "") != entry.value:
+            raise _twice(str(path), entry.key, line)
+    return values

@@ -1,0 +1,23 @@
+"""Stated limits. Input past one is refused with a code."""
+
+from typing import Final
+
+from capward.mesh.base.units import KIB, MIB
+
+PACKET_BYTES: Final = MIB  # NATS's default max_payload
+REQUEST_BYTES: Final = PACKET_BYTES - 8 * KIB  # leaves room for the envelope of a dispatch
+PAGE_BYTES: Final = 512 * KIB  # what we put in one packet before we split
+BUNDLE_BYTES: Final = 64 * KIB  # of packets that travel as one
+PAYLOAD_BYTES: Final = 2 * MIB  # the most that SDK workers read or write
+INLINE_BYTES: Final = PAGE_BYTES  # a payload that travels in the request itself
+SCHEMA_BYTES: Final = MIB
+JSON_DEPTH: Final = 100  # far from the stack limits of parsers and validators
+HEARTBEAT_BYTES: Final = 16 * KIB  # kept per worker, and repeated in every snapshot
+HANDSHAKE_BYTES: Final = 256 * KIB  # room for a thousand ready topics
+
+NAME_CHARS: Final = 128  # topics, worker ids, schema ids and list entries
+ID_CHARS: Final = 256  # job ids, trace ids and idempotency keys
+LIST_ITEMS: Final = 100  # per list in a topic or credential
+REQUEST_ITEMS: Final = 1000  # labels, risk tags or requirements; the SDK drops a job with more
+MESSAGE_CHARS: Final = 2000  # a worker's text is cut here
+VIOLATIONS: Final = 20  # reported per payload

@@ -1,0 +1,1 @@
+"""A service's process: settings, health, metrics and its copy of the registry."""

@@ -1,0 +1,1 @@
+"""JSON Schema: references, the cost of validating, and compiling."""

@@ -1,0 +1,1 @@
+"""NATS and Redis mechanics that only services use."""

@@ -1,0 +1,84 @@
+"""Evidence records, and appending them to the log of record.
+
+Records hold digests, never payloads or secrets, and no floats, so that their canonical JSON
+(sorted keys, no whitespace, UTF-8) is the same in every language.
+"""
+
+import secrets
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any, Final
+
+import msgspec
+
+from capward.errors import Code, Refusal, UnavailableError
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.transport import streams
+from capward.mesh.transport.bus import Bus
+from capward.wire.mesh_pb2 import EvidenceBatch, Mesh
+
+FORMAT_VERSION: Final = 1
+OVER_BUDGET: Final = Refusal(
+    Code.OVERLOADED,
+    "the evidence log has reached its size budget. "
+    "Run `capward evidence archive`, or raise CAPWARD_EVIDENCE_BYTES.",
+)
+CANONICAL: Final = msgspec.json.Encoder(order="sorted")
+
+
+class Kind(StrEnum):
+    REGISTRY_INTENT = "registry.intent"
+    REGISTRY_OUTCOME = "registry.outcome"
+    JOB_ADMITTED = "job.admitted"
+    JOB_REFUSED = "job.refused"
+    JOB_DISPATCH = "job.dispatch"  # the intent, stored before the job is sent
+    JOB_ATTEMPT_ENDED = "job.attempt_ended"  # without ending the job
+    JOB_OUTCOME = "job.outcome"
+    DEAD_LETTER_DELETED = "dlq.deleted"
+    WORKER_STANDING = "worker.standing"
+    REFUSALS_COUNTED = "refusals.counted"
+    POD_STARTED = "pod.operation_started"
+    POD_INTENT = "pod.delete_intent"
+    POD_OUTCOME = "pod.delete_outcome"
+    POD_COMPLETED = "pod.operation_completed"
+    PLACEMENT_VERDICT = "placement.verdict"  # when it changes
+    BIND_INTENT = "placement.bind_intent"
+    BIND_OUTCOME = "placement.bind_outcome"
+    NODE_INTENT = "node.intent"
+    NODE_OUTCOME = "node.outcome"
+    LOG_RECOVERED = "log.recovered"
+
+
+class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    v: int
+    time: str
+    kind: str
+    job: str = ""
+    topic: str = ""
+    worker: str = ""
+    actor: str = ""
+    operation: str = ""  # joins an intent to its outcome
+    code: str = ""
+    detail: dict[str, Any] = {}
+
+
+def record(kind: Kind, time: str, **fields: Any) -> Record:
+    return Record(FORMAT_VERSION, time, kind, **fields)
+
+
+async def append(bus: Bus, records: Sequence[Record], batch_id: str = "") -> None:
+    """Return once the stream has the records, or raise UnavailableError.
+
+    To try again, pass the same records and batch id: they then show only once.
+    """
+    batch_id = batch_id or secrets.token_hex(12)
+    leaves = map(CANONICAL.encode, records)
+    for number, group in enumerate(packets.split_by_bytes(leaves, len)):
+        batch = EvidenceBatch(id=f"{batch_id}.{number}", records=group)
+        data = packets.wrap(bus.sender, Mesh(evidence=batch))
+        once = {"Nats-Msg-Id": batch.id}
+        try:
+            streams.checked(await bus.jetstream(subjects.EVIDENCE, data, once, repeat=True))
+        except UnavailableError as error:
+            hint = "The evidence service makes its stream when it first starts."
+            raise UnavailableError(f"evidence cannot be stored: {error} {hint}") from None

@@ -1,0 +1,198 @@
+"""Reading a work-queue stream through a standing pull request.
+
+A packet stays in the stream until it is acknowledged, and comes again, to any replica, if
+that takes too long. No pull is made while enough is waiting here.
+"""
+
+import time
+from base64 import b64decode
+from collections.abc import Iterable
+from typing import Final, NamedTuple
+
+import msgspec
+from nats.aio.msg import Msg
+
+from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
+from capward.mesh.base.times import parse_rfc3339
+from capward.mesh.base.units import MIB
+from capward.mesh.transport import streams
+from capward.mesh.transport.bus import Bus, status_of
+from capward.mesh.transport.streams import NANOSECONDS, Stream
+
+ACK_SECONDS: Final = 5  # how long a dead replica's packets wait for another
+STRANDED_SECONDS: Final = ACK_SECONDS + 2
+PULL_SECONDS: Final = 1
+EXPIRED: Final = "408"
+HELD_ITEMS: Final = 2 * BATCH_ITEMS
+HELD_BYTES: Final = 16 * MIB
+_PULL: Final = msgspec.json.encode(
+    {"batch": BATCH_ITEMS, "expires": PULL_SECONDS * NANOSECONDS, "max_bytes": HELD_BYTES}
+)
+
+
+class Arrival(msgspec.Struct, frozen=True, gc=False):
+    """A packet as it came off the bus."""
+
+    subject: str
+    data: bytes
+    at_ms: int  # stream time, or when it reached us
+    reply: str = ""
+    sequence: int = 0  # 0 unless it is stored in a stream
+    behind: int = 0  # how many wait behind it
+    headers: dict[str, str] | None = None
+
+
+class Delivery(NamedTuple):
+    sequence: int  # in the stream
+    number: int  # among this consumer's deliveries
+    at_ms: int
+    behind: int
+
+
+def delivery_of(message: Msg) -> Delivery:
+    # $JS.ACK.<stream>.<consumer>.<deliveries>.<sequence>.<number>.<time>.<behind>,
+    # with a domain and an account in front on some servers.
+    parts = message.reply.split(".")
+    at = 5 if len(parts) == 9 else 7
+    return Delivery(int(parts[at]), int(parts[at + 1]), int(parts[at + 2][:-6]), int(parts[at + 3]))
+
+
+def ends_a_pull(message: Msg) -> bool:
+    """Whether the pull merely ran out of time or bytes. Any other status is a failure."""
+    return status_of(message) == EXPIRED or "MaxBytes" in str(message.headers)
+
+
+class Intake:
+    def __init__(self, bus: Bus, stream: Stream, replicas: int = 1) -> None:
+        self.backlog: Backlog[Arrival] = Backlog()
+        self._bus = bus
+        self._stream = stream
+        self._replicas = replicas  # a durable consumer has as many as its stream
+        self._held: dict[int, int] = {}  # sequence to bytes
+        self._inbox = ""
+        self._credit = 0
+        self._pulled_at = self._unanswered_since = 0.0
+        self._broken = False  # the last pull failed, so the next waits for `renew_pull`
+        self._doubted = False  # the stream or the consumer may be gone
+        self._stopped = False
+        self._head = 0, 0, 0.0  # the first sequence, and the last and the time when it became that
+
+    async def open(self) -> None:
+        await self._ensure()
+        self._inbox = self._bus.nats.new_inbox()
+        self._subscription = await self._bus.nats.subscribe(self._inbox, cb=self._receive)
+        await self._pull()
+
+    async def _ensure(self) -> None:
+        stream = self._stream
+        await streams.ensure(self._bus, stream, self._replicas)
+        config = {
+            "durable_name": stream.owner,
+            "ack_policy": "explicit",
+            "ack_wait": ACK_SECONDS * NANOSECONDS,
+            "max_ack_pending": 64 * BATCH_ITEMS,
+        }
+        streams.checked(
+            await self._bus.jetstream(
+                f"$JS.API.CONSUMER.DURABLE.CREATE.{stream.name}.{stream.owner}",
+                msgspec.json.encode({"stream_name": stream.name, "config": config}),
+            )
+        )
+
+    async def _receive(self, message: Msg) -> None:
+        self._unanswered_since = 0
+        if not message.reply:
+            if status_of(message) != EXPIRED:  # `renew_pull` has made the next pull already
+                self._credit, self._broken = 0, not ends_a_pull(message)
+                await self._pull()
+            return
+        self._credit -= 1
+        sequence, _, at_ms, behind = delivery_of(message)
+        arrival = Arrival(
+            message.subject, message.data, at_ms, message.reply, sequence, behind, message.headers
+        )
+        if sequence not in self._held and self.backlog.put(arrival):
+            self._held[sequence] = len(message.data)
+        if self._credit <= 0:
+            await self._pull()
+
+    def _is_full(self) -> bool:
+        return len(self._held) >= HELD_ITEMS or sum(self._held.values()) >= HELD_BYTES
+
+    async def _pull(self) -> None:
+        if self._credit > 0 or self._stopped or self._broken or not self._bus.nats.is_connected:
+            return
+        if self._is_full():
+            return
+        self._credit, self._pulled_at = BATCH_ITEMS, time.monotonic()
+        self._unanswered_since = self._unanswered_since or self._pulled_at
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{self._stream.name}.{self._stream.owner}"
+        await self._bus.nats.publish(subject, _PULL, self._inbox)
+
+    async def ack(self, arrivals: Iterable[Arrival]) -> None:
+        """Call only once the effect is stored. Packets that no stream holds are passed over."""
+        publish = self._bus.nats.publish
+        for arrival in arrivals:
+            if arrival.sequence:
+                self._held.pop(arrival.sequence, None)
+                await (publish(arrival.reply) if arrival.reply else self._delete(arrival))
+        await self._pull()
+
+    def release(self, arrival: Arrival) -> None:
+        """Let go of a packet that was not dealt with, so that the stream delivers it again."""
+        self._held.pop(arrival.sequence, None)
+
+    async def renew_pull(self) -> None:
+        """A pull dies silently with its server or its consumer's leader.
+
+        NATS 2.9 also says nothing if a packet comes just as the pull expires, so pulls overlap.
+        """
+        now = time.monotonic()
+        if now - self._pulled_at > PULL_SECONDS / 2:
+            self._credit = 0
+        if self._unanswered_since and now - self._unanswered_since > PULL_SECONDS + 0.5:
+            self._unanswered_since, self._broken = 0, True
+        self._doubted |= self._broken
+        self._broken = False
+        await self._pull()
+
+    async def recreate(self) -> None:
+        """Apart from `renew_pull`: a cluster may serve pulls well before it answers this."""
+        if self._doubted:
+            await self._ensure()
+            self._doubted = False
+
+    async def read_stranded(self) -> None:
+        """Read, by sequence, what has stood at the head of the stream for too long.
+
+        After a kill or an election NATS can keep packets that were acknowledged, or that the
+        consumer has passed over. The stream would never empty, so no timeout would fall due.
+        """
+        state, now = await streams.state_of(self._bus, self._stream), time.monotonic()
+        first, last, since = self._head
+        if not state.messages or state.first_seq != first or first in self._held:
+            self._head = state.first_seq * bool(state.messages), state.last_seq, now
+            return
+        while now - since > STRANDED_SECONDS and not self._is_full() and not self._stopped:
+            if (arrival := await self._stored_from(first)) is None or arrival.sequence > last:
+                break
+            if arrival.sequence not in self._held and self.backlog.put(arrival):
+                self._held[arrival.sequence] = len(arrival.data)
+            first = arrival.sequence + 1
+
+    async def _stored_from(self, sequence: int) -> Arrival | None:
+        request = msgspec.json.encode({"seq": sequence, "next_by_subj": ">"})
+        answer = await self._bus.jetstream(f"$JS.API.STREAM.MSG.GET.{self._stream.name}", request)
+        if (found := answer.get("message")) is None:
+            return None
+        data, at_ms = b64decode(found.get("data", "")), parse_rfc3339(found["time"])
+        return Arrival(found["subject"], data, at_ms, sequence=found["seq"])
+
+    async def _delete(self, arrival: Arrival) -> None:
+        request = msgspec.json.encode({"seq": arrival.sequence, "no_erase": True})
+        await self._bus.jetstream(f"$JS.API.STREAM.MSG.DELETE.{self._stream.name}", request)
+
+    async def stop(self) -> None:
+        """Take no more. What was on its way is in the backlog on return."""
+        self._stopped = True
+        await self._subscription.drain()

@@ -1,0 +1,17 @@
+"""The projector's settings."""
+
+from capward.mesh.runtime.settings import (
+    LIVENESS_SECONDS,
+    MAX_INTAKE,
+    Count,
+    Seconds,
+    ServiceSettings,
+)
+
+
+class Settings(ServiceSettings, frozen=True):
+    liveness_seconds: Seconds = LIVENESS_SECONDS
+    forget_seconds: Seconds = 600  # a silent worker leaves the snapshot after this
+    snapshot_seconds: Seconds = 5
+    max_workers: Count = 20_000  # workers without a credential are not tracked past this
+    max_intake: Count = MAX_INTAKE
