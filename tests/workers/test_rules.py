@@ -17,7 +17,7 @@ from capward.mesh.runtime.verdicts import Verdicts
 from capward.mesh.transport.intake import Arrival
 from capward.mesh.transport.streams import StreamState
 from capward.wire.mesh_pb2 import FleetUpdate
-from capward_dispatcher.clock import Watermark
+from capward_dispatcher.ticker import Watermark
 from capward_projector.twins import Twins
 from capward_validator import requests
 from capward_verifier import reading

@@ -1,8 +1,8 @@
 """What an outbox entry stands for: evidence records first, then packets. No I/O."""
 
 from binascii import a2b_base64
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Final
 
 import msgspec
 
@@ -15,41 +15,54 @@ from capward.mesh.transport.evidence import FORMAT_VERSION, Kind, Record
 from capward.wire.packet_pb2 import BusPacket
 from capward_dispatcher import jobs
 from capward_dispatcher.jobs import Job
-from capward_dispatcher.ledger import Entry
+from capward_dispatcher.lifecycle import EventKind
+from capward_dispatcher.operations import Entry, Event
+
+_ANNOUNCED: Final = frozenset(
+    {EventKind.OUTCOME, EventKind.REFUSED, EventKind.REPEAT, EventKind.PROGRESS, EventKind.STOP}
+)
 
 
-def records(entry: Entry, placements: Mapping[str, Decision] = {}) -> Iterator[Record]:
+def records(entry: Entry, placements: Mapping[str, Decision] = {}) -> list[Record]:
     """`placements` are the decisions on attempts whose topic names a policy, by nonce."""
-    version, time = FORMAT_VERSION, rfc3339(entry.at_ms)
+    time, found = rfc3339(entry.at_ms), []
     for event in entry.events:
-        kind, job = event.kind, event.job
-        head = (job.id, job.topic)
-        if kind == "admitted":
-            code = job.warnings[0].code if job.warnings else ""
-            yield Record(
-                version, time, Kind.JOB_ADMITTED, *head, "", job.actor, "", code, _input(job)
+        job = event.job
+        worker = actor = nonce = code = ""
+        detail: Any = {}
+        match event.kind:
+            case EventKind.ADMITTED:
+                kind, actor, detail = Kind.JOB_ADMITTED, job.actor, _input(job)
+                code = job.warnings[0].code if job.warnings else ""
+            case EventKind.SEND:
+                kind, worker, nonce = Kind.JOB_DISPATCH, job.worker, job.nonce
+                detail["attempt"] = job.attempts
+                if decision := placements.get(job.nonce):
+                    detail["placement"] = summary_of(decision)
+                    code = decision.reasons[0].code if decision.reasons else ""
+            case EventKind.OUTCOME:
+                kind, actor, code, detail = Kind.JOB_OUTCOME, job.ended_by, job.code, _output(job)
+                if job.attempts:
+                    worker, nonce = job.worker, job.nonce
+            case EventKind.REFUSED | EventKind.TURNED_AWAY:
+                kind, actor, code, detail = Kind.JOB_REFUSED, job.actor, job.code, _input(job)
+            case EventKind.ATTEMPT_ENDED:
+                kind, worker, nonce, code = (
+                    Kind.JOB_ATTEMPT_ENDED,
+                    job.worker,
+                    job.nonce,
+                    event.code,
+                )
+            case EventKind.LETTER_DELETED:
+                kind, actor = Kind.DEAD_LETTER_DELETED, job.actor
+            case _:
+                continue
+        found.append(
+            Record(
+                FORMAT_VERSION, time, kind, job.id, job.topic, worker, actor, nonce, code, detail
             )
-        elif kind == "send":
-            detail: dict[str, Any] = {"attempt": job.attempts}
-            code = ""
-            if decision := placements.get(job.nonce):
-                detail["placement"] = summary_of(decision)
-                code = decision.reasons[0].code if decision.reasons else ""
-            yield Record(
-                version, time, Kind.JOB_DISPATCH, *head, job.worker, "", job.nonce, code, detail
-            )
-        elif kind == "outcome":
-            worker, nonce = (job.worker, job.nonce) if job.attempts else ("", "")
-            who = (worker, job.ended_by, nonce)
-            yield Record(version, time, Kind.JOB_OUTCOME, *head, *who, job.code, _output(job))
-        elif kind in ("refused", "turned_away"):
-            who = ("", job.actor, "")
-            yield Record(version, time, Kind.JOB_REFUSED, *head, *who, job.code, _input(job))
-        elif kind == "attempt_ended":
-            who = (job.worker, "", job.nonce)
-            yield Record(version, time, Kind.JOB_ATTEMPT_ENDED, *head, *who, event.code)
-        elif kind == "letter_deleted":
-            yield Record(version, time, Kind.DEAD_LETTER_DELETED, job.id, actor=job.actor)
+        )
+    return found
 
 
 class _Input(msgspec.Struct, omit_defaults=True, gc=False):
@@ -78,33 +91,46 @@ def _output(job: Job) -> Any:
     return _Output(job.state, job.attempts, job.output_digest, job.output_schema, warnings)
 
 
-def announcements(entry: Entry, sender: str) -> Iterator[tuple[str, bytes]]:
+def announcements(
+    entry: Entry, sender: str, report_bug: Callable[[str], None]
+) -> Iterator[tuple[str, bytes]]:
     """Subjects and packets that may be sent again without harm. A repeat is byte for byte."""
     outcomes = []
     for event in entry.events:
-        kind, job = event.kind, event.job
-        if kind in ("outcome", "refused", "repeat"):
-            packet = packets.envelope(sender, job.trace, job.updated)
-            jobs.fill_outcome(job, sender, packet.job_result, packet.mesh.outcome)
-            outcomes.append(packet.SerializeToString())
-        elif kind == "progress":
-            packet = packets.envelope(sender, job.trace, job.updated)
-            jobs.fill_progress(job, packet.job_progress)
-            yield subjects.VERIFIED_PROGRESS, packet.SerializeToString()
-        elif kind == "stop":
-            packet = packets.envelope(sender, job.attempt_id, entry.at_ms)
-            cancel = packet.job_cancel
-            cancel.job_id, cancel.requested_by = job.id, job.ended_by or sender
-            cancel.reason, cancel.dispatch.dispatch_id = "the attempt is closed", job.attempt_id
-            yield subjects.worker_control(job.worker), packet.SerializeToString()
+        if event.kind in _ANNOUNCED:
+            try:
+                subject, packet = _announcement(event, sender, entry.at_ms)
+            except Exception:
+                report_bug(event.job.trace)
+                continue
+            if subject == subjects.OUTCOME:
+                outcomes.append(packet.SerializeToString())
+            else:
+                yield subject, packet.SerializeToString()
     for group in packets.split_by_bytes(outcomes, len, BUNDLE_BYTES):
         yield subjects.OUTCOMES, packets.bundle(sender, group).SerializeToString()
         for data in group:
             yield subjects.OUTCOME, data
 
 
+def _announcement(event: Event, sender: str, at_ms: int) -> tuple[str, BusPacket]:
+    job = event.job
+    if event.kind is EventKind.STOP:
+        packet = packets.envelope(sender, job.attempt_id, at_ms)
+        cancel = packet.job_cancel
+        cancel.job_id, cancel.requested_by = job.id, job.ended_by or sender
+        cancel.reason, cancel.dispatch.dispatch_id = "the attempt is closed", job.attempt_id
+        return subjects.worker_control(job.worker), packet
+    packet = packets.envelope(sender, job.trace, job.updated)
+    if job.ended:
+        jobs.fill_outcome(job, sender, packet.job_result, packet.mesh.outcome)
+        return subjects.OUTCOME, packet
+    jobs.fill_progress(job, packet.job_progress)
+    return subjects.VERIFIED_PROGRESS, packet
+
+
 def dispatch(job: Job) -> BusPacket:
-    """A fresh envelope around the request, which now points at the sealed payload."""
+    """A fresh envelope around the request, which now points at the mesh's copy of the payload."""
     attempt_id = job.attempt_id
     packet = packets.envelope(SCHEDULER_ID, attempt_id, job.sent)
     request = packet.job_request

@@ -11,6 +11,7 @@ from capward.mesh.base.times import rfc3339
 from capward.mesh.protocol import packets, payloads
 from capward.mesh.protocol.packets import Progress
 from capward.wire import cap_pb2, mesh_pb2
+from capward_dispatcher.lifecycle import STATES
 
 _PRIORITY_NAMES: Final = {number: name for name, number in packets.PRIORITIES.items()}
 _CAP_CODES: Final[dict[str, cap_pb2.ErrorCode]] = {
@@ -33,7 +34,7 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     """
 
     id: str = ""
-    state: str = ""
+    state: str = ""  # one of lifecycle.STATES
     trace: str = ""
     actor: str = ""
     topic: str = ""
@@ -56,6 +57,8 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     nonce: str = ""
     sent: int = 0
     timeout: int = 0
+    retries: int = 0
+    checked: bool = False
     retry_at: int = 0
     progress: Progress | None = None
     # The outcome.
@@ -77,16 +80,11 @@ class Job(msgspec.Struct, frozen=True, gc=False):
         return f"{self.trace}.{self.nonce}"
 
     @property
-    def lane(self) -> str:
-        return lane_of(self.topic, self.requires)
+    def shown_state(self) -> str:
+        return STATES[self.state].shown_as
 
     def job_request(self) -> cap_pb2.JobRequest:
         return cap_pb2.JobRequest.FromString(base64.b64decode(self.request))
-
-
-def lane_of(topic: str, requires: tuple[str, ...]) -> str:
-    """Jobs that the same workers can run wait in one lane."""
-    return "\n".join((topic, *requires)) if requires else topic
 
 
 def fill_outcome(
@@ -117,7 +115,10 @@ def fill_progress(job: Job, message: cap_pb2.JobProgress) -> None:
 
 def to_state(job: Job, sender: str, waiting: Refusal | None) -> mesh_pb2.JobState:
     state = mesh_pb2.JobState(
-        job_id=job.id, trace_id=job.trace, topic=job.topic, status=packets.STATUS_OF[job.state]
+        job_id=job.id,
+        trace_id=job.trace,
+        topic=job.topic,
+        status=packets.STATUS_OF[job.shown_state],
     )
     fill_progress(job, state.progress)
     if job.ended:
@@ -132,7 +133,7 @@ def to_view(job: Job, waiting: Refusal | None) -> JobView:
     meta = request.meta
     return JobView(
         id=job.id,
-        state=job.state,
+        state=job.shown_state,
         topic=job.topic,
         trace_id=job.trace,
         tenant=request.tenant_id or meta.tenant_id,
@@ -149,7 +150,7 @@ def to_view(job: Job, waiting: Refusal | None) -> JobView:
         idempotency_key=meta.idempotency_key or None,
         parent_job_id=request.parent_job_id or None,
         retry_of=job.retry_of or None,
-        worker_id=job.worker if job.attempts and job.state != "PENDING" else None,
+        worker_id=job.worker if job.attempts and job.shown_state != "PENDING" else None,
         result_ptr=payloads.pointer(job.output) if job.output else None,
         progress=job.progress,
         waiting=waiting,

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Final
 
-import msgspec
 from nats.aio.msg import Msg
 
-from capward.errors import Code, RefusedError
+from capward.errors import Code, Refusal, RefusedError, UnavailableError
 from capward.mesh.api.commands import Listing
 from capward.mesh.api.dispatcher import (
+    Admission,
     AdmitJobs,
     ApplyReports,
     CancelJob,
@@ -25,10 +25,9 @@ from capward.mesh.api.dispatcher import (
     ListJobs,
     ListSamples,
     ReadJob,
-    Report,
     RetryDeadLetter,
 )
-from capward.mesh.api.validator import JudgeOutputs, Receipt, Sample, Submission, SubmitJobs
+from capward.mesh.api.validator import Receipt, Sample, Submission, SubmitJobs
 from capward.mesh.base.backlog import BATCH_ITEMS
 from capward.mesh.connect.fleet import FleetFollower
 from capward.mesh.policy.authority import Change
@@ -40,13 +39,16 @@ from capward.mesh.runtime.service import Service
 from capward.mesh.runtime.verdicts import VerdictFollower
 from capward.wire import mesh_pb2
 from capward_dispatcher import jobs
-from capward_dispatcher.clock import TICK_SECONDS, Clock
+from capward_dispatcher.closed_topics import ClosedTopics
 from capward_dispatcher.engine import Engine
-from capward_dispatcher.explaining import Explainer
+from capward_dispatcher.explain import Explainer
 from capward_dispatcher.jobs import Job
-from capward_dispatcher.ledger import Ledger, Op
-from capward_dispatcher.roster import Roster
+from capward_dispatcher.operations import Admit, ApplyReport, Cancel, DeleteLetter, Operation
+from capward_dispatcher.router import Router
 from capward_dispatcher.settings import Settings
+from capward_dispatcher.store import JobStore
+from capward_dispatcher.ticker import TICK_SECONDS, Ticker
+from capward_dispatcher.validation import OutputValidation
 
 STOP_SECONDS: Final = 1.0
 
@@ -59,94 +61,85 @@ def _no_letter(job_id: str) -> RefusedError:
     return RefusedError(Code.NOT_FOUND, f"there is no dead letter for job {quoted(job_id)}")
 
 
-def _withdrawal(job_id: str, actor: str, reason: str, early: bool) -> Op:
-    said = {"message": reason[:MESSAGE_CHARS]} if reason else {}
-    return "withdraw", {"id": job_id, "actor": actor, "early": early} | said
-
-
 class Dispatcher:
     def __init__(
-        self, service: Service[Settings], ledger: Ledger, engine: Engine, roster: Roster
+        self, service: Service[Settings], store: JobStore, engine: Engine, router: Router
     ) -> None:
         self._service = service
-        self._ledger = ledger
+        self._store = store
         self._engine = engine
-        self._roster = roster
+        self._router = router
 
-    async def admit(self, command: AdmitJobs) -> list[object]:
-        lanes = {jobs.lane_of(a.topic, a.requires) for a in command.admissions if not a.refusal}
-        replies = await self._engine.do([("admit", each) for each in command.admissions], lanes)
-        return [reply for reply in replies if reply]
+    async def admit(self, command: AdmitJobs) -> list[Receipt]:
+        admissions = command.admissions
+        replies = await self._engine.do_all([Admit(each) for each in admissions])
+        if "copy_expired" in replies:  # the validator makes the copies again, and repeats the batch
+            raise UnavailableError("a payload's copy expired before its job was stored")
+        receipts = []
+        for job, reply in zip(admissions, replies, strict=True):
+            if isinstance(reply, Receipt):
+                receipts.append(reply)
+            elif isinstance(reply, Refusal) and job.answered:
+                receipts.append(Receipt(job.id, job.trace, "DENIED", reply))
+            elif isinstance(reply, Refusal):  # its submitter hears only of an outcome
+                bare = Admission(
+                    job.id, job.trace, job.actor, job.fingerprint, job.topic, refusal=reply
+                )
+                await self._engine.do_all([Admit(bare)])
+        return receipts
 
     async def apply_reports(self, command: ApplyReports) -> None:
-        ops: list[Op] = []
+        ops: list[Operation[object]] = []
         for report in command.reports:
             if report.kind == "withdraw":
-                ops.append(_withdrawal(report.id, report.sender, report.message, early=True))
-            elif code := self._roster.distrust(report):
+                ops.append(Cancel(report.id, report.sender, report.message, early=True))
+            elif code := self._router.distrust(report):
                 self._service.refuse(code)
             else:
-                ops.append(("report", report))
-        replies = await self._engine.do(ops)
-        unjudged: list[tuple[Report, str]] = [
-            (report, topic)
-            for (_, report), topic in zip(ops, replies, strict=True)
-            if isinstance(topic, str)
-        ]
-        if unjudged:
-            outputs = JudgeOutputs([(report.id, topic) for report, topic in unjudged])
-            verdicts = await self._service.bus.ask(outputs)
-            await self._engine.do(
-                [
-                    ("report", msgspec.structs.replace(report, verdict=verdict))
-                    for (report, _), verdict in zip(unjudged, verdicts, strict=True)
-                ]
-            )
-            for verdict in verdicts:
-                if verdict.refusal:
-                    self._service.refuse(verdict.refusal.code)
+                ops.append(ApplyReport(report))
+        await self._engine.do_all(ops)
 
     async def cancel(self, command: CancelJob) -> Cancellation:
-        op = _withdrawal(command.id, command.actor, command.reason, early=False)
-        (reply,) = await self._engine.do([op])
-        if not reply:
-            raise _no_job(command.id)
-        return msgspec.convert(reply, Cancellation)
+        op = Cancel(command.id, command.actor, command.reason[:MESSAGE_CHARS])
+        if reply := await self._engine.do(op):
+            return reply
+        raise _no_job(command.id)
 
     def _view(self, job: Job) -> JobView:
-        return jobs.to_view(job, self._roster.why_waiting(job))
+        return jobs.to_view(job, self._router.why_waiting(job))
 
     async def read(self, command: ReadJob) -> JobView:
-        (job,) = await self._ledger.jobs([command.id])
+        (job,) = await self._store.jobs([command.id])
         if job is None:
             raise _no_job(command.id)
         return self._view(job)
 
     async def list_jobs(self, command: ListJobs) -> Listing[JobView]:
-        page = await self._ledger.list_jobs(command)
+        page = await self._store.list_jobs(command)
         return Listing([self._view(job) for job in page.items], page.next_cursor)
 
     async def list_samples(self, command: ListSamples) -> list[Sample]:
-        found = await self._ledger.recent(command.topic)
+        found = await self._store.samples(command.topic)
         return [Sample(job.id, job.input, job.output, job.wrapped) for job in found]
 
     async def count_waiting(self, _: CountWaiting) -> dict[str, int]:
-        return await self._ledger.count_waiting()
+        return await self._store.count_waiting()
 
     async def list_letters(self, command: ListDeadLetters) -> Listing[DeadLetter]:
-        return await self._ledger.list_letters(command.limit, command.cursor)
+        return await self._store.list_letters(command.limit, command.cursor)
 
     async def delete_letter(self, command: DeleteDeadLetter) -> None:
-        op = ("forget_letter", {"id": command.id, "actor": command.actor})
-        if not (await self._engine.do([op]))[0]:
+        if not await self._engine.do(DeleteLetter(command.id, command.actor)):
             raise _no_letter(command.id)
 
     async def retry_letter(self, command: RetryDeadLetter) -> Receipt:
-        (job,) = await self._ledger.jobs([command.id])
-        if job is None or not await self._ledger.has_letter(job.id):
+        (job,) = await self._store.jobs([command.id])
+        if job is None or not await self._store.has_letter(job.id):
             raise _no_letter(command.id)
         if not job.request:
-            raise RefusedError(job.code, job.message)
+            raise RefusedError(
+                job.code, f"{job.message.rstrip('.')}. Its request was not kept: submit it again."
+            )
         request = job.job_request()
         # The same id each time, so that two operators who both retry start one job.
         request.job_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{job.id} {job.created}"))
@@ -175,50 +168,52 @@ class Dispatcher:
 
     async def _states(self, ids: Sequence[str]) -> mesh_pb2.Mesh:
         states = (
-            jobs.to_state(job, self._service.bus.sender, self._roster.why_waiting(job))
+            jobs.to_state(job, self._service.bus.sender, self._router.why_waiting(job))
             if job
             else mesh_pb2.JobState(job_id=job_id[:MESSAGE_CHARS])
-            for job_id, job in zip(ids, await self._ledger.jobs(ids), strict=True)
+            for job_id, job in zip(ids, await self._store.jobs(ids), strict=True)
         )
         fitting = next(packets.split_by_bytes(states, mesh_pb2.JobState.ByteSize))
         return mesh_pb2.Mesh(job_states=mesh_pb2.JobStates(items=fitting))
 
 
 async def wire(service: Service[Settings]) -> None:
-    ledger = Ledger(service.redis(), service.settings)
-    await service.retry_outages(ledger.open)
+    store = JobStore(service.redis(), service.settings, service.report_bug)
+    await service.retry_outages(store.open)
     registry = await RegistryCopy.start(service)
 
     def on_fleet(ids: set[str]) -> None:
-        roster.update(ids)
+        router.update(ids)
         if ids:
             engine.later()
 
     def on_authority(changes: list[Change] | None) -> None:
-        roster.on_authority(registry.authority, changes)
+        router.on_authority(registry.authority, changes)
         engine.later()
 
     async def stop() -> None:
         with suppress(Exception):  # another replica then finishes what is left
-            await asyncio.wait_for(clock.stop(), STOP_SECONDS)
+            await asyncio.wait_for(ticker.stop(), STOP_SECONDS)
+
+    def knows_fleet() -> bool:
+        return fleet.age < service.settings.liveness_seconds
 
     verdicts = VerdictFollower(service, registry)
     verdicts.on_change = lambda nodes: on_fleet(set(verdicts.on_nodes(nodes, fleet.view.workers)))
     fleet = FleetFollower(service.bus.nats, on_fleet)
-    roster = Roster(registry.authority, fleet.view, verdicts)
-    engine = Engine(service, registry, ledger, fleet, roster, verdicts)
-    clock = Clock(service, engine, fleet, roster)
+    router = Router(registry.authority, fleet.view, verdicts)
+    engine = Engine(service, registry, store, router, verdicts, knows_fleet)
+    ticker = Ticker(service, engine, fleet, router, store, OutputValidation(service, engine))
     registry.on_change(on_authority)
     await engine.open()
     await fleet.open()
     await verdicts.open()
-    service.repeat(clock.tick, TICK_SECONDS)
+    service.repeat(ticker.tick, TICK_SECONDS)
+    service.repeat(ClosedTopics(registry, store, engine).step, 0)
     service.cleanup.push_async_callback(stop)
-    service.ready_when(
-        "the fleet's snapshot", lambda: fleet.age < service.settings.liveness_seconds
-    )
+    service.ready_when("the fleet's snapshot", knows_fleet)
 
-    dispatcher = Dispatcher(service, ledger, engine, roster)
+    dispatcher = Dispatcher(service, store, engine, router)
     await service.answer(AdmitJobs, dispatcher.admit)
     await service.answer(CancelJob, dispatcher.cancel)
     await service.answer(ReadJob, dispatcher.read)
@@ -228,7 +223,7 @@ async def wire(service: Service[Settings]) -> None:
     await service.answer(RetryDeadLetter, dispatcher.retry_letter)
     await service.answer(DeleteDeadLetter, dispatcher.delete_letter)
     await service.answer(ListSamples, dispatcher.list_samples)
-    await service.answer(Explain, Explainer(service.bus, registry, ledger, roster).explain)
+    await service.answer(Explain, Explainer(service.bus, registry, store, router).explain)
     await service.serve(subjects.JOB_GET, dispatcher.on_query)
     await service.serve(subjects.JOB_WITHDRAW, dispatcher.on_withdrawal)
     while not fleet.view.epoch:  # a report cannot be weighed without knowing who is pinned

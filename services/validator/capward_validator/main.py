@@ -176,7 +176,7 @@ class Validator:
 
 
 async def wire(service: Service[Settings]) -> None:
-    store = PayloadStore(service.redis(), service.settings.retention_seconds)
+    store = PayloadStore(service.redis())
     judge = Judge(await RegistryCopy.start(service), Rules(service.bus), store)
     validator = Validator(service, judge)
     await service.answer(JudgeOutputs, judge.outputs)

@@ -1,4 +1,4 @@
-"""Reading payloads, and sealing the bytes that were judged where their writer cannot reach."""
+"""Reading payloads, and copying the validated bytes to where their writer cannot reach."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from typing import Final
@@ -12,7 +12,7 @@ from capward.mesh.protocol.limits import PAYLOAD_BYTES
 from capward.mesh.protocol.names import quoted
 
 READ_BYTES: Final = 16 * MIB  # in one call, so that a batch of large payloads fits in memory
-UNCLAIMED_SECONDS: Final = 60  # the least that a copy waits for the dispatcher to claim it
+UNCLAIMED_MS: Final = 60_000  # a copy waits so long for the dispatcher, which then asks for another
 
 # For each key its value; or its size if it is too large, -1 if absent, -2 if it is no string.
 _READ: Final = """#!lua flags=no-writes
@@ -52,10 +52,9 @@ def _fault(key: str, sign: int) -> Refusal:
 
 
 class PayloadStore:
-    def __init__(self, redis: Redis, retention_seconds: float) -> None:
+    def __init__(self, redis: Redis) -> None:
         self._read = redis.register_script(_READ)
         self._seal = redis.register_script(_SEAL)
-        self._lifetime_ms = int(1000 * max(retention_seconds, UNCLAIMED_SECONDS))
 
     async def read(self, keys: Sequence[str]) -> AsyncIterator[list[bytes | Refusal]]:
         """The values in order, in as few pieces as fit."""
@@ -69,6 +68,4 @@ class PayloadStore:
 
     async def seal(self, copies: Mapping[str, bytes]) -> None:
         if copies:
-            await self._seal(
-                args=[self._lifetime_ms, *(x for pair in copies.items() for x in pair)]
-            )
+            await self._seal(args=[UNCLAIMED_MS, *(x for pair in copies.items() for x in pair)])

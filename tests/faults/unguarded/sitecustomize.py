@@ -13,11 +13,11 @@ BEHIND_SECONDS = 60.0
 def first_decision(service):
     """A job id that comes again is admitted again."""
     if service == "dispatcher":
-        from capward_dispatcher import ledger
+        from capward_dispatcher import script
 
-        script, guard = ledger._script(), "return again(known, new)"
-        assert guard in script
-        _replace(ledger, "_script", lambda: script.replace(guard, "known = nil"))
+        source, guard = script.source(), "if known and known.state then"
+        assert source.count(guard) == 1
+        _replace(script, "source", lambda: source.replace(guard, "known = nil; if false then"))
 
 
 def schema(service):
@@ -82,7 +82,7 @@ def outage_clock(service):
 
         _replace(main.Projector, "send_marker", send_marker)
     elif service == "dispatcher":
-        from capward_dispatcher.clock import Watermark
+        from capward_dispatcher.ticker import Watermark
 
         _replace(Watermark, "advance", lambda _, asked_at_ms, stream: asked_at_ms)
 

@@ -20,6 +20,9 @@ spec:
   volumeClaimTemplates:
     - metadata: {name: index}
       spec: {{- include "capward.claim" $.Values.evidence.index | nindent 8 }}
+  {{- else if eq $name "dispatcher" }}
+  {{- /* A new release migrates the jobs as it starts, so none of the old one may still run. */}}
+  strategy: {type: Recreate}
   {{- else }}
   strategy:
     rollingUpdate: {maxUnavailable: 0, maxSurge: 1}

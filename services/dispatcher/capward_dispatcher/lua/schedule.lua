@@ -1,149 +1,89 @@
--- Matching waiting jobs with free slots: the most urgent job of any lane goes first, to the
--- least loaded worker of the crews that `run.plans` names for its lane.
+-- Matching waiting jobs with free slots. Of the jobs that a woken group can take, the most urgent
+-- goes first, to the least loaded worker of all the groups that serve its queue.
+
+local attempts, clock, heap = require 'attempts', require 'clock', require 'heap'
+local jobs, lifecycle, queues = require 'jobs', require 'lifecycle', require 'queues'
+local run, shared, slots = require 'run', require 'shared', require 'slots'
+local sorted, state = require 'sorted', require 'state'
+local keys, first = shared.keys, sorted.first
 
 local SEND_LIMIT, SEND_BYTES = 512, 8 * 1024 * 1024 -- in one run
-local CREW_PAGE = 32
+local PLACED = {placed = true}
 
-local function push(heap, rank, item)
-  local at = #heap + 1
-  while at > 1 and heap[math.floor(at / 2)][1] > rank do
-    heap[at] = heap[math.floor(at / 2)]
-    at = math.floor(at / 2)
-  end
-  heap[at] = {rank, item}
-end
+local sent, bytes = 0, 0
+local expired_left, postponed = shared.limits.slice, {}
 
-local function pop(heap)
-  local top, last = heap[1], table.remove(heap)
-  local size, at = #heap, 1
-  if size == 0 then return top[2] end
-  while at * 2 <= size do
-    local child = at * 2
-    if child < size and heap[child + 1][1] < heap[child][1] then child = child + 1 end
-    if heap[child][1] >= last[1] then break end
-    heap[at], at = heap[child], child
-  end
-  heap[at] = last
-  return top[2]
-end
-
--- For each crew a heap of its best workers. Those not read yet rank no better than `bound`.
-local crews = {}
-
-local function best_of(crew)
-  local heap = crews[crew]
-  if not heap or (heap.bound and (not heap[1] or heap[1][1] > heap.bound)) then
-    flush(FREE .. crew)
-    local flat = call('ZRANGE', FREE .. crew, 0, CREW_PAGE - 1, 'WITHSCORES')
-    heap = {bound = #flat == 2 * CREW_PAGE and tonumber(flat[#flat])}
-    for i = 1, #flat, 2 do heap[#heap + 1] = {tonumber(flat[i + 1]), flat[i]} end
-    crews[crew] = heap
-  end
-  return heap[1] and heap
-end
-
-local function best_for(plan)
-  local best
-  for _, crew in ipairs(plan.crews) do
-    local heap = best_of(crew)
-    if heap and (not best or heap[1][1] < best[1][1]) then best = heap end
-  end
-  return best
-end
-
--- Jobs that begin a lane and leave it in the same run are never written to it.
-local function open_queue(lane)
-  local queue = {key = LANE .. lane, taken = 0}
-  local turns = unstored_lanes[lane] and sorted_writes[queue.key]
-  if not turns then
-    flush(queue.key)
-    return queue
-  end
-  local order, id_at = {}, {}
-  for id, turn in pairs(turns) do
-    if turn then order[#order + 1], id_at[turn] = turn, id end
-  end
-  table.sort(order)
-  for i, turn in ipairs(order) do queue[i] = id_at[turn] end
-  queue.whole, queue.unstored = true, turns
-  return queue
-end
-
-local function close_queue(queue)
-  if queue.unstored then
-    for i = 1, queue.taken do queue.unstored[queue[i]] = nil end
-  elseif queue.taken > 0 then
-    call('ZREMRANGEBYRANK', queue.key, 0, queue.taken - 1)
-  end
-end
-
--- A lane is read in growing pages, and what was taken is removed at the end.
-local function first_in(queue)
-  if queue.taken == #queue and not queue.whole then
-    local page = math.min(math.max(4, #queue), 64)
-    local ids = call('ZRANGE', queue.key, #queue, #queue + page - 1)
-    prefetch(ids)
-    for _, id in ipairs(ids) do queue[#queue + 1] = id end
-    queue.whole = #ids < page
-  end
-  local id = queue[queue.taken + 1]
-  if id and not job_of(id) then -- removed from outside; the lane must not stop at it
-    queue.taken, state.waiting = queue.taken + 1, state.waiting - 1
-    return first_in(queue)
-  end
-  return id and job_of(id)
-end
-
-local function send(job, plan, heap, number)
-  local worker = worker_of(pop(heap))
-  job.state, job.worker, job.sent = 'DISPATCHED', worker.id, now
-  job.nonce, job.attempts = string.format('%s-%d', run.id, number), job.attempts + 1
-  job.timeout, job.retries, job.checked = plan.timeout, plan.retries, plan.checked or nil
-  job.due = working_time() + plan.timeout
-  take_slot(worker, job)
-  if worker.listed then push(heap, rank_of(worker), worker.id) end
-  save(job, not plan.placed and 'send')
-  if plan.placed then placed[#placed + 1] = unsaved_jobs[job.id] end
-end
-
-local function schedule()
-  local order, queues, sent, bytes = {}, {}, 0, 0
-  local function queue_of(lane)
-    queues[lane] = queues[lane] or open_queue(lane)
-    return queues[lane]
-  end
-  local function note_first(lane)
-    local job = first_in(queue_of(lane))
-    lanes[lane], lanes_changed = job and turn_of(job) or nil, true
-    return lanes[lane]
-  end
-
-  for lane in pairs(shrunk) do note_first(lane) end
-  for lane, turn in pairs(lanes) do
-    local plan = run.plans[lane]
-    if plan and (plan.refusal or best_for(plan)) then push(order, turn, lane) end
-  end
-  while order[1] and sent < SEND_LIMIT and bytes < SEND_BYTES do
-    local lane = pop(order)
-    local plan = run.plans[lane]
-    local heap = best_for(plan)
-    if heap or plan.refusal then
-      local queue = queue_of(lane)
-      local job = first_in(queue)
-      if job then
-        queue.taken, state.waiting = queue.taken + 1, state.waiting - 1
-        sent, bytes = sent + 1, bytes + #job.request
-        if plan.refusal then
-          finish(job, 'DENIED', plan.refusal.code, plan.refusal.message)
-        elseif job.deadline and job.deadline <= now then
-          finish(job, 'TIMEOUT', 'deadline_exceeded', 'the deadline passed')
-        else
-          send(job, plan, heap, sent)
-        end
-      end
-      if note_first(lane) then push(order, lanes[lane], lane) end
+local function best_group(queue)
+  local best, best_worker, best_rank
+  for _, group in ipairs(queue.groups) do
+    local worker, rank = first(group.free)
+    if worker and (not best or rank < best_rank) then
+      best, best_worker, best_rank = group, worker, rank
     end
   end
-  more = more or order[1] ~= nil
-  for _, queue in pairs(queues) do close_queue(queue) end
+  return best, best_worker
+end
+
+local function send(job, terms, worker_id)
+  sent, bytes = sent + 1, bytes + #job.request
+  job.worker, job.nonce, job.attempts = worker_id, run.id .. '-' .. sent, job.attempts + 1
+  job.sent, job.timeout = clock.now, terms.timeout
+  job.retries, job.checked = terms.retries, terms.checked or nil
+  job.due, job.due_steady = clock.due_in(terms.timeout)
+  lifecycle.move(job, 'DISPATCHED', terms.placed and PLACED)
+end
+
+local function take(job, id, queue)
+  if not lifecycle.holds(job, 'queue') then -- it is gone, or was set aside
+    queues.drop(queue, id)
+  elseif job.deadline and job.deadline <= clock.now then
+    expired_left = expired_left - 1
+    attempts.miss_deadline(job, {})
+    postponed[queue] = expired_left <= 0 or nil
+  else
+    local group, worker_id = best_group(queue)
+    local worker = slots.worker(worker_id)
+    if worker and worker.listed == group.id then
+      send(job, group.terms, worker_id)
+    else -- its record was lost
+      sorted.put(group.free, worker_id, false)
+    end
+  end
+end
+
+-- A queue that has used up the run's slice of expired jobs makes way for the others.
+local function serve(queue, ready)
+  if not queue.groups then queues.index(queue) end
+  local id = first(queue.key)
+  if not id then return sorted.put(ready, queue.name, false) end
+  if not jobs.is_read(id) then jobs.prefetch(sorted.upcoming(queue.key)) end
+  jobs.visit(id, take, queue)
+  queues.index(queue)
+  if postponed[queue] then
+    for _, group in ipairs(queue.groups) do sorted.put(group.ready, queue.name, false) end
+  end
+end
+
+-- True if there is more to send.
+return function()
+  queues.index_changed()
+  if not run.sending then return false end
+  local order = heap.new()
+  for id in pairs(state.woken) do
+    heap.push(order, 0, {id = id, ready = keys.ready .. id, free = keys.free .. id})
+  end
+  while order.size > 0 and sent < SEND_LIMIT and bytes < SEND_BYTES do
+    local group, name, rank = order.items[1], nil, nil
+    if first(group.free) then name, rank = first(group.ready) end
+    if name and (order.size == 1 or rank == order.ranks[1]) then
+      serve(queues.named(name), group.ready)
+    else -- a group's rank only grows, so the heap learns of it when the group comes first
+      heap.pop(order)
+      if name then heap.push(order, rank, group) end
+    end
+  end
+  state.woken = {}
+  for i = 1, order.size do state.woken[order.items[i].id] = true end
+  for queue in pairs(postponed) do queues.index(queue) end
+  return next(state.woken) ~= nil
 end

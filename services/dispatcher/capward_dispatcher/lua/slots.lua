@@ -1,76 +1,92 @@
--- Slots. `dispatch:held:<worker>` has one entry for each attempt that takes a slot: '=' and the
--- job's id while the attempt is open, or else the time when it was closed without an answer.
--- `dispatch:free:<crew>` ranks the crew's workers that have a slot free. `dispatch:timeouts` has,
--- for each worker, a time before which none of its attempts is due.
+-- Workers' records and slots.
+--
+--   held:<worker>   an entry for each attempt that takes a slot, by nonce: '=' and the job's id
+--                   while it is open, or else the time when it was closed without an answer
+--   free:<group>    the group's workers that have a free slot, the best first
+--   timeouts        for each worker, a working time before which none of its attempts is due
+
+local clock, keys, sorted = require 'clock', require('shared').keys, require 'sorted'
+local state, store = require 'state', require 'store'
 
 local LOAD_STEPS, TURNS = 1000, 2 ^ 42
 
--- The least loaded first, and among equals the one that has waited longest.
-local function rank_of(worker)
-  return math.floor(LOAD_STEPS * worker.load / worker.slots) * TURNS + worker.turn
+local workers = store.records(keys.workers)
+local slots = {worker = workers.get}
+
+-- Every change to a worker ends here. The least loaded ranks first, then the longest unused.
+function slots.save(worker)
+  local free = worker.load < worker.slots and not worker.unreachable_at and worker.group or nil
+  if worker.listed ~= free then
+    if worker.listed then sorted.put(keys.free .. worker.listed, worker.id, false) end
+    if free then state.woken[free] = true end
+    worker.listed = free
+  end
+  if free then
+    local share = math.floor(LOAD_STEPS * worker.load / worker.slots)
+    sorted.put(keys.free .. free, worker.id, share * TURNS + worker.turn)
+  end
+  workers.put(worker.id, worker)
 end
 
--- Every change to a worker ends here.
-local function place(worker)
-  local free = worker.load < worker.slots and not worker.deaf and worker.crew or nil
-  if worker.listed and worker.listed ~= free then zset(FREE .. worker.listed, worker.id, false) end
-  if free then zset(FREE .. free, worker.id, rank_of(worker)) end
-  worker.listed = free
-  unsaved_workers[worker.id] = true
+function slots.forget(worker)
+  local key = keys.held .. worker.id
+  for nonce in pairs(store.fields(key)) do store.set_field(key, nonce, false) end
+  sorted.put(keys.timeouts, worker.id, false)
+  workers.put(worker.id, false)
 end
 
-local function watch(worker, due)
+function slots.watch(worker, due)
   if not worker.due or due < worker.due then
     worker.due = due
-    zset(TIMEOUTS, worker.id, due)
+    sorted.put(keys.timeouts, worker.id, due)
   end
 end
 
-local function take_slot(worker, job)
-  watch(worker, job.due)
+function slots.take(job)
+  local worker = workers.get(job.worker)
+  slots.watch(worker, job.due)
   state.turn = state.turn + 1
   worker.load, worker.turn = worker.load + 1, state.turn
-  hset(HELD .. worker.id, job.nonce, '=' .. job.id)
-  place(worker)
+  store.set_field(keys.held .. worker.id, job.nonce, '=' .. job.id)
+  slots.save(worker)
 end
 
-local function free_slot(worker, nonce)
+function slots.free(worker, nonce)
   worker.load = worker.load - 1
-  hset(HELD .. worker.id, nonce, false)
-  place(worker)
+  store.set_field(keys.held .. worker.id, nonce, false)
+  slots.save(worker)
 end
 
--- A worker that has not answered may still be running the job, and so keeps the slot.
-local function close_attempt(job, answered)
-  local worker = worker_of(job.worker)
-  if worker and answered then
-    free_slot(worker, job.nonce)
-  elseif worker then
-    worker.closed = worker.closed + 1
-    hset(HELD .. worker.id, job.nonce, now)
-    place(worker)
-    tell('stop', pack(job))
-  end
+-- The worker has not answered and may still be running the job, so the slot stays taken.
+function slots.close(worker, nonce)
+  worker.closed = worker.closed + 1
+  store.set_field(keys.held .. worker.id, nonce, store.digits(clock.now))
+  slots.save(worker)
 end
 
--- An answer to a closed attempt. True if that gave its slot back.
-local function free_closed(worker_id, nonce)
-  local worker = worker_of(worker_id)
-  if not worker or worker.closed == 0 then return false end
-  flush(HELD .. worker_id)
-  if not tonumber(call('HGET', HELD .. worker_id, nonce) or '') then return false end
+-- The id of the attempt's job if it is open; else nil, and whether it is closed.
+function slots.holder(worker, nonce)
+  local entry = store.field(keys.held .. worker.id, nonce)
+  if entry and entry:sub(1, 1) == '=' then return entry:sub(2) end
+  return nil, entry ~= false
+end
+
+function slots.free_closed(worker, nonce)
   worker.closed = worker.closed - 1
-  free_slot(worker, nonce)
-  return true
+  slots.free(worker, nonce)
 end
 
--- The ids of the jobs that are open on it, and when each other attempt was closed.
-local function held_by(worker)
-  flush(HELD .. worker.id)
-  local flat, open, closed = call('HGETALL', HELD .. worker.id), {}, {}
-  for i = 1, #flat, 2 do
-    local closed_at = tonumber(flat[i + 1])
-    if closed_at then closed[flat[i]] = closed_at else open[#open + 1] = flat[i + 1]:sub(2) end
+-- By nonce: the ids of the jobs that are open on the worker, and when each other one was closed.
+function slots.held_by(worker)
+  local open, closed = {}, {}
+  for nonce, entry in pairs(store.fields(keys.held .. worker.id)) do
+    if entry:sub(1, 1) == '=' then
+      open[nonce] = entry:sub(2)
+    else
+      closed[nonce] = tonumber(entry)
+    end
   end
   return open, closed
 end
+
+return slots

@@ -1,21 +1,19 @@
--- The files in this folder are joined into one script, which makes every change of job state.
--- This part reads and writes. A record is read once, and writes are gathered and sent last,
--- so that a batch costs a few commands per key rather than several per job.
+-- Strings, hashes and lifetimes in Redis. Nothing is written before `commit`, so a run that raises
+-- has changed nothing, and a batch costs a few commands for each key. Reads see the run's writes.
+--
+-- Numbers reach Redis only through `store.digits`: some releases turn a Lua number into "1e+8".
 
-local call, pack, unpack_record = redis.call, cmsgpack.pack, cmsgpack.unpack
-local run = unpack_record(ARGV[1])
-local now, retention = run.now, string.format('%d', run.retention)
-
-local JOB, LANE, FREE, HELD = 'job:', 'dispatch:lane:', 'dispatch:free:', 'dispatch:held:'
-local ONCE, LETTER, LETTERS = 'dispatch:once:', 'dlq:entry:', 'dlq:index'
-local STATE, LANES, WORKERS = 'dispatch:state', 'dispatch:lanes', 'dispatch:workers'
-local OUTBOX, LEASES, BROKERS = 'dispatch:outbox', 'dispatch:leases', 'dispatch:brokers'
-local INDEX, EXPIRIES, SUSPECTS = 'dispatch:index', 'dispatch:expiries', 'dispatch:suspects'
-local TIMEOUTS, DEADLINES, DELAYS = 'dispatch:timeouts', 'dispatch:deadlines', 'dispatch:delays'
+local call, format = redis.call, string.format
+local store = {}
 
 local CHUNK = 2000 -- arguments in one command; even, and well within Lua's stack
 
-local function in_chunks(command, key, arguments)
+local strings, hashes, lifetimes, copies, last_commands, tables = {}, {}, {}, {}, {}, {}
+
+function store.digits(number) return format('%d', number) end
+
+-- A command with any number of arguments. `key` may be nil.
+function store.in_chunks(command, key, arguments)
   for first = 1, #arguments, CHUNK do
     local last = math.min(first + CHUNK - 1, #arguments)
     if key then
@@ -26,118 +24,109 @@ local function in_chunks(command, key, arguments)
   end
 end
 
--- Writes to sorted sets and hashes, by key and member. A value of false removes the member.
-local sorted_writes, hash_writes = {}, {}
+-- A record, or false if the text is none.
+function store.decode(text)
+  local ok, record = pcall(cmsgpack.unpack, text)
+  return ok and type(record) == 'table' and record
+end
 
-local function gatherer(writes)
-  return function(key, member, value)
-    local members = writes[key]
-    if members then members[member] = value else writes[key] = {[member] = value} end
+function store.get(key)
+  local text = strings[key]
+  if text == nil then text = call('GET', key) end
+  return text
+end
+
+-- A text of false deletes the key. `lifetime` is in milliseconds, as digits.
+function store.set(key, text, lifetime) strings[key], lifetimes[key] = text, lifetime end
+
+-- A lifetime of false keeps the key for good, and one of '0' deletes it.
+function store.expire(key, lifetime) lifetimes[key] = lifetime end
+
+-- The copy gets the lifetime of its source.
+function store.copy(source, target) copies[target] = source end
+
+-- Any other command, to be sent after the rest.
+function store.finally(...) last_commands[#last_commands + 1] = {...} end
+
+-- A text of false removes the field.
+function store.set_field(key, field, text)
+  local fields = hashes[key]
+  if fields then fields[field] = text else hashes[key] = {[field] = text} end
+end
+
+function store.field(key, field)
+  local text = hashes[key] and hashes[key][field]
+  if text == nil then text = call('HGET', key, field) end
+  return text
+end
+
+function store.fields(key)
+  local flat, fields = call('HGETALL', key), {}
+  for i = 1, #flat, 2 do fields[flat[i]] = flat[i + 1] end
+  for field, text in pairs(hashes[key] or {}) do fields[field] = text or nil end
+  return fields
+end
+
+-- A hash of records, each decoded once. Whoever changes one calls `put`; false removes it.
+function store.records(key)
+  local self, known, changed = {}, {}, {}
+  tables[key] = {known = known, changed = changed}
+  function self.get(id)
+    if known[id] == nil then known[id] = store.decode(call('HGET', key, id)) end
+    return known[id]
   end
-end
-local zset, hset = gatherer(sorted_writes), gatherer(hash_writes)
-
--- Call this before reading a key that the run may have written.
-local function flush(key)
-  local sorted = sorted_writes[key]
-  local members = sorted or hash_writes[key]
-  if not members then return end
-  local added, removed, n = {}, {}, 0
-  for member, value in pairs(members) do
-    if value == false then
-      removed[#removed + 1] = member
-    elseif sorted then
-      added[n + 1], added[n + 2], n = value, member, n + 2
-    else
-      added[n + 1], added[n + 2], n = member, value, n + 2
-    end
-  end
-  in_chunks(sorted and 'ZREM' or 'HDEL', key, removed)
-  in_chunks(sorted and 'ZADD' or 'HSET', key, added)
-  sorted_writes[key], hash_writes[key] = nil, nil
+  function self.put(id, record) known[id], changed[id] = record, true end
+  return self
 end
 
-local function record_at(key, default)
-  local text = call('GET', key)
-  return text and unpack_record(text) or default, text
-end
-
--- seq orders jobs, turn orders workers; mark and paused make the clock that timeouts follow.
-local state, state_text = record_at(STATE, {seq = 0, turn = 0, waiting = 0, paused = 0, doubt = 0})
--- Each lane with waiting jobs, and the rank of its first.
-local lanes, lanes_changed = record_at(LANES, {}), false
-
-local jobs, unsaved_jobs = {}, {} -- by id; a job is text until it is needed, false if absent
-
-local function prefetch(ids)
-  for first = 1, #ids, CHUNK do
-    local keys, wanted = {}, {}
-    for i = first, math.min(first + CHUNK - 1, #ids) do
-      if jobs[ids[i]] == nil then
-        keys[#keys + 1], wanted[#wanted + 1] = JOB .. ids[i], ids[i]
-      end
-    end
-    if #keys > 0 then
-      for i, text in ipairs(call('MGET', unpack(keys))) do jobs[wanted[i]] = text end
-    end
-  end
-end
-
-local function job_of(id)
-  local job = jobs[id]
-  if job == nil then job = call('GET', JOB .. id) end
-  if type(job) == 'string' then job = unpack_record(job) end
-  jobs[id] = job
-  return job
-end
-
-local workers, unsaved_workers = {}, {}
-
-local function worker_of(id)
-  local worker = workers[id]
-  if worker == nil then
-    local text = call('HGET', WORKERS, id)
-    worker = text and unpack_record(text)
-    workers[id] = worker
-  end
-  return worker
-end
-
--- What Python must record and announce: each event's kind, packed job and code. Lua hashes every
--- string that it makes, and table.concat makes many, so the packed jobs stay strings in a list.
-local kinds, texts, codes, counts = {}, {}, {}, {}
-local placed = {} -- packed jobs that are sent only after a question to the evaluator
-
-local function count(code) counts[code] = (counts[code] or 0) + 1 end
-
-local function tell(kind, text, code)
-  local n = #kinds + 1
-  kinds[n], texts[n], codes[n] = kind, text, code or ''
-end
-
--- Every change to a job ends here. With a kind, it is also told as the job stands now.
-local function save(job, kind, code)
-  job.updated = now
-  local text = pack(job)
-  unsaved_jobs[job.id] = text
-  if kind then tell(kind, text, code) end
-end
-
-local function write_everything()
+local function commit_strings()
   local lasting = {}
-  for id, text in pairs(unsaved_jobs) do
-    if jobs[id].ended then
-      call('SET', JOB .. id, text, 'PX', retention)
+  for key, text in pairs(strings) do
+    if not text then
+      call('DEL', key)
+    elseif lifetimes[key] then
+      call('SET', key, text, 'PX', lifetimes[key])
     else
-      lasting[#lasting + 1] = JOB .. id
+      lasting[#lasting + 1] = key
       lasting[#lasting + 1] = text
     end
+    lifetimes[key] = nil
   end
-  in_chunks('MSET', nil, lasting)
-  for id in pairs(unsaved_workers) do hset(WORKERS, id, workers[id] and pack(workers[id])) end
-  for key in pairs(sorted_writes) do flush(key) end
-  for key in pairs(hash_writes) do flush(key) end
-  if lanes_changed then call('SET', LANES, pack(lanes)) end
-  local text = pack(state)
-  if text ~= state_text then call('SET', STATE, text) end
+  store.in_chunks('MSET', nil, lasting)
 end
+
+local function commit_hashes()
+  for key, fields in pairs(hashes) do
+    local added, removed, n = {}, {}, 0
+    for field, text in pairs(fields) do
+      if text then
+        added[n + 1], added[n + 2], n = field, text, n + 2
+      else
+        removed[#removed + 1] = field
+      end
+    end
+    store.in_chunks('HDEL', key, removed)
+    store.in_chunks('HSET', key, added)
+  end
+end
+
+function store.commit()
+  for key, records in pairs(tables) do
+    for id in pairs(records.changed) do
+      store.set_field(key, id, records.known[id] and cmsgpack.pack(records.known[id]))
+    end
+  end
+  commit_strings()
+  commit_hashes()
+  for key, lifetime in pairs(lifetimes) do
+    if not lifetime then
+      call('PERSIST', key)
+    elseif not copies[key] then
+      call('PEXPIRE', key, lifetime)
+    end
+  end
+  for target, source in pairs(copies) do call('COPY', source, target, 'REPLACE') end
+  for _, command in ipairs(last_commands) do call(unpack(command)) end
+end
+
+return store

@@ -1,62 +1,89 @@
--- What the fleet's snapshots mean for attempts.
+-- What the fleet's snapshots mean for workers and their attempts.
 --
--- An attempt is never given up on telemetry alone. Its worker becomes a suspect, and is dealt
--- with only after every result that was sent before that moment has been applied.
+-- An attempt is never given up on telemetry alone. Its worker becomes a suspect, and loses its
+-- attempts only after every result that was sent before that moment has been applied.
+--
+-- A delivery is in doubt if it was sent before the worker's or the mesh's `doubt`. It is lost once
+-- the worker has been idle after that time; `settled` is the last doubt that was looked into.
+
+local attempts, clock, groups = require 'attempts', require 'clock', require 'groups'
+local shared, slots, sorted = require 'shared', require 'slots', require 'sorted'
+local state, store = require 'state', require 'store'
+local keys = shared.keys
+local workers = {}
 
 local ORDER_MS = 2000 -- for this long, a replica with an older view cannot undo a newer one's
+local BROKERS_KEPT = 64
+local REVOKED_SLOT_MS = 600000 -- a revoked worker cannot answer, so its slots come back by time
 
-local function forget(worker)
-  worker.crew = nil
-  place(worker)
-  hash_writes[HELD .. worker.id] = nil
-  call('DEL', HELD .. worker.id)
-  zset(SUSPECTS, worker.id, false)
-  zset(TIMEOUTS, worker.id, false)
-  workers[worker.id] = false
+local CODES = {
+  idle = 'delivery_unknown', revoked = 'worker_revoked',
+  dead = 'worker_lost', absent = 'worker_lost', restarted = 'worker_lost',
+}
+
+local revocations = {left = shared.limits.slice} -- the attempts that they may end in this run
+
+-- False if the group is unknown. The worker is then in none.
+local function set_group(worker, group)
+  if worker.group == group then return true end
+  if worker.group then groups.leave(worker.group) end
+  worker.group = group and groups.join(group) and group or nil
+  return worker.group == group
 end
 
-local function lose_attempts(worker, sent_by, code, keeps_slots)
-  for _, id in ipairs((held_by(worker))) do
-    local job = job_of(id)
-    if job and job.sent <= sent_by then
-      close_attempt(job, not keeps_slots)
-      retry_or_end(job, code)
-    end
+-- A worker whose record was lost may still hold slots.
+local function create(id)
+  local worker = {id = id, load = 0, closed = 0, turn = 0, doubt = 0, settled = 0}
+  for _, entry in pairs(store.fields(keys.held .. id)) do
+    worker.load, worker.closed = worker.load + 1, worker.closed + (tonumber(entry) and 1 or 0)
+    slots.watch(worker, 0)
   end
+  return worker
+end
+
+local function forget(worker)
+  set_group(worker, nil)
+  slots.save(worker)
+  slots.forget(worker)
+  sorted.put(keys.suspects, worker.id, false)
 end
 
 local function suspect(worker, why, sent_by)
   worker.suspect = {why = why, sent_by = sent_by}
-  zset(SUSPECTS, worker.id, now)
+  sorted.put(keys.suspects, worker.id, clock.steady)
+end
+
+local function clear_suspicion(worker)
+  worker.suspect = nil
+  sorted.put(keys.suspects, worker.id, false)
 end
 
 local function free_closed_before(worker, moment)
   if worker.closed == 0 then return end
-  local _, closed = held_by(worker)
+  local _, closed = slots.held_by(worker)
   for nonce, closed_at in pairs(closed) do
-    if closed_at < moment then
-      worker.closed = worker.closed - 1
-      free_slot(worker, nonce)
-    end
+    if closed_at < moment then slots.free_closed(worker, nonce) end
   end
 end
 
-local function convict(worker)
-  local charge = worker.suspect
-  worker.suspect = nil
-  if charge then
-    local code = charge.why == 'idle' and 'delivery_unknown' or 'worker_lost'
-    local sent_by = charge.why == 'absent' and math.huge or charge.sent_by -- it is forgotten below
-    lose_attempts(worker, sent_by, code, charge.why == 'dead')
-    if charge.why == 'restarted' then free_closed_before(worker, charge.sent_by) end
-  end
-  if charge and charge.why == 'absent' then forget(worker) else place(worker) end
+-- End a suspect's attempts, as far as the budget goes. It stays a suspect until all are ended.
+function workers.resolve_suspicion(worker, budget)
+  local why, sent_by = worker.suspect.why, worker.suspect.sent_by
+  local done = attempts.end_on(worker, budget, function(job)
+    if why == 'absent' or job.sent <= sent_by then
+      return {code = CODES[why], unanswered = why == 'dead' or why == 'revoked'}
+    end
+  end)
+  if not done then return end
+  clear_suspicion(worker)
+  if why == 'restarted' then free_closed_before(worker, sent_by) end
+  if why == 'absent' then forget(worker) else slots.save(worker) end
 end
 
 local function when_idle(worker, op)
-  free_closed_before(worker, op.beat)
+  free_closed_before(worker, op.heartbeat_at)
   local doubt = math.max(worker.doubt, state.doubt)
-  if doubt > worker.settled and op.idle_before > doubt then
+  if doubt > worker.settled and (op.idle_before or 0) > doubt then
     worker.settled = doubt
     if worker.load > 0 and not worker.suspect then suspect(worker, 'idle', doubt) end
   end
@@ -64,60 +91,63 @@ end
 
 local function when_live(worker, op)
   if worker.suspect and (worker.suspect.why == 'dead' or worker.suspect.why == 'absent') then
-    worker.suspect, worker.settled = nil, 0
-    zset(SUSPECTS, worker.id, false)
+    clear_suspicion(worker)
+    worker.settled = 0
   end
-  worker.crew, worker.slots = op.crew ~= '' and op.crew or nil, op.slots
-  worker.doubt = math.max(worker.doubt, op.hello)
-  if worker.deaf and op.beat > worker.deaf then worker.deaf = nil end
+  op.heartbeat_at = op.heartbeat_at or 0
+  local knows_group = set_group(worker, op.group)
+  worker.slots, worker.doubt = op.slots or 0, math.max(worker.doubt, op.handshake_at or 0)
+  if worker.unreachable_at and op.heartbeat_at > worker.unreachable_at then
+    worker.unreachable_at = nil
+  end
   if op.idle then when_idle(worker, op) end
-  if op.instance ~= '' then
+  if op.instance then
     local restarted = worker.instance and worker.instance ~= op.instance
     worker.instance = op.instance
-    if restarted and worker.load > 0 then suspect(worker, 'restarted', op.beat) end
+    if restarted and worker.load > 0 then suspect(worker, 'restarted', op.heartbeat_at) end
   end
+  slots.save(worker)
+  return not knows_group
 end
 
--- op.state is live, dead, revoked or absent.
-function ops.worker(op)
-  local worker = worker_of(op.id)
+-- True if the caller is to say it again later, with the group's definition.
+function workers.update(op)
+  local worker = slots.worker(op.id)
   if not worker then
-    if op.state ~= 'live' then return end
-    worker = {id = op.id, load = 0, closed = 0, turn = 0, doubt = 0, settled = 0}
-    workers[op.id] = worker
-  elseif now - worker.at < ORDER_MS and (op.seen < worker.seen or op.revision < worker.revision) then
-    return true -- to be told again
+    if op.state ~= 'live' then return nil end
+    worker = create(op.id)
+  elseif clock.steady - worker.at < ORDER_MS
+    and (op.seen < worker.seen or op.revision < worker.revision) then
+    return true
   end
-  worker.at, worker.seen, worker.revision = now, op.seen, op.revision
-  if op.state == 'live' then
-    when_live(worker, op)
-  elseif worker.load == 0 then
-    return forget(worker)
-  else
-    worker.crew = nil
-    if op.state == 'revoked' then
-      lose_attempts(worker, math.huge, 'worker_revoked', true)
-    elseif not worker.suspect or worker.suspect.why ~= op.state then
-      suspect(worker, op.state, now)
-    end
+  worker.at, worker.seen, worker.revision = clock.steady, op.seen, op.revision
+  if op.state == 'live' then return when_live(worker, op) end
+  if op.state == 'revoked' then free_closed_before(worker, clock.now - REVOKED_SLOT_MS) end
+  if worker.load == 0 then return forget(worker) end
+  set_group(worker, nil)
+  slots.save(worker)
+  if not worker.suspect or worker.suspect.why ~= op.state then
+    suspect(worker, op.state, clock.now)
   end
-  place(worker)
+  if op.state == 'revoked' then workers.resolve_suspicion(worker, revocations) end
 end
-
-function ops.roster() return call('HKEYS', WORKERS) end
 
 -- What was sent to this worker so far may not have arrived.
-function ops.doubt(op)
-  local worker = worker_of(op.id)
+function workers.doubt(op)
+  local worker = slots.worker(op.id)
   if worker then
-    worker.doubt = now
-    place(worker)
+    worker.doubt = clock.now
+    slots.save(worker)
   end
 end
 
 -- The same for every worker, after a lost connection or on a server not seen before.
-function ops.broker(op)
-  local unknown = call('ZADD', BROKERS, now, op.id) == 1
-  call('ZREMRANGEBYRANK', BROKERS, 0, -65)
-  if unknown or op.reconnected then state.doubt = now end
+function workers.note_broker(op)
+  if op.reconnected or not redis.call('ZSCORE', keys.brokers, op.id) then
+    state.doubt = clock.now
+  end
+  store.finally('ZADD', keys.brokers, store.digits(clock.steady), op.id)
+  store.finally('ZREMRANGEBYRANK', keys.brokers, '0', store.digits(-BROKERS_KEPT - 1))
 end
+
+return workers

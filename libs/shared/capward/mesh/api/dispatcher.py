@@ -6,7 +6,7 @@ import msgspec
 
 from capward.errors import Refusal, Violation
 from capward.mesh.api.commands import Command, Listing, Value
-from capward.mesh.api.validator import OutputVerdict, Receipt, Sample
+from capward.mesh.api.validator import Receipt, Sample
 from capward.mesh.protocol.packets import Progress
 
 R = TypeVar("R")
@@ -64,7 +64,6 @@ class Report(Value, frozen=True):
     execution_ms: int = 0
     artifacts: tuple[str, ...] = ()
     fault: Refusal | None = None  # why this result cannot be a success
-    verdict: OutputVerdict | None = None  # added by the dispatcher
 
 
 class ApplyReports(ToDispatcher[None], frozen=True):

@@ -22,7 +22,7 @@ from capward.mesh.policy.records import TopicRegistration
 from capward.mesh.protocol.names import topic_matches
 from capward.mesh.protocol.workers import INSTANCE_LABEL, STATE_LABEL, Standing, WorkerSnapshot
 
-KINDS_KEPT: Final = 20_000  # kinds of worker whose reach is remembered
+KINDS_KEPT: Final = 20_000  # kinds of worker whose eligibility is remembered
 
 
 def is_ready(authority: Authority, worker: WorkerSnapshot) -> bool:
@@ -84,9 +84,9 @@ def _offers(authority: Authority, worker: WorkerSnapshot) -> frozenset[str]:
 
 
 class Eligibility(msgspec.Struct, frozen=True):
-    """What a worker can really get. Workers with the same `crew` are interchangeable."""
+    """What a worker can really get. Two that are equal have the same `digest`."""
 
-    crew: str = ""
+    digest: str = ""
     topics: tuple[str, ...] = ()
     offers: frozenset[str] = frozenset()
 
@@ -123,11 +123,11 @@ class EligibilityCache:
         barred = authority.policies_in_use and self._barring(authority, worker, at_ms)
         offered = frozenset(worker.capabilities.items())
         kind = (worker.pool, worker.ready_topics, offered, allowed, barred)
-        if (reach := self._known.get(kind)) is None:
+        if (found := self._known.get(kind)) is None:
             if len(self._known) >= KINDS_KEPT:
                 self._known.clear()
-            reach = self._known[kind] = self._work_out(authority, worker, barred)
-        return reach
+            found = self._known[kind] = self._work_out(authority, worker, barred)
+        return found
 
     def _work_out(
         self, authority: Authority, worker: WorkerSnapshot, barred: frozenset[str]
@@ -148,5 +148,5 @@ class EligibilityCache:
         if not topics:
             return NOTHING
         offers = _offers(authority, worker)
-        crew = hashlib.sha256(msgspec.json.encode([topics, sorted(offers)])).hexdigest()[:24]
-        return Eligibility(crew, tuple(topics), offers)
+        digest = hashlib.sha256(msgspec.json.encode([topics, sorted(offers)])).hexdigest()[:24]
+        return Eligibility(digest, tuple(topics), offers)

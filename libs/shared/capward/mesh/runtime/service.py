@@ -185,6 +185,8 @@ class Service(StatusTracker, Generic[S]):
         async def run(batch: list[T]) -> None:
             try:
                 await self.retry_outages(partial(handle, batch))
+            except SetupError:
+                raise
             except Exception:
                 if len(batch) > 1:
                     await run(batch[: len(batch) // 2])

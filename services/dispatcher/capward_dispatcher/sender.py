@@ -22,26 +22,26 @@ from capward.mesh.runtime.verdicts import VerdictFollower, node_of
 from capward.mesh.transport.bus import NO_RESPONDERS, status_of
 from capward_dispatcher import effects
 from capward_dispatcher.jobs import Job
-from capward_dispatcher.ledger import Op
-from capward_dispatcher.roster import Roster
+from capward_dispatcher.operations import UndoSend
+from capward_dispatcher.router import Router
 
 BUNDLES_KEPT: Final = 2048  # a bounce comes within a round trip to the server
 _ENVELOPE_BYTES: Final = 256  # about what a dispatch adds to its request
 
 
-class Courier:
+class JobSender:
     def __init__(
         self,
         service: Service,
         registry: RegistryCopy,
-        roster: Roster,
+        router: Router,
         verdicts: VerdictFollower,
-        later: Callable[[Op], None],
+        later: Callable[[UndoSend], None],
     ) -> None:
         self._service = service
         self._nats = service.bus.nats
         self._registry = registry
-        self._roster = roster
+        self._router = router
         self._verdicts = verdicts
         self._later = later
         self._signer = SigningKeyCache(service.bus)
@@ -55,7 +55,7 @@ class Courier:
         if status_of(message) == NO_RESPONDERS:
             first, _, worker = message.subject[len(self._bounces) + 1 :].partition(".")
             for nonce in self._bundled.pop(first, [first]):
-                self._later(("unsent", {"worker": worker, "nonce": nonce, "deaf": True}))
+                self._later(UndoSend(worker, nonce, unreachable=True))
 
     async def placements(self, jobs: list[Job]) -> dict[str, Decision]:
         """Ask afresh about the nodes that jobs with a policy are about to go to."""
@@ -71,7 +71,7 @@ class Courier:
             await asyncio.gather(
                 *(self._verdicts.ask(name, on - {""}) for name, on in nodes.items())
             )
-        found = ((job.nonce, self._roster.placement_of(job.worker, job.topic)) for job in placed)
+        found = ((job.nonce, self._router.placement_of(job.worker, job.topic)) for job in placed)
         return {nonce: decision for nonce, decision in found if decision}
 
     async def send(self, jobs: list[Job], send_by: float) -> None:
@@ -80,41 +80,46 @@ class Courier:
         for job in jobs:
             by_worker[job.worker].append(job)
         key = None
-        if enrolled := set(filter(self._roster.is_enrolled, by_worker)):
+        if enrolled := set(filter(self._router.is_enrolled, by_worker)):
             _, key = await self._service.retry_outages(
                 lambda: self._signer.key(self._registry.authority)
             )
         for worker, own in by_worker.items():
             groups: Iterable[list[Job]] = ([job] for job in own)
-            if len(own) > 1 and self._roster.takes_bundles(worker):
+            if len(own) > 1 and self._router.takes_bundles(worker):
                 groups = packets.split_by_bytes(own, _weight, BUNDLE_BYTES)
             for group in groups:
                 if allowed := self._allowed(worker, group, send_by):
                     await self._publish(worker, allowed, key if worker in enrolled else None)
 
     def _allowed(self, worker: str, jobs: list[Job], send_by: float) -> list[Job]:
-        barred = {job.lane for job in jobs}
+        allowed = []
         if self._nats.is_connected and self._registry.usable and time.monotonic() < send_by:
-            barred = {lane for lane in barred if not self._roster.may_send(worker, lane)}
-        if not barred:
-            return jobs
-        self._roster.update([worker])
-        for job in jobs:
-            if job.lane in barred:
-                self._later(("unsent", {"worker": worker, "nonce": job.nonce}))
-        return [job for job in jobs if job.lane not in barred]
+            allowed = self._router.sendable(worker, jobs)
+        if len(allowed) < len(jobs):
+            self._router.update([worker])
+            for nonce in {job.nonce for job in jobs} - {job.nonce for job in allowed}:
+                self._later(UndoSend(worker, nonce))
+        return allowed
 
     async def _publish(self, worker: str, jobs: list[Job], key: PrivateKey | None) -> None:
-        if len(jobs) == 1:
-            packet = effects.dispatch(jobs[0])
-        else:
-            inner = [effects.dispatch(job).SerializeToString() for job in jobs]
+        dispatches = {}
+        for job in jobs:
+            try:
+                dispatches[job.nonce] = effects.dispatch(job)
+            except Exception:  # this one alone times out
+                self._service.report_bug(job.trace)
+        if not dispatches:
+            return
+        first, packet = next(iter(dispatches.items()))
+        if len(dispatches) > 1:
+            inner = [each.SerializeToString() for each in dispatches.values()]
             packet = packets.bundle(SCHEDULER_ID, inner)
-            self._bundled[jobs[0].nonce] = [job.nonce for job in jobs]
+            self._bundled[first] = list(dispatches)
             if len(self._bundled) > BUNDLES_KEPT:
                 del self._bundled[next(iter(self._bundled))]
         data = signing.signed(packet, key) if key else packet.SerializeToString()
-        bounce = f"{self._bounces}.{jobs[0].nonce}.{worker}"
+        bounce = f"{self._bounces}.{first}.{worker}"
         with suppress(MaxPayloadError):  # on a server with a lower limit; it times out
             await self._nats.publish(subjects.worker_jobs(worker), data, bounce)
 

@@ -1,9 +1,10 @@
 """Who may get what, by this replica's own authority and its view of the fleet. No I/O.
 
-Workers that are interchangeable form a crew. The script counts slots and picks a worker; it
-learns from here which crew each worker is in, and which crews each lane may use.
+Workers that are interchangeable form a group. The script counts slots and picks a worker; it
+learns from here which group each worker is in, and what each group may take.
 """
 
+import hashlib
 from collections import Counter
 from collections.abc import Iterable
 from itertools import islice
@@ -22,109 +23,101 @@ from capward.mesh.policy.eligibility import NOTHING, Eligibility, EligibilityCac
 from capward.mesh.protocol.workers import BUNDLES_LABEL, INSTANCE_LABEL, Standing, WorkerSnapshot
 from capward.mesh.runtime.verdicts import Verdicts
 from capward_dispatcher.jobs import Job
-from capward_dispatcher.ledger import Op, Plan
+from capward_dispatcher.operations import Group, Terms, UpdateWorker
 
-NEWS_ITEMS: Final = 1024  # workers told to the script in one run
+UPDATES_AT_ONCE: Final = 1024  # in one run
 EXPLAINED_WORKERS: Final = 200
 
 
-class News(msgspec.Struct, frozen=True):
-    """The argument of the script's `ops.worker`."""
-
-    id: str
-    seen: int
-    revision: int
-    state: str
-    crew: str = ""
-    slots: int = 1
-    beat: int = 0
-    hello: int = 0
-    idle: bool = False
-    idle_before: int = 0
-    instance: str = ""  # the process, if it is known to be the only one
+def _terms(authority: Authority, name: str) -> Terms:
+    topic = authority.topics[name]
+    limits = authority.limits_of(topic)
+    return Terms(
+        max(1, int(limits.timeout_seconds * 1000)),
+        max(0, limits.max_retries),
+        bool(topic.output_schema_id) and authority.schema_mode(topic) != "off",
+        bool(topic.placement_policy),
+    )
 
 
-class Roster:
+class Router:
     def __init__(self, authority: Authority, fleet: FleetView, verdicts: Verdicts) -> None:
         self._verdicts = verdicts
         self._authority = authority
         self._fleet = fleet
-        self._reaches = EligibilityCache(verdicts.barring)
-        self._reach_of: dict[str, Eligibility] = {}
+        self._eligibility = EligibilityCache(verdicts.barring)
+        self._known: dict[str, tuple[str, Group]] = {}  # by the digest of an eligibility
+        self._group_of: dict[str, str] = {}  # by worker
+        self._groups: dict[str, Group] = {}
         self._sizes: Counter[str] = Counter()
-        self._crews: dict[str, dict[str, Eligibility]] = {}  # by topic
-        self._plans: dict[str, Plan] = {}
-        self._untold: dict[str, None] = {}
+        self._updates: dict[str, bool] = {}  # by worker: whether to define its group too
         self._postponed: set[str] = set()
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._untold)
+    def has_updates(self) -> bool:
+        return bool(self._updates)
 
     def on_authority(self, authority: Authority, changes: list[Change] | None) -> None:
-        self._authority, self._plans = authority, {}
-        self.update(self._reaches.affected(changes, self._fleet.workers))
+        self._authority, self._known = authority, {}
+        self.update(self._eligibility.affected(changes, self._fleet.workers))
 
     def update(self, ids: Iterable[str]) -> None:
         now = now_ms()
         for worker_id in ids:
             worker = self._fleet.workers.get(worker_id)
-            reach = self._reaches.of(self._authority, worker, now) if worker else NOTHING
-            if (old := self._reach_of.get(worker_id, NOTHING)).crew != reach.crew:
-                self._reach_of[worker_id] = reach
-                self._resize(old, -1)
-                self._resize(reach, 1)
-                if not reach.crew:
-                    del self._reach_of[worker_id]
-            self._untold[worker_id] = None
+            found = self._eligibility.of(self._authority, worker, now) if worker else NOTHING
+            old, new = self._group_of.pop(worker_id, ""), ""
+            if found.topics:
+                new, group = self._known.get(found.digest) or self._define(found)
+                self._group_of[worker_id], self._groups[new] = new, group
+                self._sizes[new] += 1
+            if old:
+                self._sizes[old] -= 1
+                if not self._sizes[old]:
+                    del self._sizes[old], self._groups[old]
+            self._updates[worker_id] = old != new or self._updates.get(worker_id, False)
 
-    def _resize(self, reach: Eligibility, by: int) -> None:
-        if not reach.crew:
-            return
-        before = self._sizes[reach.crew]
-        self._sizes[reach.crew] = after = before + by
-        if before and after:
-            return
-        self._plans = {}
-        for topic in reach.topics:
-            if after:
-                self._crews.setdefault(topic, {})[reach.crew] = reach
-            else:
-                del self._crews[topic][reach.crew]
-        if not after:
-            del self._sizes[reach.crew]
+    def _define(self, found: Eligibility) -> tuple[str, Group]:
+        if len(self._known) >= eligibility.KINDS_KEPT:
+            self._known.clear()
+        group = Group({name: _terms(self._authority, name) for name in found.topics}, found.offers)
+        group_id = hashlib.sha256(msgspec.json.encode(group, order="sorted")).hexdigest()[:24]
+        self._known[found.digest] = group_id, group
+        return group_id, group
 
     def postpone(self, ids: Iterable[str]) -> None:
-        """The script had newer word of these from another replica. `retell` tries again."""
+        """The script did not take these updates. `resend` queues them again."""
         self._postponed.update(ids)
 
-    def retell(self) -> None:
-        self._untold |= dict.fromkeys(self._postponed)
+    def resend(self) -> None:
+        self._updates |= dict.fromkeys(self._postponed, True)
         self._postponed.clear()
 
-    def take_news(self, revision: int) -> list[Op]:
-        ids = list(islice(self._untold, NEWS_ITEMS))
-        for worker_id in ids:
-            del self._untold[worker_id]
-        return [("worker", self._news(worker_id, revision)) for worker_id in ids]
+    def take_updates(self, revision: int) -> tuple[list[UpdateWorker], dict[str, Group]]:
+        updates, groups = [], {}
+        for worker_id in list(islice(self._updates, UPDATES_AT_ONCE)):
+            updates.append(update := self._update_of(worker_id, revision))
+            if self._updates.pop(worker_id) and update.group:
+                groups[update.group] = self._groups[update.group]
+        return updates, groups
 
-    def _news(self, worker_id: str, revision: int) -> News:
+    def _update_of(self, worker_id: str, revision: int) -> UpdateWorker:
         worker, seen = self._fleet.workers.get(worker_id), self._fleet.captured_at_ms
         if self._is_revoked(worker_id):
-            return News(worker_id, seen, revision, "revoked")
+            return UpdateWorker(worker_id, seen, revision, "revoked")
         if worker is None:
-            return News(worker_id, seen, revision, "absent")
+            return UpdateWorker(worker_id, seen, revision, "absent")
         refused = (
             attestation.rejudge(self._authority, worker, now_ms()).standing is Standing.REFUSED
         )
         if refused or not worker.liveness:
-            return News(worker_id, seen, revision, "dead")
-        return News(
+            return UpdateWorker(worker_id, seen, revision, "dead")
+        return UpdateWorker(
             worker_id,
             seen,
             revision,
             "live",
-            self._reach_of.get(worker_id, NOTHING).crew,
+            self._group_of.get(worker_id, ""),
             worker.max_parallel_jobs,
             worker.last_heartbeat_ms,
             worker.last_handshake_ms,
@@ -143,32 +136,23 @@ class Roster:
         found = attestation.secrets_in_force(credential, now_ms()) if credential else ()
         return any(secret.proof_public_key for secret in found)
 
-    def plan(self, lane: str) -> Plan:
-        if (plan := self._plans.get(lane)) is None:
-            if len(self._plans) > eligibility.KINDS_KEPT:
-                self._plans = {}
-            plan = self._plans[lane] = self._plan(*lane.split("\n"))
-        return plan
-
-    def _plan(self, name: str, *requires: str) -> Plan:
-        authority = self._authority
-        if refusal := authority.refusal_for(name):
-            return Plan([], refusal=refusal)
-        topic = authority.topics[name]
-        limits, crews = authority.limits_of(topic), self._crews.get(name, {})
-        return Plan(
-            [crew for crew, reach in crews.items() if reach.offers.issuperset(requires)],
-            max(1, int(limits.timeout_seconds * 1000)),
-            max(0, limits.max_retries),
-            bool(topic.output_schema_id) and authority.schema_mode(topic) != "off",
-            placed=bool(topic.placement_policy),
-        )
-
-    def may_send(self, worker_id: str, lane: str) -> bool:
-        if self._reach_of.get(worker_id, NOTHING).crew not in self.plan(lane).crews:
-            return False
-        placed = self._authority.policies_in_use
-        return not (placed and self.misplaced(self._seen(worker_id), lane.partition("\n")[0]))
+    def sendable(self, worker_id: str, jobs: list[Job]) -> list[Job]:
+        """Those that the worker may still get, on the terms that their attempts were given."""
+        if (group := self._groups.get(self._group_of.get(worker_id, ""))) is None:
+            return []
+        barred = set()
+        if self._authority.policies_in_use:
+            worker = self._seen(worker_id)
+            barred = {each for each in {job.topic for job in jobs} if self.misplaced(worker, each)}
+        return [
+            job
+            for job in jobs
+            if (terms := group.topics.get(job.topic))
+            and (terms.timeout, terms.retries, terms.checked)
+            == (job.timeout, job.retries, job.checked)
+            and group.offers.issuperset(job.requires)
+            and job.topic not in barred
+        ]
 
     def takes_bundles(self, worker_id: str) -> bool:
         return BUNDLES_LABEL in self._seen(worker_id).labels
@@ -203,16 +187,19 @@ class Roster:
         return Code.IMPERSONATION if worker and worker.pinned else ""
 
     def why_waiting(self, job: Job) -> Refusal | None:
-        if job.state != "PENDING":
+        if job.shown_state != "PENDING":
             return None
         if job.retry_at:
             seconds = max(0, job.retry_at - now_ms()) / 1000
             return Refusal(
                 Code.RETRY_DELAY, f"attempt {job.attempts + 1} is due in {seconds:.1f} s"
             )
-        if (plan := self.plan(job.lane)).refusal:
-            return plan.refusal
-        if plan.crews:
+        if refusal := self._authority.refusal_for(job.topic):
+            return refusal
+        groups = self._groups.values()
+        if any(
+            job.topic in each.topics and each.offers.issuperset(job.requires) for each in groups
+        ):
             return Refusal(Code.WORKERS_BUSY, f"every worker for {job.topic} is busy")
         return Refusal(Code.NO_WORKERS, f"no worker can take {job.topic}. {self._hint(job)}")
 

@@ -14,8 +14,8 @@ from capward.mesh.protocol.names import quoted
 from capward.mesh.protocol.workers import Standing, WorkerSnapshot
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.transport.bus import Bus
-from capward_dispatcher.ledger import Ledger, Slots
-from capward_dispatcher.roster import Roster
+from capward_dispatcher.router import Router
+from capward_dispatcher.store import JobStore, Slots
 
 SHOWN: Final = 200
 _PLACEMENT: Final = frozenset(Why)
@@ -32,7 +32,7 @@ def _own_reasons(
             f", {slots.closed} by closed attempts that it has not answered" if slots.closed else ""
         )
         yield Refusal(Code.WORKERS_BUSY, f"all its {slots.slots} slots are taken{held}")
-    if slots and slots.deaf:
+    if slots and slots.unreachable_at:
         yield Refusal(Code.NOT_DELIVERED, f"nobody listens on worker.{worker.worker_id}.jobs")
 
 
@@ -53,11 +53,11 @@ def _nearest(parts: list[Reasons]) -> list[Reasons]:
 
 
 class Explainer:
-    def __init__(self, bus: Bus, registry: RegistryCopy, ledger: Ledger, roster: Roster) -> None:
+    def __init__(self, bus: Bus, registry: RegistryCopy, store: JobStore, router: Router) -> None:
         self._bus = bus
         self._registry = registry
-        self._ledger = ledger
-        self._roster = roster
+        self._store = store
+        self._router = router
 
     async def explain(self, command: Explain) -> Explanation:
         authority = await self._registry.confirmed()
@@ -66,7 +66,7 @@ class Explainer:
 
     async def _workers(self, worker_id: str = "") -> list[tuple[WorkerSnapshot, Slots | None]]:
         members = await self._bus.ask(ListWorkers(worker_id))
-        slots = await self._ledger.slots([worker.worker_id for worker in members])
+        slots = await self._store.slots([worker.worker_id for worker in members])
         refused = await self._bus.ask(ListWorkers(worker_id, refused=True))
         return [*zip(members, slots, strict=True), *((worker, None) for worker in refused)]
 
@@ -82,7 +82,7 @@ class Explainer:
                 [
                     *_own_reasons(authority, worker, slots),
                     *_topic_reasons(authority, worker, name, requires),
-                    *self._roster.misplaced(worker, name),
+                    *self._router.misplaced(worker, name),
                 ],
             )
             for worker, slots in await self._workers()
@@ -98,7 +98,7 @@ class Explainer:
                 if busy
                 else Refusal(Code.NO_WORKERS, f"no worker can take {name}. {fix}")
             )
-        waiting = (await self._ledger.count_waiting()).get(name, 0)
+        waiting = (await self._store.count_waiting()).get(name, 0)
         summary = f"{waiting} waiting; of {len(parts)} workers {free} can take a job, {busy} busy"
         shown = _nearest(parts)
         return Explanation(
@@ -106,7 +106,7 @@ class Explainer:
         )
 
     async def _job(self, authority: Authority, job_id: str) -> Explanation:
-        (job,) = await self._ledger.jobs([job_id])
+        (job,) = await self._store.jobs([job_id])
         if job is None:
             raise RefusedError(
                 Code.NOT_FOUND, f"there is no job {quoted(job_id)}, or it has expired"
@@ -114,12 +114,16 @@ class Explainer:
         if job.ended:
             reasons = [Refusal(job.code, job.message, job.violations)] if job.code else []
             return Explanation(job_id, f"it has ended as {job.state}", reasons)
-        if job.state != "PENDING":
+        if job.state == "VALIDATING":
+            return Explanation(
+                job_id, f"{job.worker} has answered; the validator is yet to check the result", []
+            )
+        if job.shown_state != "PENDING":
             left = max(0, job.sent + job.timeout - now_ms()) // 1000
             summary = f"attempt {job.attempts} is with {job.worker}, and times out in {left} s"
             return Explanation(job_id, summary, [])
         found = await self._topic(authority, job.topic, job.requires)
-        delay = self._roster.why_waiting(job) if job.retry_at else None
+        delay = self._router.why_waiting(job) if job.retry_at else None
         reasons = [delay, *found.reasons] if delay else found.reasons
         summary = f"it waits on {job.topic}: {found.summary}"
         return Explanation(job_id, summary, reasons, found.workers, [], found.left_out)
@@ -143,7 +147,7 @@ class Explainer:
         )
         parts = [
             Reasons(
-                name, _topic_reasons(authority, worker, name) + self._roster.misplaced(worker, name)
+                name, _topic_reasons(authority, worker, name) + self._router.misplaced(worker, name)
             )
             for name in {*worker.ready_topics, *in_pool}
         ]

@@ -9,17 +9,19 @@ from collections import deque
 from typing import Final
 
 from capward.errors import UnavailableError
-from capward.mesh.base.times import now_ms
 from capward.mesh.connect.fleet import FleetFollower
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport import streams
 from capward.mesh.transport.bus import REPEAT_SECONDS
 from capward.mesh.transport.streams import StreamState
 from capward_dispatcher.engine import Engine
-from capward_dispatcher.roster import Roster
+from capward_dispatcher.operations import Tick
+from capward_dispatcher.router import Router
+from capward_dispatcher.store import JobStore
+from capward_dispatcher.validation import OutputValidation
 
 TICK_SECONDS: Final = 0.1
-ROSTER_SECONDS: Final = 30.0  # between checks for workers that only Redis still knows
+CHECK_SECONDS: Final = 30.0  # between checks for workers that only Redis still knows
 SAMPLES: Final = 1000
 
 
@@ -36,45 +38,57 @@ class Watermark:
         return mark
 
 
-class Clock:
+class Ticker:
     def __init__(
-        self, service: Service, engine: Engine, fleet: FleetFollower, roster: Roster
+        self,
+        service: Service,
+        engine: Engine,
+        fleet: FleetFollower,
+        router: Router,
+        store: JobStore,
+        validation: OutputValidation,
     ) -> None:
         self._bus = service.bus
         self._engine = engine
         self._fleet = fleet
-        self._roster = roster
+        self._router = router
+        self._store = store
+        self._validation = validation
         self._watermark = Watermark()
         self._clustered = False
-        self._checked = ("", 0.0)  # the fleet's epoch at the last check of the roster, and when
+        self._checked = ("", 0.0)  # the fleet's epoch at the last check of the workers, and when
 
     async def _mark(self) -> int:
-        published, asked_at = self._engine.unconfirmed(), now_ms()
+        published, asked_at = self._engine.unconfirmed(), time.monotonic()
+        stored_time = self._engine.clock  # Redis's own, and from before the question
         try:
             state = await streams.state_of(self._bus, streams.RESULTS)
         except UnavailableError:
             if self._clustered:  # the same leader may come back, having missed results
                 self._engine.note_servers("none")
             raise
-        if self._clustered and now_ms() - asked_at > 1000 * REPEAT_SECONDS:  # the first was lost
+        if self._clustered and time.monotonic() - asked_at > REPEAT_SECONDS:  # the first was lost
             self._engine.note_servers("none")
         self._clustered = bool(state.nodes)
         self._engine.note_servers(state.nodes)
         self._engine.confirm(published)
-        return self._watermark.advance(asked_at, state)
+        return self._watermark.advance(stored_time, state)
 
     async def tick(self) -> None:
-        await self._fleet.catch_up()
-        self._roster.retell()
-        (orphans,) = await self._engine.do([("tick", {"mark": await self._mark()})])
-        for entry_id in orphans:
-            await self._engine.adopt(entry_id)
+        more = True
+        while more:
+            await self._fleet.catch_up()
+            self._router.resend()
+            ticked = await self._engine.do(Tick(await self._mark(), self._validation.has_room))
+            assert ticked
+            for entry_id in ticked.orphans:
+                await self._engine.adopt(entry_id)
+            more = ticked.more
         view, (epoch, checked_at) = self._fleet.view, self._checked
         if not view.behind and (
-            view.epoch != epoch or time.monotonic() - checked_at > ROSTER_SECONDS
+            view.epoch != epoch or time.monotonic() - checked_at > CHECK_SECONDS
         ):
-            (known,) = await self._engine.do([("roster", {})])
-            self._roster.update(set(known) - view.workers.keys())
+            self._router.update(await self._store.worker_ids() - view.workers.keys())
             self._checked = (view.epoch, time.monotonic())
 
     async def stop(self) -> None:

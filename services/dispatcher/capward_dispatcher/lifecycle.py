@@ -1,0 +1,89 @@
+"""A job's states, and the moves between them. lua/lifecycle.lua reads this table.
+
+A move releases what the old state holds and the new one does not, and acquires the reverse. So no
+caller has to remember an index, a slot or a lifetime. A state without moves is an outcome.
+"""
+
+from enum import StrEnum
+from typing import Final
+
+import msgspec
+
+
+class Holds(StrEnum):
+    """Each has its `acquire` and `release` in lua/lifecycle.lua."""
+
+    PAYLOAD = "payload"  # its input does not expire
+    DEADLINE = "deadline"
+    QUEUE = "queue"
+    DELAY = "delay"
+    SLOT = "slot"  # an open attempt, with its timeout
+    VALIDATION = "validation"  # its result waits for the validator
+    RETENTION = "retention"  # all its keys expire
+    DEAD_LETTER = "dead_letter"
+
+
+class EventKind(StrEnum):
+    """What an outbox entry says of a job. effects.py turns each into evidence and packets."""
+
+    NONE = ""
+    ADMITTED = "admitted"
+    REFUSED = "refused"
+    SEND = "send"
+    PROGRESS = "progress"
+    ATTEMPT_ENDED = "attempt_ended"
+    OUTCOME = "outcome"
+    # These are no moves.
+    STOP = "stop"  # the worker is to stop an attempt that was closed
+    REPEAT = "repeat"  # an ended job was submitted again
+    TURNED_AWAY = "turned_away"  # another job was submitted under this one's id
+    LETTER_DELETED = "letter_deleted"
+
+
+class State(msgspec.Struct, frozen=True):
+    shown_as: str  # one of CAP's states, for users
+    holds: tuple[Holds, ...]
+    moves: dict[str, EventKind] = {}  # to each state, with the event that the move leaves
+
+
+def _ends(*states: str) -> dict[str, EventKind]:
+    return dict.fromkeys(states, EventKind.OUTCOME)
+
+
+_UNANSWERED: Final = (Holds.PAYLOAD, Holds.DEADLINE)
+_FROM_ATTEMPT: Final = {
+    "RUNNING": EventKind.PROGRESS,
+    "PENDING": EventKind.ATTEMPT_ENDED,
+    "DELAYED": EventKind.ATTEMPT_ENDED,
+    "VALIDATING": EventKind.NONE,
+    **_ends("SUCCEEDED", "FAILED", "CANCELLED", "TIMEOUT"),
+}
+
+STATES: Final = {
+    # Not stored yet. A job that is set aside fails from here, since its state cannot be trusted.
+    "NEW": State(
+        "PENDING",
+        (),
+        {"PENDING": EventKind.ADMITTED, "DENIED": EventKind.REFUSED, **_ends("FAILED")},
+    ),
+    "PENDING": State(
+        "PENDING",
+        (*_UNANSWERED, Holds.QUEUE),
+        {"DISPATCHED": EventKind.SEND, **_ends("CANCELLED", "TIMEOUT", "DENIED")},
+    ),
+    "DELAYED": State(
+        "PENDING",
+        (*_UNANSWERED, Holds.DELAY),
+        {"PENDING": EventKind.NONE, **_ends("CANCELLED", "TIMEOUT")},
+    ),
+    "DISPATCHED": State("DISPATCHED", (*_UNANSWERED, Holds.SLOT), _FROM_ATTEMPT),
+    "RUNNING": State("RUNNING", (*_UNANSWERED, Holds.SLOT), _FROM_ATTEMPT),
+    "VALIDATING": State(
+        "RUNNING", (Holds.PAYLOAD, Holds.VALIDATION), _ends("SUCCEEDED", "FAILED", "CANCELLED")
+    ),
+    "SUCCEEDED": State("SUCCEEDED", (Holds.RETENTION,)),
+    "CANCELLED": State("CANCELLED", (Holds.RETENTION,)),
+    "FAILED": State("FAILED", (Holds.RETENTION, Holds.DEAD_LETTER)),
+    "TIMEOUT": State("TIMEOUT", (Holds.RETENTION, Holds.DEAD_LETTER)),
+    "DENIED": State("DENIED", (Holds.RETENTION, Holds.DEAD_LETTER)),
+}

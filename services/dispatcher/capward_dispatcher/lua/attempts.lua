@@ -1,0 +1,63 @@
+-- Ending attempts that have no result that stands.
+
+local jobs, lifecycle, slots = require 'jobs', require 'lifecycle', require 'slots'
+local move = lifecycle.move
+local attempts = {}
+
+local PAGE = 256 -- jobs read at once
+
+local MESSAGES = {
+  timeout = 'the worker did not answer within the topic\'s timeout_seconds',
+  worker_lost = 'the worker went away without answering',
+  worker_revoked = 'the worker was revoked while it ran the job',
+  delivery_unknown = 'the job may or may not have reached the worker',
+}
+
+-- `how` is as for `lifecycle.move`, and with `delayed` the next attempt waits a while.
+function attempts.retry_or_end(job, how)
+  local code = how.code
+  how.message = how.message or MESSAGES[code] or 'the worker asked for another attempt'
+  if job.attempts <= job.retries then
+    return move(job, how.delayed and 'DELAYED' or 'PENDING', how)
+  end
+  if code == 'timeout' then return move(job, 'TIMEOUT', how) end
+  if job.retries > 0 then
+    how.code = 'retries_exhausted'
+    how.message = job.attempts .. ' attempts failed. The last: ' .. code .. ': ' .. how.message
+  elseif code == 'worker_lost' then
+    how.code = 'delivery_unknown'
+  end
+  move(job, 'FAILED', how)
+end
+
+function attempts.miss_deadline(job, how)
+  how.code, how.message = 'deadline_exceeded', 'the deadline passed'
+  move(job, 'TIMEOUT', how)
+end
+
+-- End the worker's open attempts for which `ending(job)` returns a `how`. Each takes one from
+-- `budget.left`; returns false if that ran out before all were looked at.
+function attempts.end_on(worker, budget, ending)
+  local nonces, ids = {}, {}
+  for nonce, id in pairs((slots.held_by(worker))) do
+    nonces[#ids + 1], ids[#ids + 1] = nonce, id
+  end
+  local function consider(job, _, nonce)
+    if not lifecycle.holds(job, 'slot') or job.nonce ~= nonce then -- it is gone or was set aside
+      return slots.free(worker, nonce)
+    end
+    local how = ending(job)
+    if how then
+      budget.left = budget.left - 1
+      attempts.retry_or_end(job, how)
+    end
+  end
+  for i, id in ipairs(ids) do
+    if budget.left <= 0 then return false end
+    if i % PAGE == 1 then jobs.prefetch({unpack(ids, i, math.min(i + PAGE - 1, #ids))}) end
+    jobs.visit(id, consider, nonces[i])
+  end
+  return true
+end
+
+return attempts

@@ -1,0 +1,45 @@
+-- Time, in milliseconds. Every replica uses Redis's clock, so none of theirs can disturb a job.
+--
+--   now      Redis's clock, for what is shown and for deadlines
+--   steady   `now`, plus every step that it has taken backwards: for delays and leases
+--   working  `steady`, less every outage: for timeouts
+--
+-- The mark is a steady time before which every result has been applied. An outage is a long step
+-- of the mark, so a step forwards of Redis's clock counts as one too.
+
+local run, state = require 'run', require 'state'
+
+local OUTAGE_MS = 2000
+
+local now = run.now
+if not now then
+  local time = redis.call('TIME')
+  now = time[1] * 1000 + math.floor(time[2] / 1000)
+end
+state.rewound = math.max(state.rewound, state.clock - now)
+state.clock = now + state.rewound
+
+local clock = {now = now, steady = state.clock}
+
+-- When an attempt that begins now is due, in working time. While the mark lags far behind, that
+-- counts as an outage; the second value is then the steady time at which it is due if it was none.
+function clock.due_in(timeout)
+  if state.mark and clock.steady - state.mark > OUTAGE_MS then
+    return state.mark - state.paused + timeout, clock.steady + timeout
+  end
+  return clock.steady - state.paused + timeout
+end
+
+function clock.as_working(steady) return steady - state.paused end
+
+-- Returns the mark by each of the three clocks, or nil if another replica has had a later one.
+function clock.advance(mark)
+  mark = math.min(mark, clock.steady)
+  local step = mark - (state.mark or mark)
+  if step < 0 then return nil end
+  if step > OUTAGE_MS then state.paused = state.paused + step end
+  state.mark = mark
+  return {now = mark - state.rewound, steady = mark, working = mark - state.paused}
+end
+
+return clock

@@ -1,0 +1,109 @@
+-- `move` is the only place where a job's state changes. The states, the moves between them and what
+-- each state holds are the table in lifecycle.py. Here is what holding each thing means.
+
+local clock, jobs, outbox = require 'clock', require 'jobs', require 'outbox'
+local queues, retention, shared = require 'queues', require 'retention', require 'shared'
+local slots, sorted, store = require 'slots', require 'sorted', require 'store'
+local keys, STATES = shared.keys, shared.states
+local lifecycle = {}
+
+local FIRST_DELAY_MS, LONGEST_DELAY_MS = 500, 60000
+local VALIDATION_LEASE_MS = 5000 -- then any replica shows the result to the validator
+
+local acquire, release = {}, {}
+
+function acquire.payload(job)
+  store.expire(job.input, false)
+  if job.original then store.expire(job.original, false) end
+end
+
+function release.payload() end -- `retention` gives it a lifetime
+
+function acquire.deadline(job)
+  if job.deadline then sorted.put(keys.deadlines, job.id, job.deadline) end
+end
+
+function release.deadline(job)
+  if job.deadline then sorted.put(keys.deadlines, job.id, false) end
+end
+
+function acquire.queue(job)
+  job.progress = nil
+  queues.add(job)
+end
+
+release.queue = queues.remove
+
+function acquire.delay(job)
+  local delay = math.min(FIRST_DELAY_MS * 2 ^ (job.attempts - 1), LONGEST_DELAY_MS)
+  job.retry_at, job.progress = clock.now + delay, nil
+  sorted.put(keys.delays, job.id, clock.steady + delay)
+end
+
+function release.delay(job)
+  job.retry_at = nil
+  sorted.put(keys.delays, job.id, false)
+end
+
+acquire.slot = slots.take
+
+function release.slot(job, how)
+  local worker = slots.worker(job.worker)
+  if worker and how.unanswered then
+    slots.close(worker, job.nonce)
+    outbox.add('stop', cmsgpack.pack(job))
+  elseif worker then
+    slots.free(worker, job.nonce)
+  end
+  job.sent, job.timeout, job.retries, job.checked = nil, nil, nil, nil
+  job.due, job.due_steady = nil, nil
+end
+
+function acquire.validation(job)
+  sorted.put(keys.validations, job.id, clock.steady + VALIDATION_LEASE_MS)
+  outbox.validations[#outbox.validations + 1] = {job.id, job.topic, job.nonce}
+end
+
+function release.validation(job) sorted.put(keys.validations, job.id, false) end
+
+function acquire.retention(job, how, from)
+  job.ended, job.last_state, job.code, job.message = true, from.shown_as, how.code, how.message
+  retention.begin(job)
+end
+
+function acquire.dead_letter(job)
+  if job.code ~= 'duplicate_idempotency_key' then retention.add_dead_letter(job) end
+end
+
+local PLAINLY = {}
+
+-- `how` may have:
+--   code, message   why the job or its attempt ends
+--   unanswered      the worker may still be running it, and is told to stop
+--   placed          the send waits for the evaluator
+function lifecycle.move(job, name, how)
+  local from, to = STATES[job.state or 'NEW'], STATES[name]
+  local event = from.moves[name]
+  if not event then error('a job cannot move from ' .. tostring(job.state) .. ' to ' .. name) end
+  how = how or PLAINLY
+  for _, held in ipairs(from.holds) do
+    if not to[held] then release[held](job, how) end
+  end
+  job.state = name
+  for _, held in ipairs(to.holds) do
+    if not from[held] then acquire[held](job, how, from) end
+  end
+  local packed = jobs.save(job)
+  if event ~= '' then outbox.add(event, packed, how.code, how.placed) end
+end
+
+-- Whether there is such a job, and its state holds this.
+function lifecycle.holds(job, held)
+  return job and job.state and STATES[job.state][held] or false
+end
+
+function lifecycle.shown_state(job) return STATES[job.state].shown_as end
+
+lifecycle.renew_validation = acquire.validation
+
+return lifecycle

@@ -1,0 +1,14 @@
+-- The one record that every run reads and writes.
+--
+--   seq, turn          counters that order jobs and workers
+--   waiting            how many jobs are in queues
+--   woken              the groups that may have both a free slot and a waiting job
+--   doubt              whatever was sent before this time may not have arrived
+--   clock, rewound,    see clock.lua
+--   mark, paused
+
+local keys = require('shared').keys
+
+local text = redis.call('GET', keys.state)
+return text and cmsgpack.unpack(text)
+  or {seq = 0, turn = 0, waiting = 0, woken = {}, doubt = 0, clock = 0, rewound = 0, paused = 0}

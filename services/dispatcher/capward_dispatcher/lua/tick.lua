@@ -1,0 +1,74 @@
+-- What falls due. Each duty does at most one slice in a run, so none holds up another, or new work.
+
+local attempts, clock, jobs = require 'attempts', require 'clock', require 'jobs'
+local lifecycle, outbox, retention = require 'lifecycle', require 'outbox', require 'retention'
+local shared, slots, sorted = require 'shared', require 'slots', require 'sorted'
+local workers = require 'workers'
+local keys, SLICE = shared.keys, shared.limits.slice
+
+local more = false -- a duty has stopped at its slice
+
+-- `action(member, budget)` takes the member out of the set, or gives it a later time.
+local function each_due(key, until_ms, action)
+  local budget = {left = SLICE}
+  while true do
+    local member, due = sorted.first(key)
+    if not member or due > until_ms then return end
+    if budget.left <= 0 then break end
+    action(member, budget)
+    budget.left = budget.left - 1
+  end
+  more = true
+end
+
+-- The same for the jobs that hold `held`. Any other is gone, or was set aside.
+local function each_due_job(key, until_ms, held, action)
+  local function act(job, id)
+    if lifecycle.holds(job, held) then action(job) else sorted.put(key, id, false) end
+  end
+  each_due(key, until_ms, function(id)
+    if not jobs.is_read(id) then jobs.prefetch(sorted.upcoming(key)) end
+    jobs.visit(id, act)
+  end)
+end
+
+local function time_out(worker, budget, mark)
+  worker.due = nil
+  sorted.put(keys.timeouts, worker.id, false)
+  local done = attempts.end_on(worker, budget, function(job)
+    local due = math.max(job.due, job.due_steady and clock.as_working(job.due_steady) or job.due)
+    if due <= mark.working then return {code = 'timeout', unanswered = true} end
+    slots.watch(worker, due)
+  end)
+  if not done then slots.watch(worker, mark.working) end
+  slots.save(worker)
+end
+
+local function follow(mark)
+  each_due_job(keys.deadlines, mark.now, 'deadline', function(job)
+    attempts.miss_deadline(job, {unanswered = true})
+  end)
+  each_due(keys.timeouts, mark.working, function(id, budget)
+    local worker = slots.worker(id)
+    if worker then time_out(worker, budget, mark) else sorted.put(keys.timeouts, id, false) end
+  end)
+  each_due(keys.suspects, mark.steady, function(id, budget)
+    local worker = slots.worker(id)
+    if worker and worker.suspect then
+      workers.resolve_suspicion(worker, budget)
+    else
+      sorted.put(keys.suspects, id, false)
+    end
+  end)
+end
+
+return function(op)
+  more = retention.sweep()
+  local mark = op.mark > 0 and clock.advance(op.mark)
+  if mark then follow(mark) end
+  each_due_job(keys.delays, clock.steady, 'delay', function(job) lifecycle.move(job, 'PENDING') end)
+  if op.takes_validations then
+    each_due_job(keys.validations, clock.steady, 'validation', lifecycle.renew_validation)
+  end
+  return {orphans = outbox.take_orphans(), more = more}
+end

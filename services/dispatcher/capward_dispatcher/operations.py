@@ -1,0 +1,189 @@
+"""What crosses between Python and the script, as MessagePack. Times are in milliseconds.
+
+lua/main.lua names the function for each operation. Every operation is safe to repeat.
+"""
+
+from functools import cache
+from typing import Any, Generic, Literal, TypeVar, get_args
+
+import msgspec
+
+from capward.errors import Refusal
+from capward.mesh.api.dispatcher import Admission, Cancellation, Report
+from capward.mesh.api.validator import OutputVerdict, Receipt
+from capward_dispatcher.jobs import Job
+from capward_dispatcher.lifecycle import EventKind
+
+R_co = TypeVar("R_co", covariant=True)
+
+
+class Operation(
+    msgspec.Struct, Generic[R_co], frozen=True, omit_defaults=True, gc=False, tag_field="op"
+):
+    """Its parameter is the type of its reply. A field at its default is nil in Lua."""
+
+
+@cache
+def reply_decoder(kind: type[Operation[Any]]) -> msgspec.msgpack.Decoder[Any]:
+    return msgspec.msgpack.Decoder(get_args(vars(kind)["__orig_bases__"][0])[0])
+
+
+class Admit(Operation[Receipt | Literal["copy_expired"]], frozen=True):
+    """There is a receipt only if the submitter waits for one."""
+
+    job: Admission
+
+
+class ApplyReport(Operation[None], frozen=True):
+    report: Report
+
+
+class ApplyVerdict(Operation[None], frozen=True):
+    id: str
+    nonce: str
+    verdict: OutputVerdict
+
+
+class Cancel(Operation[Cancellation], frozen=True):
+    """No reply if there is no such job. If `early`, the cancel then waits a minute for it."""
+
+    id: str
+    actor: str
+    message: str = ""
+    early: bool = False
+
+
+class DeleteLetter(Operation[bool], frozen=True):
+    id: str
+    actor: str
+
+
+class DenyWaiting(Operation[int], frozen=True):
+    """A slice of the topic's waiting jobs, of those stored by then. The reply is how many."""
+
+    topic: str
+    refusal: Refusal
+    up_to_seq: int
+
+
+class SetAside(Operation[None], frozen=True):
+    """Fail a job on which the script raises."""
+
+    id: str
+
+
+class UndoSend(Operation[None], frozen=True):
+    """The attempt was not sent, or nobody listens on its worker's subject."""
+
+    worker: str
+    nonce: str
+    unreachable: bool = False
+
+
+class UpdateWorker(Operation[bool], frozen=True):
+    """The reply is true if it has to be sent again later, with its group's definition."""
+
+    id: str
+    seen: int  # when the fleet's snapshot was taken
+    revision: int  # of the registry
+    state: Literal["live", "dead", "revoked", "absent"]
+    group: str = ""
+    slots: int = 0
+    heartbeat_at: int = 0
+    handshake_at: int = 0
+    idle: bool = False
+    idle_before: int = 0
+    instance: str = ""  # the process, if it is known to be the only one
+
+
+class DoubtWorker(Operation[None], frozen=True):
+    id: str
+
+
+class NoteBroker(Operation[None], frozen=True):
+    id: str
+    reconnected: bool = False
+
+
+class ClearEntries(Operation[None], frozen=True):
+    ids: list[str]
+
+
+class Ticked(msgspec.Struct, frozen=True):
+    orphans: list[str]  # outbox entries that their owners have left, now leased to the caller
+    more: bool  # more is due already
+
+
+class Tick(Operation[Ticked], frozen=True):
+    mark: int  # an `Answer.clock` before which every result has been applied, or 0
+    takes_validations: bool = False  # those that were left; they come back in the answer
+
+
+class Terms(msgspec.Struct, frozen=True):
+    """What a topic gives each attempt."""
+
+    timeout: int
+    retries: int
+    checked: bool  # the validator has to see the output
+    placed: bool  # the topic names a placement policy
+
+
+class Group(msgspec.Struct, frozen=True):
+    """Workers that are interchangeable."""
+
+    topics: dict[str, Terms]
+    offers: frozenset[str]
+
+
+class Batch(msgspec.Struct, frozen=True):
+    """The work of one run."""
+
+    ops: list[Operation[Any]]
+    groups: dict[str, Group] = {}  # by id: those that its workers may be the first to join
+    sending: bool = True  # whether to fill free slots
+
+
+class Request(Batch, frozen=True, kw_only=True):
+    id: str
+    placed_id: str
+    time: str  # RFC 3339, for dead letters
+    retention_ms: int
+    max_waiting: int
+    topic_reserve: int
+    fails_over: bool
+    now: int | None  # in place of Redis's clock
+
+
+class Validation(msgspec.Struct, frozen=True, array_like=True):
+    """A result that the validator has to see."""
+
+    id: str
+    topic: str
+    nonce: str
+
+
+class Answer(msgspec.Struct, frozen=True):
+    replied: list[int]  # the positions of the operations that have a reply
+    replies: list[msgspec.Raw]
+    refusals: list[str]  # a code for each
+    validations: list[Validation]
+    more: bool  # it stopped at a limit with jobs left to send
+    clock: int  # the steady time of lua/clock.lua
+    seq: int  # no job stored so far has a later one
+
+
+class Event(msgspec.Struct, frozen=True, gc=False):
+    kind: EventKind
+    job: Job  # as it stood at that moment
+    code: str
+
+
+class Entry(msgspec.Struct, frozen=True):
+    """What one run left in the outbox, to be recorded and announced."""
+
+    id: str
+    at_ms: int
+    events: list[Event]
+
+    def jobs(self, kind: EventKind) -> list[Job]:
+        return [event.job for event in self.events if event.kind is kind]

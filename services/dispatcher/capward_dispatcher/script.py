@@ -1,0 +1,112 @@
+"""The one Lua script that changes job state, put together from the modules in lua/.
+
+Their `require 'shared'` gives the keys, limits and states that are defined here, once for both
+languages.
+"""
+
+import json
+import re
+from importlib.resources import files
+from typing import Any, Final
+
+from capward.mesh.protocol import payloads
+from capward.mesh.protocol.limits import PAYLOAD_BYTES
+from capward_dispatcher.lifecycle import STATES
+
+LEASE_SECONDS: Final = 3.0  # then another replica finishes an outbox entry
+SAMPLES: Final = 100  # the latest jobs of each topic, on which a new schema can be tried
+SLICE: Final = 256  # jobs that bulk work changes in one run, before other work has its turn
+TOPIC_QUEUES: Final = 4096  # different sets of `requires` among one topic's waiting jobs
+
+_FOLDER: Final = files("capward_dispatcher")
+MIGRATIONS: Final = [(_FOLDER / "migrations" / f"{n}.lua").read_text() for n in (1,)]
+
+
+class Keys:
+    """Those that end in a colon are prefixes. The module that writes a key describes it."""
+
+    job = "job:"
+    letter = "dlq:entry:"
+    letters = "dlq:index"
+    result = payloads.RESULT
+    output = payloads.OUTPUT
+    brokers = "dispatch:brokers"
+    contested = "dispatch:contested:"
+    damaged = "dispatch:damaged:"
+    deadlines = "dispatch:deadlines"
+    delays = "dispatch:delays"
+    expiries = "dispatch:expiries"
+    format = "dispatch:format"
+    free = "dispatch:free:"
+    groups = "dispatch:groups"
+    held = "dispatch:held:"
+    idempotency = "dispatch:once:"
+    index = "dispatch:index"
+    leases = "dispatch:leases"
+    outbox = "dispatch:outbox"
+    queue = "dispatch:queue:"
+    ready = "dispatch:ready:"
+    routes = "dispatch:routes"
+    samples = "dispatch:recent:"
+    state = "dispatch:state"
+    suspects = "dispatch:suspects"
+    timeouts = "dispatch:timeouts"
+    topic_queues = "dispatch:topic_queues:"
+    validations = "dispatch:validations"
+    waiting = "dispatch:waiting"
+    workers = "dispatch:workers"
+
+
+_LOADER: Final = """#!lua
+local modules, loaded = {}, {}
+local function require(name)
+  if loaded[name] == nil then loaded[name] = modules[name]() end
+  return loaded[name]
+end
+"""
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name} = {_literal(each)}" for name, each in value.items()) + "}"
+    if isinstance(value, tuple):
+        return "{" + ", ".join(map(_literal, value)) + "}"
+    return json.dumps(value)
+
+
+def _shared() -> dict[str, Any]:
+    return {
+        "format": str(len(MIGRATIONS) + 1),
+        "keys": {name: key for name, key in vars(Keys).items() if not name.startswith("_")},
+        "limits": {
+            "lease_ms": int(LEASE_SECONDS * 1000),
+            "payload_bytes": PAYLOAD_BYTES,
+            "samples": SAMPLES,
+            "slice": SLICE,
+            "topic_queues": TOPIC_QUEUES,
+        },
+        "states": {
+            name: {"shown_as": state.shown_as, "holds": state.holds, "moves": state.moves}
+            | dict.fromkeys(state.holds, True)
+            for name, state in STATES.items()
+        },
+    }
+
+
+def source() -> str:
+    found = sorted((_FOLDER / "lua").iterdir(), key=lambda file: file.name)
+    modules = {file.name.removesuffix(".lua"): file.read_text() for file in found}
+    modules["shared"] = f"return {_literal(_shared())}\n"
+    parts = (f"function modules.{name}()\n{text}end\n" for name, text in modules.items())
+    return f"{_LOADER}{''.join(parts)}return modules.main()\n"
+
+
+def with_file_names(error: str) -> str:
+    """An error of the script, with each of its line numbers as a file and a line in that."""
+
+    def place(match: re.Match[str]) -> str:
+        before = "\n".join(source().split("\n")[: int(match[1])])
+        name, *lines = before.rpartition("\nfunction modules.")[2].split("\n")
+        return f"{name.removesuffix('()')}.lua:{len(lines)}"
+
+    return re.sub(r"user_script:(\d+)", place, error)

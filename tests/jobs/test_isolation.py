@@ -1,0 +1,111 @@
+"""One slow result, one large refusal, one removed topic or one wrong clock holds up nothing else."""
+
+import asyncio
+import signal
+
+import pytest
+from redis import Redis
+
+from capward.client import Client
+from tests.support.actors import Scene, stays, unique
+from tests.support.mesh import eventually
+
+AHEAD = """
+import sys, time
+if sys.orig_argv[-1] == "capward_dispatcher":
+    seconds, nanoseconds = time.time, time.time_ns
+    time.time, time.time_ns = lambda: seconds() + 3600, lambda: nanoseconds() + 3600 * 10**9
+"""
+
+
+def other_topic(scene, **fields):
+    return scene.post("/topics", {"name": f"job.{unique('other')}", "pool": scene.pool} | fields)[
+        "name"
+    ]
+
+
+@pytest.mark.parametrize("dispatcher", ["stays", pytest.param("dies", marks=pytest.mark.slow)])
+async def test_only_results_with_an_output_schema_wait_for_the_validator(scene, mesh, dispatcher):
+    scene.flags(schema_enforcement="enforce")
+    schema = scene.put_schema({"type": "object", "required": ["n"]})
+    scene.put_topic(output_schema_id=schema, timeout_seconds=2, max_retries=0)
+    plain, brief = other_topic(scene), other_topic(scene, timeout_seconds=3, max_retries=0)
+    worker = await scene.worker(max_parallel_jobs=4)
+    ids = [await scene.submit(topic=t) for t in (scene.topic, scene.topic, plain, brief)]
+    jobs = {job.job_request.job_id: job for job in [await worker.take() for _ in ids]}
+    valid, invalid, unchecked, unanswered = ids
+    mesh.kill("validator", signal.SIGSTOP)
+    try:
+        await worker.finish(jobs[valid], output={"n": 1})
+        await worker.finish(jobs[invalid])
+        await worker.finish(jobs[unchecked])
+        assert await scene.outcome(unchecked) == ("SUCCEEDED", "")
+        if dispatcher == "dies":
+            await asyncio.to_thread(mesh.kill, "dispatcher")
+        assert await scene.outcome(unanswered, 30) == ("TIMEOUT", "timeout")
+        assert [scene.job(each)["state"] for each in (valid, invalid)] == ["RUNNING"] * 2
+        assert "validator" in mesh.cli("explain", "job", valid).stdout
+    finally:
+        mesh.kill("validator", signal.SIGCONT)
+    assert await scene.output(valid) == {"n": 1}
+    assert await scene.outcome(invalid) == ("FAILED", "schema_validation_failed")
+
+
+async def test_a_job_does_not_wait_until_a_removed_topic_is_emptied(scene):
+    gone = scene.post("/topics", {"name": f"job.{unique('gone')}", "pool": "nobody"})["name"]
+    worker = await scene.worker()
+    async with Client(scene.logins.nats["publisher"], scene.logins.redis["publisher"]) as client:
+        waiting = await client.submit_many(gone, range(10_000))
+    assert scene.http.delete(f"/topics/{gone}").is_success
+    job_id = await scene.submit()
+    assert await worker.work() == job_id
+    assert await scene.outcome(waiting[-1].id, 60) == ("DENIED", "unknown_topic")
+    (sent,) = scene.evidence(job=job_id, kind="job.dispatch")
+    assert sent["index"] < scene.evidence(job=waiting[-1].id, kind="job.outcome")[0]["index"]
+
+
+async def test_a_job_that_is_refused_for_lack_of_room_leaves_no_payload(new_mesh):
+    small = new_mesh(env={"CAPWARD_MAX_WAITING": 1})
+    large = "x" * 200_000
+    async with Scene(small) as scene:
+        await scene.stored()
+        async with Client(
+            scene.logins.nats["publisher"], scene.logins.redis["publisher"]
+        ) as client:
+            refused = await client.submit_many(scene.topic, [large[:50_000], large])
+        assert [each.code for each in refused] == ["overloaded"] * 2
+        assert (
+            scene.http.post("/jobs", json={"topic": scene.topic, "payload": large}).status_code
+            == 429
+        )
+        published = await scene.submit([large])
+        assert await scene.outcome(published) == ("DENIED", "overloaded")
+        with Redis.from_url(small.service_env("gateway")["CAPWARD_REDIS_URL"]) as redis:
+            keys = [*redis.scan_iter("ctx:*"), *redis.scan_iter("input:*")]
+            assert [key.decode() for key in keys if redis.strlen(key) > 1000] == [
+                f"ctx:{published}"
+            ]
+        worker = await scene.worker()
+        await scene.outcome(await worker.work())
+        again = scene.post(f"/dlq/{published}/retry")["job_id"]  # from the publisher's own key
+        assert await worker.work() == again
+
+
+@pytest.mark.slow
+async def test_a_dispatcher_whose_clock_is_ahead_neither_stops_nor_hastens_timeouts(
+    new_mesh, tmp_path
+):
+    wrong = tmp_path / "sitecustomize.py"
+    wrong.write_text(AHEAD)
+    mesh = new_mesh(env={"PYTHONPATH": tmp_path})
+    async with Scene(mesh) as scene:
+        scene.put_topic(timeout_seconds=3, max_retries=0)
+        worker = await scene.worker(max_parallel_jobs=9)
+        for _ in ("ahead", "right"):
+            job_id = await scene.submit(budget={"deadline_ms": 600_000})
+            await worker.take()
+            await stays(lambda job_id=job_id: not scene.outcomes[job_id], 1)
+            wrong.write_text("")
+            await asyncio.to_thread(mesh.kill, "dispatcher")
+            assert await scene.outcome(job_id, 30) == ("TIMEOUT", "timeout")
+            await eventually(lambda: scene.seen(worker.id).get("online"))

@@ -1,0 +1,334 @@
+"""Any order of operations, in batches of any size, leaves Redis consistent with its jobs."""
+
+from collections import Counter, defaultdict
+
+import msgspec
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from capward.errors import Refusal
+from capward.mesh.api.validator import OutputVerdict
+from capward_dispatcher.lifecycle import STATES, EventKind
+from capward_dispatcher.operations import (
+    ApplyVerdict,
+    Cancel,
+    DeleteLetter,
+    DenyWaiting,
+    DoubtWorker,
+    Tick,
+    UndoSend,
+)
+from tests.lifecycle.driver import GROUPS, RETENTION_MS, TIMEOUT_MS, Driver
+
+MAX_WAITING = 5
+WORKERS = ("w1", "w2", "w3")
+OPEN = ("DISPATCHED", "RUNNING")
+REPORTED = ("FAILED_RETRYABLE", "SUCCEEDED", "RUNNING", "FAILED", "TIMEOUT", "CANCELLED")
+URGENCY = {3: 0, 0: 1, 1: 1, 2: 2}
+CLOSED = Refusal("topic_disabled", "it is disabled")
+
+topics = st.sampled_from(["job.a", "job.b"])
+picks = st.integers(0, 7)  # counted from the latest
+seldom = st.sampled_from([False, False, False, True])
+new_jobs = st.lists(
+    st.fixed_dictionaries(
+        {
+            "topic": topics,
+            "priority": st.sampled_from(sorted(URGENCY)),
+            "requires": st.sampled_from([(), (), ("gpu",)]),
+            "deadline": st.sampled_from([0, 60_000, 1500]),
+            "idempotency": st.sampled_from(["", "", "", "key"]),
+            "refusal": st.sampled_from([None] * 5 + [CLOSED]),
+            "answered": st.booleans(),
+        }
+    ),
+    min_size=2,
+    max_size=4,
+)
+_SNAPSHOT = """local found = {}
+for _, key in ipairs(redis.call('KEYS', '*')) do
+  local kind, value = redis.call('TYPE', key).ok, {}
+  if kind == 'string' then value = {redis.call('GET', key)} end
+  if kind == 'hash' then value = redis.call('HGETALL', key) end
+  if kind == 'zset' then value = redis.call('ZRANGE', key, 0, -1, 'WITHSCORES') end
+  found[#found + 1] = {key, kind, redis.call('PTTL', key), value}
+end
+return found"""
+
+
+class Snapshot:
+    def __init__(self, redis):
+        self.values, self.lasting = {}, set()
+        for key, kind, lifetime, flat in redis.eval(_SNAPSHOT, 0):
+            pairs = zip(map(bytes.decode, flat[::2]), flat[1::2], strict=True)
+            self.values[key.decode()] = flat[0] if kind == b"string" else dict(pairs)
+            if lifetime < 0:
+                self.lasting.add(key.decode())
+        stored = self.decoded(self.under("job:")).items()
+        self.jobs = {name: job for name, job in stored if "state" in job}
+        self.workers = self.decoded(self.get("dispatch:workers"))
+
+    def get(self, key):
+        return self.values.get(key, {})
+
+    def under(self, prefix):
+        return {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}
+
+    def members_under(self, prefix):
+        return {(name, member) for name, found in self.under(prefix).items() for member in found}
+
+    def decoded(self, texts):
+        return {name: msgspec.msgpack.decode(text) for name, text in texts.items()}
+
+    def having(self, *states):
+        return {name: job for name, job in self.jobs.items() if job["state"] in states}
+
+
+def queue_of(job):
+    return "\n".join([job["topic"], *job.get("requires", ())])
+
+
+def rank_of(job):
+    return URGENCY[job.get("priority", 0)] * 2**48 + job["seq"]
+
+
+def serves(group, queue):
+    topic, *requires = queue.split("\n")
+    return group in GROUPS and topic in GROUPS[group].topics and GROUPS[group].offers >= {*requires}
+
+
+def check_queues(now):
+    waiting, heads = now.having("PENDING"), {}
+    assert now.members_under("dispatch:queue:") == {(queue_of(j), i) for i, j in waiting.items()}
+    counts = Counter(job["topic"] for job in waiting.values())
+    assert {topic: int(n) for topic, n in now.get("dispatch:waiting").items()} == counts
+    assert msgspec.msgpack.decode(now.get("dispatch:state"))["waiting"] == len(waiting)
+    for job in sorted(waiting.values(), key=rank_of):
+        heads.setdefault(queue_of(job), rank_of(job))
+    indexed = now.under("dispatch:topic_queues:").values()
+    assert {name: float(rank) for each in indexed for name, rank in each.items()} == heads
+    groups = {worker["group"] for worker in now.workers.values() if "group" in worker}
+    assert {
+        (group, name, float(rank))
+        for group, ranks in now.under("dispatch:ready:").items()
+        for name, rank in ranks.items()
+    } == {(g, name, rank) for g in groups for name, rank in heads.items() if serves(g, name)}
+
+
+def check_slots(now):
+    held = now.under("dispatch:held:")
+    assert held.keys() <= now.workers.keys()
+    assert {
+        (worker, nonce, entry.decode())
+        for worker, entries in held.items()
+        for nonce, entry in entries.items()
+        if entry.startswith(b"=")
+    } == {(job["worker"], job["nonce"], f"={i}") for i, job in now.having(*OPEN).items()}
+    free = set()
+    for name, worker in now.workers.items():
+        entries = held.get(name, {}).values()
+        assert worker["load"] == len(entries)
+        assert worker["closed"] == sum(entry.isdigit() for entry in entries)
+        if (
+            "group" in worker
+            and worker["load"] < worker["slots"]
+            and "unreachable_at" not in worker
+        ):
+            free.add((worker["group"], name))
+    assert now.members_under("dispatch:free:") == free
+    sizes = {name: each["size"] for name, each in now.decoded(now.get("dispatch:groups")).items()}
+    assert sizes == Counter(each["group"] for each in now.workers.values() if "group" in each)
+    for job in now.having(*OPEN).values():
+        assert float(now.get("dispatch:timeouts")[job["worker"]]) <= job["due"]
+
+
+def check_timers(now):
+    unanswered = now.having("PENDING", "DELAYED", *OPEN).items()
+    assert now.get("dispatch:deadlines").keys() == {i for i, job in unanswered if "deadline" in job}
+    assert now.get("dispatch:delays").keys() == now.having("DELAYED").keys()
+    assert now.get("dispatch:validations").keys() == now.having("VALIDATING").keys()
+
+
+def check_lifetimes(now):
+    for name, job in now.jobs.items():
+        assert job.get("ended", False) == (not STATES[job["state"]].moves)
+        keys = {f"job:{name}", job.get("input"), job.get("output")} - {None}
+        if "idempotency" in job:
+            keys.add(f"dispatch:once:{job['idempotency']}")
+        assert keys <= now.values.keys()
+        assert keys & now.lasting == (set() if job.get("ended") else keys)
+    assert now.under("dlq:entry:").keys() <= now.having("FAILED", "TIMEOUT", "DENIED").keys()
+    assert now.under("dlq:entry:").keys() == now.get("dlq:index").keys()
+    assert now.get("dispatch:index").keys() == now.jobs.keys()
+
+
+class Lifecycle(RuleBasedStateMachine):
+    """Each rule adds an operation to the next batch, and mostly then runs it."""
+
+    def __init__(self, url, change, seen_states):
+        super().__init__()
+        self.driver = Driver(url, change, max_waiting=MAX_WAITING)
+        self.seen_states = seen_states
+        self.batch, self.ids, self.attempts, self.open = [], [], [], []
+        self.outcomes = defaultdict(list)
+        self.stored = set()
+        self.checked = False  # the last step passed, so `teardown` may go on
+
+    def add(self, op, *, hold=False):
+        self.batch.append(op)
+        if not hold:
+            self.run()
+
+    def run(self, *, sending=True):
+        self.checked, driver = False, self.driver
+        batch, self.batch = self.batch, []
+        driver.run(*batch, sending=sending)
+        assert driver.bugs == []
+        now = Snapshot(driver.redis)
+        for event in driver.events:
+            self.note(event, now)
+        nonces = {job["nonce"] for job in now.having(*OPEN).values()}
+        self.open = [job for job in self.attempts if job.nonce in nonces]
+        self.stored |= now.jobs.keys()
+        for name, job in now.jobs.items():
+            assert self.outcomes[name] == [job["state"]] * job.get("ended", False)
+            self.seen_states.add(job["state"])
+        check_queues(now)
+        check_slots(now)
+        check_timers(now)
+        check_lifetimes(now)
+        for group, _ in now.members_under("dispatch:free:") if sending else ():
+            assert not any(serves(group, queue_of(job)) for job in now.having("PENDING").values())
+        self.checked = True
+
+    def note(self, event, now):
+        job = event.job
+        if event.kind in (EventKind.OUTCOME, EventKind.REFUSED):
+            assert job.id not in self.stored or not self.outcomes[job.id]
+            self.outcomes[job.id].append(job.state)
+        if event.kind is EventKind.SEND:
+            self.attempts.append(job)
+            worker, stored = now.workers[job.worker], now.jobs[job.id]
+            assert serves(worker["group"], queue_of(stored))
+            assert worker["load"] <= worker["slots"]
+            assert job.attempts <= job.retries + 1
+            assert not job.deadline or job.deadline > self.driver.now
+            for other in now.having("PENDING").values():
+                assert rank_of(other) > rank_of(stored) or not serves(
+                    worker["group"], queue_of(other)
+                )
+        if event.kind is EventKind.STOP and now.jobs[job.id].get("code") == "timeout":
+            assert self.driver.now - job.sent >= TIMEOUT_MS
+
+    @initialize(
+        groups=st.lists(st.sampled_from(["ab", "a"]), min_size=1, max_size=2), jobs=new_jobs
+    )
+    def start(self, groups, jobs):
+        self.batch += [self.driver.worker(w, g, 3) for w, g in zip(WORKERS, groups, strict=False)]
+        self.batch.append(Tick(self.driver.now))
+        self.submit(jobs, hold=False)
+
+    @rule(jobs=new_jobs, hold=seldom)
+    def submit(self, jobs, hold):
+        for fields in jobs:
+            self.ids.append(f"j{len(self.ids)}")
+            deadline = fields["deadline"] and self.driver.now + fields["deadline"]
+            self.batch.append(
+                self.driver.admission(self.ids[-1], **fields | {"deadline": deadline})
+            )
+        if not hold:
+            self.run()
+
+    def some(self, items, pick):
+        return items[-1 - pick % len(items)]
+
+    @precondition(lambda self: self.ids)
+    @rule(pick=picks, payload=st.sampled_from(["{}", "other"]), hold=seldom)
+    def submit_again(self, pick, payload, hold):
+        self.add(self.driver.admission(self.some(self.ids, pick), payload=payload), hold=hold)
+
+    @rule(
+        name=st.sampled_from(WORKERS),
+        group=st.sampled_from(sorted(GROUPS)),
+        slots=st.integers(1, 3),
+        state=st.sampled_from(["live"] * 4 + ["dead", "revoked", "absent"]),
+        idle=st.booleans(),
+        instance=st.sampled_from(["", "one", "two"]),
+        hold=seldom,
+    )
+    def hear_of_worker(self, name, group, slots, state, idle, instance, hold):
+        said = {"idle": idle, "idle_before": self.driver.now, "instance": instance}
+        self.batch.append(DoubtWorker(name))
+        self.add(self.driver.worker(name, group, slots, state, **said), hold=hold)
+
+    def some_attempt(self, pick):
+        """Mostly an open one."""
+        return self.some((pick < 6 and self.open) or self.attempts, pick)
+
+    @precondition(lambda self: self.attempts)
+    @rule(
+        said=st.lists(st.tuples(picks, st.sampled_from(REPORTED)), min_size=1, max_size=3),
+        hold=seldom,
+    )
+    def report(self, said, hold):
+        self.batch += [self.driver.report(self.some_attempt(pick), state) for pick, state in said]
+        self.add(self.batch.pop(), hold=hold)
+
+    @precondition(lambda self: self.open)
+    @rule(pick=picks, state=st.sampled_from(REPORTED[:3]))
+    def report_on_open_attempt(self, pick, state):
+        self.add(self.driver.report(self.some(self.open, pick), state))
+
+    @precondition(lambda self: self.attempts)
+    @rule(pick=picks, unreachable=seldom, hold=seldom)
+    def undo_send(self, pick, unreachable, hold):
+        job = self.some_attempt(pick)
+        self.add(UndoSend(job.worker, job.nonce, unreachable), hold=hold)
+
+    def verdict(self, asked, *, valid):
+        if not valid:
+            return ApplyVerdict(asked.id, asked.nonce, OutputVerdict(refusal=CLOSED))
+        self.driver.redis.set(key := f"output:{asked.id}:1", "1", px=60_000, nx=True)
+        return ApplyVerdict(asked.id, asked.nonce, OutputVerdict(key))
+
+    @precondition(lambda self: self.driver.validations)
+    @rule(pick=picks, valid=st.booleans(), hold=seldom)
+    def validate(self, pick, valid, hold):
+        self.add(self.verdict(self.some(self.driver.validations, pick), valid=valid), hold=hold)
+
+    @precondition(lambda self: self.ids)
+    @rule(pick=picks, ahead=seldom, letter=seldom, hold=seldom)
+    def cancel(self, pick, ahead, letter, hold):
+        job_id = f"j{len(self.ids)}" if ahead else self.some(self.ids, pick)
+        op = DeleteLetter(job_id, "test") if letter else Cancel(job_id, "test", early=True)
+        self.add(op, hold=hold)
+
+    @precondition(lambda self: self.ids)
+    @rule(topic=topics, sending=st.booleans())
+    def close_topic(self, topic, sending):
+        self.batch.append(DenyWaiting(topic, CLOSED, self.driver.answer.seq))
+        self.run(sending=sending)
+
+    @rule(steps=st.lists(st.sampled_from([600, 2000, 2000, 5000]), min_size=1, max_size=3))
+    def pass_time(self, steps):
+        for ms in steps:
+            self.driver.advance(ms)
+            self.add(Tick(self.driver.now, takes_validations=True))
+
+    def teardown(self):
+        with self.driver:
+            if self.checked:
+                self.drain()
+
+    def drain(self):
+        """Without workers or topics every job ends, and retention leaves nothing of it."""
+        self.run()
+        self.batch += [self.driver.worker(name, state="absent") for name in WORKERS]
+        self.pass_time([1000, 2000])
+        self.batch += [self.verdict(each, valid=True) for each in self.driver.validations]
+        for topic in ("job.a", "job.b"):
+            self.add(DenyWaiting(topic, CLOSED, self.driver.answer.seq))
+        assert all(len(self.outcomes[name]) == 1 for name in self.stored)
+        self.driver.advance(RETENTION_MS + 1000)
+        self.driver.tick()
+        assert self.driver.redis.keys() == [b"dispatch:state"]

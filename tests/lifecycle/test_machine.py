@@ -1,0 +1,71 @@
+"""The lifecycle's state machine, and proof that it notices a clean-up that is missing."""
+
+import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis.stateful import run_state_machine_as_test
+
+from capward.mesh.protocol.packets import STATUS_OF, TERMINAL_STATES
+from capward_dispatcher import script
+from capward_dispatcher.lifecycle import STATES
+from tests.lifecycle.machine import Lifecycle
+
+
+def explore(url, examples, change=lambda source: source, phases=tuple(Phase)):
+    """Returns the states that jobs were seen in."""
+    seen = set()
+    run_state_machine_as_test(
+        lambda: Lifecycle(url, change, seen),
+        settings=settings(
+            max_examples=examples,
+            stateful_step_count=30,
+            derandomize=True,
+            deadline=None,
+            phases=phases,
+            report_multiple_bugs=False,
+            suppress_health_check=list(HealthCheck),
+        ),
+    )
+    return seen
+
+
+@pytest.mark.parametrize("examples", [40, pytest.param(400, marks=pytest.mark.slow)])
+@pytest.mark.timeout(600)
+def test_every_job_ends_once_and_leaves_nothing_behind(redis_url, examples):
+    assert explore(redis_url, examples) == STATES.keys() - {"NEW"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "clean_up",
+    [
+        "release.queue",
+        "release.delay",
+        "release.slot",
+        "release.deadline",
+        "release.validation",
+        "retention.begin",
+        "retention.sweep",
+    ],
+)
+def test_the_machine_fails_without_a_clean_up(redis_url, clean_up):
+    def without(source):
+        last = "\nreturn lifecycle\n"
+        assert source.count(last) == 1
+        return source.replace(last, f"\nassert({clean_up}); {clean_up} = function() end{last}")
+
+    with pytest.raises(AssertionError) as caught:
+        explore(redis_url, 400, without, [Phase.generate])
+    failed_in = {entry.name for entry in caught.traceback}
+    assert failed_in & {"check_queues", "check_slots", "check_timers", "check_lifetimes", "drain"}
+
+
+def test_the_table_is_closed_and_every_state_can_end():
+    for state in STATES.values():
+        assert state.moves.keys() <= STATES.keys() - {"NEW"}
+        assert state.shown_as in STATUS_OF
+        assert bool(state.moves) != (state.shown_as in TERMINAL_STATES)
+        assert not state.moves or any(not STATES[name].moves for name in state.moves)
+
+
+def test_only_one_line_sets_a_state():
+    assert script.source().count(".state = ") == 1
