@@ -1,4 +1,4 @@
-"""One slow result, one large refusal, one removed topic or one wrong clock holds up nothing else."""
+"""One slow result, large refusal, removed topic or wrong clock holds up nothing else."""
 
 import asyncio
 import signal
