@@ -4,9 +4,9 @@ from types import SimpleNamespace
 import pytest
 
 from capward_cli.main import run
-from tests.pods.conftest import no_ambient_access, serve
+from tests.pods.conftest import no_ambient_access, serve, tls
 
-__all__ = ["no_ambient_access", "serve"]
+__all__ = ["no_ambient_access", "serve", "tls"]
 
 
 @pytest.fixture

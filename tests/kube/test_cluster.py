@@ -310,7 +310,7 @@ async def test_a_replaced_token_is_picked_up(cluster, tmp_path):
     valid, config["users"][0]["user"] = config["users"][0]["user"]["token"], {"tokenFile": "token"}
     (tmp_path / "config").write_text(json.dumps(config))
     (tmp_path / "token").write_text("expired")
-    own = Cluster(lambda: kubeconfig.load([tmp_path / "config"], "demo"))
+    own = Cluster(kubeconfig.load([tmp_path / "config"], "demo"))
     with pytest.raises(RefusedError, match="unauthenticated"):
         await own.username()
     (tmp_path / "token").write_text(valid)

@@ -41,7 +41,7 @@ class World:
         if self.failure:
             raise self.failure
 
-    async def unbound(self, namespace):
+    async def unbound_pods(self, namespace):
         if self.failure:
             raise self.failure
         return ["gone", "pod"]

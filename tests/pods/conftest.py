@@ -1,12 +1,13 @@
 import json
 import os
+import ssl
 from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
 from capward_cli.main import run
-from tests.pods.control_plane import ControlPlane, Namespace
+from tests.pods.control_plane import ControlPlane, Namespace, write_certificate
 from tests.pods.fakes import Server
 
 
@@ -31,6 +32,15 @@ def serve():
             return server
 
         yield start
+
+
+@pytest.fixture
+def tls(tmp_path):
+    """For `serve`. A kubeconfig in `tmp_path` trusts it with the authority `server.crt`."""
+    write_certificate(tmp_path, "server")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(tmp_path / "server.crt", tmp_path / "server.key")
+    return context
 
 
 @pytest.fixture

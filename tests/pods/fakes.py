@@ -14,6 +14,7 @@ import capward_reaper as reaper
 from capward_reaper import Answer, Credentials, Durability, Outcome, Pod, Policy, schemas
 
 NOW = datetime(2030, 1, 10, tzinfo=UTC)
+TRUST = {"certificate-authority": "server.crt"}  # goes with the fixture `tls`
 POLICY = Policy("etl", "app=etl")
 
 
@@ -116,7 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    do_GET = do_POST = do_DELETE = answer
+    do_GET = do_POST = do_PATCH = do_DELETE = answer
 
     def log_message(self, *_):
         pass

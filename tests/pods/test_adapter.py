@@ -6,8 +6,9 @@ from datetime import UTC, datetime
 import pytest
 from ruamel.yaml import YAML
 
+from capward.mesh.kubernetes import access
 from capward_reaper import Cluster, ConfigurationError, PodRef, pod_documents
-from tests.pods.fakes import write_kubeconfig
+from tests.pods.fakes import TRUST, write_kubeconfig
 
 SCOPE = ("-n", "etl", "-l", "app=etl")
 EARLY, LATE = "2020-01-01T00:00:00Z", "2020-01-05T00:00:00Z"
@@ -62,6 +63,32 @@ def test_a_delete_is_sent_once_with_its_preconditions(serve, tmp_path, response,
     [request] = server.requests
     assert request.json["preconditions"] == {"uid": "u", "resourceVersion": "1"}
     assert "Authorization" not in request.headers  # plain HTTP
+
+
+@pytest.mark.parametrize("source", ["file", "plugin"])
+def test_the_token_is_renewed_between_deletes_and_a_401_is_not_resent(
+    serve, tls, tmp_path, monkeypatch, source
+):
+    server = serve(lambda request: (401, {"kind": "Status", "message": "Unauthorized"}), tls)
+    secret = tmp_path / "secret"
+
+    def store(token):
+        secret.write_text(token if source == "file" else json.dumps({"status": {"token": token}}))
+
+    plugin = {"apiVersion": "client.authentication.k8s.io/v1", "command": "cat"}
+    users = {"file": {"tokenFile": "secret"}, "plugin": {"exec": plugin | {"args": [str(secret)]}}}
+    path = write_kubeconfig(tmp_path / "config", server.url, users[source], **TRUST)
+    store("old")
+    with Cluster.from_kubeconfig(path, "test") as cluster:
+        store("new")
+        outcomes = [cluster.delete("etl", PodRef("a", "u", "1")).outcome]
+        monkeypatch.setattr(access, "TOKEN_SECONDS", 0)
+        outcomes.append(cluster.delete("etl", PodRef("b", "u", "1")).outcome)
+        secret.unlink()
+        outcomes.append(cluster.delete("etl", PodRef("c", "u", "1")).outcome)
+    assert outcomes == ["failed"] * 3
+    sent = [each.headers["Authorization"] for each in server.requests]
+    assert sent == ["Bearer old", "Bearer new", "Bearer new"]
 
 
 def test_nothing_is_sent_without_an_identity_or_explicit_credentials(serve, tmp_path):

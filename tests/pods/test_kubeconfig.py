@@ -58,6 +58,8 @@ def test_the_first_file_wins_and_paths_start_from_it(tmp_path, monkeypatch):
         ({"client-key-data": "hunter2!"}, {}, "test", "not base64"),
         ({"client-key-data": "aHVudGVyMg=="}, {}, "test", "PEM pair"),
         ({}, {"certificate-authority-data": "aGk="}, "test", "not a PEM"),
+        ({}, {"insecure-skip-tls-verify": True}, "test", "`insecure-skip-tls-verify` is not"),
+        ({}, {"server": ""}, "test", "not a URL"),
         ({}, {"server": "https://me:hunter2@127.0.0.1"}, "test", "not a URL"),
         ({"exec": PLUGIN | {"args": ["-c", "echo hunter2"]}}, {}, "test", "ExecCredential"),
         ({"exec": PLUGIN | {"args": ["-c", "echo hunter2; exit 3"]}}, {}, "test", "exited with 3"),
@@ -69,3 +71,12 @@ def test_a_fault_is_named_without_the_secret(tmp_path, user, cluster, context, c
     with pytest.raises(CapwardError, match=cause) as raised:
         kubeconfig.load([path], context)
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_token_for_another_server_is_not_taken_on_renewal(tmp_path):
+    path = write_kubeconfig(tmp_path / "config", SERVER, {"token": "first"})
+    access = kubeconfig.load([path], None)
+    for server, token in ((SERVER, "second"), ("https://127.0.0.1:2", "foreign")):
+        write_kubeconfig(path, server, {"token": token})
+        access.renew_token()
+        assert access.token == "second"

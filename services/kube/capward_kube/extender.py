@@ -11,6 +11,7 @@ from typing import Annotated, Any, Final
 
 import msgspec
 import structlog
+import tenacity
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
 from capward.mesh.base import tasks
@@ -28,7 +29,7 @@ REMEMBERED_PODS: Final = 1000  # between filter and bind; a Pod that is forgotte
 REMEMBERED_NODES: Final = 500_000  # over all of those
 BINDINGS_AT_ONCE: Final = 8
 QUEUE_SECONDS: Final = 5.0
-OUTCOME_PAUSES_SECONDS: Final = (0, 0.5, 2, 5, 15, 30)
+OUTCOME_PAUSES_SECONDS: Final = (0.5, 2, 5, 15, 30)  # between tries to store a binding's outcome
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=253)]
 
@@ -188,17 +189,18 @@ class Extender:
             report.add_done_callback(self._reports.discard)
 
     async def _report(self, operation: str, result: str, code: str) -> None:
+        retrying = tenacity.AsyncRetrying(
+            retry=tenacity.retry_if_exception_type((RefusedError, UnavailableError)),
+            stop=tenacity.stop_after_attempt(len(OUTCOME_PAUSES_SECONDS) + 1),
+            wait=tenacity.wait_chain(*map(tenacity.wait_fixed, OUTCOME_PAUSES_SECONDS)),
+            reraise=True,
+        )
         cause = "kube stopped"
         try:
-            for pause in OUTCOME_PAUSES_SECONDS:
-                await asyncio.sleep(pause)
-                try:
-                    await self._evaluator.conclude(operation, result, code)
-                except (RefusedError, UnavailableError) as error:
-                    cause = str(error)
-                else:
-                    cause = ""
-                    return
+            await retrying(self._evaluator.conclude, operation, result, code)
+            cause = ""
+        except (RefusedError, UnavailableError) as error:
+            cause = str(error)
         finally:
             if cause:
                 self._counts["outcome_not_stored"] += 1

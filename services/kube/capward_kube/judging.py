@@ -6,7 +6,7 @@ from typing import Final
 from capward.mesh.edge.placement import Candidate
 from capward_kube.admission import unresolved
 from capward_kube.evaluator import Evaluator, Ruling
-from capward_kube.nodes import Nodes
+from capward_kube.nodes import NodeCache
 
 MESSAGE_CHARACTERS: Final = 300
 
@@ -28,7 +28,7 @@ def words(ruling: Ruling, *, brief: bool = False) -> str:
 
 
 class Judge:
-    def __init__(self, nodes: Nodes, evaluator: Evaluator) -> None:
+    def __init__(self, nodes: NodeCache, evaluator: Evaluator) -> None:
         self._nodes = nodes
         self._evaluator = evaluator
 

@@ -1,4 +1,4 @@
-"""Wiring. It answers once it knows who it is and which Nodes there are, with or without a mesh."""
+"""Wiring. The service listens once it has its user name and the Nodes, even with no mesh."""
 
 import asyncio
 import os
@@ -9,10 +9,12 @@ from contextlib import AsyncExitStack
 from typing import Final, TypeVar
 
 import structlog
+import tenacity
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
 from capward.mesh.base import tasks
 from capward.mesh.connect import urls
+from capward.mesh.kubernetes.access import TOKEN_SECONDS
 from capward.mesh.runtime import health, process, service_log
 from capward.mesh.runtime.settings import ProcessSettings
 from capward.mesh.runtime.status import StatusTracker
@@ -22,13 +24,12 @@ from capward_kube.cluster import Cluster
 from capward_kube.evaluator import Evaluator
 from capward_kube.extender import BindCall, Extender, FilterCall, PreemptCall
 from capward_kube.judging import Judge
-from capward_kube.nodes import Nodes
+from capward_kube.nodes import NodeCache
 from capward_kube.settings import Settings
 from capward_kube.waiting import Waiting
 
 PAUSE_SECONDS: Final = 1.0
-TOKEN_SECONDS: Final = 60.0
-COMPLAINT_SECONDS: Final = 60.0
+WARNING_SECONDS: Final = 60.0  # between warnings about one repeated step
 
 T = TypeVar("T")
 
@@ -39,8 +40,10 @@ def run() -> int:
     """Until SIGTERM or SIGINT."""
     service_log.configure(ProcessSettings())  # for the case that the settings are wrong
     try:
-        service_log.configure(ProcessSettings.from_environment(os.environ))
-        asyncio.run(_live(Settings.from_environment(os.environ)))
+        settings = Settings.from_environment(os.environ)
+        service_log.configure(settings)
+        settings.check()
+        asyncio.run(_run_until_signal(settings))
     except CapwardError as error:
         log.error("cannot start", service="kube", cause=str(error))
         return process.EXIT_SETUP
@@ -48,13 +51,13 @@ def run() -> int:
     return 0
 
 
-async def _live(settings: Settings) -> None:
+async def _run_until_signal(settings: Settings) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     tracker = StatusTracker("kube")
     async with AsyncExitStack() as stack:
-        work = _work(settings, tracker, stack)
+        work = _serve(settings, tracker, stack)
         running = [asyncio.create_task(each) for each in (work, stop.wait())]
         done, _ = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
         tracker.stopping = True
@@ -63,25 +66,26 @@ async def _live(settings: Settings) -> None:
             task.result()
 
 
-async def _work(settings: Settings, tracker: StatusTracker, stack: AsyncExitStack) -> None:
+async def _serve(settings: Settings, tracker: StatusTracker, stack: AsyncExitStack) -> None:
     started = False
     tracker.ready_when("start-up", lambda: started)
     if settings.health_port:
-        stack.callback((await health.serve(tracker, settings.host, settings.health_port)).close)
-    for_anyone, for_scheduler = settings.for_anyone(), settings.for_scheduler()
+        health_server = await health.serve(tracker, settings.http_host, settings.health_port)
+        stack.callback(health_server.close)
+    webhook_tls, extender_tls = settings.webhook_tls(), settings.extender_tls()
     evaluator = Evaluator(*urls.find_gateway())
     stack.push_async_callback(evaluator.close)
-    cluster = Cluster(settings.find_cluster)
+    cluster = Cluster(settings.cluster_access())
     stack.push_async_callback(cluster.close)
-    admitting = stack.enter_context(serving.bind(settings.host, settings.webhook_port))
-    scheduling = stack.enter_context(serving.bind(settings.host, settings.extender_port))
+    webhook_socket = stack.enter_context(serving.bind(settings.http_host, settings.webhook_port))
+    extender_socket = stack.enter_context(serving.bind(settings.http_host, settings.extender_port))
 
-    nodes = Nodes(cluster)
+    nodes = NodeCache(cluster)
     judge = Judge(nodes, evaluator)
     waiting = Waiting(cluster, judge)
-    binder = await _persist(cluster.username)
-    await _persist(nodes.read)
-    await _persist(waiting.recover)
+    binder = await _retry_outages(cluster.username)
+    await _retry_outages(nodes.load)
+    await _retry_outages(waiting.recover)
     webhook = Webhook(binder, cluster.policy_of, tracker.counts)
     extender = Extender(cluster, evaluator, judge, waiting, tracker.counts)
     verbs: dict[str, serving.Route] = {
@@ -89,30 +93,37 @@ async def _work(settings: Settings, tracker: StatusTracker, stack: AsyncExitStac
         "/preempt": (PreemptCall, extender.preempt),
         "/bind": (BindCall, extender.bind),
     }
-    # They end in reverse: the last bindings still need the webhook, and then their outcomes stored.
+    # These stop in reverse order: the extender, whose last bindings need the webhook; the webhook;
+    # and then the tasks that store those bindings' outcomes.
     stack.push_async_callback(extender.drain, serving.DRAIN_SECONDS)
     admit: dict[str, serving.Route] = {names.ADMIT_PATH: (Review, webhook.admit)}
-    await stack.enter_async_context(serving.serve(admitting, for_anyone, admit, tracker))
-    await stack.enter_async_context(serving.serve(scheduling, for_scheduler, verbs, tracker))
+    await stack.enter_async_context(serving.serve(webhook_socket, webhook_tls, admit, tracker))
+    await stack.enter_async_context(serving.serve(extender_socket, extender_tls, verbs, tracker))
     started = True
     log.info("ready", user=binder, nodes=len(nodes.known))
     await asyncio.gather(
-        _repeat(nodes.follow, PAUSE_SECONDS),
+        _repeat(nodes.watch, PAUSE_SECONDS),
         _repeat(waiting.review, PAUSE_SECONDS),
         _repeat(cluster.renew_token, TOKEN_SECONDS),
     )
 
 
-async def _persist(step: Callable[[], Awaitable[T]]) -> T:
+async def _retry_outages(step: Callable[[], Awaitable[T]]) -> T:
     """Wait for the API server. A refusal of our credential or rights ends the start."""
-    while True:
-        try:
-            return await step()
-        except (UnavailableError, RefusedError) as error:
-            if isinstance(error, RefusedError) and error.code != Code.OVERLOADED:
-                raise
-            log.warning("waiting", cause=str(error))
-        await asyncio.sleep(PAUSE_SECONDS)
+    retrying = tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(_is_temporary),
+        wait=tenacity.wait_fixed(PAUSE_SECONDS),
+        before_sleep=lambda state: log.warning(
+            "waiting", cause=str(state.outcome and state.outcome.exception())
+        ),
+    )
+    return await retrying(step)
+
+
+def _is_temporary(error: BaseException) -> bool:
+    if isinstance(error, RefusedError):
+        return error.code == Code.OVERLOADED
+    return isinstance(error, UnavailableError)
 
 
 async def _repeat(step: Callable[[], Awaitable[None]], seconds: float) -> None:
@@ -122,6 +133,6 @@ async def _repeat(step: Callable[[], Awaitable[None]], seconds: float) -> None:
             await step()
         except CapwardError as error:
             if time.monotonic() >= quiet_until:
-                quiet_until = time.monotonic() + COMPLAINT_SECONDS
+                quiet_until = time.monotonic() + WARNING_SECONDS
                 log.warning("will retry", step=step.__name__, cause=str(error))
         await asyncio.sleep(seconds)

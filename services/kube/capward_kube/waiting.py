@@ -53,7 +53,7 @@ class Waiting:
 
     async def recover(self) -> None:
         """What an earlier process refused is not known, so everything is due once."""
-        for namespace in await self._cluster.protected():
+        for namespace in await self._cluster.protected_namespaces():
             self._waits[namespace] = _Wait("", self._clock(), due=True)
 
     async def review(self) -> None:
@@ -86,7 +86,7 @@ class Waiting:
         wait = self._waits.pop(namespace)  # first, so that refusals from now on are kept
         mark = {names.RETRIED: rfc3339(now_ms())}
         try:
-            for pod in await self._cluster.unbound(namespace):
+            for pod in await self._cluster.unbound_pods(namespace):
                 self._woken_at[namespace] = self._clock()
                 await self._touch(namespace, pod, mark)
         except CapwardError:

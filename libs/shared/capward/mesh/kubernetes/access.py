@@ -1,10 +1,15 @@
-"""How to reach one API server, and the service account of the Pod that we run in."""
+"""How to reach one API server: its address, the TLS settings and the token."""
 
 import os
 import ssl
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, TypeVar
+
+import httpx
+import httpx2
 
 from capward.mesh.base.errors import ConfigurationError
 from capward.mesh.connect.urls import checked_secret, checked_url, is_loopback
@@ -12,40 +17,53 @@ from capward.mesh.protocol import documents
 
 SERVICE_ACCOUNT: Final = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 HOST_VARIABLE: Final = "KUBERNETES_SERVICE_HOST"
+TOKEN_SECONDS: Final = 60.0  # between renewals; a service account's token lasts at least 600
+
+Client = TypeVar("Client", httpx.Client, httpx2.AsyncClient)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Access:
     context: str | None  # of a kubeconfig; None in a cluster
     server: str
+    reload: Callable[[], "Access"] = field(repr=False)  # reads the same source again
     tls: ssl.SSLContext | None = None  # None for plain HTTP
     token: str = field(default="", repr=False)
-    server_name: str = ""
-    proxy: str = field(default="", repr=False)
+    server_name: str | None = None
+    proxy: str | None = field(default=None, repr=False)
 
-    def client_options(self, agent: str) -> dict[str, Any]:
-        """For an httpx client. Each request also needs `extensions`."""
-        return {
-            "base_url": self.server,
-            "headers": {"Accept": "application/json", "User-Agent": agent}
-            | ({"Authorization": f"Bearer {self.token}"} if self.token else {}),
-            "verify": self.tls or False,
-            "proxy": self.proxy or None,
-            "trust_env": not (self.context is None or is_loopback(self.server)),
-        }
+    def renew_token(self) -> None:
+        """Read the token or run its plugin again. A token for another server is not taken."""
+        fresh = self.reload()
+        if fresh.token and fresh.server == self.server:
+            self.token = fresh.token
 
-    @property
-    def extensions(self) -> dict[str, str]:
-        return {"sni_hostname": self.server_name} if self.server_name else {}
+    def client(self, kind: type[Client], user_agent: str, **options: Any) -> Client:
+        """An HTTP client for this server. It sends each request once, even on a 401."""
+
+        def prepare(request: Any) -> Any:
+            request.headers.update({"Accept": "application/json", "User-Agent": user_agent})
+            if self.token:
+                request.headers["Authorization"] = f"Bearer {self.token}"
+            if self.server_name:
+                request.extensions["sni_hostname"] = self.server_name
+            return request
+
+        direct = self.context is None or is_loopback(self.server)
+        options |= {"verify": self.tls or False, "proxy": self.proxy, "trust_env": not direct}
+        try:
+            return kind(base_url=self.server, auth=prepare, **options)
+        except (ValueError, ImportError, httpx.InvalidURL, httpx2.InvalidURL):
+            raise ConfigurationError("the cluster's proxy is not an http or https URL") from None
 
 
 def read_token(path: Path) -> str:
-    text = documents.decode(documents.read_bytes(path), str(path))
+    text = documents.read_bytes(path).decode("utf-8-sig", "replace")
     return checked_secret(text, f"the token in {path}")
 
 
-def trusting(authority: bytes | None, what: str) -> ssl.SSLContext:
-    """A context that trusts only this authority, or else the system's."""
+def tls_context(authority: bytes | None, what: str) -> ssl.SSLContext:
+    """A context that trusts only this certificate authority, or else the system's."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     if authority is None:
         context.load_default_certs()
@@ -58,6 +76,7 @@ def trusting(authority: bytes | None, what: str) -> ssl.SSLContext:
 
 
 def in_cluster(directory: Path) -> Access:
+    """Act as the service account of the Pod that this process runs in."""
     host, port = os.environ.get(HOST_VARIABLE), os.environ.get("KUBERNETES_SERVICE_PORT")
     if not (host and port):
         raise ConfigurationError(
@@ -65,10 +84,7 @@ def in_cluster(directory: Path) -> Access:
             "set. Name a kubeconfig and a context instead."
         )
     address = f"[{host}]" if ":" in host else host
-    authority = directory / "ca.crt"
-    return Access(
-        None,
-        checked_url(f"https://{address}:{port}", HOST_VARIABLE),
-        trusting(documents.read_bytes(authority), str(authority)),
-        read_token(directory / "token"),
-    )
+    server = checked_url(f"https://{address}:{port}", HOST_VARIABLE)
+    tls = tls_context(documents.read_bytes(directory / "ca.crt"), str(directory / "ca.crt"))
+    token = read_token(directory / "token")
+    return Access(None, server, partial(in_cluster, directory), tls, token)

@@ -1,4 +1,7 @@
-"""Reading kubeconfig files. A setting that would change who we act as is never ignored."""
+"""Reading kubeconfig files. A setting that would change who we act as is never ignored.
+
+The records are lightkube's. Its loader is not used: docs/pods.md, "Credentials", says why.
+"""
 
 import base64
 import json
@@ -7,14 +10,16 @@ import ssl
 import subprocess
 import tempfile
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
 import msgspec
+from lightkube.config import models
 
 from capward.mesh.base.errors import ConfigurationError
 from capward.mesh.connect.urls import checked_secret, checked_url
-from capward.mesh.kubernetes.access import Access, read_token, trusting
+from capward.mesh.kubernetes.access import Access, read_token, tls_context
 from capward.mesh.protocol import documents
 
 PLUGIN_SECONDS: Final = 60
@@ -24,40 +29,17 @@ _TEXT_KEYS: Final = ("name", "current-context", "cluster", "user", "token", "val
 T = TypeVar("T")
 
 
-class _Context(msgspec.Struct):
-    cluster: str
-    user: str | None = None
-
-
-class _Cluster(msgspec.Struct, rename="kebab"):
-    server: str
-    certificate_authority: str | None = None
-    certificate_authority_data: str | None = None
-    insecure_skip_tls_verify: bool | None = None
+class _Cluster(models.Cluster, rename="kebab"):
+    server: str = ""  # lightkube's default is localhost:8080
     tls_server_name: str | None = None
     proxy_url: str | None = None
 
 
-class _Variable(msgspec.Struct):
-    name: str
-    value: str
-
-
-class _Plugin(msgspec.Struct, rename="camel"):
-    api_version: str
-    command: str
-    args: list[str] | None = None
-    env: list[_Variable] | None = None
+class _Plugin(models.UserExec, rename="camel"):
     provide_cluster_info: bool | None = None
 
 
-class _User(msgspec.Struct, rename="kebab"):
-    token: str | None = None
-    token_file: str | None = msgspec.field(default=None, name="tokenFile")
-    client_certificate: str | None = None
-    client_certificate_data: str | None = None
-    client_key: str | None = None
-    client_key_data: str | None = None
+class _User(models.User):
     exec: _Plugin | None = None
 
 
@@ -96,31 +78,27 @@ def load(paths: Sequence[Path], context: str | None) -> Access:
         context = next(filter(None, (file.current_context for file in files.values())), None)
         if context is None:
             raise ConfigurationError(f"{paths[0]} has no current-context. Name a context.")
-    chosen, _ = _entry(files, "context", context, _Context)
+    chosen, _ = _entry(files, "context", context, models.Context)
     cluster, folder = _entry(files, "cluster", chosen.cluster, _Cluster)
     server = checked_url(cluster.server, f"the server of cluster {chosen.cluster!r}")
+    access = Access(context, server, partial(load, paths, context), proxy=cluster.proxy_url or None)
     if server.lower().startswith("http:"):  # as for `kubectl proxy`; no secret travels in the clear
-        return Access(context, server, proxy=cluster.proxy_url or "")
-    authority = _pem(
-        cluster.certificate_authority_data, cluster.certificate_authority, folder, "authority"
-    )
-    tls = trusting(authority, f"the certificate authority of cluster {chosen.cluster!r}")
-    if cluster.insecure_skip_tls_verify:
-        if authority:
-            raise ConfigurationError(
-                f"cluster {chosen.cluster!r} has both a certificate authority and "
-                "insecure-skip-tls-verify. Keep one."
-            )
-        tls.check_hostname, tls.verify_mode = False, ssl.CERT_NONE
-    token = ""
+        return access
+    if cluster.insecure:
+        raise ConfigurationError(
+            f"cluster {chosen.cluster!r}: `insecure-skip-tls-verify` is not supported. "
+            "Give its certificate-authority instead."
+        )
+    authority = _pem(cluster.certificate_auth_data, cluster.certificate_auth, folder, "authority")
+    access.tls = tls_context(authority, f"the certificate authority of cluster {chosen.cluster!r}")
+    access.server_name = cluster.tls_server_name
     if chosen.user:
         user, folder = _entry(files, "user", chosen.user, _User)
         identity = _identity(user, folder, cluster, authority)
-        _present_certificate(tls, identity, chosen.user)
+        _load_client_certificate(access.tls, identity, chosen.user)
         if identity.token:
-            token = checked_secret(identity.token, f"the token of user {chosen.user!r}")
-    name, proxy = cluster.tls_server_name or "", cluster.proxy_url or ""
-    return Access(context, server, tls, token, name, proxy)
+            access.token = checked_secret(identity.token, f"the token of user {chosen.user!r}")
+    return access
 
 
 def _read(path: Path) -> _File:
@@ -128,14 +106,14 @@ def _read(path: Path) -> _File:
     return _convert(document, _File, f"{path} is not a kubeconfig")
 
 
-def _convert(value: Any, shape: type[T], what: str) -> T:
+def _convert(value: Any, record: type[T], what: str) -> T:
     try:
-        return msgspec.convert(value, shape)
+        return msgspec.convert(value, record)
     except msgspec.ValidationError as error:  # these name types and places, never values
         raise ConfigurationError(f"{what}: {error}") from None
 
 
-def _entry(files: dict[Path, _File], kind: str, name: str, shape: type[T]) -> tuple[T, Path]:
+def _entry(files: dict[Path, _File], kind: str, name: str, record: type[T]) -> tuple[T, Path]:
     """The entry, and the folder that its relative paths start from."""
     known: list[str] = []
     for path, file in files.items():
@@ -145,7 +123,7 @@ def _entry(files: dict[Path, _File], kind: str, name: str, shape: type[T]) -> tu
         if len(found) > 1:
             raise ConfigurationError(f"{path} defines the {kind} {name!r} twice. Keep one.")
         if found:
-            entry = _convert(found[0], shape, f"{path}, {kind} {name!r}")
+            entry = _convert(found[0], record, f"{path}, {kind} {name!r}")
             if key := next((key for key in _UNSUPPORTED if found[0].get(key)), None):
                 raise ConfigurationError(
                     f"{path}, {kind} {name!r}: `{key}` is not supported. "
@@ -169,7 +147,7 @@ def _pem(data: str | None, file: str | None, folder: Path, what: str) -> bytes |
 
 def _identity(user: _User, folder: Path, cluster: _Cluster, authority: bytes | None) -> _Identity:
     token = read_token(folder / user.token_file) if user.token_file else user.token
-    certificate = _pem(user.client_certificate_data, user.client_certificate, folder, "certificate")
+    certificate = _pem(user.client_cert_data, user.client_cert, folder, "certificate")
     key = _pem(user.client_key_data, user.client_key, folder, "key")
     if user.exec and not (token or certificate):
         spec: dict[str, Any] = {"interactive": False}
@@ -183,7 +161,7 @@ def _identity(user: _User, folder: Path, cluster: _Cluster, authority: bytes | N
 
 def _run_plugin(plugin: _Plugin, folder: Path, spec: dict[str, Any]) -> _Identity:
     command = str(folder / plugin.command) if os.sep in plugin.command else plugin.command
-    request = {"apiVersion": plugin.api_version, "kind": "ExecCredential", "spec": spec}
+    request = {"apiVersion": plugin.apiVersion, "kind": "ExecCredential", "spec": spec}
     variables = {each.name: each.value for each in plugin.env or ()}
     try:
         output = subprocess.run(
@@ -206,7 +184,7 @@ def _run_plugin(plugin: _Plugin, folder: Path, spec: dict[str, Any]) -> _Identit
     raise ConfigurationError(f"the credential plugin {plugin.command!r} {cause}")
 
 
-def _present_certificate(tls: ssl.SSLContext, identity: _Identity, user: str) -> None:
+def _load_client_certificate(tls: ssl.SSLContext, identity: _Identity, user: str) -> None:
     if not (identity.client_certificate_data or identity.client_key_data):
         return
     with tempfile.NamedTemporaryFile("w") as file:  # mode 0600; `ssl` takes keys only from files
