@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from capward.errors import UnavailableError
-from capward_cli.demo.guarded import pod
-from capward_kube.admission import Pod, Review, Webhook, faults_of_new
+from capward_cli.demo.protected_cluster import pod
+from capward_kube.admission import Pod, Review, Webhook, refusals_of_new_pod
 
 BINDER = "system:serviceaccount:capward:capward-kube"
 ON_A_CONTAINER = {
@@ -72,7 +72,7 @@ async def test_no_kind_of_container_reaches_the_host(kind, fault):
 @given(st.sets(st.sampled_from(list(ON_THE_POD))))
 def test_every_fault_is_told_and_no_other(chosen):
     spec = {name: value for each in chosen for name, value in ON_THE_POD[each].items()}
-    faults = list(faults_of_new(msgspec.convert(pod("a", **spec), Pod), "team", "strict"))
+    faults = list(refusals_of_new_pod(msgspec.convert(pod("a", **spec), Pod), "team", "strict"))
     assert len(faults) == len(chosen)
     assert {name for name in ON_THE_POD if name in str(faults)} == chosen
 

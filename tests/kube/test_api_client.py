@@ -8,7 +8,7 @@ from capward.errors import RefusedError, UnavailableError
 from capward.mesh.base.errors import ConfigurationError
 from capward.mesh.kubernetes import kubeconfig
 from capward_kube import cluster
-from capward_kube.nodes import NodeCache
+from capward_kube.node_cache import NodeCache
 from tests.pods.fakes import TRUST, write_kubeconfig
 
 

@@ -12,8 +12,8 @@ from capward.errors import RefusedError
 from capward.mesh.kubernetes import kubeconfig
 from capward_cli.api import Api
 from capward_cli.demo.control_plane import MERGE, ControlPlane, accepted
-from capward_cli.demo.guarded import Guarded, pod, pods
-from capward_cli.demo.kubernetes import POLICY, Collectors
+from capward_cli.demo.kubernetes import POLICY, MockCollectors
+from capward_cli.demo.protected_cluster import ProtectedCluster, pod, pods
 from capward_cli.local import certificates, programs
 from capward_cli.local.ports import LOOPBACK, free_port
 from capward_cli.local.temporary import own_environment
@@ -39,11 +39,11 @@ def cluster(mesh, tmp_path_factory):
         api.post("/placement/policies", POLICY | {"name": "weak", "node": []})
         api.put("/placement/settings", {"profile": "lab-simulated", "mode": "observe"})
         key = api.post("/keys", {"name": "kube", "role": "placer"})["key"]
-        guarded = Guarded(plane.start(), logins.api_url, key)
-        guarded.api, guarded.report = api, Collectors(logins, api).report
-        guarded.start_kube()
-        guarded.start_scheduler()
-        yield guarded
+        protected = ProtectedCluster(plane.start(), logins.api_url, key)
+        protected.api, protected.report = api, MockCollectors(logins, api).report
+        protected.start_kube()
+        protected.start_scheduler()
+        yield protected
 
 
 class Team:
@@ -66,10 +66,10 @@ class Team:
         return accepted(self.cluster.tenant.post(self.pods, json=body))
 
     def waits(self, name, code):
-        return self.cluster.waits(self.name, name, code)
+        return self.cluster.wait_until_unbound(self.name, name, code)
 
     def place(self, name):
-        return self.cluster.bound(self.name, name)["spec"]["nodeName"].partition("-")[2]
+        return self.cluster.wait_until_bound(self.name, name)["spec"]["nodeName"].partition("-")[2]
 
     def set_policy(self, policy):
         change = {"metadata": {"labels": {"capward/policy": policy}}}
@@ -107,7 +107,7 @@ def test_a_pod_waits_for_evidence_and_its_binding_is_in_the_log(cluster, team):
     cluster.report(node, *BAD)
     assert "[lab-simulated] RULE_FAILED: node rule" in team.waits("p", "RULE_FAILED")
     cluster.report(node, *GOOD)
-    marks = cluster.bound(team.name, "p")["metadata"]["annotations"]
+    marks = cluster.wait_until_bound(team.name, "p")["metadata"]["annotations"]
 
     assert "capward/retried-at" in marks
 
@@ -261,9 +261,12 @@ def test_an_ordinary_namespace_is_not_guarded_and_not_served(cluster, team):
     team.node("a", GOOD)
     cluster.add_namespace(plain := f"{team.name}-plain")
     cluster.plane.create(pods(plain), pod("p", nodeSelector={"team": team.name}))
-    cluster.waits(plain, "p", "TENANT_UNRESOLVED")
+    cluster.wait_until_unbound(plain, "p", "TENANT_UNRESOLVED")
     cluster.add_namespace(plain, POLICY["name"])
-    assert cluster.bound(plain, "p")["metadata"]["annotations"]["capward/policy"] == POLICY["name"]
+    assert (
+        cluster.wait_until_bound(plain, "p")["metadata"]["annotations"]["capward/policy"]
+        == POLICY["name"]
+    )
 
 
 def test_an_outage_stops_only_protected_namespaces_and_has_two_ways_out(cluster, team):

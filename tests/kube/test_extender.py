@@ -9,15 +9,15 @@ import pytest
 
 from capward.errors import RefusedError, UnavailableError
 from capward.mesh.edge.placement import Candidate
-from capward_kube import evaluator, extender, waiting
+from capward_kube import evaluator, extender, pod_retries
 from capward_kube.extender import BindCall, FilterCall, PreemptCall
-from capward_kube.judging import Judge
-from capward_kube.shapes import Metadata, Object
+from capward_kube.node_filter import NodeFilter
+from capward_kube.object_metadata import Metadata, Object
 
 POD = Object(Metadata("pod", "team", "pod-uid"))
 
 
-class World:
+class FakeClusterAndGateway:
     """The cluster and the gateway. `steps` has what was written to either, in order."""
 
     def __init__(self):
@@ -76,17 +76,17 @@ class World:
 
 @pytest.fixture
 async def world(serve):
-    own = World()
-    client = evaluator.Evaluator(serve(own.respond).url, "key", "")
-    judge = Judge(SimpleNamespace(known=own.known), client)
-    own.waiting = waiting.Waiting(own, judge, lambda: own.now)
+    own = FakeClusterAndGateway()
+    client = evaluator.EvaluatorClient(serve(own.respond).url, "key", "")
+    node_filter = NodeFilter(SimpleNamespace(known=own.known), client)
+    own.retrier = pod_retries.PodRetrier(own, node_filter, lambda: own.now)
     own.counts = Counter()
-    own.extender = extender.Extender(own, client, judge, own.waiting, own.counts)
+    own.extender = extender.Extender(own, client, node_filter, own.retrier, own.counts)
     yield own
     await client.close()
 
 
-async def sift(world, *names):
+async def filter_nodes(world, *names):
     return await world.extender.filter(FilterCall(POD, list(names or ("good", "bad"))))
 
 
@@ -102,7 +102,7 @@ async def preempt(world):
 
 
 async def test_the_intent_comes_before_the_binding_and_the_outcome_after(world):
-    answer = await sift(world, "good", "bad", "new")
+    answer = await filter_nodes(world, "good", "bad", "new")
     assert answer["NodeNames"] == ["good"]
     refused = answer["FailedAndUnresolvableNodes"]
     assert (refused["bad"], refused["new"][:12]) == ("RULE_FAILED: no", "NODE_UNKNOWN")
@@ -124,10 +124,10 @@ BROKEN = {
 
 @pytest.mark.parametrize("fault", BROKEN)
 async def test_no_failure_of_the_mesh_reads_as_allow(world, fault):
-    await sift(world)
+    await filter_nodes(world)
     world.scripted = dict.fromkeys(("filter", "bindings"), lambda: BROKEN[fault])
     assert (await bind(world)).startswith("EVALUATOR_UNAVAILABLE")
-    answer = await sift(world)
+    answer = await filter_nodes(world)
     assert (answer["NodeNames"], await preempt(world), world.steps) == ([], [], [])
     assert answer["FailedAndUnresolvableNodes"]["good"].startswith("EVALUATOR_UNAVAILABLE")
 
@@ -136,25 +136,25 @@ async def test_a_silent_mesh_blocks(world, monkeypatch):
     monkeypatch.setattr(evaluator, "ANSWER_SECONDS", 0.05)
     release = threading.Event()
     world.scripted["filter"] = lambda: release.wait(30) and None
-    answer = await sift(world)
+    answer = await filter_nodes(world)
     release.set()
     assert "timed out" in answer["FailedAndUnresolvableNodes"]["good"]
 
 
 async def test_the_counts_tell_a_refusal_from_a_mesh_that_is_away(world):
-    await sift(world)
+    await filter_nodes(world)
     await bind(world)
     await bind(world)
-    await sift(world, "bad")
+    await filter_nodes(world, "bad")
     world.scripted["filter"] = lambda: (503, {"code": "unavailable", "error": "away"})
-    await sift(world)
+    await filter_nodes(world)
     kinds = ("filter_passed", "bound", "not_bound", "filter_refused", "filter_failed")
     assert world.counts == dict.fromkeys(kinds, 1)
 
 
 async def test_only_the_word_allow_passes_a_node(world):
     world.changes = {"verdict": "indeterminate", "mode": "observe"}
-    assert (await sift(world))["NodeNames"] == []
+    assert (await filter_nodes(world))["NodeNames"] == []
 
 
 @pytest.mark.parametrize(
@@ -168,7 +168,7 @@ async def test_only_the_word_allow_passes_a_node(world):
     ],
 )
 async def test_a_change_after_the_filter_stops_the_binding(world, change, code):
-    await sift(world)
+    await filter_nodes(world)
     vars(world).update(change)
     assert (await bind(world)).startswith(code)
     assert world.steps == []
@@ -176,7 +176,7 @@ async def test_a_change_after_the_filter_stops_the_binding(world, change, code):
 
 async def test_the_binding_is_judged_by_the_present_policy_and_the_filtered_incarnation(world):
     world.known["good"] = world.live["good"] = Candidate("good", "uid-good")  # it has no boot id
-    await sift(world)
+    await filter_nodes(world)
     world.policy = "stricter"
     await bind(world)
     assert (world.asked[1]["policy"], world.asked[1]["incarnation"]) == ("stricter", "boot")
@@ -184,22 +184,22 @@ async def test_the_binding_is_judged_by_the_present_policy_and_the_filtered_inca
 
 async def test_only_a_node_that_passed_is_bound_and_only_once(world, monkeypatch):
     assert (await bind(world)).startswith("NODE_NOT_FILTERED")
-    await sift(world)
+    await filter_nodes(world)
     assert (await bind(world, "bad")).startswith("NODE_NOT_FILTERED")
-    await sift(world)
+    await filter_nodes(world)
     assert [await bind(world), (await bind(world))[:17]] == ["", "NODE_NOT_FILTERED"]
     monkeypatch.setattr(extender, "REMEMBERED_PODS", 1)
-    await sift(world)
+    await filter_nodes(world)
     await world.extender.filter(FilterCall(Object(Metadata("b", "team", "b")), ["good"]))
     assert (await bind(world)).startswith("NODE_NOT_FILTERED")
 
 
 async def test_an_allow_is_not_used_without_a_stored_intent_or_after_its_life(world):
-    await sift(world)
+    await filter_nodes(world)
     world.changes = {"valid_until": "2001-01-01T00:00:00Z"}
     assert (await bind(world)).startswith("EVIDENCE_STALE")
     world.changes = {}
-    await sift(world)
+    await filter_nodes(world)
     world.scripted["bindings"] = lambda: (200, {"decision": world.decision("good")})
     assert "not stored" in await bind(world)
     assert world.steps == ["intent", "failed EVIDENCE_STALE"]
@@ -213,7 +213,7 @@ async def test_an_allow_is_not_used_without_a_stored_intent_or_after_its_life(wo
     ],
 )
 async def test_a_binding_that_fails_has_its_outcome_stored_after_an_outage(world, failure, outcome):
-    await sift(world)
+    await filter_nodes(world)
     world.failure = failure
     world.scripted["outcome"] = lambda: world.scripted.clear()  # drops one request
     assert await bind(world) == str(failure)
@@ -224,19 +224,19 @@ async def test_many_refusals_are_told_by_code_and_the_lab_profile_is_named(world
     for n in range(11):
         world.known[f"n{n}"], world.codes[f"n{n}"] = Candidate(f"n{n}"), "RULE_FAILED"
     world.changes = {"profile": "lab-simulated"}
-    refused = (await sift(world, *world.known))["FailedAndUnresolvableNodes"]
+    refused = (await filter_nodes(world, *world.known))["FailedAndUnresolvableNodes"]
     assert set(refused.values()) == {"[lab-simulated] RULE_FAILED"}
 
 
 async def retries(world):
     world.steps.clear()
-    await world.waiting.review()
+    await world.retrier.retry_changed()
     return world.steps == ["retry"]
 
 
 @pytest.mark.parametrize("change", [{"codes": {}}, {"policy": "other"}])
 async def test_waiting_pods_are_retried_once_and_only_on_news(world, change):
-    await sift(world, "bad")
+    await filter_nodes(world, "bad")
     assert not await retries(world)
     vars(world).update(change)
     assert [await retries(world), await retries(world)] == [True, False]
@@ -244,24 +244,24 @@ async def test_waiting_pods_are_retried_once_and_only_on_news(world, change):
 
 async def test_a_flapping_reason_retries_seldom_and_an_allow_at_once(world):
     async def after(code):
-        await sift(world, "bad")
+        await filter_nodes(world, "bad")
         world.codes = {"bad": code}
         return await retries(world)
 
     assert not await after("EVALUATOR_UNAVAILABLE")
     world.codes = {"bad": "RULE_FAILED"}
     assert [await after("EVIDENCE_STALE"), await after("RULE_FAILED")] == [True, False]
-    world.now += waiting.REWORD_SECONDS
+    world.now += pod_retries.NEW_REASON_SECONDS
     assert [await retries(world), await after("")] == [True, True]
 
 
 async def test_a_retry_that_fails_is_owed_until_the_pod_is_forgotten(world):
-    await sift(world, "bad")
+    await filter_nodes(world, "bad")
     world.codes, world.failure = {}, UnavailableError("away")
     with pytest.raises(UnavailableError):
-        await world.waiting.review()
+        await world.retrier.retry_changed()
     world.codes, world.failure = {"bad": "RULE_FAILED"}, None
     assert await retries(world)
-    await sift(world, "bad")
-    world.codes, world.now = {}, waiting.FORGET_SECONDS + 1
+    await filter_nodes(world, "bad")
+    world.codes, world.now = {}, pod_retries.FORGET_SECONDS + 1
     assert not await retries(world)

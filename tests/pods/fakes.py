@@ -36,11 +36,11 @@ def receipt(event):
     return copied | {"digest": digest, "index": 1, "durability": "durable_acknowledged"}
 
 
-class World:
+class FakePorts:
     """Every port at once. `steps` has the events and the deletes, in the order they happened."""
 
     durability = Durability.PROCESS_ORDERED
-    credentials = Credentials("kubeconfig", "prod", True)
+    credentials = Credentials("kubeconfig", "prod", explicit=True)
 
     def __init__(self, *pods, failing=(), answers=None):
         self.listed, self.failing, self.answers = list(pods), failing, answers or {}

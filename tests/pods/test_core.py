@@ -15,7 +15,7 @@ import capward_reaper as reaper
 from capward_reaper import Answer, ConfigurationError, Credentials, Intent, Outcome, Policy, schemas
 from capward_reaper.core.planning import EARLIER_INTENTS
 from capward_reaper.core.selection import select
-from tests.pods.fakes import NOW, POLICY, World, pod, validator
+from tests.pods.fakes import NOW, POLICY, FakePorts, pod, validator
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 
@@ -51,7 +51,7 @@ def test_a_pod_that_is_listed_twice_is_doubtful():
 
 
 def test_the_default_is_the_oldest_hundred():
-    world = World(*(pod(f"p{hours}", hours) for hours in range(25, 130)))
+    world = FakePorts(*(pod(f"p{hours}", hours) for hours in range(25, 130)))
     report = world.apply()
     assert world.deleted == [f"p{hours}" for hours in range(129, 29, -1)]
     assert [each.reason for each in report.pods[100:]] == ["over_limit"] * 5
@@ -80,7 +80,7 @@ def test_a_bad_policy_is_refused(change):
 
 
 def test_events_surround_each_delete():
-    world = World(pod("new", 30), pod("old", 50), pod("young", 1))
+    world = FakePorts(pod("new", 30), pod("old", 50), pod("young", 1))
     report = world.apply()
     assert world.steps == [
         ("operation_started", None),
@@ -95,7 +95,7 @@ def test_events_surround_each_delete():
 
 
 def test_a_run_with_nothing_to_do_still_leaves_evidence():
-    world = World()
+    world = FakePorts()
     assert world.apply().status == "succeeded"
     assert [step for step, _ in world.steps] == ["operation_started", "operation_completed"]
 
@@ -104,7 +104,7 @@ def test_a_run_with_nothing_to_do_still_leaves_evidence():
     ("sequence", "deleted"), [(1, ""), (2, ""), (3, "a"), (4, "a"), (5, "ab"), (6, "ab")]
 )
 def test_a_failed_event_stops_the_run(sequence, deleted):
-    world = World(pod("a"), pod("b"), failing={sequence})
+    world = FakePorts(pod("a"), pod("b"), failing={sequence})
     report = world.apply()
     assert world.deleted == [each.pod.name for each in report.deletions] == list(deleted)
     assert len(report.not_attempted) == 2 - len(deleted)
@@ -128,7 +128,7 @@ def test_a_failed_event_stops_the_run(sequence, deleted):
     ],
 )
 def test_outcomes_stay_apart(answer, outcomes, failure):
-    world = World(pod("a"), pod("b"), answers={"a": answer})
+    world = FakePorts(pod("a"), pod("b"), answers={"a": answer})
     report = world.apply()
     assert [each["outcome"] for each in world.events if "outcome" in each] == outcomes
     assert (report.failure and report.failure.code) == failure
@@ -138,14 +138,14 @@ def test_outcomes_stay_apart(answer, outcomes, failure):
 @pytest.mark.parametrize(
     "credentials",
     [
-        Credentials("kubeconfig", "prod", False),
-        Credentials("kubeconfig", None, True),
-        Credentials("in_cluster", None, False),
-        Credentials("auto", None, True),
+        Credentials("kubeconfig", "prod", explicit=False),
+        Credentials("kubeconfig", None, explicit=True),
+        Credentials("in_cluster", None, explicit=False),
+        Credentials("auto", None, explicit=True),
     ],
 )
 def test_apply_refuses_ambient_credentials(credentials):
-    world = World(pod("a"))
+    world = FakePorts(pod("a"))
     world.credentials = credentials
     with pytest.raises(ConfigurationError, match="explicit"):
         world.apply()
@@ -154,30 +154,30 @@ def test_apply_refuses_ambient_credentials(credentials):
 
 @pytest.mark.parametrize("publisher", [None, SimpleNamespace(durability="fsync")])
 def test_apply_needs_a_publisher_that_declares_its_durability(publisher):
-    world = World(pod("a"))
+    world = FakePorts(pod("a"))
     with pytest.raises(ConfigurationError, match="publisher"):
         world.apply(publisher=publisher)
     assert world.steps == []
 
 
 def test_the_operation_id_follows_the_work_and_the_run_id_is_fresh():
-    first = World(pod("a"), pod("b")).apply(Policy("etl", "app=etl,!x"))
-    again = World(pod("b"), pod("a")).apply(
+    first = FakePorts(pod("a"), pod("b")).apply(Policy("etl", "app=etl,!x"))
+    again = FakePorts(pod("b"), pod("a")).apply(
         Policy("etl", " !x , app == etl"), clock=lambda: NOW + timedelta(hours=1)
     )
     assert first.operation_id == again.operation_id
     assert first.run_id != again.run_id
     different = [
-        World(pod("a")).apply(),
-        World(pod("a", uid="other")).apply(),
-        World(pod("a", resource_version="8")).apply(),
-        World(pod("a")).apply(Policy("etl", "app=etl", limit=5)),
+        FakePorts(pod("a")).apply(),
+        FakePorts(pod("a", uid="other")).apply(),
+        FakePorts(pod("a", resource_version="8")).apply(),
+        FakePorts(pod("a")).apply(Policy("etl", "app=etl", limit=5)),
     ]
     assert len({each.operation_id for each in different}) == 4
 
 
 def test_open_intents_are_compared_with_a_fresh_inventory():
-    world = World(pod("a", labels={}), pod("b", terminating=True), pod("c", 1, uid="new"))
+    world = FakePorts(pod("a", labels={}), pod("b", terminating=True), pod("c", 1, uid="new"))
     intents = [Intent("op", "run", "etl", pod(name).ref) for name in "abcd"]
     history = SimpleNamespace(open_intents=lambda namespace: intents)
     report = world.apply(history=history)
@@ -206,8 +206,8 @@ inventories = st.lists(traits, max_size=10).map(
 @given(inventories, st.integers(1, 5), st.randoms())
 def test_apply_deletes_the_oldest_expired_pods_as_planned_in_any_order(listed, limit, random):
     policy = Policy("etl", "app=etl", limit=limit)
-    planned = reaper.plan(policy, inventory=World(*listed), clock=lambda: NOW)
-    world = World(*random.sample(listed, len(listed)))
+    planned = reaper.plan(policy, inventory=FakePorts(*listed), clock=lambda: NOW)
+    world = FakePorts(*random.sample(listed, len(listed)))
     assert world.apply(policy).pods == planned.pods
     expired = sorted(
         (each.finished_at, each.name)
@@ -222,7 +222,7 @@ def test_apply_deletes_the_oldest_expired_pods_as_planned_in_any_order(listed, l
 @given(st.lists(st.sampled_from(Outcome), max_size=6), st.sets(st.integers(1, 14), max_size=3))
 def test_whatever_fails_no_delete_lacks_its_intent(outcomes, failing):
     answers = {f"p{index}": Answer(outcome) for index, outcome in enumerate(outcomes)}
-    world = World(*map(pod, answers), failing=failing, answers=answers)
+    world = FakePorts(*map(pod, answers), failing=failing, answers=answers)
     report = world.apply()
     for at, (step, name) in enumerate(world.steps):
         assert step != "DELETE" or world.steps[at - 1] == ("delete_intent", name)

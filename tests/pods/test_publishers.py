@@ -15,7 +15,7 @@ from capward_reaper import (
     collector,
 )
 from tests.pods.control_plane import write_certificate
-from tests.pods.fakes import World, pod, receipt
+from tests.pods.fakes import FakePorts, pod, receipt
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def apply_through(serve, monkeypatch):
 def test_the_intent_is_flushed_before_the_delete(tmp_path):
     path, seen = tmp_path / "events", []
 
-    class Watching(World):
+    class Watching(FakePorts):
         def delete(self, namespace, pod):
             seen.append(json.loads(path.read_text().splitlines()[-1])["event"])
             return super().delete(namespace, pod)
@@ -45,7 +45,7 @@ def test_the_intent_is_flushed_before_the_delete(tmp_path):
 
 
 def test_a_closed_stream_means_no_delete():
-    stream, world = io.StringIO(), World(pod("a"))
+    stream, world = io.StringIO(), FakePorts(pod("a"))
     stream.close()
     assert "cannot be written" in world.apply(publisher=JsonLinesPublisher(stream)).failure.message
     assert world.deleted == []
@@ -59,7 +59,7 @@ def test_an_oversized_event_is_not_written():
 
 
 def test_right_receipts_make_the_evidence_durable(apply_through):
-    report, gateway = apply_through(World(pod("é")), lambda event: (200, receipt(event)))
+    report, gateway = apply_through(FakePorts(pod("é")), lambda event: (200, receipt(event)))
     assert (report.status, report.evidence_durability) == ("succeeded", "durable_acknowledged")
     sent = [(each.path, each.headers["X-API-Key"]) for each in gateway.requests]
     assert sent == [("/api/v1/evidence/events", "the-key")] * 4
@@ -82,7 +82,7 @@ def test_a_wrong_receipt_for_an_intent_means_no_delete(apply_through, field, val
     def respond(event):
         return 200, receipt(event) | ({field: value} if "pod" in event else {})
 
-    report, _ = apply_through(world := World(pod("a")), respond)
+    report, _ = apply_through(world := FakePorts(pod("a")), respond)
     assert world.deleted == []
     assert report.evidence_status == "incomplete"
     assert f"receipt's {field}" in report.failure.message
@@ -99,7 +99,7 @@ def test_a_wrong_receipt_for_an_intent_means_no_delete(apply_through, field, val
     ],
 )
 def test_a_gateway_that_stores_nothing_means_no_delete(apply_through, response, cause):
-    report, _ = apply_through(world := World(pod("a")), lambda event: response)
+    report, _ = apply_through(world := FakePorts(pod("a")), lambda event: response)
     assert world.deleted == []
     assert cause in report.failure.message
 
@@ -107,7 +107,7 @@ def test_a_gateway_that_stores_nothing_means_no_delete(apply_through, response, 
 def test_a_lost_receipt_is_asked_for_again_with_the_same_event(apply_through):
     drops = iter([True])
     report, gateway = apply_through(
-        World(), lambda event: None if next(drops, False) else (200, receipt(event))
+        FakePorts(), lambda event: None if next(drops, False) else (200, receipt(event))
     )
     assert report.status == "succeeded"
     assert gateway.requests[0].body == gateway.requests[1].body
@@ -143,8 +143,11 @@ def test_a_mesh_with_a_private_ca_is_found_as_by_other_commands(serve, tmp_path,
     monkeypatch.setenv("CAPWARD_URL", gateway.url)
     monkeypatch.setenv("CAPWARD_API_KEY_FILE", str(tmp_path / "key"))
     with Collector.discover() as sink:
-        assert "not trusted" in World().apply(publisher=AcknowledgedPublisher(sink)).failure.message
+        assert (
+            "not trusted"
+            in FakePorts().apply(publisher=AcknowledgedPublisher(sink)).failure.message
+        )
     monkeypatch.setenv("CAPWARD_TLS_CA", str(tmp_path / "tls.crt"))
     with Collector.discover() as sink:
-        assert World().apply(publisher=AcknowledgedPublisher(sink)).status == "succeeded"
+        assert FakePorts().apply(publisher=AcknowledgedPublisher(sink)).status == "succeeded"
     assert {each.headers["X-API-Key"] for each in gateway.requests} == {"the-key"}

@@ -1,4 +1,4 @@
-"""The webhook: structural and identity checks. Whether a node will do is not decided here."""
+"""The webhook: structural and identity checks. It does not decide which nodes are allowed."""
 
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
@@ -10,14 +10,14 @@ import structlog
 from capward.errors import CapwardError, Refusal
 from capward.mesh.protocol.names import quoted
 from capward_kube import names
-from capward_kube.shapes import Object
+from capward_kube.object_metadata import Object
 
 # What the Pod Security Standard `baseline` lets a container add.
-USUAL_CAPABILITIES: Final = frozenset(
+BASELINE_CAPABILITIES: Final = frozenset(
     {"AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "MKNOD"}
     | {"NET_BIND_SERVICE", "SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"}
 )
-SHOWN_FAULTS: Final = 20
+SHOWN_REFUSALS: Final = 20
 
 log = structlog.get_logger()
 
@@ -109,28 +109,28 @@ def host_access(spec: _Spec) -> Iterator[str]:
             yield f"{who} unmasks /proc"
         if any(port.host_port for port in container.ports):
             yield f"{who} has a hostPort"
-        for name in sorted(set(security.capabilities.add) - USUAL_CAPABILITIES):
+        for name in sorted(set(security.capabilities.add) - BASELINE_CAPABILITIES):
             yield f"{who} adds the capability {quoted(name)}"
 
 
-def unresolved(namespace: str) -> Refusal:
+def tenant_unresolved(namespace: str) -> Refusal:
     return Refusal(
         "TENANT_UNRESOLVED",
         f"the namespace {quoted(namespace)} names no policy in its label {names.POLICY}",
     )
 
 
-def faults_of_new(pod: Pod, namespace: str, policy: str) -> Iterator[Refusal]:
+def refusals_of_new_pod(pod: Pod, namespace: str, policy: str) -> Iterator[Refusal]:
     """Every reason to refuse a new Pod, given the policy that its namespace names."""
     if pod.spec.scheduler_name != names.SCHEDULER:
         yield Refusal("SCHEDULER_ROUTE", f"set spec.schedulerName to {names.SCHEDULER}")
     if pod.spec.node_name:
         yield Refusal("NODE_NAME_SET", "spec.nodeName skips the scheduler, so use a nodeSelector")
     yield from (Refusal("HOST_ACCESS", each) for each in host_access(pod.spec))
-    marks = (pod.metadata.labels or {}, pod.metadata.annotations or {})
+    labels_and_annotations = (pod.metadata.labels or {}, pod.metadata.annotations or {})
     if not policy:
-        yield unresolved(namespace)
-    elif any(each.get(names.POLICY, policy) != policy for each in marks):
+        yield tenant_unresolved(namespace)
+    elif any(each.get(names.POLICY, policy) != policy for each in labels_and_annotations):
         yield Refusal(
             "POLICY_OVERRIDE",
             f"the namespace's policy is {quoted(policy)}, and a Pod cannot name another",
@@ -150,23 +150,27 @@ class Webhook:
     async def admit(self, review: Review) -> dict[str, Any]:
         request, status = review.request, 403
         try:
-            faults = await self._faults(request)
+            refusals = await self._refusals(request)
         except CapwardError as error:
             cause = f"the namespace cannot be read: {error}"
-            status, faults = 503, [Refusal("TENANT_UNRESOLVED", cause)]
+            status, refusals = 503, [Refusal("TENANT_UNRESOLVED", cause)]
         except msgspec.ValidationError as error:
-            faults = [Refusal("UNEXPECTED_REQUEST", f"this is not a Pod: {error}")]
-        response: dict[str, Any] = {"uid": request.uid, "allowed": not faults}
-        self._counts["admission_refused" if faults else "admission_allowed"] += 1
-        if faults:
-            told = [str(each) for each in faults[:SHOWN_FAULTS]]
-            told += [f"and {len(faults) - len(told)} more"] if len(faults) > len(told) else []
-            response["status"] = {"code": status, "message": "; ".join(told)}
+            refusals = [Refusal("UNEXPECTED_REQUEST", f"this is not a Pod: {error}")]
+        response: dict[str, Any] = {"uid": request.uid, "allowed": not refusals}
+        self._counts["admission_refused" if refusals else "admission_allowed"] += 1
+        if refusals:
+            messages = [str(each) for each in refusals[:SHOWN_REFUSALS]]
+            messages += (
+                [f"and {len(refusals) - len(messages)} more"]
+                if len(refusals) > len(messages)
+                else []
+            )
+            response["status"] = {"code": status, "message": "; ".join(messages)}
             log.info(
                 "refused",
                 namespace=request.namespace,
                 user=request.user_info.username,
-                codes=sorted({each.code for each in faults}),
+                codes=sorted({each.code for each in refusals}),
             )
         return {
             "apiVersion": "admission.k8s.io/v1",
@@ -174,7 +178,7 @@ class Webhook:
             "response": response,
         }
 
-    async def _faults(self, request: _Request) -> list[Refusal]:
+    async def _refusals(self, request: _Request) -> list[Refusal]:
         match request.operation, request.resource.resource, request.sub_resource:
             case ("CREATE", "pods", "binding") | ("CREATE", "bindings", ""):
                 if request.user_info.username == self._binder:
@@ -183,7 +187,7 @@ class Webhook:
             case "CREATE", "pods", "":
                 pod = msgspec.json.decode(request.object, type=Pod)
                 policy = await self._policy_of(request.namespace)
-                return list(faults_of_new(pod, request.namespace, policy))
+                return list(refusals_of_new_pod(pod, request.namespace, policy))
             case "UPDATE", "pods", "ephemeralcontainers":
                 # The whole Pod counts: a new container shares whatever the Pod has of the host.
                 pod = msgspec.json.decode(request.object, type=Pod)

@@ -1,7 +1,7 @@
 """The scheduler's three calls.
 
 A Pod is bound only to a node that passed its filter, whose UID and incarnation are still those
-that were judged, that the evaluator allows again, and after the intent is stored.
+that were filtered, that the evaluator allows again, and after the intent is stored.
 """
 
 import asyncio
@@ -19,14 +19,14 @@ from capward.mesh.base.times import now_ms, parse_rfc3339
 from capward.mesh.edge.placement import Binding, Candidate, Why
 from capward_kube import names
 from capward_kube.cluster import Cluster
-from capward_kube.evaluator import Evaluator, Ruling, ruling_for
-from capward_kube.judging import Judge, without_policy, words
-from capward_kube.shapes import Object
-from capward_kube.waiting import Waiting
+from capward_kube.evaluator import EvaluatorClient, NodeVerdict, verdict_for_error
+from capward_kube.node_filter import NodeFilter, explain, verdict_without_policy
+from capward_kube.object_metadata import Object
+from capward_kube.pod_retries import PodRetrier
 
-WORDY_NODES: Final = 10  # with more, only codes: the scheduler joins all distinct texts
+EXPLAINED_NODES: Final = 10  # with more, only codes: the scheduler joins all distinct texts
 REMEMBERED_PODS: Final = 1000  # between filter and bind; a Pod that is forgotten starts again
-REMEMBERED_NODES: Final = 500_000  # over all of those
+REMEMBERED_NODES: Final = 500_000  # the total over all remembered Pods
 BINDINGS_AT_ONCE: Final = 8
 QUEUE_SECONDS: Final = 5.0
 OUTCOME_PAUSES_SECONDS: Final = (0.5, 2, 5, 15, 30)  # between tries to store a binding's outcome
@@ -54,27 +54,27 @@ class BindCall(msgspec.Struct, rename="pascal"):
 
 
 class _BlockedError(CapwardError):
-    def __init__(self, ruling: Ruling) -> None:
-        super().__init__(words(ruling))
+    def __init__(self, verdict: NodeVerdict) -> None:
+        super().__init__(explain(verdict))
 
 
 class Extender:
     def __init__(
         self,
         cluster: Cluster,
-        evaluator: Evaluator,
-        judge: Judge,
-        waiting: Waiting,
+        evaluator: EvaluatorClient,
+        node_filter: NodeFilter,
+        retrier: PodRetrier,
         counts: Counter[str],
     ) -> None:
         self._counts = counts
         self._cluster = cluster
         self._evaluator = evaluator
-        self._judge = judge
-        self._waiting = waiting
+        self._node_filter = node_filter
+        self._retrier = retrier
         self._passed: dict[str, dict[str, Candidate]] = {}  # by Pod UID, the oldest first
-        self._turns = asyncio.Semaphore(BINDINGS_AT_ONCE)
-        self._reports: set[asyncio.Task[None]] = set()
+        self._binding_slots = asyncio.Semaphore(BINDINGS_AT_ONCE)
+        self._outcome_tasks: set[asyncio.Task[None]] = set()
 
     async def filter(self, call: FilterCall) -> dict[str, Any]:
         pod = call.pod.metadata
@@ -84,58 +84,58 @@ class Extender:
         except CapwardError as error:
             self._counts["filter_failed"] += 1
             return {"NodeNames": [], "Error": f"TENANT_UNRESOLVED: {error}"}
-        rulings, allowed = await self._judge.rule(pod.namespace, policy, call.node_names)
-        self._counts[_filter_event(rulings, allowed)] += 1
+        verdicts, allowed = await self._node_filter.evaluate(pod.namespace, policy, call.node_names)
+        self._counts[_filter_event(verdicts, allowed)] += 1
         if allowed:
             self._remember(pod.uid, allowed)
         else:
-            self._waiting.note(pod.namespace, policy, rulings)
-        brief = len(rulings) - len(allowed) > WORDY_NODES
+            self._retrier.record_refusals(pod.namespace, policy, verdicts)
+        brief = len(verdicts) - len(allowed) > EXPLAINED_NODES
         return {
             "NodeNames": list(allowed),
             # Unresolvable, because evicting other Pods changes no verdict.
             "FailedAndUnresolvableNodes": {
-                node: words(ruling, brief=brief)
-                for node, ruling in rulings.items()
+                node: explain(verdict, brief=brief)
+                for node, verdict in verdicts.items()
                 if node not in allowed
             },
         }
 
     async def preempt(self, call: PreemptCall) -> dict[str, Any]:
-        """The answer has no field for an error, so one is raised."""
+        """A failure is raised, because the answer has no field for an error."""
         namespace, victims = call.pod.metadata.namespace, call.node_name_to_meta_victims
         policy = await self._cluster.policy_of(namespace)
-        rulings, allowed = await self._judge.rule(namespace, policy, victims)
+        verdicts, allowed = await self._node_filter.evaluate(namespace, policy, victims)
         if not allowed:
-            self._waiting.note(namespace, policy, rulings)
+            self._retrier.record_refusals(namespace, policy, verdicts)
         return {"NodeNameToMetaVictims": {node: victims[node] for node in allowed}}
 
     async def bind(self, call: BindCall) -> dict[str, Any]:
-        judged = self._passed.pop(call.pod_uid, {}).get(call.node)
+        filtered = self._passed.pop(call.pod_uid, {}).get(call.node)
         about = {"namespace": call.pod_namespace, "pod": call.pod_name, "node": call.node}
         try:
             async with asyncio.timeout(QUEUE_SECONDS):
-                await self._turns.acquire()
+                await self._binding_slots.acquire()
         except TimeoutError:
             self._counts["not_bound"] += 1
             return {"Error": f"{Code.OVERLOADED}: too many Pods are being bound at once"}
         try:
-            intent = await self._intend(call, judged)
-            await self._act(call, intent)
+            intent = await self._store_intent(call, filtered)
+            await self._bind(call, intent)
         except CapwardError as error:
             self._counts["not_bound"] += 1
             log.info("not bound", **about, cause=str(error))
             return {"Error": str(error)}
         finally:
-            self._turns.release()
+            self._binding_slots.release()
         self._counts["bound"] += 1
         log.info("bound", **about, operation=intent.operation, profile=intent.decision.profile)
         return {"Error": ""}
 
     async def drain(self, seconds: float) -> None:
-        if self._reports:
-            await asyncio.wait(self._reports, timeout=seconds)
-        await tasks.end(self._reports)
+        if self._outcome_tasks:
+            await asyncio.wait(self._outcome_tasks, timeout=seconds)
+        await tasks.end(self._outcome_tasks)
 
     def _remember(self, pod_uid: str, allowed: dict[str, Candidate]) -> None:
         passed = self._passed
@@ -143,28 +143,28 @@ class Extender:
         while len(passed) > REMEMBERED_PODS or sum(map(len, passed.values())) > REMEMBERED_NODES:
             del passed[next(iter(passed))]
 
-    async def _intend(self, call: BindCall, judged: Candidate | None) -> Binding:
-        if judged is None:
+    async def _store_intent(self, call: BindCall, filtered: Candidate | None) -> Binding:
+        if filtered is None:
             raise _blocked("NODE_NOT_FILTERED", "this replica did not pass the node for this Pod")
         if not (policy := await self._cluster.policy_of(call.pod_namespace)):
-            raise _BlockedError(without_policy(call.pod_namespace))
+            raise _BlockedError(verdict_without_policy(call.pod_namespace))
         node = await self._cluster.node(call.node)
-        if node.node_uid != judged.node_uid:
+        if node.node_uid != filtered.node_uid:
             raise _blocked(Why.NODE_UID_CHANGED, "the Node was replaced after the filter")
-        if node.incarnation not in ("", judged.incarnation):
+        if node.incarnation not in ("", filtered.incarnation):
             raise _blocked(Why.INCARNATION_CHANGED, "the Node started again after the filter")
         pod = {"namespace": call.pod_namespace, "pod": call.pod_name, "pod_uid": call.pod_uid}
         try:
-            intent = await self._evaluator.intend(policy, judged, pod)
+            intent = await self._evaluator.store_intent(policy, filtered, pod)
         except CapwardError as error:
-            raise _BlockedError(ruling_for(error)) from None
-        if (ruling := Ruling.of(intent.decision)).reasons:
-            raise _BlockedError(ruling)
+            raise _BlockedError(verdict_for_error(error)) from None
+        if (verdict := NodeVerdict.of(intent.decision)).reasons:
+            raise _BlockedError(verdict)
         if not intent.operation:
             raise _blocked(Why.EVALUATOR_UNAVAILABLE, "the intent to bind was not stored")
         return intent
 
-    async def _act(self, call: BindCall, intent: Binding) -> None:
+    async def _bind(self, call: BindCall, intent: Binding) -> None:
         decision = intent.decision
         annotations = {
             names.POLICY: decision.policy,
@@ -184,11 +184,11 @@ class Extender:
             result, code = "failed", error.code
             raise
         finally:
-            report = asyncio.create_task(self._report(intent.operation, result, code))
-            self._reports.add(report)
-            report.add_done_callback(self._reports.discard)
+            task = asyncio.create_task(self._store_outcome(intent.operation, result, code))
+            self._outcome_tasks.add(task)
+            task.add_done_callback(self._outcome_tasks.discard)
 
-    async def _report(self, operation: str, result: str, code: str) -> None:
+    async def _store_outcome(self, operation: str, result: str, code: str) -> None:
         retrying = tenacity.AsyncRetrying(
             retry=tenacity.retry_if_exception_type((RefusedError, UnavailableError)),
             stop=tenacity.stop_after_attempt(len(OUTCOME_PAUSES_SECONDS) + 1),
@@ -197,7 +197,7 @@ class Extender:
         )
         cause = "kube stopped"
         try:
-            await retrying(self._evaluator.conclude, operation, result, code)
+            await retrying(self._evaluator.store_outcome, operation, result, code)
             cause = ""
         except (RefusedError, UnavailableError) as error:
             cause = str(error)
@@ -207,12 +207,12 @@ class Extender:
                 log.error("outcome not stored", operation=operation, result=result, cause=cause)
 
 
-def _filter_event(rulings: Mapping[str, Ruling], allowed: Collection[str]) -> str:
+def _filter_event(verdicts: Mapping[str, NodeVerdict], allowed: Collection[str]) -> str:
     if allowed:
         return "filter_passed"
-    silent = any(Why.EVALUATOR_UNAVAILABLE in each.codes for each in rulings.values())
-    return "filter_failed" if silent else "filter_refused"
+    unavailable = any(Why.EVALUATOR_UNAVAILABLE in each.codes for each in verdicts.values())
+    return "filter_failed" if unavailable else "filter_refused"
 
 
 def _blocked(code: str, message: str) -> _BlockedError:
-    return _BlockedError(Ruling.against(code, message))
+    return _BlockedError(NodeVerdict.refused(code, message))

@@ -18,15 +18,15 @@ from capward.mesh.kubernetes.access import TOKEN_SECONDS
 from capward.mesh.runtime import health, process, service_log
 from capward.mesh.runtime.settings import ProcessSettings
 from capward.mesh.runtime.status import StatusTracker
-from capward_kube import names, serving
+from capward_kube import https_server, names
 from capward_kube.admission import Review, Webhook
 from capward_kube.cluster import Cluster
-from capward_kube.evaluator import Evaluator
+from capward_kube.evaluator import EvaluatorClient
 from capward_kube.extender import BindCall, Extender, FilterCall, PreemptCall
-from capward_kube.judging import Judge
-from capward_kube.nodes import NodeCache
+from capward_kube.node_cache import NodeCache
+from capward_kube.node_filter import NodeFilter
+from capward_kube.pod_retries import PodRetrier
 from capward_kube.settings import Settings
-from capward_kube.waiting import Waiting
 
 PAUSE_SECONDS: Final = 1.0
 WARNING_SECONDS: Final = 60.0  # between warnings about one repeated step
@@ -73,37 +73,43 @@ async def _serve(settings: Settings, tracker: StatusTracker, stack: AsyncExitSta
         health_server = await health.serve(tracker, settings.http_host, settings.health_port)
         stack.callback(health_server.close)
     webhook_tls, extender_tls = settings.webhook_tls(), settings.extender_tls()
-    evaluator = Evaluator(*urls.find_gateway())
+    evaluator = EvaluatorClient(*urls.find_gateway())
     stack.push_async_callback(evaluator.close)
     cluster = Cluster(settings.cluster_access())
     stack.push_async_callback(cluster.close)
-    webhook_socket = stack.enter_context(serving.bind(settings.http_host, settings.webhook_port))
-    extender_socket = stack.enter_context(serving.bind(settings.http_host, settings.extender_port))
+    webhook_socket = stack.enter_context(
+        https_server.bind(settings.http_host, settings.webhook_port)
+    )
+    extender_socket = stack.enter_context(
+        https_server.bind(settings.http_host, settings.extender_port)
+    )
 
     nodes = NodeCache(cluster)
-    judge = Judge(nodes, evaluator)
-    waiting = Waiting(cluster, judge)
+    node_filter = NodeFilter(nodes, evaluator)
+    retrier = PodRetrier(cluster, node_filter)
     binder = await _retry_outages(cluster.username)
     await _retry_outages(nodes.load)
-    await _retry_outages(waiting.recover)
+    await _retry_outages(retrier.recover)
     webhook = Webhook(binder, cluster.policy_of, tracker.counts)
-    extender = Extender(cluster, evaluator, judge, waiting, tracker.counts)
-    verbs: dict[str, serving.Route] = {
+    extender = Extender(cluster, evaluator, node_filter, retrier, tracker.counts)
+    verbs: dict[str, https_server.Route] = {
         "/filter": (FilterCall, extender.filter),
         "/preempt": (PreemptCall, extender.preempt),
         "/bind": (BindCall, extender.bind),
     }
     # These stop in reverse order: the extender, whose last bindings need the webhook; the webhook;
     # and then the tasks that store those bindings' outcomes.
-    stack.push_async_callback(extender.drain, serving.DRAIN_SECONDS)
-    admit: dict[str, serving.Route] = {names.ADMIT_PATH: (Review, webhook.admit)}
-    await stack.enter_async_context(serving.serve(webhook_socket, webhook_tls, admit, tracker))
-    await stack.enter_async_context(serving.serve(extender_socket, extender_tls, verbs, tracker))
+    stack.push_async_callback(extender.drain, https_server.DRAIN_SECONDS)
+    admit: dict[str, https_server.Route] = {names.ADMIT_PATH: (Review, webhook.admit)}
+    await stack.enter_async_context(https_server.serve(webhook_socket, webhook_tls, admit, tracker))
+    await stack.enter_async_context(
+        https_server.serve(extender_socket, extender_tls, verbs, tracker)
+    )
     started = True
     log.info("ready", user=binder, nodes=len(nodes.known))
     await asyncio.gather(
         _repeat(nodes.watch, PAUSE_SECONDS),
-        _repeat(waiting.review, PAUSE_SECONDS),
+        _repeat(retrier.retry_changed, PAUSE_SECONDS),
         _repeat(cluster.renew_token, TOKEN_SECONDS),
     )
 

@@ -55,7 +55,7 @@ def account(name: str, namespace: str) -> Manifest:
 def grant(
     name: str, role: str, subjects: list[Manifest], namespace: str = "", kind: str = "ClusterRole"
 ) -> Manifest:
-    """In one namespace, or else in all."""
+    """Bind a role in one namespace, or in the whole cluster if none is given."""
     binding = "RoleBinding" if namespace else "ClusterRoleBinding"
     reference = {"apiGroup": RBAC, "kind": kind, "name": role}
     return manifest(f"{RBAC}/v1", binding, name, namespace, roleRef=reference, subjects=subjects)
@@ -83,15 +83,15 @@ def render(
     }
     # Both read their files only at start, so new files must make new Pods.
     files = configuration.encode() + (certificates.server[0] if certificates else b"")
-    stamp = hashlib.sha256(files).hexdigest()[:16]
+    checksum = hashlib.sha256(files).hexdigest()[:16]
     return [
         manifest("v1", "Namespace", home),
-        *_rights(home),
+        *_rbac(home),
         *(_secrets(home, certificates) if certificates else ()),
         manifest("v1", "ConfigMap", SCHEDULER, home, data={"config.yaml": configuration}),
         manifest("v1", "Service", KUBE, home, spec=service),
-        _deployment(KUBE, home, stamp, *_kube(image, mesh_url, mesh_ca)),
-        _deployment(SCHEDULER, home, stamp, *_scheduler(scheduler_image)),
+        _deployment(KUBE, home, checksum, *_kube(image, mesh_url, mesh_ca=mesh_ca)),
+        _deployment(SCHEDULER, home, checksum, *_scheduler(scheduler_image)),
         _webhook(home, certificates),
     ]
 
@@ -129,7 +129,7 @@ def _rule(resources: str, verbs: str, group: str = "") -> Manifest:
     return {"apiGroups": [group], "resources": resources.split(), "verbs": verbs.split()}
 
 
-def _rights(home: str) -> list[Manifest]:
+def _rbac(home: str) -> list[Manifest]:
     roles = {
         KUBE: [_rule("nodes", _READ), _rule("namespaces", "get list")],
         # The next two are granted in each protected namespace, and nowhere else.
@@ -173,7 +173,7 @@ def _secrets(home: str, certificates: Certificates) -> list[Manifest]:
     return [secret(KUBE, certificates.server), secret(SCHEDULER, certificates.scheduler)]
 
 
-def _kube(image: str, mesh_url: str, mesh_ca: bool) -> tuple[Manifest, Manifest]:
+def _kube(image: str, mesh_url: str, *, mesh_ca: bool) -> tuple[Manifest, Manifest]:
     variables = {
         "CAPWARD_HTTP_HOST": "0.0.0.0",
         "CAPWARD_HEALTH_PORT": str(names.HEALTH_PORT),
@@ -187,16 +187,16 @@ def _kube(image: str, mesh_url: str, mesh_ca: bool) -> tuple[Manifest, Manifest]
         only_ca = [{"key": "ca.crt", "path": "ca.crt"}]
         volumes["mesh"] = {"secret": {"secretName": KUBE, "items": only_ca}}
     probe = {"httpGet": {"scheme": "HTTPS", "port": names.WEBHOOK_PORT, "path": "/readyz"}}
-    alive = {"httpGet": {"port": "health", "path": "/healthz"}, "timeoutSeconds": 5}
+    liveness = {"httpGet": {"port": "health", "path": "/healthz"}, "timeoutSeconds": 5}
     container = {
         "image": image,
         "command": ["capward", "run", "kube"],
         "env": objects.mesh_variables(mesh_url, KUBE)
         + [{"name": name, "value": value} for name, value in variables.items()],
         "ports": [{"name": "health", "containerPort": names.HEALTH_PORT}],
-        "livenessProbe": alive | {"failureThreshold": 6},
+        "livenessProbe": liveness | {"failureThreshold": 6},
         "readinessProbe": probe | {"periodSeconds": 5, "timeoutSeconds": 3},
-        "lifecycle": {"preStop": {"sleep": {"seconds": 5}}},  # until the Service has let go
+        "lifecycle": {"preStop": {"sleep": {"seconds": 5}}},  # until the Service stops routing
     }
     return container, volumes
 
@@ -207,7 +207,7 @@ def _scheduler(image: str) -> tuple[Manifest, Manifest]:
 
 
 def _deployment(
-    name: str, home: str, stamp: str, container: Manifest, volumes: Manifest
+    name: str, home: str, checksum: str, container: Manifest, volumes: Manifest
 ) -> Manifest:
     labels = {"app.kubernetes.io/name": name}
     volumes = {"tls": {"secret": {"secretName": f"{name}-tls"}}} | volumes
@@ -221,17 +221,17 @@ def _deployment(
             for each in volumes
         ],
     }
-    apart = {
+    spread = {
         "maxSkew": 1,
         "topologyKey": "kubernetes.io/hostname",
         "whenUnsatisfiable": "ScheduleAnyway",
         "labelSelector": {"matchLabels": labels},
     }
     template = {
-        "metadata": {"labels": labels, "annotations": {"capward/files": stamp}},
+        "metadata": {"labels": labels, "annotations": {"capward/files": checksum}},
         "spec": {
             **objects.confined_pod(name),
-            "topologySpreadConstraints": [apart],
+            "topologySpreadConstraints": [spread],
             "containers": [container],
             "volumes": [{"name": each, **source} for each, source in volumes.items()],
         },
@@ -249,7 +249,7 @@ def _webhook(home: str, certificates: Certificates | None) -> Manifest:
     trust = {"caBundle": _encoded(certificates.authority)} if certificates else {}
     protected = [
         {"key": names.POLICY, "operator": "Exists"},
-        # Or a stray label would keep the webhook's own Pods from starting.
+        # Otherwise a label on `home` would keep the webhook's own Pods from starting.
         {"key": "kubernetes.io/metadata.name", "operator": "NotIn", "values": [home]},
     ]
     webhook = {

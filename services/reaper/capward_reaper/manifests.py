@@ -44,7 +44,7 @@ def render(
     objects.check_image(image)
     if (key_secret is not None or mesh_ca) and mesh_url is None:
         raise ConfigurationError("the mesh's Secret and CA are of no use without its URL")
-    container = _container(policy, apply, image)
+    container = _container(policy, image, apply=apply)
     contents: Manifest = {"containers": [container]}
     secret = name if key_secret is None else key_secret
     if mesh_url is not None:
@@ -79,7 +79,7 @@ def render(
     ]
 
 
-def _container(policy: Policy, apply: bool, image: str) -> Manifest:
+def _container(policy: Policy, image: str, *, apply: bool) -> Manifest:
     return {
         "name": "reaper",
         "image": image,

@@ -12,12 +12,12 @@ class _Terminated(msgspec.Struct, rename="camel"):
     finished_at: str | None = None
 
 
-class _Present(msgspec.Struct):
+class _AnyObject(msgspec.Struct):
     pass
 
 
 class _State(msgspec.Struct):
-    running: _Present | None = None
+    running: _AnyObject | None = None
     terminated: _Terminated | None = None
 
 
@@ -33,7 +33,7 @@ class _Status(msgspec.Struct, rename="camel"):
 
 
 class _Spec(msgspec.Struct):
-    containers: tuple[_Present, ...] = ()
+    containers: tuple[_AnyObject, ...] = ()
 
 
 class _Metadata(msgspec.Struct, rename="camel"):
@@ -68,7 +68,7 @@ class Reply(msgspec.Struct):
 
 
 def reply(content: bytes) -> Reply:
-    """An empty one if it is not from Kubernetes."""
+    """Decode a reply. One that is not from Kubernetes gives an empty Reply."""
     try:
         return msgspec.json.decode(content, type=Reply)
     except (msgspec.DecodeError, UnicodeError):
@@ -95,26 +95,26 @@ def _pod(item: _Pod) -> Pod:
         resource_version=metadata.resource_version,
         labels=metadata.labels or {},
         phase=status.phase,
-        finished_at=_last_end(containers) if _containers_ended_it(item) else None,
+        finished_at=_last_finish(containers) if _ended_by_containers(item) else None,
         terminating=metadata.deletion_timestamp is not None,
         container_running=any(each.state.running is not None for each in containers),
     )
 
 
-def _ends(containers: tuple[_Container, ...]) -> list[_Terminated]:
+def _terminations(containers: tuple[_Container, ...]) -> list[_Terminated]:
     return [each.state.terminated for each in containers if each.state.terminated is not None]
 
 
-def _containers_ended_it(item: _Pod) -> bool:
+def _ended_by_containers(item: _Pod) -> bool:
     """False for a Pod that failed while a container waited, perhaps days after another ended."""
-    if any(end.exit_code for end in _ends(item.status.init_container_statuses)):
+    if any(end.exit_code for end in _terminations(item.status.init_container_statuses)):
         return True
-    return len(_ends(item.status.container_statuses)) >= max(len(item.spec.containers), 1)
+    return len(_terminations(item.status.container_statuses)) >= max(len(item.spec.containers), 1)
 
 
-def _last_end(containers: tuple[_Container, ...]) -> datetime | None:
+def _last_finish(containers: tuple[_Container, ...]) -> datetime | None:
     try:
-        times = [datetime.fromisoformat(end.finished_at or "") for end in _ends(containers)]
+        times = [datetime.fromisoformat(end.finished_at or "") for end in _terminations(containers)]
     except ValueError:
         return None
     return max(times) if all(time.tzinfo and time.timestamp() > 0 for time in times) else None

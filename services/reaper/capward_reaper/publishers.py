@@ -16,20 +16,20 @@ class JsonLinesPublisher:
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream
-        self._torn = False
+        self._partial_line = False
 
     def publish(self, event: Event) -> None:
         check_size(event)
         # ASCII, so that no locale rejects a line and no terminal acts on one.
         line = json.dumps(event, sort_keys=True, separators=(",", ":"))
         try:
-            self._stream.write(f"\n{line}\n" if self._torn else f"{line}\n")
+            self._stream.write(f"\n{line}\n" if self._partial_line else f"{line}\n")
             self._stream.flush()
         except (OSError, ValueError) as error:
-            self._torn = True  # part of the line may be out
+            self._partial_line = True  # part of the line may be out
             cause = getattr(error, "strerror", None) or "it is not open for writing"
             raise PublicationError(f"the event stream cannot be written ({cause})") from None
-        self._torn = False
+        self._partial_line = False
 
 
 class AcknowledgedPublisher:

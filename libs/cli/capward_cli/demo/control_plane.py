@@ -32,7 +32,7 @@ class ClusterError(CapwardError):
 
 
 def find(program: str) -> str:
-    """Where `deploy/dev` installs it, or else on the PATH."""
+    """The path of a program: where `deploy/dev` installs it, or else on the PATH."""
     folders = [str(Path(sys.prefix) / "kubernetes" / "bin"), *os.get_exec_path()]
     if not (found := shutil.which(program, path=os.pathsep.join(folders))):
         raise SetupError(
@@ -98,14 +98,14 @@ class ControlPlane(ExitStack):
         self._children.remove(child)
         children.stop([child], START_SECONDS)
 
-    def wait(self, what: str, look: Callable[[], T | None], seconds: float = START_SECONDS) -> T:
+    def wait(self, what: str, check: Callable[[], T | None], seconds: float = START_SECONDS) -> T:
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             for child in self._children:
                 if child.process and child.process.poll() is not None:
                     raise UnavailableError(f"{child.name} ended: {child.last_words()}")
             with suppress(httpx.TransportError):
-                if found := look():
+                if found := check():
                     return found
             time.sleep(0.05)
         raise UnavailableError(f"after {seconds:.0f} s, still waiting until {what}")

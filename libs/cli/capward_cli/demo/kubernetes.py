@@ -20,7 +20,7 @@ from capward.mesh.edge.placement import Candidate, NodeEvidence
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.demo.control_plane import MERGE, ClusterError, ControlPlane, accepted, find
-from capward_cli.demo.guarded import Guarded, pod, pods
+from capward_cli.demo.protected_cluster import ProtectedCluster, pod, pods
 from capward_cli.local.temporary import temporary_mesh
 from capward_cli.nodes import requests
 from capward_kube import names
@@ -42,7 +42,7 @@ NODES: Final = {  # the region, and each device's cc_mode
 }
 
 
-class Collectors:
+class MockCollectors:
     """One attested mock collector for each node."""
 
     def __init__(self, logins: ConnectionFile, api: Api) -> None:
@@ -70,22 +70,18 @@ class Collectors:
         asyncio.run(send())
 
 
-def _check(holds: bool, otherwise: str) -> None:
-    if not holds:
-        raise ClusterError(otherwise)
+def _expect_refusal(response: httpx.Response, expected: str, what: str) -> None:
+    if response.status_code != 403 or expected not in response.text:
+        got = f"HTTP {response.status_code}, not 403 with {expected}: {response.text[:300]}"
+        raise ClusterError(f"{what} got {got}")
 
 
-def _refused(response: httpx.Response, words: str, what: str) -> None:
-    said = f"HTTP {response.status_code}, not 403 with {words}: {response.text[:300]}"
-    _check(response.status_code == 403 and words in response.text, f"{what} got {said}")
-
-
-class Story:
+class Demo:
     def __init__(self, logins: ConnectionFile, api: Api, plane: ControlPlane) -> None:
         self._logins, self._api, self._plane = logins, api, plane
         key = api.post("/keys", {"name": "kube", "role": "placer"})["key"]
-        self._cluster = Guarded(plane, logins.api_url, key)
-        self._collectors = Collectors(logins, api)
+        self._cluster = ProtectedCluster(plane, logins.api_url, key)
+        self._collectors = MockCollectors(logins, api)
         self._operations: set[str] = set()
 
     def steps(self) -> Iterator[str]:
@@ -102,44 +98,46 @@ class Story:
         yield f"Kubernetes {version} has {len(nodes)} fake Nodes, each with mock evidence"
 
         self._submit("first")
-        cluster.waits(TEAM, "first", "SOURCE_NOT_ACCEPTED")
+        cluster.wait_until_unbound(TEAM, "first", "SOURCE_NOT_ACCEPTED")
         yield "The production profile rejects mock, though the policy lists it: SOURCE_NOT_ACCEPTED"
 
         self._api.put("/placement/settings", {"profile": "lab-simulated"})
         for name in (others := ("second", "third")):
             self._submit(name)
         for name in ("first", *others):
-            self._lands(name, ELIGIBLE)
+            self._expect_bound(name, ELIGIBLE)
         yield f"Under lab-simulated, 3 Pods bind to {ELIGIBLE}, the only eligible node"
 
         self._submit("picky", nodeSelector={"name": "eu-2"})
-        told = cluster.waits(TEAM, "picky", "RULE_FAILED")
-        why = re.sub(r"^.*?(?=\[lab)|, \d+ node\(s\).*", "", told)  # less the scheduler's own words
+        message = cluster.wait_until_unbound(TEAM, "picky", "RULE_FAILED")
+        why = re.sub(r"^.*?(?=\[lab)|, \d+ node\(s\).*", "", message)  # only capward's part
         yield f"A Pod that insists on eu-2 is denied: {why}"
 
-        yield from self._bypasses("picky")
-        yield from self._rights("picky")
+        yield from self._try_bypasses("picky")
+        yield from self._try_tenant_rights("picky")
 
         self._collectors.report(nodes["eu-2"], "eu", ("on", "on"))
-        self._lands("picky", "eu-2")
+        self._expect_bound("picky", "eu-2")
         yield "New evidence makes eu-2 eligible, and the waiting Pod binds to it"
 
-        yield from self._outage()
+        yield from self._pause_evaluator()
         for kind in ("placement.bind_intent", "placement.bind_outcome"):
-            self._logged(kind)
+            self._wait_for_evidence(kind)
         yield f"The evidence has the intent and the outcome of all {len(self._operations)} bindings"
 
     def _submit(self, name: str, **spec: Any) -> None:
         accepted(self._cluster.tenant.post(pods(TEAM), json=pod(name, **spec)))
 
-    def _lands(self, name: str, node: str) -> None:
-        found = self._cluster.bound(TEAM, name)
-        place, marks = found["spec"]["nodeName"], found["metadata"]["annotations"]
-        _check(place == node, f"the Pod {name} is on {place}, not on {node}")
-        _check(marks[names.PROFILE] == "lab-simulated", f"the Pod {name} does not name the profile")
-        self._operations.add(marks[names.OPERATION])
+    def _expect_bound(self, name: str, node: str) -> None:
+        found = self._cluster.wait_until_bound(TEAM, name)
+        place, annotations = found["spec"]["nodeName"], found["metadata"]["annotations"]
+        if place != node:
+            raise ClusterError(f"the Pod {name} is on {place}, not on {node}")
+        if annotations[names.PROFILE] != "lab-simulated":
+            raise ClusterError(f"the Pod {name} does not name the profile")
+        self._operations.add(annotations[names.OPERATION])
 
-    def _bypasses(self, waiting: str) -> Iterator[str]:
+    def _try_bypasses(self, waiting: str) -> Iterator[str]:
         """As the cluster's admin, whom RBAC does not stop."""
         admin, own = self._plane.http, f"{pods(TEAM)}/{waiting}"
         root = {"name": "root", "image": "none", "securityContext": {"privileged": True}}
@@ -152,21 +150,21 @@ class Story:
             ("A privileged container", pod("a", containers=[root]), "HOST_ACCESS"),
             ("A Pod that names a weaker policy", weaker, "POLICY_OVERRIDE"),
         ):
-            _refused(admin.post(pods(TEAM), json=body), code, what)
+            _expect_refusal(admin.post(pods(TEAM), json=body), code, what)
             yield f"{what} is refused: {code}"
         debugger = {"spec": {"ephemeralContainers": [root]}}
         added = admin.patch(f"{own}/ephemeralcontainers", json=debugger, headers=MERGE)
-        _refused(added, "HOST_ACCESS", "an ephemeral container")
+        _expect_refusal(added, "HOST_ACCESS", "an ephemeral container")
         yield "A privileged ephemeral container is refused: HOST_ACCESS"
         binding = {"metadata": {"name": waiting}, "target": {"kind": "Node", "name": "us-1"}}
         for what, path in (
             ("pods/binding", f"{own}/binding"),
             ("the older bindings resource", f"/api/v1/namespaces/{TEAM}/bindings"),
         ):
-            _refused(admin.post(path, json=binding), "DIRECT_BINDING", what)
+            _expect_refusal(admin.post(path, json=binding), "DIRECT_BINDING", what)
             yield f"Even an admin cannot bind through {what}: DIRECT_BINDING"
 
-    def _rights(self, waiting: str) -> Iterator[str]:
+    def _try_tenant_rights(self, waiting: str) -> Iterator[str]:
         tenant, relabel = self._cluster.tenant, {"metadata": {"labels": {names.POLICY: "any"}}}
         binding = {"metadata": {"name": waiting}, "target": {"name": "us-1"}}
         attempts = {
@@ -178,24 +176,24 @@ class Story:
             "bind": tenant.post(f"{pods(TEAM)}/{waiting}/binding", json=binding),
         }
         for what, response in attempts.items():
-            _refused(response, "is forbidden: User", f"the tenant's attempt to {what}")
+            _expect_refusal(response, "is forbidden: User", f"the tenant's attempt to {what}")
         yield f"RBAC does not let the tenant {', or '.join(attempts)}"
 
-    def _outage(self) -> Iterator[str]:
+    def _pause_evaluator(self) -> Iterator[str]:
         evaluators = self._logins.pids["evaluator"]
         try:
             for pid in evaluators:  # frozen, since `up` would restart one that ended
                 os.kill(pid, signal.SIGSTOP)
             self._submit("patient", nodeSelector={"name": ELIGIBLE})
-            self._cluster.waits(TEAM, "patient", "EVALUATOR_UNAVAILABLE")
+            self._cluster.wait_until_unbound(TEAM, "patient", "EVALUATOR_UNAVAILABLE")
             yield "Nothing binds while the evaluator is down: EVALUATOR_UNAVAILABLE"
         finally:
             for pid in evaluators:
                 os.kill(pid, signal.SIGCONT)
-        self._lands("patient", ELIGIBLE)
+        self._expect_bound("patient", ELIGIBLE)
         yield "When it is back, that Pod binds"
 
-    def _logged(self, kind: str) -> None:
+    def _wait_for_evidence(self, kind: str) -> None:
         def complete() -> bool:
             records = self._api.pages("/evidence", 1000, {"kind": kind})
             return self._operations <= {each["operation"] for each in records}
@@ -209,7 +207,7 @@ def tell(as_json: bool) -> bool:
     output.note("Starting a mesh and a Kubernetes control plane in a temporary folder...")
     steps: list[dict[str, Any]] = []
 
-    def note(ok: bool, text: str) -> None:
+    def record(text: str, *, ok: bool) -> None:
         steps.append({"ok": ok, "step": text})
         if not as_json:
             output.say(f"{'ok' if ok else 'FAILED':6}  {text}")
@@ -222,10 +220,10 @@ def tell(as_json: bool) -> bool:
     ):
         plane.start()
         try:
-            for step in Story(logins, api, plane).steps():
-                note(True, step)
+            for step in Demo(logins, api, plane).steps():
+                record(step, ok=True)
         except (CapwardError, httpx.HTTPError) as error:
-            note(False, str(error))
+            record(str(error), ok=False)
     passed = steps[-1]["ok"] is True
     if as_json:
         output.json({"ok": passed, "steps": steps})

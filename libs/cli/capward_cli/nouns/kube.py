@@ -17,7 +17,7 @@ app = typer.Typer(help="Placement in Kubernetes (experimental).")
 Home = Annotated[str, typer.Option(help="The namespace in which capward runs.")]
 
 
-def print_manifests(items: list[dict[str, Any]], as_json: bool) -> None:
+def print_manifests(items: list[dict[str, Any]], *, as_json: bool) -> None:
     from capward.mesh.kubernetes.objects import to_yaml
 
     if as_json:
@@ -27,7 +27,7 @@ def print_manifests(items: list[dict[str, Any]], as_json: bool) -> None:
             output.say(line)
 
 
-def issue(folder: Path, host: str) -> "Certificates":
+def issue_certificates(folder: Path, host: str) -> "Certificates":
     """New certificates for the service at `host` and for its scheduler, from the folder's CA."""
     from capward_cli.local import certificates
     from capward_kube.manifests import Certificates
@@ -71,11 +71,11 @@ def render(
     options |= {"home": home, "mesh_ca": mesh_ca}
     items = manifests.render(mesh_url, **options)  # checks them before any file is written
     if certificates:
-        issued = issue(certificates, manifests.host_name(home))
+        issued = issue_certificates(certificates, manifests.host_name(home))
         items = manifests.render(mesh_url, certificates=issued, **options)
     else:
         output.note("Without --certificates, the TLS Secrets and the caBundle are left to you.")
-    print_manifests(items, as_json)
+    print_manifests(items, as_json=as_json)
 
 
 @app.command()
@@ -91,4 +91,4 @@ def tenant(
     from capward_kube import tenants
 
     items = tenants.render(namespace, policy, users=user or (), groups=group or (), home=home)
-    print_manifests(items, as_json)
+    print_manifests(items, as_json=as_json)

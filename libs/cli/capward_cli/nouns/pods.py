@@ -35,7 +35,7 @@ Selector = Annotated[
     list[str], typer.Option("--selector", "-l", help="Labels, such as app=etl. All must match.")
 ]
 MinAge = Annotated[str, typer.Option(help="How long ago a Pod must have finished: 90m, 24h, 7d.")]
-Most = Annotated[int, typer.Option(help="The most Pods to delete in one run.")]
+Limit = Annotated[int, typer.Option(help="The most Pods to delete in one run.")]
 InCluster = Annotated[bool, typer.Option("--in-cluster", help="Use this Pod's service account.")]
 Kubeconfig = Annotated[Path | None, typer.Option(help="A kubeconfig file.")]
 Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig.")]
@@ -55,7 +55,7 @@ def _policy(namespaces: list[str], selectors: list[str], min_age: str, limit: in
     return Policy(namespaces[0], ",".join(selectors), seconds, limit)
 
 
-def _cluster(in_cluster: bool, kubeconfig: Path | None, context: str | None) -> "Cluster":
+def _cluster(kubeconfig: Path | None, context: str | None, *, in_cluster: bool) -> "Cluster":
     from capward_reaper import Cluster
 
     if in_cluster and (kubeconfig or context is not None):
@@ -79,7 +79,7 @@ def _event_stream(path: Path | None) -> Iterator[TextIO]:
     try:
         yield file
     finally:
-        with suppress(OSError):  # only a line that the report already counts as failed is left
+        with suppress(OSError):  # the report already counts any unflushed line as failed
             file.close()
 
 
@@ -88,7 +88,7 @@ def plan(
     namespace: Namespace,
     selector: Selector,
     min_age: MinAge = "24h",
-    limit: Most = 100,
+    limit: Limit = 100,
     in_cluster: InCluster = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -100,7 +100,7 @@ def plan(
 
     policy = _policy(namespace, selector, min_age, limit)
     with ExitStack() as stack:
-        cluster = stack.enter_context(_cluster(in_cluster, kubeconfig, context))
+        cluster = stack.enter_context(_cluster(kubeconfig, context, in_cluster=in_cluster))
         mesh = stack.enter_context(reaper.Collector.discover()) if sink is Sink.MESH else None
         report = reaper.plan(policy, inventory=cluster, credential_source=cluster, history=mesh)
     if as_json:
@@ -114,7 +114,7 @@ def apply(
     namespace: Namespace,
     selector: Selector,
     min_age: MinAge = "24h",
-    limit: Most = 100,
+    limit: Limit = 100,
     in_cluster: InCluster = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
@@ -137,7 +137,7 @@ def apply(
     if events and sink is Sink.MESH:
         raise InputError("--events is for --sink jsonl. With --sink mesh, the mesh keeps them.")
     with ExitStack() as stack:
-        cluster = stack.enter_context(_cluster(in_cluster, kubeconfig, context))
+        cluster = stack.enter_context(_cluster(kubeconfig, context, in_cluster=in_cluster))
         mesh = stack.enter_context(reaper.Collector.discover()) if sink is Sink.MESH else None
         report = reaper.apply(
             policy,
@@ -166,7 +166,7 @@ def render(
     namespace: Namespace,
     selector: Selector,
     min_age: MinAge = "24h",
-    limit: Most = 100,
+    limit: Limit = 100,
     deletes: Annotated[bool, typer.Option("--apply", help="Delete, instead of planning.")] = False,
     name: Annotated[str | None, typer.Option(help="Default: capward-reaper.")] = None,
     image: Annotated[str | None, typer.Option(help="Built from deploy/Dockerfile.")] = None,
@@ -190,7 +190,7 @@ def render(
         mesh_ca=mesh_ca,
         **{key: value for key, value in given.items() if value is not None},
     )
-    print_manifests(items, as_json)
+    print_manifests(items, as_json=as_json)
 
 
 def _print_pods(report: "PlanReport | ApplyReport", results: dict[str, tuple[str, str]]) -> None:

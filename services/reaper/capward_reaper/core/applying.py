@@ -1,4 +1,4 @@
-"""The half that deletes.
+"""Applying a policy: deleting the expired Pods, each after its intent is published.
 
 - A delete is sent only after the publisher has returned from that Pod's intent.
 - Once any event fails, no further delete is sent.
@@ -58,31 +58,31 @@ def apply(
 
     It raises only before the first event. Later failures are in the report: check `status`.
     """
-    durability = _declared(publisher)
+    durability = _declared_durability(publisher)
     credentials = credential_source.credentials
     require_explicit(credentials)
     planned = plan(policy, inventory=inventory, history=history, clock=clock)
     chosen = [each for each in planned.pods if each.action is Action.DELETE]
     operation = events.operation_id(policy, credentials, (each.pod for each in chosen))
-    journal = _Journal(publisher, clock, policy.namespace, operation, str(uuid.uuid4()))
+    run_events = _RunEvents(publisher, clock, policy.namespace, operation, str(uuid.uuid4()))
     deletions: list[Deletion] = []
-    if journal.publish(
+    if run_events.publish(
         events.OperationStarted,
         policy=policy,
         credentials=credentials,
         evidence_durability=durability,
         selected=len(chosen),
     ):
-        deletions = _delete_each(chosen, deleter, journal)
+        deletions = _delete_each(chosen, deleter, run_events)
         counts = Counter(each.outcome for each in deletions)
-        journal.publish(
+        run_events.publish(
             events.OperationCompleted,
-            status="failed" if journal.failure or _failure(deletions) else "succeeded",
-            evidence_status="incomplete" if journal.failure else "complete",
+            status="failed" if run_events.failure or _failure(deletions) else "succeeded",
+            evidence_status="incomplete" if run_events.failure else "complete",
             outcomes={outcome.value: counts[outcome] for outcome in Outcome},
             not_attempted=len(chosen) - len(deletions),
         )
-    failure = journal.failure or _failure(deletions)
+    failure = run_events.failure or _failure(deletions)
     return ApplyReport(
         time=planned.time,
         policy=policy,
@@ -91,9 +91,9 @@ def apply(
         earlier_intents=planned.earlier_intents,
         more_earlier_intents=planned.more_earlier_intents,
         operation_id=operation,
-        run_id=journal.run_id,
+        run_id=run_events.run_id,
         status="failed" if failure else "succeeded",
-        evidence_status="incomplete" if journal.failure else "complete",
+        evidence_status="incomplete" if run_events.failure else "complete",
         evidence_durability=durability,
         deletions=tuple(deletions),
         not_attempted=tuple(each.pod for each in chosen[len(deletions) :]),
@@ -101,7 +101,7 @@ def apply(
     )
 
 
-def _declared(publisher: Publisher) -> Durability:
+def _declared_durability(publisher: Publisher) -> Durability:
     try:
         return Durability(publisher.durability)
     except (AttributeError, ValueError):
@@ -111,7 +111,7 @@ def _declared(publisher: Publisher) -> Durability:
 
 
 @dataclass
-class _Journal:
+class _RunEvents:
     """Numbers one run's events, and keeps the first failure to publish one."""
 
     publisher: Publisher
@@ -143,15 +143,15 @@ class _Journal:
         return True
 
 
-def _delete_each(chosen: list[Verdict], deleter: Deleter, journal: _Journal) -> list[Deletion]:
+def _delete_each(chosen: list[Verdict], deleter: Deleter, run_events: _RunEvents) -> list[Deletion]:
     deletions = []
     for each in chosen:
-        if not journal.publish(
+        if not run_events.publish(
             events.DeleteIntent, pod=each.pod, phase=each.phase, finished_at=each.finished_at
         ):
             break
-        answer = _delete(deleter, journal.namespace, each.pod)
-        published = journal.publish(
+        answer = _delete(deleter, run_events.namespace, each.pod)
+        published = run_events.publish(
             events.DeleteOutcome, pod=each.pod, outcome=answer.outcome, detail=answer.detail
         )
         deletions.append(Deletion(each.pod, answer.outcome, answer.detail, published))
@@ -164,7 +164,7 @@ def _delete_each(chosen: list[Verdict], deleter: Deleter, journal: _Journal) -> 
 def _delete(deleter: Deleter, namespace: str, pod: PodRef) -> Answer:
     try:
         answer = deleter.delete(namespace, pod)
-        return Answer(Outcome(answer.outcome), _bounded(answer.detail), answer.unreachable)
+        return Answer(Outcome(answer.outcome), _truncated(answer.detail), answer.unreachable)
     except Exception as error:  # the request may have left before this
         return Answer(Outcome.UNKNOWN, _cause(error))
 
@@ -180,9 +180,9 @@ def _failure(deletions: list[Deletion]) -> Failure | None:
 
 
 def _cause(error: Exception) -> str:
-    """The text of a foreign exception may hold a token, so only its type is told."""
-    return _bounded(str(error)) if isinstance(error, CapwardError) else type(error).__name__
+    """The text of a foreign exception may hold a token, so only its type is reported."""
+    return _truncated(str(error)) if isinstance(error, CapwardError) else type(error).__name__
 
 
-def _bounded(text: str) -> str:
+def _truncated(text: str) -> str:
     return text[:DETAIL_CHARACTERS].encode(errors="replace").decode()

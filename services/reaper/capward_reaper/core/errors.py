@@ -1,4 +1,4 @@
-"""The reaper's own failures. A server that refuses or is away raises capward's usual errors."""
+"""The reaper's own failures. A server's refusal or outage raises capward's usual errors."""
 
 from capward.errors import CapwardError
 from capward.mesh.base.errors import ConfigurationError

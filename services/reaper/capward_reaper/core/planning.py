@@ -1,4 +1,4 @@
-"""The read-only half: list, judge, and look up what earlier runs left open."""
+"""Planning, which only reads: a verdict on each Pod, and the open intents of earlier runs."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -46,7 +46,7 @@ def plan(
 
 
 def _look_up(intent: Intent, inventory: Inventory) -> EarlierIntent:
-    """By name, because a Pod that this run's selector misses is not thereby gone."""
+    """Look by name: a Pod that this run's selector does not match may still exist."""
     pod = inventory.find(intent.namespace, intent.pod.name)
     if pod is None:
         presence = Presence.ABSENT

@@ -65,7 +65,7 @@ def _requirement(term: str) -> Requirement:
 
 
 class Policy(msgspec.Struct, frozen=True):
-    """Checked when made. The selector is kept in one spelling, whatever its order and spacing."""
+    """Checked when made. The selector is normalized, whatever its order and spacing."""
 
     namespace: str
     selector: str
@@ -74,8 +74,8 @@ class Policy(msgspec.Struct, frozen=True):
 
     def __post_init__(self) -> None:
         check_label(self.namespace, "namespace")
-        spelling = ",".join(sorted({str(each) for each in requirements(self.selector)}))
-        msgspec.structs.force_setattr(self, "selector", spelling)
+        normalized = ",".join(sorted({str(each) for each in requirements(self.selector)}))
+        msgspec.structs.force_setattr(self, "selector", normalized)
         for what, value, least, most in (
             ("minimum age in seconds", self.min_age_seconds, 0, MAX_AGE_SECONDS),
             ("limit", self.limit, 1, MAX_LIMIT),

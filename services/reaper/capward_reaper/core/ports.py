@@ -1,4 +1,4 @@
-"""What the rules need from outside."""
+"""The protocols through which the rules reach a cluster and an evidence store."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
@@ -9,7 +9,7 @@ from capward_reaper.core.records import Answer, Credentials, Durability, Intent,
 
 class Inventory(Protocol):
     def pods(self, namespace: str, selector: str) -> Iterable[Pod]:
-        """Every matching Pod as it is now, or an exception. Never a silent part of them."""
+        """Every matching Pod as it is now, or an exception. Never an incomplete list."""
 
     def find(self, namespace: str, name: str) -> Pod | None:
         """The Pod that has this name now, whatever its labels."""

@@ -41,7 +41,7 @@ class Credentials(msgspec.Struct, frozen=True):
 
     mode: Literal["in_cluster", "kubeconfig"]
     context: str | None
-    explicit: bool  # false if any part was taken from the surroundings
+    explicit: bool  # false if any part was taken from the environment
 
 
 class Durability(StrEnum):

@@ -21,10 +21,10 @@ def select(pods: Iterable[Pod], policy: Policy, now: datetime) -> tuple[Verdict,
     listed = sorted(pods, key=lambda pod: (_finish(pod) or _NEVER, pod.name, pod.uid))
     names = Counter(pod.name for pod in listed)
     wanted = requirements(policy.selector)
-    verdicts, room = [], policy.limit
+    verdicts, remaining = [], policy.limit
     for pod in listed:
         reason = Reason.LISTED_TWICE if names[pod.name] > 1 else _reason(pod, policy, wanted, now)
-        if reason is Reason.EXPIRED and (room := room - 1) < 0:
+        if reason is Reason.EXPIRED and (remaining := remaining - 1) < 0:
             reason = Reason.OVER_LIMIT
         action = _ACTIONS.get(reason, Action.DOUBTFUL)
         verdicts.append(Verdict(pod.ref, pod.phase, _finish(pod), action, reason))

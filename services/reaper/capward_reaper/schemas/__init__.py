@@ -18,7 +18,7 @@ TYPES: Final[dict[str, Any]] = {
 
 
 def generate(name: str) -> str:
-    """Unknown members are allowed, so that a reader outlives additions."""
+    """Unknown members are allowed, so that old readers accept later additions."""
     head = {"$schema": "https://json-schema.org/draft/2020-12/schema", "title": f"Pod {name}"}
     return json.dumps(head | msgspec.json.schema(TYPES[name]), indent=2) + "\n"
 

@@ -15,7 +15,7 @@ from capward.mesh.edge.placement import Candidate
 from capward_cli.demo.control_plane import MERGE, TENANT, ControlPlane, accepted, find
 from capward_cli.local import programs, temporary
 from capward_cli.local.ports import LOOPBACK, free_port
-from capward_cli.nouns.kube import issue
+from capward_cli.nouns.kube import issue_certificates
 from capward_kube import manifests, names, tenants
 from capward_kube.manifests import HOME, KUBE, SCHEDULER
 
@@ -32,7 +32,7 @@ def pods(namespace: str) -> str:
     return f"/api/v1/namespaces/{namespace}/pods"
 
 
-class Guarded:
+class ProtectedCluster:
     def __init__(self, plane: ControlPlane, mesh_url: str, api_key: str) -> None:
         self.plane, self.certificates = plane, plane.folder / "capward"
         self.tenant = plane.enter_context(plane.client(plane.tenant_token))
@@ -40,7 +40,9 @@ class Guarded:
         extender_port = free_port([webhook_port])
         self.webhook_url = f"https://{LOOPBACK}:{webhook_port}"
         self.extender_url = f"https://{LOOPBACK}:{extender_port}"
-        self.manifests = manifests.render(mesh_url, certificates=issue(self.certificates, LOOPBACK))
+        self.manifests = manifests.render(
+            mesh_url, certificates=issue_certificates(self.certificates, LOOPBACK)
+        )
         client = self.manifests[-1]["webhooks"][0]["clientConfig"]
         client["url"] = self.webhook_url + client.pop("service")["path"]
         plane.apply(self.manifests)
@@ -77,17 +79,17 @@ class Guarded:
         self.plane.run("kube-scheduler", command)
 
     def add_namespace(self, name: str, policy: str = "", user: str = TENANT) -> None:
-        """Return once the webhook guards it. Without a policy it is an ordinary namespace."""
+        """Return once the webhook protects it. Without a policy it is an ordinary namespace."""
         plain = [manifests.manifest("v1", "Namespace", name)]
         self.plane.apply(tenants.render(name, policy, users=[user]) if policy else plain)
         self.plane.apply([manifests.manifest("v1", "ServiceAccount", "default", name)])
 
-        def in_force() -> bool:
-            stray = pod("probe", schedulerName="default-scheduler")
-            tried = self.plane.http.post(pods(name), json=stray, params={"dryRun": "All"})
+        def is_ready() -> bool:
+            probe = pod("probe", schedulerName="default-scheduler")
+            tried = self.plane.http.post(pods(name), json=probe, params={"dryRun": "All"})
             return "SCHEDULER_ROUTE" in tried.text if policy else tried.is_success
 
-        self.plane.wait(f"the namespace {name} is in force", in_force, WAIT_SECONDS)
+        self.plane.wait(f"the namespace {name} is in force", is_ready, WAIT_SECONDS)
         if policy and user == TENANT:
             self.plane.wait("the tenant has rights", lambda: self.tenant.get(pods(name)).is_success)
 
@@ -99,26 +101,26 @@ class Guarded:
         accepted(self.plane.http.patch(f"/api/v1/nodes/{name}", json=untainted, headers=MERGE))
         return Candidate(name, uid, boot_id)
 
-    def look(self, namespace: str, name: str) -> tuple[Any, str]:
+    def pod_status(self, namespace: str, name: str) -> tuple[Any, str]:
         """The Pod, and why the scheduler last left it unbound."""
         found = accepted(self.plane.http.get(f"{pods(namespace)}/{name}"))
         conditions = found["status"].get("conditions", ())
         return found, " ".join(each.get("message", "") for each in conditions)
 
-    def bound(self, namespace: str, name: str) -> Any:
+    def wait_until_bound(self, namespace: str, name: str) -> Any:
         """Wait until the Pod has a node, and return the Pod."""
 
-        def look() -> Any:
-            found, _ = self.look(namespace, name)
+        def check() -> Any:
+            found, _ = self.pod_status(namespace, name)
             return found if found["spec"].get("nodeName") else None
 
-        return self.plane.wait(f"the Pod {name} is bound", look, WAIT_SECONDS)
+        return self.plane.wait(f"the Pod {name} is bound", check, WAIT_SECONDS)
 
-    def waits(self, namespace: str, name: str, code: str) -> str:
-        """Wait until the Pod is unbound for this reason, and return the scheduler's words."""
+    def wait_until_unbound(self, namespace: str, name: str, code: str) -> str:
+        """Wait until the Pod is unbound for this reason, and return the scheduler's message."""
 
-        def look() -> str:
-            found, why = self.look(namespace, name)
+        def check() -> str:
+            found, why = self.pod_status(namespace, name)
             return why if code in why and not found["spec"].get("nodeName") else ""
 
-        return self.plane.wait(f"the Pod {name} waits with {code}", look, WAIT_SECONDS)
+        return self.plane.wait(f"the Pod {name} waits with {code}", check, WAIT_SECONDS)

@@ -80,12 +80,12 @@ async def serve(
 
 
 def _endpoint(
-    path: str, shape: type, answer: Callable[[Any], Awaitable[object]]
+    path: str, record: type, answer: Callable[[Any], Awaitable[object]]
 ) -> HTTPRouteHandler:
     @post(path, status_code=200)
     async def handle(request: Request[Any, Any, Any]) -> Response[bytes]:
         try:
-            call: Any = msgspec.json.decode(await request.body(), type=shape)
+            call: Any = msgspec.json.decode(await request.body(), type=record)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             return _json(400, {"Error": f"this is not a request for {path}: {error}"})
         return _json(200, await answer(call))
