@@ -1,5 +1,6 @@
 """Reading kubeconfigs. Nothing here connects."""
 
+import json
 import os
 
 import pytest
@@ -71,6 +72,15 @@ def test_a_fault_is_named_without_the_secret(tmp_path, user, cluster, context, c
     with pytest.raises(CapwardError, match=cause) as raised:
         kubeconfig.load([path], context)
     assert "hunter2" not in str(raised.value)
+
+
+def test_a_plugin_is_told_of_the_cluster_when_it_asks(tmp_path):
+    script = """printenv KUBERNETES_EXEC_INFO >"$0"; echo '{"status": {"token": "t"}}'"""
+    plugin = PLUGIN | {"args": ["-c", script, str(tmp_path / "info")], "provideClusterInfo": True}
+    path = write_kubeconfig(tmp_path / "config", SERVER, {"exec": plugin})
+    assert kubeconfig.load([path], None).token == "t"
+    spec = json.loads((tmp_path / "info").read_text())["spec"]
+    assert (spec["interactive"], spec["cluster"]["server"]) == (False, SERVER)
 
 
 def test_a_token_for_another_server_is_not_taken_on_renewal(tmp_path):

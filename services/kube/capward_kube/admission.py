@@ -160,11 +160,8 @@ class Webhook:
         self._counts["admission_refused" if refusals else "admission_allowed"] += 1
         if refusals:
             messages = [str(each) for each in refusals[:SHOWN_REFUSALS]]
-            messages += (
-                [f"and {len(refusals) - len(messages)} more"]
-                if len(refusals) > len(messages)
-                else []
-            )
+            if left_out := len(refusals) - len(messages):
+                messages.append(f"and {left_out} more")
             response["status"] = {"code": status, "message": "; ".join(messages)}
             log.info(
                 "refused",

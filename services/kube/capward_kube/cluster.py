@@ -77,14 +77,14 @@ class Cluster:
             status = (await self._api.create(SelfSubjectReview())).status
         if not (status and status.userInfo and status.userInfo.username):
             raise UnavailableError("the API server did not say which user kube is")
-        return str(status.userInfo.username)
+        return status.userInfo.username
 
     async def policy_of(self, namespace: str) -> str:
         """The policy that the namespace's label names now, or ""."""
         check_label(namespace, "namespace")
         async with self._call(READ_SECONDS):
             found = await self._api.get(Namespace, namespace)
-        return (_metadata(found).labels or {}).get(names.POLICY, "")
+        return str((_metadata(found).labels or {}).get(names.POLICY, ""))
 
     async def protected_namespaces(self) -> list[str]:
         async with self._call():

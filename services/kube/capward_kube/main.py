@@ -77,11 +77,9 @@ async def _serve(settings: Settings, tracker: StatusTracker, stack: AsyncExitSta
     stack.push_async_callback(evaluator.close)
     cluster = Cluster(settings.cluster_access())
     stack.push_async_callback(cluster.close)
-    webhook_socket = stack.enter_context(
-        https_server.bind(settings.http_host, settings.webhook_port)
-    )
-    extender_socket = stack.enter_context(
-        https_server.bind(settings.http_host, settings.extender_port)
+    webhook_socket, extender_socket = (
+        stack.enter_context(https_server.bind(settings.http_host, port))
+        for port in (settings.webhook_port, settings.extender_port)
     )
 
     nodes = NodeCache(cluster)

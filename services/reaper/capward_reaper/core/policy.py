@@ -65,7 +65,7 @@ def _requirement(term: str) -> Requirement:
 
 
 class Policy(msgspec.Struct, frozen=True):
-    """Checked when made. The selector is normalized, whatever its order and spacing."""
+    """Checked when made. The selector is kept in one spelling, whatever its order and spacing."""
 
     namespace: str
     selector: str
