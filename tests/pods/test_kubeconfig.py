@@ -59,7 +59,6 @@ def test_the_first_file_wins_and_paths_start_from_it(tmp_path, monkeypatch):
         ({"client-key-data": "hunter2!"}, {}, "test", "not base64"),
         ({"client-key-data": "aHVudGVyMg=="}, {}, "test", "PEM pair"),
         ({}, {"certificate-authority-data": "aGk="}, "test", "not a PEM"),
-        ({}, {"insecure-skip-tls-verify": True}, "test", "`insecure-skip-tls-verify` is not"),
         ({}, {"server": ""}, "test", "not a URL"),
         ({}, {"server": "https://me:hunter2@127.0.0.1"}, "test", "not a URL"),
         ({"exec": PLUGIN | {"args": ["-c", "echo hunter2"]}}, {}, "test", "ExecCredential"),

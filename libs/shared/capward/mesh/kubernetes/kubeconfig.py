@@ -84,13 +84,15 @@ def load(paths: Sequence[Path], context: str | None) -> Access:
     access = Access(context, server, partial(load, paths, context), proxy=cluster.proxy_url or None)
     if server.lower().startswith("http:"):  # as for `kubectl proxy`; no secret travels in the clear
         return access
-    if cluster.insecure:
-        raise ConfigurationError(
-            f"cluster {chosen.cluster!r}: `insecure-skip-tls-verify` is not supported. "
-            "Give its certificate-authority instead."
-        )
     authority = _pem(cluster.certificate_auth_data, cluster.certificate_auth, folder, "authority")
     access.tls = tls_context(authority, f"the certificate authority of cluster {chosen.cluster!r}")
+    if cluster.insecure:
+        if authority:
+            raise ConfigurationError(
+                f"cluster {chosen.cluster!r} has both a certificate authority and "
+                "insecure-skip-tls-verify. Keep one."
+            )
+        access.tls.check_hostname, access.tls.verify_mode = False, ssl.CERT_NONE
     access.server_name = cluster.tls_server_name
     if chosen.user:
         user, folder = _entry(files, "user", chosen.user, _User)
