@@ -15,13 +15,15 @@ class OutputValidation:
         self._bus = service.bus
         self._engine = engine
         self._backlog: Backlog[Validation] = Backlog()
+        self._slow: Backlog[Validation] = Backlog()  # results that are slow to check
         self._taken: set[Validation] = set()
         service.stage(self._backlog, self._validate, self._fail)
+        service.stage(self._slow, self._validate_slowly, self._fail)
         engine.on_validations = self._take
 
     @property
     def has_room(self) -> bool:
-        return len(self._taken) < BATCH_ITEMS
+        return len(self._backlog) < BATCH_ITEMS
 
     def _take(self, validations: list[Validation]) -> None:
         for each in validations:
@@ -29,14 +31,23 @@ class OutputValidation:
                 self._taken.add(each)
 
     async def _validate(self, batch: list[Validation]) -> None:
-        outputs = JudgeOutputs([(each.id, each.topic) for each in batch])
-        await self._apply(batch, await self._bus.ask(outputs))
+        verdicts = await self._bus.ask(JudgeOutputs([(each.id, each.topic) for each in batch]))
+        found = dict(zip(batch, verdicts, strict=True))
+        await self._apply({each: verdict for each, verdict in found.items() if verdict})
+        for each, verdict in found.items():
+            if verdict is None and not self._slow.put(each):
+                self._taken.discard(each)
+
+    async def _validate_slowly(self, batch: list[Validation]) -> None:
+        for each in filter(self._taken.__contains__, batch):
+            (verdict,) = await self._bus.ask(JudgeOutputs([(each.id, each.topic)], patient=True))
+            assert verdict
+            await self._apply({each: verdict})
 
     async def _fail(self, batch: list[Validation]) -> None:
         refusal = Refusal(Code.INTERNAL_ERROR, "the validator failed on the result; see its log")
-        await self._apply(batch, [OutputVerdict(refusal=refusal)] * len(batch))
+        await self._apply(dict.fromkeys(batch, OutputVerdict(refusal=refusal)))
 
-    async def _apply(self, batch: list[Validation], verdicts: list[OutputVerdict]) -> None:
-        pairs = zip(batch, verdicts, strict=True)
-        await self._engine.do_all([ApplyVerdict(each.id, each.nonce, said) for each, said in pairs])
-        self._taken.difference_update(batch)
+    async def _apply(self, verdicts: dict[Validation, OutputVerdict]) -> None:
+        await self._engine.do_all([ApplyVerdict(k.id, k.nonce, v) for k, v in verdicts.items()])
+        self._taken.difference_update(verdicts)

@@ -1,7 +1,10 @@
 """The validator's ways in: the stream, requests on the bus, and the gateway. All meet here."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 from typing import Final, TypeVar
 
 import msgspec
@@ -21,40 +24,60 @@ from capward.mesh.transport.bus import REQUEST_SECONDS
 from capward.mesh.transport.intake import Arrival, Intake
 from capward.wire import mesh_pb2
 from capward_validator import requests
-from capward_validator.judging import Judge
 from capward_validator.payload_store import PayloadStore
 from capward_validator.requests import Candidate
 from capward_validator.rules import Rules
 from capward_validator.settings import Settings
+from capward_validator.validation import FAILED, Validation
 
 T = TypeVar("T")
 
 ANSWER_SECONDS: Final = REQUEST_SECONDS - 1
 FULL_SHARE: Final = 0.7  # of the intake stream's bytes, past which jobs are refused
+SPARED_SHARE: Final = 1 / 16  # of a batch in a flood: jobs of other topics that still pass
 RESERVE_SHARE: Final = 1.5  # of the evidence budget, up to which refusals are recorded
 OVERLOADED: Final = Refusal(
     Code.OVERLOADED, "too many jobs are waiting to be judged. Slow down, or add validators."
 )
 
 
-class Asked(msgspec.Struct):
+class Submitted(msgspec.Struct):
+    """Jobs that are answered, or acknowledged, together."""
+
     candidates: list[Candidate]
-    reply: "asyncio.Future[list[Receipt]]"
+    stored: "asyncio.Future[None]"
+
+
+def _spared_topics(candidates: list[Candidate]) -> set[str]:
+    """Those with so few jobs in the batch that they are not what fills the stream."""
+    room, spared = SPARED_SHARE * len(candidates), set()
+    for topic, count in reversed(Counter(each.topic for each in candidates).most_common()):
+        if (room := room - count) >= 0:
+            spared.add(topic)
+    return spared
 
 
 class Validator:
-    def __init__(self, service: Service[Settings], judge: Judge) -> None:
+    def __init__(self, service: Service[Settings], validation: Validation) -> None:
         self._service = service
-        self._judge = judge
-        self._asked: Backlog[Asked] = Backlog()
+        self._validation = validation
+        self._requests: Backlog[Submitted] = Backlog()
+        self._slow: Backlog[Submitted] = Backlog()  # those with a payload that is slow to check
         self._unanswered = 0  # jobs whose submitters wait
         self._crowded = False
         self._spent = 0.0  # the share of the evidence budget
-        service.stage(self._asked, self._on_requests, self._fail)
+        service.stage(self._requests, partial(self._on_requests, patient=False), self._fail)
+        service.stage(self._slow, partial(self._on_requests, patient=True), self._fail)
 
-    async def _admit(self, candidates: list[Candidate]) -> list[Receipt]:
-        admissions = await self._judge.inputs(candidates)
-        answers = await self._service.bus.ask(AdmitJobs(admissions))
+    async def _admit(self, candidates: list[Candidate], *, patient: bool) -> None:
+        """Each is then stored, unless its payload is slow to check."""
+        found = await self._validation.inputs(candidates, patient=patient)
+        admissions = [admission for admission in found if admission]
+        answers = iter(await self._service.bus.ask(AdmitJobs(admissions)) if admissions else ())
+        for candidate, admission in zip(candidates, found, strict=True):
+            if admission:
+                candidate.is_stored = True
+                candidate.receipt = next(answers) if admission.answered else None
         counts, log = self._service.counts, self._service.job_log
         counts["judged"] += len(admissions)
         for job in admissions:
@@ -68,7 +91,6 @@ class Validator:
             for warning in job.warnings:
                 counts[f"warned.{warning.code}"] += 1
                 log.trouble("job warned", job.id, job.trace, topic=job.topic, code=warning.code)
-        return answers
 
     async def watch_intake(self) -> None:
         state = await streams.state_of(self._service.bus, streams.SUBMISSIONS)
@@ -81,37 +103,57 @@ class Validator:
     async def on_stream(self, intake: Intake, arrivals: list[Arrival]) -> None:
         if self._spent >= RESERVE_SHARE:
             raise UnavailableError(evidence.OVER_BUDGET.message)
-        candidates, faults = [], []
+        jobs, done, faults = [], [], []
         for arrival in arrivals:
             try:
-                candidate = requests.from_packet(arrival)
+                jobs.append((arrival, requests.from_packet(arrival)))
             except RefusedError as error:
                 faults.append(error.code)
-                continue
+                done.append(arrival)
+        candidates, limit = [each for _, each in jobs], self._service.settings.max_intake
+        spared = None
+        for arrival, candidate in jobs:
             if self._spent >= 1:
                 candidate.fault = candidate.fault or evidence.OVER_BUDGET
-            if self._crowded or arrival.behind > self._service.settings.max_intake:
-                candidate.fault = candidate.fault or OVERLOADED
-            candidates.append(candidate)
+            if self._crowded or arrival.behind > limit:
+                spared = _spared_topics(candidates) if spared is None else spared
+                if candidate.topic not in spared:
+                    candidate.fault = candidate.fault or OVERLOADED
         if candidates:
-            await self._admit(candidates)
+            await self._admit(candidates, patient=False)
         self._service.refusals.update(faults)
-        await intake.ack(arrivals)
+        for arrival, candidate in jobs:
+            if candidate.is_stored:
+                done.append(arrival)
+            else:
+                self._service.spawn(self._admit_slowly(intake, arrival, candidate))
+        await intake.ack(done)
 
-    async def _on_requests(self, batch: list[Asked]) -> None:
-        for group in packets.split_by_bytes(batch, lambda a: len(a.candidates), BATCH_ITEMS):
-            if waiting := [asked for asked in group if not asked.reply.done()]:
-                answers = iter(await self._admit([c for a in waiting for c in a.candidates]))
-                for asked in waiting:
-                    own = [next(answers) for _ in asked.candidates]
-                    if not asked.reply.done():
-                        asked.reply.set_result(own)
+    async def _admit_slowly(self, intake: Intake, arrival: Arrival, candidate: Candidate) -> None:
+        submitted = Submitted([candidate], asyncio.get_running_loop().create_future())
+        if not self._slow.put(submitted):
+            intake.release(arrival)
+            return
+        with suppress(RefusedError):
+            await submitted.stored
+        await self._service.retry_outages(partial(intake.ack, [arrival]))
 
-    async def _fail(self, batch: list[Asked]) -> None:
-        for asked in batch:
-            if not asked.reply.done():
-                failure = "the validator failed on this job; its log says why"
-                asked.reply.set_exception(RefusedError(Code.INTERNAL_ERROR, failure))
+    async def _on_requests(self, batch: list[Submitted], *, patient: bool) -> None:
+        size = 1 if patient else BATCH_ITEMS
+        for group in packets.split_by_bytes(batch, lambda each: len(each.candidates), size):
+            waiting = [each for each in group if not each.stored.done()]
+            if left := [c for each in waiting for c in each.candidates if not c.is_stored]:
+                await self._admit(left, patient=patient)
+            for each in waiting:
+                if not all(candidate.is_stored for candidate in each.candidates):
+                    self._slow.put(each)
+                elif not each.stored.done():
+                    each.stored.set_result(None)
+
+    async def _fail(self, batch: list[Submitted]) -> None:
+        for each in batch:
+            if not each.stored.done():
+                each.stored.set_exception(RefusedError(FAILED.code, FAILED.message))
 
     async def _answered(self, candidates: list[Candidate]) -> list[Receipt]:
         if self._spent >= 1:
@@ -119,18 +161,21 @@ class Validator:
             raise RefusedError(evidence.OVER_BUDGET.code, evidence.OVER_BUDGET.message)
         for candidate in candidates:
             candidate.fields["answered"] = True
-        asked = Asked(candidates, asyncio.get_running_loop().create_future())
-        if self._unanswered >= self._service.settings.max_intake or not self._asked.put(asked):
+        submitted = Submitted(candidates, asyncio.get_running_loop().create_future())
+        if self._unanswered >= self._service.settings.max_intake or not self._requests.put(
+            submitted
+        ):
             self._service.refuse(OVERLOADED.code, len(candidates))
             raise RefusedError(OVERLOADED.code, OVERLOADED.message)
         self._unanswered += len(candidates)
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
-                return await asked.reply
+                await submitted.stored
         except TimeoutError:
             raise UnavailableError("the job could not be stored in time") from None
         finally:
             self._unanswered -= len(candidates)
+        return [each.receipt for each in candidates if each.receipt]
 
     async def _receipts(self, items: Iterable[T], read: Callable[[T], Candidate]) -> list[Receipt]:
         found: list[Candidate | Receipt] = []
@@ -151,7 +196,8 @@ class Validator:
                 Receipt(
                     "", "", "DENIED" if each.refusal else "PENDING", each.refusal, each.warnings
                 )
-                for each in await self._judge.inputs(candidates, seal=False)
+                for each in await self._validation.inputs(candidates, patient=True, dry_run=True)
+                if each
             ]
         return await self._receipts(command.submissions, lambda s: requests.from_submission(s, now))
 
@@ -177,10 +223,12 @@ class Validator:
 
 async def wire(service: Service[Settings]) -> None:
     store = PayloadStore(service.redis())
-    judge = Judge(await RegistryCopy.start(service), Rules(service.bus), store)
-    validator = Validator(service, judge)
-    await service.answer(JudgeOutputs, judge.outputs)
-    await service.answer(TrySchema, judge.try_schema)
+    validation = Validation(
+        await RegistryCopy.start(service), Rules(service.bus), store, service.report_bug
+    )
+    validator = Validator(service, validation)
+    await service.answer(JudgeOutputs, validation.outputs)
+    await service.answer(TrySchema, validation.try_schema)
     await service.answer(SubmitJobs, validator.submit)
     await service.serve(subjects.SUBMIT_REQUEST, validator.on_request)
     await service.consume(streams.SUBMISSIONS, validator.on_stream)

@@ -33,7 +33,7 @@ end
 return found
 """
 # A key holds the digest of its value, so one that exists is right already.
-_SEAL: Final = """#!lua
+_WRITE: Final = """#!lua
 for i = 2, #ARGV, 2 do
   if not redis.call('SET', ARGV[i], ARGV[i + 1], 'NX', 'PX', ARGV[1]) then
     redis.call('PEXPIRE', ARGV[i], ARGV[1], 'GT')
@@ -54,7 +54,7 @@ def _fault(key: str, sign: int) -> Refusal:
 class PayloadStore:
     def __init__(self, redis: Redis) -> None:
         self._read = redis.register_script(_READ)
-        self._seal = redis.register_script(_SEAL)
+        self._write = redis.register_script(_WRITE)
 
     async def read(self, keys: Sequence[str]) -> AsyncIterator[list[bytes | Refusal]]:
         """The values in order, in as few pieces as fit."""
@@ -66,6 +66,6 @@ class PayloadStore:
             ]
             keys = keys[len(found) :]
 
-    async def seal(self, copies: Mapping[str, bytes]) -> None:
+    async def write(self, copies: Mapping[str, bytes]) -> None:
         if copies:
-            await self._seal(args=[UNCLAIMED_MS, *(x for pair in copies.items() for x in pair)])
+            await self._write(args=[UNCLAIMED_MS, *(x for pair in copies.items() for x in pair)])

@@ -1,4 +1,4 @@
-"""Reading a submission: everything that can be judged without authority or its payload."""
+"""Reading a submission: everything that can be checked without authority or its payload."""
 
 import base64
 import hashlib
@@ -8,7 +8,7 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from capward.errors import Code, Refusal, RefusedError
-from capward.mesh.api.validator import Submission
+from capward.mesh.api.validator import Receipt, Submission
 from capward.mesh.base.units import KIB
 from capward.mesh.protocol import names, packets, payloads
 from capward.mesh.protocol.limits import ID_CHARS, NAME_CHARS, REQUEST_BYTES, REQUEST_ITEMS
@@ -29,6 +29,8 @@ class Candidate(msgspec.Struct, gc=False):
     source: str  # the key to read its payload from
     fault: Refusal | None
     inline: bytes = b""  # its payload, if that came with it
+    is_stored: bool = False  # the dispatcher has it, or its refusal
+    receipt: Receipt | None = None
 
 
 def from_packet(arrival: Arrival) -> Candidate:

@@ -27,10 +27,11 @@ class Rule(msgspec.Struct, frozen=True):
     def schema_digest(self) -> str:
         return self.schema.digest if isinstance(self.schema, CompiledSchema) else ""
 
-    def breach(self, value: Any, what: str) -> Refusal | None:
+    def breach(self, value: Any, what: str, *, patient: bool) -> Refusal | None:
+        """Unless `patient`, raise TimeoutError for a value that is slow to check."""
         if not isinstance(self.schema, CompiledSchema):
             return self.schema
-        if not (violations := self.schema.violations(value)):
+        if not (violations := self.schema.violations(value, patient=patient)):
             return None
         first = violations[0]
         return Refusal(

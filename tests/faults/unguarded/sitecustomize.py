@@ -24,7 +24,7 @@ def schema(service):
     if service == "validator":
         from capward_validator.rules import Rule
 
-        _replace(Rule, "breach", lambda *_: None)
+        _replace(Rule, "breach", lambda *_, **__: None)
 
 
 def allow_list(service):

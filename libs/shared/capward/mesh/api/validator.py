@@ -51,9 +51,12 @@ class OutputVerdict(Value, frozen=True):
     warning: Refusal | None = None
 
 
-class JudgeOutputs(ToValidator[list[OutputVerdict]], frozen=True):
+class JudgeOutputs(ToValidator[list[OutputVerdict | None]], frozen=True):
+    """Unless `patient`, a result that is slow to check gets no verdict."""
+
     holds_work: ClassVar[bool] = True
     jobs: list[tuple[str, str]]  # job id, topic
+    patient: bool = False
 
 
 class Sample(Value, frozen=True):
