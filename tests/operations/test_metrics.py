@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 from ruamel.yaml import YAML
 
-from capward.mesh.policy.authority import Authority
-from capward.mesh.policy.records import TopicRegistration
-from capward.mesh.runtime import metrics
+from capward.mesh.policy.records import Flags, TopicRegistration
+from capward.mesh.runtime.metrics import ReplicaCollector
 from capward.mesh.runtime.settings import SERVICES
 from capward.mesh.runtime.status import Outcomes, ReplicaStatus
+from capward_gateway.mesh_metrics import MAX_TOPICS, MeshCollector
 from tests.operations.scraping import scrape
 from tests.support.actors import Scene, unique
 from tests.support.mesh import Mesh, eventually, until
@@ -59,7 +59,9 @@ async def test_every_series_that_a_rule_or_the_board_names_exists_before_any_job
 def test_the_manual_lists_every_metric_and_every_alert():
     manual = (ROOT / "docs" / "operations.md").read_text()
     totals = {"counter": "_total"}
-    names = [f"`{name}{totals.get(kind, '')}`" for name, (kind, _) in metrics.FAMILIES.items()]
+    families = list(MeshCollector([], Flags()).families())
+    names = [f"`{f.name.removeprefix('capward_')}{totals.get(f.type, '')}`" for f in families]
+    assert len(set(names)) == 29
     names += re.findall(r"alert: Capward(\w+)", (MONITORING / "alerts.yml").read_text())
     assert [name for name in names if name not in manual] == []
 
@@ -132,17 +134,26 @@ async def test_a_backlog_that_is_unknown_is_not_given_as_zero(mesh):
 
 
 def test_labels_are_bounded_and_the_longest_queues_keep_their_series():
-    authority = Authority()
-    names = [f"job.t{number:05}" for number in range(metrics.TOPICS + 7)]
-    authority.topics.update({name: TopicRegistration(name) for name in names})
-    samples = list(metrics.of_topics(authority, {names[-1]: 5, "job.gone": 1}, None))
-    depths = {labels["topic"]: value for name, labels, value in samples if name == "topic_backlog"}
-    assert (len(depths), depths[names[-1]]) == (metrics.TOPICS, 5)
-    assert ("topics_left_out", {}, 7) in samples
+    def values(collector, name, label):
+        (family,) = (each for each in collector.collect() if each.name == f"capward_{name}")
+        return {sample.labels.get(label): sample.value for sample in family.samples}
+
+    names = [f"job.t{number:05}" for number in range(MAX_TOPICS + 7)]
+    topics = [TopicRegistration(name) for name in names]
+    collector = MeshCollector(topics, Flags(), waiting={names[-1]: 5, "job.gone": 1})
+    depths = values(collector, "topic_backlog", "topic")
+    assert (len(depths), depths[names[-1]]) == (MAX_TOPICS, 5)
+    assert values(collector, "topics_left_out", "topic") == {None: 7}
     refusals = {f"made-up-{number}": 1 for number in range(50)}
     replica = ReplicaStatus("verifier", "a", "1", "2026-01-01T00:00:00Z", [], {}, refusals)
-    codes = {at["code"]: value for _, at, value in metrics.of_replicas([replica]) if "code" in at}
+    codes = values(ReplicaCollector([replica]), "refusals", "code")
     assert codes == {"internal_error": 0, "other": 50}
+
+
+def test_a_metric_without_a_reading_is_not_named_at_all():
+    named = {family.name for family in MeshCollector([], Flags()).collect()}
+    known = ("ready_replicas", "flag", "topics", "topics_without_schema", "topics_left_out")
+    assert named == {f"capward_{name}" for name in known}
 
 
 def test_a_duration_on_a_bound_falls_in_that_bucket():

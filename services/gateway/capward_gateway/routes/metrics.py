@@ -23,23 +23,20 @@ async def get_metrics(call: Call) -> bytes:
 
     What a service that is down would have measured is left out, never given as 0.
     """
-    from capward.mesh.runtime import metrics  # keeps prometheus-client out of the start-up
+    # Imported here, to keep prometheus-client out of the start-up.
+    from prometheus_client import generate_latest
+
+    from capward_gateway.mesh_metrics import MeshCollector
 
     bus, authority = call.gateway.service.bus, call.gateway.registry.authority
-    replicas, waiting, census, intakes, log = await asyncio.gather(
+    replicas, waiting, workers, intakes, log = await asyncio.gather(
         find_replicas(bus, SURVEY_SECONDS),
         call.if_answered(CountWaiting(), ANSWER_SECONDS),
         call.if_answered(CountWorkers(), ANSWER_SECONDS),
         call.if_answered(ReadIntakes(), ANSWER_SECONDS),
         call.if_answered(ReadLogStatus(), ANSWER_SECONDS),
     )
-    samples = [
-        *metrics.of_services(replicas),
-        *metrics.of_replicas(replicas),
-        *metrics.of_flags(authority),
-        *metrics.of_topics(authority, waiting, census),
-        *(metrics.of_workers(census) if census else ()),
-        *metrics.of_intakes(intakes or {}),
-        *(metrics.of_evidence(log) if log else ()),
-    ]
-    return await asyncio.to_thread(metrics.text, samples)
+    # The text is made in a thread, so it gets a copy of what the event loop may change.
+    topics, flags = list(authority.topics.values()), authority.flags
+    collector = MeshCollector(topics, flags, replicas, waiting, workers, intakes, log)
+    return await asyncio.to_thread(generate_latest, collector)

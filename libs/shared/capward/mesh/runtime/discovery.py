@@ -1,4 +1,4 @@
-"""How a service is seen from outside: NATS `$SRV` discovery."""
+"""NATS `$SRV` discovery: answering PING, INFO and STATS, and asking every replica for STATS."""
 
 import asyncio
 from contextlib import suppress
@@ -22,6 +22,7 @@ class _Stats(msgspec.Struct):
 
 
 async def advertise(service: Service) -> None:
+    """Answer `$SRV` requests for this replica from now on."""
     name = NAME_PREFIX + service.name
 
     def describe(verb: str) -> dict[str, Any]:
@@ -46,7 +47,7 @@ async def advertise(service: Service) -> None:
 
 
 async def survey(bus: Bus, seconds: float = 0.2) -> list[ReplicaStatus]:
-    """Every replica that answers within the time."""
+    """The status of every replica that answers within the time."""
     found = []
     with bus.mailbox() as (inbox, replies), suppress(TimeoutError):
         await bus.nats.publish("$SRV.STATS", b"", inbox)

@@ -17,9 +17,12 @@ def _answer(service: StatusTracker, method: str, path: str) -> tuple[HTTPStatus,
     if method not in ("GET", "HEAD"):
         return HTTPStatus.METHOD_NOT_ALLOWED, b"use GET\n"
     if path == "/metrics":
-        from capward.mesh.runtime import metrics  # most processes are never asked
+        # Imported here, because most processes are never scraped.
+        from prometheus_client import generate_latest
 
-        return HTTPStatus.OK, metrics.text(metrics.of_replicas([service.status()]))
+        from capward.mesh.runtime.metrics import ReplicaCollector
+
+        return HTTPStatus.OK, generate_latest(ReplicaCollector([service.status()]))
     if path == "/readyz" and (missing := service.waiting_for()):
         return HTTPStatus.SERVICE_UNAVAILABLE, f"waiting for {', '.join(missing)}\n".encode()
     return HTTPStatus.OK, b"ok\n"

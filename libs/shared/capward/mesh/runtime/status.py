@@ -1,4 +1,4 @@
-"""What a replica measures and tells of itself, on the bus and on its health port."""
+"""What a replica measures and reports about itself, on the bus and on its health port."""
 
 import os
 import secrets
@@ -67,6 +67,8 @@ class ReplicaStatus(msgspec.Struct, frozen=True):
 
 
 class StatusTracker:
+    """A replica's counts and readiness checks, from which its status is made."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.id = secrets.token_hex(8)
