@@ -11,7 +11,7 @@ from redis import Redis
 
 from capward.mesh.base.backlog import BATCH_ITEMS
 from capward.mesh.protocol.limits import PAYLOAD_BYTES
-from capward_gateway.routes import ROUTES
+from capward_gateway.routes import HANDLERS
 from tests.support.actors import unique
 from tests.support.mesh import until
 
@@ -176,7 +176,7 @@ def test_open_document_describes_every_route(mesh):
         for method in operations
     }
     assert described == {*ROLES_OF, "GET /health", "GET /openapi.json"}
-    assert len(ROUTES) == len(ROLES_OF)
+    assert len(HANDLERS) == len(ROLES_OF)
     schemas = document["components"]["schemas"]
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', answer.text)) <= schemas.keys()
     for schema in schemas.values():

@@ -8,17 +8,16 @@ import uvicorn
 
 from capward.mesh.base.errors import SetupError
 from capward.mesh.connect import tls
-from capward.mesh.policy.records import ApiKey
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import DRAIN_SECONDS, Service
 from capward_gateway import rpc
 from capward_gateway.access import Keyring
 from capward_gateway.app import create_app
+from capward_gateway.calls import Gateway
 from capward_gateway.feed import Feed
 from capward_gateway.origins import allowed_origins
 from capward_gateway.passes import Seal
-from capward_gateway.routes.status import get_status
-from capward_gateway.routing import Call, Gateway
+from capward_gateway.routes.status import read_status
 from capward_gateway.settings import Settings
 
 # Longer than clients keep an idle connection, so that they never send into one that is closing.
@@ -33,10 +32,9 @@ async def wire(service: Service[Settings]) -> None:
     registry = await RegistryCopy.start(service)
     keyring = Keyring(registry, Seal(service.settings.nats_url, service.settings.redis_url))
     gateway = Gateway(service, registry, service.redis(), keyring, Feed(service, registry))
-    itself = Call(gateway, ApiKey("", service.name, "viewer", ""), {})
-    gateway.feed.start(partial(get_status, itself))
+    gateway.feed.start(partial(read_status, gateway))
     if service.settings.grpc_port:
-        await rpc.serve(gateway, keyring)
+        await rpc.serve(gateway)
     config = uvicorn.Config(
         create_app(gateway, origins),
         interface="asgi3",

@@ -101,12 +101,12 @@ class MeshCollector:
         yield _gauge(
             "workers_unattested",
             "Online workers without a valid token, let in or not.",
-            counts and counts.unattested,
+            counts.unattested if counts else None,
         )
         yield _gauge(
             "workers_without_ready_topics",
             "Online workers that have named no ready topics.",
-            counts and counts.without_ready_topics,
+            counts.without_ready_topics if counts else None,
         )
 
     def _intakes(self) -> Iterable[Metric]:
@@ -126,21 +126,23 @@ class MeshCollector:
 
     def _evidence(self) -> Iterator[Metric]:
         log = self.log
-        yield _gauge("evidence_records", "Records in the evidence log.", log and log.records)
+        yield _gauge(
+            "evidence_records", "Records in the evidence log.", log.records if log else None
+        )
         yield _gauge(
             "evidence_budget_ratio",
             "The share of the evidence budget that is spent.",
-            log and log.stream_bytes / log.budget_bytes,
+            log.stream_bytes / log.budget_bytes if log else None,
         )
         yield _gauge(
             "evidence_broken",
             "1 while the evidence log does not fit what was signed.",
-            log and bool(log.alert),
+            bool(log.alert) if log else None,
         )
         yield _gauge(
             "evidence_archive_failing",
             "1 if the last automatic archiving failed.",
-            log and bool(log.archive_error),
+            bool(log.archive_error) if log else None,
         )
 
 

@@ -1,25 +1,23 @@
-"""The OpenAPI document, made from the same declarations that the routes are served by."""
+"""The OpenAPI document: Litestar's, with the roles, errors and record descriptions added."""
 
-import inspect
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator
+from functools import cache
 from typing import Any, Final
 
 import msgspec
+from litestar import Litestar, Response, get
+from litestar.handlers import HTTPRouteHandler
+from litestar.openapi import OpenAPIConfig
+from litestar.openapi.spec import Components, SecurityScheme
 
 from capward import __version__
 from capward_gateway.problems import Problem
-from capward_gateway.routing import PREFIX, Events, Route
+from capward_gateway.routes import HANDLERS, PREFIX, routers
 
-PATHS: Final = (f"{PREFIX}/openapi.json", "/openapi.json")
+PATH: Final = f"{PREFIX}/openapi.json"
 
-_PARAMETER: Final = re.compile(r"\{(\w+):\w+\}")
-_REFERENCE: Final = "#/components/schemas/{name}"
-_TEXTS: Final[dict[Any, str]] = {bytes: "text/plain", Events: "text/event-stream"}
+_SCHEMAS: Final = "#/components/schemas/"
 _MEANING: Final = {
-    200: "Done.",
-    201: "Created.",
-    204: "Done.",
     400: "The input is wrong; `code` says how.",
     401: "The API key is missing, unknown or revoked.",
     403: "The key's role does not allow this.",
@@ -31,96 +29,66 @@ _MEANING: Final = {
 }
 
 
-def describe(routes: Sequence[Route]) -> dict[str, Any]:
-    kinds = [
-        Problem,
-        *(kind for route in routes for kind in (route.body, route.form, route.answer) if kind),
-    ]
-    kinds = [str if kind is Events else kind for kind in kinds]
-    found, components = msgspec.json.schema_components(kinds, ref_template=_REFERENCE)
-    schemas = dict(zip(kinds, found, strict=True))
-    paths: dict[str, dict[str, Any]] = {
-        "/health": _open("health", "Whether this gateway process runs."),
-        PATHS[0]: _open("openapi", "This document."),
+@get("/health", summary="Whether this gateway process runs.")
+async def health() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@get(PATH, summary="This document.")
+async def openapi() -> dict[str, Any]:
+    return describe()
+
+
+@cache
+def describe() -> dict[str, Any]:
+    schemes: dict[str, Any] = {
+        "apiKey": SecurityScheme("apiKey", name="X-API-Key", security_scheme_in="header"),
+        "bearer": SecurityScheme("http", scheme="bearer"),
     }
-    for route in routes:
-        path = PREFIX + _PARAMETER.sub(r"{\1}", route.path)
-        paths.setdefault(path, {})[route.method.lower()] = _operation(route, schemas)
-    return {
-        "openapi": "3.1.0",
-        "info": {"title": "capward", "version": __version__},
-        "paths": paths,
-        "security": [{"apiKey": []}, {"bearer": []}],
-        "components": {
-            "schemas": components,
-            "securitySchemes": {
-                "apiKey": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
-                "bearer": {"type": "http", "scheme": "bearer"},
-            },
-        },
-    }
+    config = OpenAPIConfig(
+        "capward",
+        __version__,
+        security=[{name: []} for name in schemes],
+        components=Components(security_schemes=schemes),
+        operation_id_creator=lambda handler, *_: handler.handler_name,
+        use_handler_docstrings=True,
+    )
+    # An application of its own, never served: with this config, Litestar adds pages without a key.
+    app = Litestar([health, openapi, *routers()], openapi_config=config, logging_config=None)
+    document = app.openapi_schema.to_schema()
+    handlers = {handler.handler_name: handler for handler in HANDLERS}
+    for operations in document["paths"].values():
+        for operation in operations.values():
+            if handler := handlers.get(operation["operationId"]):
+                _add_roles_and_errors(operation, handler)
+            else:
+                operation["security"] = []
+    # Litestar's schemas leave out a record's docstring, and that it refuses unknown fields.
+    _, document["components"]["schemas"] = msgspec.json.schema_components(
+        [Problem, *(kind for handler in HANDLERS for kind in _body_types(handler))],
+        ref_template=_SCHEMAS + "{name}",
+        schema_hook=lambda _upload: {"type": "string", "format": "binary"},
+    )
+    return document
 
 
-def _json(schema: dict[str, Any]) -> dict[str, Any]:
-    return {"content": {"application/json": {"schema": schema}}}
+def _body_types(handler: HTTPRouteHandler) -> Iterator[Any]:
+    signature = handler.parsed_fn_signature
+    if data := signature.parameters.get("data"):
+        yield data.annotation
+    answer = signature.return_type
+    yield from answer.args if answer.is_subclass_of(Response) else [answer.annotation]
 
 
-def _open(name: str, summary: str) -> dict[str, Any]:
-    responses = {"200": {"description": _MEANING[200], **_json({"type": "object"})}}
-    return {
-        "get": {"operationId": name, "summary": summary, "security": [], "responses": responses}
-    }
-
-
-def _operation(route: Route, schemas: dict[Any, dict[str, Any]]) -> dict[str, Any]:
-    summary, _, more = (inspect.getdoc(route.handler) or "").partition("\n\n")
-    statuses = {route.success, 401, 403, 503, *route.statuses}
-    statuses |= {400} if route.query else set()
-    statuses |= {400, 413} if route.body or route.form else set()
-    responses: dict[str, Any] = {}
-    for status in sorted(statuses):
-        answer = Problem if status > 299 else route.answer
-        if answer in _TEXTS:
-            content: dict[str, Any] = {"content": {_TEXTS[answer]: {"schema": {"type": "string"}}}}
-        else:
-            content = {} if status == 204 else _json(schemas[answer])
-        responses[str(status)] = {"description": _MEANING[status], **content}
-    operation = {
-        "operationId": route.handler.__name__,
-        "tags": [route.handler.__module__.rpartition(".")[2]],
-        "summary": summary,
-        "description": f"{more}\n\nRoles: {', '.join(route.roles)}.".strip(),
-        "parameters": _parameters(route),
-        "responses": responses,
-    }
-    if route.body:
-        operation["requestBody"] = {"required": not route.empty_body, **_json(schemas[route.body])}
-    if route.form:
-        content = {"multipart/form-data": {"schema": schemas[route.form]}}
-        operation["requestBody"] = {"required": True, "content": content}
-    return operation
-
-
-def _parameters(route: Route) -> list[dict[str, Any]]:
-    text = {"type": "string"}
-    query = msgspec.structs.fields(route.query) if route.query else ()
-    return [
-        *(
-            {"name": name, "in": "path", "required": True, "schema": text}
-            for name in _PARAMETER.findall(route.path)
-        ),
-        *(
-            {
-                "name": field.name,
-                "in": "query",
-                "required": field.required,
-                "schema": msgspec.json.schema(field.type)
-                | ({} if field.required else {"default": field.default}),
-            }
-            for field in query
-        ),
-        *(
-            {"name": name, "in": "header", "description": meaning, "schema": text}
-            for name, meaning in route.headers.items()
-        ),
-    ]
+def _add_roles_and_errors(operation: dict[str, Any], handler: HTTPRouteHandler) -> None:
+    operation["summary"], _, more = operation["description"].partition("\n\n")
+    operation["description"] = f"{more}\n\nRoles: {', '.join(handler.opt['roles'])}.".strip()
+    errors = {401, 403, 503, *handler.opt.get("errors", ())}
+    if "400" in operation["responses"]:  # Litestar lists it wherever there is input
+        errors.add(400)
+    if body := operation.get("requestBody"):
+        body["required"] = not handler.opt.get("body_optional")
+        errors.add(413)
+    problem = {"application/json": {"schema": {"$ref": _SCHEMAS + Problem.__name__}}}
+    for status in sorted(errors):
+        operation["responses"][str(status)] = {"description": _MEANING[status], "content": problem}

@@ -1,14 +1,12 @@
 """The dashboard's files. They hold no data, so they need no key."""
 
 import hashlib
-from collections.abc import Iterator
 from functools import cache
 from importlib.resources import files
 from typing import Any, Final
 
-from litestar import Request, Response
+from litestar import Request, Response, get
 from litestar.exceptions import NotFoundException
-from litestar.handlers import HTTPRouteHandler
 
 _MEDIA: Final = {
     "html": "text/html",
@@ -43,7 +41,8 @@ def _files() -> dict[str, tuple[bytes, str, str]]:
     return found
 
 
-async def _serve(request: Request[Any, Any, Any]) -> Response[bytes]:
+@get(["/", "/dashboard/{name:str}"])
+async def serve_file(request: Request[Any, Any, Any]) -> Response[bytes]:
     if not (file := _files().get(request.path_params.get("name", "index.html"))):
         raise NotFoundException
     data, media, tag = file
@@ -51,7 +50,3 @@ async def _serve(request: Request[Any, Any, Any]) -> Response[bytes]:
     if request.headers.get("if-none-match") == tag:
         return Response(b"", status_code=304, media_type=media, headers=headers)
     return Response(data, media_type=media, headers=headers)
-
-
-def handlers() -> Iterator[HTTPRouteHandler]:
-    yield HTTPRouteHandler(["/", "/dashboard/{name:str}"], http_method="GET")(_serve)

@@ -1,16 +1,18 @@
-"""Bodies and query strings, as typed values or as a refusal that names the fault."""
+"""Common query parameters, and JSON bodies as typed values or as a refusal that names the fault."""
 
 import codecs
 import difflib
 import re
-from collections.abc import AsyncIterator
+from collections.abc import Sequence
 from typing import Annotated, Any, Final, TypeVar
-from urllib.parse import parse_qsl
 
 import msgspec
+from litestar import Request
+from litestar.connection import ASGIConnection
+from litestar.handlers import BaseRouteHandler
+from litestar.params import QueryParameter
 
 from capward.errors import Code, RefusedError
-from capward.mesh.base.units import MIB
 from capward.mesh.protocol.limits import JSON_DEPTH, PACKET_BYTES, PAYLOAD_BYTES
 from capward.mesh.protocol.names import quoted
 
@@ -18,98 +20,77 @@ T = TypeVar("T")
 
 BODY_BYTES: Final = PAYLOAD_BYTES + PACKET_BYTES  # the largest payload and the largest request
 PAGE_ITEMS: Final = 1000
-_FAULT_CHARS: Final = 300  # the parser's message may quote the input
+FILTER_CHARS: Final = 1024
+FAULT_CHARS: Final = 300  # a parser's message may quote the input
 
-Limit = Annotated[int, msgspec.Meta(ge=1, le=PAGE_ITEMS, description="The most items to return.")]
+Limit = Annotated[int, QueryParameter(ge=1, le=PAGE_ITEMS, description="The most items to return.")]
 Cursor = Annotated[
-    int, msgspec.Meta(ge=0, le=2**63 - 1, description="The `next_cursor` of the page before.")
+    int | None,
+    QueryParameter(ge=0, le=2**63 - 1, description="The `next_cursor` of the page before."),
 ]
-Filter = Annotated[str, msgspec.Meta(max_length=1024)]
+Filter = Annotated[str, QueryParameter(max_length=FILTER_CHARS)]
 
 
-class DryRun(msgspec.Struct, frozen=True):
-    dry_run: bool = False
+class StrictJsonRequest(Request[Any, Any, Any]):
+    """Decodes a JSON body straight into the type of the handler's `data`.
+
+    Litestar would decode it untyped and then convert it loosely. That takes "7" for 7, and cannot
+    keep a payload byte for byte.
+    """
+
+    async def body(self) -> bytes:
+        if data := (await super().body()).removeprefix(codecs.BOM_UTF8):
+            return data
+        if self.route_handler.opt.get("body_optional"):
+            return b"{}"
+        raise RefusedError(self._not_json, "the body is not JSON (it is empty)")
+
+    async def json(self) -> Any:
+        kind = self.route_handler.parsed_fn_signature.parameters["data"].annotation
+        return parse_body(await self.body(), kind, self._not_json)
+
+    @property
+    def _not_json(self) -> Code:
+        return Code(self.route_handler.opt.get("not_json", Code.INVALID_REQUEST))
 
 
-async def read_body(
-    chunks: AsyncIterator[bytes], declared: str, oversized: Code, limit: int
-) -> bytes:
-    """Refuse as soon as the body is known to be too large, without waiting for its end."""
-    advice = f" A payload may have {PAYLOAD_BYTES // MIB} MiB." * (limit == BODY_BYTES)
-    refusal = RefusedError(oversized, f"the body is larger than {limit // MIB} MiB.{advice}")
-    if declared.isdecimal() and int(declared) > limit:
-        raise refusal
-    data = bytearray()
-    async for chunk in chunks:
-        data += chunk
-        if len(data) > limit:
-            raise refusal
-    return bytes(data).removeprefix(codecs.BOM_UTF8)
-
-
-def parse_body(data: bytes, kind: type[T], malformed: Code = Code.INVALID_REQUEST) -> T:
+def parse_body(data: bytes, kind: type[T], not_json: Code = Code.INVALID_REQUEST) -> T:
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:
-        raise _invalid("the body", error, kind) from None
+        if found := re.fullmatch(r"Object contains unknown field `(.*)`", str(error), re.DOTALL):
+            raise _unknown_field("the body", found[1], kind.__struct_fields__) from None  # type: ignore[attr-defined]
+        fault = str(error)[:FAULT_CHARS]
+        raise RefusedError(Code.INVALID_REQUEST, f"the body is not valid: {fault}") from None
     except msgspec.DecodeError as error:
-        raise RefusedError(malformed, f"the body is not JSON ({error})") from None
+        raise RefusedError(not_json, f"the body is not JSON ({error})") from None
     except UnicodeError:
-        raise RefusedError(malformed, "the body is not UTF-8 text") from None
+        raise RefusedError(not_json, "the body is not UTF-8 text") from None
     except RecursionError:
         raise RefusedError(
             Code.PAYLOAD_TOO_DEEP, f"the body nests deeper than {JSON_DEPTH} levels"
         ) from None
 
 
-def parse_query(query: bytes, kind: type[T]) -> T:
-    """A parameter with an empty value counts as absent."""
-    try:
-        return msgspec.convert(dict(parse_qsl(query.decode("latin-1"))), kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise _invalid("the query", error, kind) from None
+async def known_parameters_only(
+    request: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler
+) -> None:
+    """A guard for routes on which a misspelt filter, if ignored, would look like an answer."""
+    providers = handler.resolve_dependencies().values()
+    signatures = [handler.parsed_fn_signature, *(each.parsed_fn_signature for each in providers)]
+    known = [
+        field.kwarg_definition.name or name
+        for signature in signatures
+        for name, field in signature.parameters.items()
+        if isinstance(field.kwarg_definition, QueryParameter)
+    ]
+    for name in request.query_params:
+        if name not in known:
+            raise _unknown_field("the query", name, known)
 
 
-def parse_form(data: bytes, content_type: str, kind: type[T]) -> T:
-    """A multipart body. A field of type `bytes` is a file."""
-    from multipart import (
-        MultipartError,
-        MultipartSegment,
-        PushMultipartParser,
-        parse_options_header,
-    )
-
-    media, options = parse_options_header(content_type)
-    parts: dict[str, bytes] = {}
-    try:
-        if media != "multipart/form-data":
-            raise MultipartError("it has another Content-Type")
-        with PushMultipartParser(options.get("boundary", ""), max_segment_count=32) as parser:
-            for event in parser.parse(data):
-                if isinstance(event, MultipartSegment):
-                    parts[name := event.name or ""] = b""
-                elif event:
-                    parts[name] += bytes(event)
-    except MultipartError as error:
-        raise RefusedError(
-            Code.INVALID_REQUEST, f"the body is not multipart/form-data: {error}"
-        ) from None
-    files = {field.name for field in msgspec.structs.fields(kind) if field.type is bytes}  # type: ignore[arg-type]
-    fields = {
-        n: v if n in files else v.decode(errors="replace").lower() for n, v in parts.items() if v
-    }
-    try:
-        return msgspec.convert(fields, kind, strict=False)
-    except msgspec.ValidationError as error:
-        raise _invalid("the form", error, kind) from None
-
-
-def _invalid(what: str, error: msgspec.ValidationError, kind: Any) -> RefusedError:
-    unknown = re.fullmatch(r"Object contains unknown field `(.*)`", str(error), re.DOTALL)
-    if not unknown:
-        fault = str(error)[:_FAULT_CHARS]
-        return RefusedError(Code.INVALID_REQUEST, f"{what} is not valid: {fault}")
-    name, known = unknown[1][:_FAULT_CHARS], kind.__struct_fields__
+def _unknown_field(where: str, name: str, known: Sequence[str]) -> RefusedError:
+    name = name[:FAULT_CHARS]
     close = difflib.get_close_matches(name, known, 1)
     advice = f"Did you mean {close[0]!r}?" if close else f"It takes {', '.join(known)}."
-    return RefusedError(Code.INVALID_REQUEST, f"{what} has no field {quoted(name)}. {advice}")
+    return RefusedError(Code.INVALID_REQUEST, f"{where} has no field {quoted(name)}. {advice}")

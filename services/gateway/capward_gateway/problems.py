@@ -1,11 +1,17 @@
 """Refusals as HTTP: the one place where a code gets its status."""
 
-from typing import Final
+from typing import Any, Final
 
 import msgspec
+from litestar import Request
+from litestar.exceptions import HTTPException, ImproperlyConfiguredException, ValidationException
 
 from capward.errors import Code, Refusal, RefusedError, UnavailableError, Violation
+from capward.mesh.base.units import KIB, MIB
+from capward.mesh.protocol.limits import PAYLOAD_BYTES
+from capward.mesh.protocol.names import quoted
 from capward.mesh.runtime.service import Service
+from capward_gateway.parsing import BODY_BYTES, FAULT_CHARS
 
 RETRY_AFTER_SECONDS: Final = 1
 
@@ -59,7 +65,7 @@ class JobRefusedError(RefusedError):
 
 
 def problem_for(service: Service, error: Exception, request_id: str = "") -> Problem:
-    """Also counts or logs it."""
+    """The answer to an error. A refusal is also counted, and anything unexpected is logged."""
     if isinstance(error, JobRefusedError):
         return Problem.of(error.refusal, error.job_id)
     if isinstance(error, UnavailableError):
@@ -77,3 +83,33 @@ def problem_for(service: Service, error: Exception, request_id: str = "") -> Pro
     if refusal.code != Code.NOT_FOUND:  # asking for something that is absent is no fault
         service.refuse(refusal.code)
     return Problem.of(refusal)
+
+
+def from_litestar(request: Request[Any, Any, Any], error: Exception) -> Exception:
+    """What Litestar turned away, as a refusal of ours. Any other error is returned as it is."""
+    match error:
+        case ValidationException(extra=[{"message": message, "key": key}, *_]):
+            fault = f"`{key}` is not valid: {message}"
+            return RefusedError(Code.INVALID_REQUEST, fault[:FAULT_CHARS])
+        case ValidationException():
+            return RefusedError(Code.INVALID_REQUEST, error.detail[:FAULT_CHARS])
+        case HTTPException(status_code=404 | 405):
+            path, advice = quoted(request.scope["path"]), "The routes are in /api/v1/openapi.json."
+            if error.status_code == 404:
+                return RefusedError(Code.NOT_FOUND, f"there is no route {path}. {advice}")
+            message = f"{path} does not take this method. {advice}"
+            return RefusedError(Code.METHOD_NOT_ALLOWED, message)
+        case HTTPException(status_code=413):
+            limit = request.route_handler.resolve_request_max_body_size() or 0
+            size = f"{limit // MIB} MiB" if limit >= MIB else f"{limit // KIB} KiB"
+            advice = f" A payload may have {PAYLOAD_BYTES // MIB} MiB." * (limit == BODY_BYTES)
+            code = request.route_handler.opt.get("too_large", Code.PAYLOAD_TOO_LARGE)
+            return RefusedError(code, f"the body is larger than {size}.{advice}")
+        case ImproperlyConfiguredException():  # our bug, such as an answer that is not JSON
+            return error
+        case HTTPException():  # also a body that the client broke off
+            return RefusedError(Code.INVALID_REQUEST, "the HTTP request is malformed or incomplete")
+        case UnicodeDecodeError() if request.content_type[0] == "multipart/form-data":
+            message = "a field of the form is not text. Give each file a filename."
+            return RefusedError(Code.INVALID_REQUEST, message)
+    return error

@@ -12,10 +12,10 @@ from capward.mesh.protocol import payloads
 from capward.mesh.runtime.service import DRAIN_SECONDS
 from capward.wire import api_pb2
 from capward_gateway import parsing
-from capward_gateway.access import EVERYONE, PUBLISHERS, Keyring, Roles, require
+from capward_gateway.access import EVERYONE, PUBLISHERS, Roles, require
+from capward_gateway.calls import AuthenticatedCall, Call, Gateway
 from capward_gateway.problems import problem_for
 from capward_gateway.routes import jobs
-from capward_gateway.routing import Call, Gateway
 from capward_gateway.submissions import JobBody
 
 SERVICE: Final = "cordum.v1.CordumApi"
@@ -37,12 +37,17 @@ async def _submit(call: Call, request: api_pb2.SubmitJobRequest) -> api_pb2.Subm
     if "priority" in fields:
         fields["priority"] = request.priority.lower()
     if text := fields.pop("payload_json", "").encode():
-        payloads.parse_json(text)  # so that it cannot reach out of its field
+        payloads.parse_json(text)  # it is spliced in as it is, so it must be one JSON value
         fields["context" if request.prompt else "payload"] = msgspec.Raw(text)
     data = msgspec.json.encode(fields)
-    (receipt,) = await jobs.submit(
-        call, [jobs.checked(call, parsing.parse_body(data, JobBody), data)]
+    job = jobs.checked(
+        call,
+        parsing.parse_body(data, JobBody),
+        data,
+        tenant=call.headers.get("x-tenant-id", ""),
+        idempotency_key=call.headers.get("idempotency-key", ""),
     )
+    (receipt,) = await jobs.submit(call, [job])
     accepted = jobs.accepted(receipt)
     return api_pb2.SubmitJobResponse(job_id=accepted.job_id, trace_id=accepted.trace_id)
 
@@ -52,16 +57,16 @@ async def _status(call: Call, request: api_pb2.GetJobStatusRequest) -> api_pb2.G
     return api_pb2.GetJobStatusResponse(job_id=job.id, status=job.state, result_ptr=job.result_ptr)
 
 
-async def serve(gateway: Gateway, keyring: Keyring) -> None:
+async def serve(gateway: Gateway) -> None:
     import grpc  # slow to import, and not needed without a port
 
     def method(roles: Roles, handler: Callable[[Call, Any], Awaitable[Any]], kind: Any) -> Any:
         async def handle(request: Any, context: Any) -> Any:
             headers = {name: v for name, v in context.invocation_metadata() if isinstance(v, str)}
             try:
-                key = await keyring.identify(headers)
+                key = await gateway.keyring.identify(headers)
                 require(key, roles)
-                return await handler(Call(gateway, key, headers), request)
+                return await handler(AuthenticatedCall(gateway, key, headers), request)
             except Exception as error:
                 problem = problem_for(gateway.service, error)
             status = grpc.StatusCode[_CODES.get(problem.status, "INVALID_ARGUMENT")]

@@ -1,36 +1,28 @@
 """Config documents, the three flags among them."""
 
 import hashlib
-from typing import Any, Final, Literal
+from typing import Annotated, Any, Final, Literal
 
 import msgspec
+from litestar import get, post, put
+from litestar.params import (
+    FromQuery,
+    JSONBody,
+    QueryParameter,
+    RawBody,
+)
 
 from capward.errors import Code, RefusedError
 from capward.mesh.api.registry import PatchConfig, ReadConfig
 from capward.mesh.policy import authority
 from capward.mesh.protocol.payloads import parse_json
 from capward_gateway.access import ADMINS, VIEWERS, require
+from capward_gateway.calls import Call
 from capward_gateway.parsing import Filter, parse_body
-from capward_gateway.routing import Call, Routes
 
 Scope = Literal["system", "org", "team", "workflow", "step"]
 
 _ADMINS_ONLY: Final = (authority.WORKERS, authority.KEYS)
-
-routes = Routes()
-
-
-class ConfigQuery(msgspec.Struct, frozen=True):
-    scope: Scope = "system"
-    scope_id: Filter = authority.DEFAULT
-    envelope: bool = False
-
-
-class EffectiveQuery(msgspec.Struct, frozen=True):
-    org_id: Filter = ""
-    team_id: Filter = ""
-    workflow_id: Filter = ""
-    step_id: Filter = ""
 
 
 class ConfigBody(msgspec.Struct, frozen=True):
@@ -42,30 +34,40 @@ class ConfigBody(msgspec.Struct, frozen=True):
     meta: dict[str, str] | None = None
 
 
-class _Addressed(msgspec.Struct, frozen=True):
+class _WithData(msgspec.Struct, frozen=True):
     data: dict[str, Any]
 
 
-@routes.add("GET", "/config", VIEWERS, 404)
-async def get_config(call: Call, query: ConfigQuery) -> dict[str, Any]:
+@get("/config", roles=VIEWERS, errors=[404])
+async def get_config(
+    call: Call,
+    *,
+    config_scope: Annotated[Scope, QueryParameter(name="scope")] = "system",
+    scope_id: Filter = authority.DEFAULT,
+    envelope: FromQuery[bool] = False,
+) -> dict[str, Any]:
     """Read a document's `data`, or with `envelope=true` all of it.
 
     Only admins read system/workers and system/api_keys, and nobody their hashes.
     """
-    if query.scope == "system" and query.scope_id.strip().lower() in _ADMINS_ONLY:
+    if config_scope == "system" and scope_id.strip().lower() in _ADMINS_ONLY:
         require(call.key, ADMINS)
-    document = await call.ask(ReadConfig(query.scope, query.scope_id))
-    return document if query.envelope else document.get("data") or {}
+    document = await call.ask(ReadConfig(config_scope, scope_id))
+    return document if envelope else document.get("data") or {}
 
 
-@routes.add("GET", "/config/effective", VIEWERS)
-async def get_effective_config(call: Call, query: EffectiveQuery) -> dict[str, Any]:
+@get("/config/effective", roles=VIEWERS)
+async def get_effective_config(
+    call: Call,
+    *,
+    org_id: Filter = "",
+    team_id: Filter = "",
+    workflow_id: Filter = "",
+    step_id: Filter = "",
+) -> dict[str, Any]:
     """Read system/default, with the named scopes' top-level keys laid over it."""
-    scopes = {"system": authority.DEFAULT} | {
-        name.removesuffix("_id"): value
-        for name, value in msgspec.structs.asdict(query).items()
-        if value
-    }
+    narrower = {"org": org_id, "team": team_id, "workflow": workflow_id, "step": step_id}
+    scopes = {"system": authority.DEFAULT} | {k: v for k, v in narrower.items() if v}
     data, revisions = dict[str, Any](), []
     for scope, scope_id in scopes.items():
         document = await document_or_empty(call, scope, scope_id)
@@ -84,19 +86,23 @@ async def document_or_empty(call: Call, scope: str, scope_id: str) -> dict[str, 
     return {}
 
 
-@routes.add("POST", "/config", ADMINS, 409)
-async def set_config(call: Call, body: ConfigBody) -> None:
+@post("/config", roles=ADMINS, status_code=204, errors=[409])
+async def set_config(call: Call, data: JSONBody[ConfigBody], body: RawBody) -> None:
     """Set a document's top-level keys and keep the others. system/default merges deeply."""
-    whole = parse_json(call.data, "the body")
+    await _patch(call, data, body)
+
+
+@put("/config", roles=ADMINS, status_code=204, errors=[409])
+async def put_config(call: Call, data: JSONBody[ConfigBody], body: RawBody) -> None:
+    """The same as POST."""
+    await _patch(call, data, body)
+
+
+async def _patch(call: Call, body: ConfigBody, text: bytes) -> None:
+    whole = parse_json(text, "the body")
     if body.scope is None and body.scope_id is None and body.data is None:
         data, meta = whole, None
     else:
-        data, meta = parse_body(call.data, _Addressed).data, body.meta
+        data, meta = parse_body(text, _WithData).data, body.meta
     scope, scope_id = body.scope or "system", body.scope_id or authority.DEFAULT
     await call.ask(PatchConfig(scope, scope_id, data, meta, actor=call.actor))
-
-
-@routes.add("PUT", "/config", ADMINS, 409)
-async def put_config(call: Call, body: ConfigBody) -> None:
-    """The same as POST."""
-    await set_config(call, body)

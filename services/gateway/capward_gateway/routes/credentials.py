@@ -1,8 +1,13 @@
-"""Worker credentials. A token is in one answer only, and a hash in none."""
+"""Worker credentials. A token is shown once, when it is issued. Its hash is never shown."""
 
 from typing import Final
 
 import msgspec
+from litestar import Response, delete, get, post
+from litestar.params import (
+    FromPath,
+    JSONBody,
+)
 
 from capward.mesh.api.registry import IssueCredential, RevokeCredential
 from capward.mesh.api.verifier import ReadLastUses
@@ -10,11 +15,9 @@ from capward.mesh.base.times import rfc3339
 from capward.mesh.policy.authority import fingerprint
 from capward.mesh.policy.records import WorkerCredential, load
 from capward_gateway.access import ADMINS
-from capward_gateway.routing import Call, Routes
+from capward_gateway.calls import Call, or_created
 
 USES_SECONDS: Final = 2.0
-
-routes = Routes()
 
 
 class CredentialBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -76,14 +79,14 @@ class CredentialList(msgspec.Struct, frozen=True):
     items: list[Credential]
 
 
-@routes.add("GET", "/workers/credentials", ADMINS)
+@get("/workers/credentials", roles=ADMINS)
 async def list_credentials(call: Call) -> CredentialList:
     """List credentials by worker id, revoked ones included.
 
     Last uses may be 5 s behind, and are left out while no verifier answers.
     """
     credentials = (await call.gateway.registry.confirmed()).credentials
-    uses = await call.if_answered(ReadLastUses(), USES_SECONDS) or {}
+    uses = await call.gateway.if_answered(ReadLastUses(), USES_SECONDS) or {}
 
     def last_use(hashed: str) -> str | None:
         return rfc3339(at_ms) if (at_ms := uses.get(fingerprint(hashed))) else None
@@ -99,21 +102,29 @@ async def list_credentials(call: Call) -> CredentialList:
     return CredentialList([listed(credentials[name]) for name in sorted(credentials)])
 
 
-@routes.add("POST", "/workers/credentials", ADMINS, 201, 404, 409)
-async def issue_credential(call: Call, body: CredentialBody) -> IssuedCredential:
+@post(
+    "/workers/credentials",
+    roles=ADMINS,
+    status_code=200,
+    responses=or_created(IssuedCredential),
+    errors=[404, 409],
+)
+async def issue_credential(
+    call: Call, data: JSONBody[CredentialBody]
+) -> Response[IssuedCredential]:
     """Issue a credential (201), or rotate it (200).
 
     Rotation replaces the allow-lists and clears a revocation. The token is shown only here.
     """
-    given = {name: v for name, v in msgspec.structs.asdict(body).items() if v is not None}
+    given = {name: v for name, v in msgspec.structs.asdict(data).items() if v is not None}
     issued = await call.ask(IssueCredential(**given, actor=call.actor))
-    call.created = issued.created
     record = load(WorkerCredential, issued.record | {"previous": None})
-    return IssuedCredential(**msgspec.structs.asdict(_view(record)), token=issued.token)
+    answer = IssuedCredential(**msgspec.structs.asdict(_view(record)), token=issued.token)
+    return Response(answer, status_code=201 if issued.created else 200)
 
 
-@routes.add("DELETE", "/workers/credentials/{worker_id:path}", ADMINS, 400, 404)
-async def revoke_credential(call: Call, worker_id: str) -> None:
+@delete("/workers/credentials/{worker_id:path}", roles=ADMINS, errors=[404])
+async def revoke_credential(call: Call, worker_id: FromPath[str]) -> None:
     """Revoke a credential. The record stays, with `revoked_at`."""
     await call.ask(RevokeCredential(worker_id, actor=call.actor))
 

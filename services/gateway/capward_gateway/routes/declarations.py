@@ -3,6 +3,11 @@
 from typing import Any, Final
 
 import msgspec
+from litestar import get, post
+from litestar.params import (
+    FromQuery,
+    JSONBody,
+)
 
 from capward.mesh.api.registry import (
     ApplyDeclaration,
@@ -13,22 +18,16 @@ from capward.mesh.api.registry import (
 )
 from capward.mesh.base.units import MIB
 from capward_gateway.access import ADMINS, VIEWERS
-from capward_gateway.parsing import DryRun, Filter
-from capward_gateway.routing import LARGE_SECONDS, Call, Routes
+from capward_gateway.calls import LARGE_SECONDS, Call
+from capward_gateway.parsing import Filter
 
 LARGE_BYTES: Final = 32 * MIB
-
-routes = Routes()
 
 
 class Steps(msgspec.Struct, frozen=True):
     """An action is create, update, unchanged, remove, keep (it is left as it is here) or skip."""
 
     steps: list[Step]
-
-
-class ExportQuery(msgspec.Struct, frozen=True):
-    owner: Filter = "export"
 
 
 class CordumBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -46,29 +45,35 @@ class PoolsBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     add_missing: bool = False
 
 
-@routes.add("POST", "/apply", ADMINS, 409, body_bytes=LARGE_BYTES)
-async def apply_declaration(call: Call, query: DryRun, body: dict[str, Any]) -> Steps:
+@post("/apply", roles=ADMINS, status_code=200, errors=[409], request_max_body_size=LARGE_BYTES)
+async def apply_declaration(
+    call: Call, data: JSONBody[dict[str, Any]], *, dry_run: FromQuery[bool] = False
+) -> Steps:
     """Apply a declaration, whole or not at all."""
-    return Steps(
-        await call.ask(ApplyDeclaration(body, query.dry_run, actor=call.actor), LARGE_SECONDS)
-    )
+    return Steps(await call.ask(ApplyDeclaration(data, dry_run, actor=call.actor), LARGE_SECONDS))
 
 
-@routes.add("GET", "/export", VIEWERS)
-async def export_declaration(call: Call, query: ExportQuery) -> dict[str, Any]:
+@get("/export", roles=VIEWERS)
+async def export_declaration(call: Call, *, owner: Filter = "export") -> dict[str, Any]:
     """Read the schemas, pools, topics and flags as a declaration."""
-    return await call.ask(ExportDeclaration(query.owner))
+    return await call.ask(ExportDeclaration(owner))
 
 
-@routes.add("POST", "/import/cordum", ADMINS, 409, body_bytes=LARGE_BYTES)
-async def import_cordum(call: Call, query: DryRun, body: CordumBody) -> Steps:
+@post(
+    "/import/cordum", roles=ADMINS, status_code=200, errors=[409], request_max_body_size=LARGE_BYTES
+)
+async def import_cordum(
+    call: Call, data: JSONBody[CordumBody], *, dry_run: FromQuery[bool] = False
+) -> Steps:
     """Copy a Cordum deployment's documents and schemas."""
-    parts = (body.documents, body.schemas, body.without_policy, query.dry_run)
+    parts = (data.documents, data.schemas, data.without_policy, dry_run)
     return Steps(await call.ask(ImportCordum(*parts, actor=call.actor), LARGE_SECONDS))
 
 
-@routes.add("POST", "/import/pools", ADMINS, 409)
-async def import_pools(call: Call, query: DryRun, body: PoolsBody) -> Steps:
+@post("/import/pools", roles=ADMINS, status_code=200, errors=[409])
+async def import_pools(
+    call: Call, data: JSONBody[PoolsBody], *, dry_run: FromQuery[bool] = False
+) -> Steps:
     """Store a legacy map of topics to pools. It fills the topic registry only if that is empty."""
-    command = ImportPools(body.map, body.add_missing, query.dry_run, actor=call.actor)
+    command = ImportPools(data.map, data.add_missing, dry_run, actor=call.actor)
     return Steps(await call.ask(command, LARGE_SECONDS))

@@ -1,8 +1,16 @@
-"""The evidence: searches, checkpoints, proofs, receipts and the archive."""
+"""The evidence: searches, checkpoints, proofs, receipts, batches for backups, and the archive."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 import msgspec
+from litestar import get, post
+from litestar.di import NamedDependency, Provide
+from litestar.params import (
+    FromQuery,
+    JSONBody,
+    QueryParameter,
+    SkipValidation,
+)
 
 from capward.mesh.api.evidence import (
     Archived,
@@ -12,6 +20,7 @@ from capward.mesh.api.evidence import (
     Inclusion,
     ProveConsistency,
     ProveInclusion,
+    ReadBatches,
     ReadCheckpoint,
     ReadLeaves,
     ReadLogKey,
@@ -19,47 +28,22 @@ from capward.mesh.api.evidence import (
     SearchEvidence,
     StoreEvent,
 )
+from capward.mesh.base.units import KIB
 from capward_gateway.access import ADMINS, RECORDERS, VIEWERS
-from capward_gateway.parsing import Cursor, Filter, Limit
-from capward_gateway.routing import LARGE_SECONDS, Call, Routes
+from capward_gateway.calls import LARGE_SECONDS, Call
+from capward_gateway.parsing import Cursor, Filter, Limit, known_parameters_only
 
-routes = Routes()
+_LAST_INDEX: Final = 2**62
 
-Place = Annotated[int, msgspec.Meta(ge=0, le=2**62)]
-
-
-# Strict, because a misspelt filter that is ignored would look like an answer.
-class EvidenceQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    job: Filter = ""
-    worker: Filter = ""
-    topic: Filter = ""
-    actor: Filter = ""
-    operation: Filter = ""
-    kind: Filter = ""
-    since: Filter = ""
-    until: Filter = ""
-    limit: Limit = 100
-    cursor: Cursor | None = None
-    after: Annotated[int, msgspec.Meta(ge=-1, le=2**62)] | None = None
+Position = Annotated[int, QueryParameter(ge=0, le=_LAST_INDEX)]
+OptionalPosition = Annotated[int | None, QueryParameter(ge=0, le=_LAST_INDEX)]
+Search = NamedDependency[SkipValidation[SearchEvidence]]
 
 
-class LeavesQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    start: Place
-    end: Place
+class BatchList(msgspec.Struct, frozen=True):
+    """Each item is a batch's id and its number of records. There are none past the log's end."""
 
-
-class InclusionQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    index: Place
-    size: Place | None = None
-
-
-class ConsistencyQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    old: Place
-    size: Place | None = None
-
-
-class RecoveryQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    new_log: bool = False
+    items: list[tuple[str, int]]
 
 
 class NewEvent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -76,74 +60,131 @@ class EvidenceList(msgspec.Struct, frozen=True):
     alert: str | None
 
 
-@routes.add("GET", "/evidence", VIEWERS)
-async def search_evidence(call: Call, query: EvidenceQuery) -> EvidenceList:
+async def _search_from_query(
+    *,
+    job: Filter = "",
+    worker: Filter = "",
+    topic: Filter = "",
+    actor: Filter = "",
+    operation: Filter = "",
+    kind: Filter = "",
+    since: Filter = "",
+    until: Filter = "",
+    limit: Limit = 100,
+    cursor: Cursor = None,
+    after: Annotated[int | None, QueryParameter(ge=-1, le=_LAST_INDEX)] = None,
+) -> SearchEvidence:
+    return SearchEvidence(
+        job=job,
+        worker=worker,
+        topic=topic,
+        actor=actor,
+        operation=operation,
+        kind=kind,
+        since=since,
+        until=until,
+        limit=limit,
+        cursor=cursor,
+        after=after,
+    )
+
+
+_SEARCH: Final = {"search": Provide(_search_from_query)}
+
+
+@get("/evidence", roles=VIEWERS, guards=[known_parameters_only], dependencies=_SEARCH)
+async def search_evidence(call: Call, search: Search) -> EvidenceList:
     """List the records that match every filter, newest first.
 
     `kind` is one kind, or a family such as `job`. `since` and `until` are RFC 3339 times.
     With `after`, the list runs forwards from that index, and has no cursor.
     """
-    return await _search(call, query, incomplete=False)
+    return await _search(call, search)
 
 
-@routes.add("GET", "/evidence/incomplete", (*VIEWERS, "recorder"))
-async def list_incomplete(call: Call, query: EvidenceQuery) -> EvidenceList:
+@get(
+    "/evidence/incomplete",
+    roles=(*VIEWERS, "recorder"),
+    guards=[known_parameters_only],
+    dependencies=_SEARCH,
+)
+async def list_incomplete(call: Call, search: Search) -> EvidenceList:
     """List the intents that have no outcome. A recorder sees only those about Pods."""
-    if call.key.role == "recorder":
-        query = msgspec.structs.replace(query, kind="pod")
-    return await _search(call, query, incomplete=True)
+    kind = "pod" if call.key.role == "recorder" else search.kind
+    return await _search(call, msgspec.structs.replace(search, kind=kind, incomplete=True))
 
 
-async def _search(call: Call, query: EvidenceQuery, incomplete: bool) -> EvidenceList:
-    page = await call.ask(SearchEvidence(**msgspec.structs.asdict(query), incomplete=incomplete))
+async def _search(call: Call, search: SearchEvidence) -> EvidenceList:
+    page = await call.ask(search)
     return EvidenceList(
         page.items, None if page.next_cursor is None else str(page.next_cursor), page.alert
     )
 
 
-@routes.add("GET", "/evidence/checkpoint", VIEWERS)
+@get("/evidence/checkpoint", roles=VIEWERS)
 async def get_checkpoint(call: Call) -> bytes:
     """Sign the log as it stands, as a C2SP note. During an alert, give the last one signed."""
     return (await call.ask(ReadCheckpoint())).encode()
 
 
-@routes.add("GET", "/evidence/key", VIEWERS)
+@get("/evidence/key", roles=VIEWERS)
 async def get_log_key(call: Call) -> bytes:
     """Give the key that checks checkpoints, as a signed note's verifier key."""
     return (await call.ask(ReadLogKey())).encode()
 
 
-@routes.add("GET", "/evidence/leaves", VIEWERS, 404)
-async def get_leaves(call: Call, query: LeavesQuery) -> bytes:
+@get("/evidence/leaves", roles=VIEWERS, errors=[404], guards=[known_parameters_only])
+async def get_leaves(call: Call, *, start: Position, end: Position) -> bytes:
     """Give the leaves from `start`, one to a line. They stop before `end`, or after 2 MiB."""
-    return await call.ask(ReadLeaves(query.start, query.end))
+    return await call.ask(ReadLeaves(start, end))
 
 
-@routes.add("GET", "/evidence/proofs/inclusion", VIEWERS, 404)
-async def prove_inclusion(call: Call, query: InclusionQuery) -> Inclusion:
+@get("/evidence/batches", roles=VIEWERS, guards=[known_parameters_only])
+async def list_batches(call: Call, *, start: Position = 0) -> BatchList:
+    """List the batches in which the leaves were appended, from the one numbered `start`.
+
+    A batch with the id of an earlier one is a repeat, which searches pass over.
+    """
+    return BatchList(await call.ask(ReadBatches(start)))
+
+
+@get("/evidence/proofs/inclusion", roles=VIEWERS, errors=[404], guards=[known_parameters_only])
+async def prove_inclusion(
+    call: Call, *, index: Position, size: OptionalPosition = None
+) -> Inclusion:
     """Prove that a record is in the log of `size` records, by default the newest."""
-    return await call.ask(ProveInclusion(query.index, query.size))
+    return await call.ask(ProveInclusion(index, size))
 
 
-@routes.add("GET", "/evidence/proofs/consistency", VIEWERS, 404)
-async def prove_consistency(call: Call, query: ConsistencyQuery) -> Consistency:
+@get("/evidence/proofs/consistency", roles=VIEWERS, errors=[404], guards=[known_parameters_only])
+async def prove_consistency(
+    call: Call, *, old: Position, size: OptionalPosition = None
+) -> Consistency:
     """Prove that the log of `size` records, by default the newest, extends that of `old`."""
-    return await call.ask(ProveConsistency(query.old, query.size))
+    return await call.ask(ProveConsistency(old, size))
 
 
-@routes.add("POST", "/evidence/events", RECORDERS, 429, body_bytes=256 * 1024)
-async def store_event(call: Call, body: NewEvent) -> EventReceipt:
+@post(
+    "/evidence/events",
+    roles=RECORDERS,
+    status_code=200,
+    errors=[429],
+    request_max_body_size=256 * KIB,
+)
+async def store_event(call: Call, data: JSONBody[NewEvent]) -> EventReceipt:
     """Store a Pod reaper's event, and answer once it is on disk. A repeat shows once."""
-    return await call.ask(StoreEvent(body.event, call.actor))
+    return await call.ask(StoreEvent(data.event, call.actor))
 
 
-@routes.add("POST", "/evidence/archive", ADMINS)
+@post("/evidence/archive", roles=ADMINS, status_code=200)
 async def archive_evidence(call: Call) -> Archived:
     """Move one segment from the stream to the archive. Repeat while `more` is true."""
     return await call.ask(ArchiveLog(), LARGE_SECONDS)
 
 
-@routes.add("POST", "/evidence/recover", ADMINS, 409)
-async def recover_evidence(call: Call, query: RecoveryQuery) -> Archived:
+@post(
+    "/evidence/recover", roles=ADMINS, status_code=200, errors=[409], guards=[known_parameters_only]
+)
+async def recover_evidence(call: Call, *, new_log: FromQuery[bool] = False) -> Archived:
     """After an alert: archive all that the index holds, and go on with the stream as it is."""
-    return await call.ask(RecoverLog(call.actor, query.new_log), LARGE_SECONDS)
+    return await call.ask(RecoverLog(call.actor, new_log), LARGE_SECONDS)

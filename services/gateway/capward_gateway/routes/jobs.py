@@ -1,11 +1,20 @@
-"""Jobs. The gateway stores the input and asks; the validator does all the judging."""
+"""Jobs. The gateway stores the input and submits the job; the validator makes every check."""
 
 import asyncio
 import math
 import uuid
-from typing import Annotated, Any, Final
+from typing import Annotated, Any
 
 import msgspec
+from litestar import get, post
+from litestar.params import (
+    FromPath,
+    FromQuery,
+    HeaderParameter,
+    JSONBody,
+    QueryParameter,
+    RawBody,
+)
 
 from capward.errors import Code, Refusal, RefusedError
 from capward.mesh.api.dispatcher import CancelJob, JobView, ListJobs, ReadJob
@@ -18,17 +27,26 @@ from capward.mesh.protocol.names import is_id, quoted
 from capward.mesh.protocol.packets import STATUS_OF
 from capward_gateway import stored, submissions
 from capward_gateway.access import EVERYONE, PUBLISHERS
-from capward_gateway.parsing import Cursor, DryRun, Filter, Limit, parse_body
+from capward_gateway.calls import Call
+from capward_gateway.parsing import (
+    FILTER_CHARS,
+    Cursor,
+    Filter,
+    Limit,
+    parse_body,
+)
 from capward_gateway.problems import JobRefusedError, Problem
-from capward_gateway.routing import Call, Routes
 from capward_gateway.submissions import JobBody, StrictJobBody
 
-_SUBMIT_HEADERS: Final = {
-    "Idempotency-Key": "Used when the body has no `idempotency_key`.",
-    "X-Tenant-ID": "Becomes the job's tenant.",
-}
-
-routes = Routes()
+IdempotencyKey = Annotated[
+    str,
+    HeaderParameter(
+        name="Idempotency-Key", description="Used when the body has no `idempotency_key`."
+    ),
+]
+TenantId = Annotated[
+    str, HeaderParameter(name="X-Tenant-ID", description="Becomes the job's tenant.")
+]
 
 
 class Accepted(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -64,22 +82,9 @@ class Job(JobSummary, frozen=True):
     error_status: str | None = None
 
 
-class JobQuery(msgspec.Struct, frozen=True):
-    limit: Limit = 50
-    cursor: Cursor | None = None
-    state: Filter = ""
-    topic: Filter = ""
-    tenant: Filter = ""
-    worker: Filter = ""
-
-
 class JobList(msgspec.Struct, frozen=True):
     items: list[JobSummary]
     next_cursor: str | None
-
-
-class CancelQuery(msgspec.Struct, frozen=True):
-    reason: Filter = ""
 
 
 class Cancelled(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -90,31 +95,44 @@ class Cancelled(msgspec.Struct, frozen=True, omit_defaults=True):
     reason: str | None = None
 
 
-@routes.add(
-    "POST", "/jobs", PUBLISHERS, 429, headers=_SUBMIT_HEADERS, malformed=Code.PAYLOAD_NOT_JSON
-)
-async def submit_job(call: Call, query: DryRun, body: JobBody) -> Accepted:
+@post("/jobs", roles=PUBLISHERS, status_code=200, errors=[429], not_json=Code.PAYLOAD_NOT_JSON)
+async def submit_job(
+    call: Call,
+    data: JSONBody[JobBody],
+    body: RawBody,
+    *,
+    dry_run: FromQuery[bool] = False,
+    idempotency_key: IdempotencyKey = "",
+    tenant: TenantId = "",
+) -> Accepted:
     """Submit a job.
 
     The answer comes once the job is stored. A repeated idempotency key returns the first job.
     With `dry_run` it is only judged, and the answer has no ids.
     """
-    (receipt,) = await submit(call, [checked(call, body, call.data)], query.dry_run)
+    job = checked(call, data, body, tenant=tenant, idempotency_key=idempotency_key)
+    (receipt,) = await submit(call, [job], dry_run=dry_run)
     return accepted(receipt)
 
 
-@routes.add("POST", "/jobs/batch", PUBLISHERS, malformed=Code.PAYLOAD_NOT_JSON)
-async def submit_jobs(call: Call, query: DryRun, body: BatchBody) -> BatchAnswer:
+@post("/jobs/batch", roles=PUBLISHERS, status_code=200, not_json=Code.PAYLOAD_NOT_JSON)
+async def submit_jobs(
+    call: Call,
+    data: JSONBody[BatchBody],
+    *,
+    dry_run: FromQuery[bool] = False,
+    tenant: TenantId = "",
+) -> BatchAnswer:
     """Submit several jobs, in order. Each is accepted or refused on its own."""
     found: list[JobBody | Problem] = []
-    for raw in body.jobs:
+    for raw in map(bytes, data.jobs):
         try:
-            found.append(checked(call, parse_body(bytes(raw), JobBody), bytes(raw), own_key=True))
+            found.append(checked(call, parse_body(raw, JobBody), raw, tenant=tenant))
         except RefusedError as error:
             call.gateway.service.refuse(error.code)
             found.append(Problem.of(error.refusal))
     receipts = iter(
-        await submit(call, [each for each in found if isinstance(each, JobBody)], query.dry_run)
+        await submit(call, [each for each in found if isinstance(each, JobBody)], dry_run=dry_run)
     )
 
     def answer(receipt: Receipt) -> Any:
@@ -127,16 +145,18 @@ async def submit_jobs(call: Call, query: DryRun, body: BatchBody) -> BatchAnswer
     return BatchAnswer([e if isinstance(e, Problem) else answer(next(receipts)) for e in found])
 
 
-def checked(call: Call, body: JobBody, data: bytes, own_key: bool = False) -> JobBody:
-    if body.payload:
-        parse_body(data, StrictJobBody)
-    submissions.check_shape(body)
-    key = "" if own_key else call.headers.get("idempotency-key", "")
-    tenant = call.headers.get("x-tenant-id") or call.headers.get("x-cordum-tenant", "")
-    return submissions.with_headers(body, tenant, key)
+def checked(
+    call: Call, job: JobBody, text: bytes, *, tenant: str, idempotency_key: str = ""
+) -> JobBody:
+    """Check the shape of `job`, which was parsed from `text`, and add what the headers say."""
+    if job.payload:
+        parse_body(text, StrictJobBody)
+    submissions.check_shape(job)
+    tenant = tenant or call.headers.get("x-cordum-tenant", "")
+    return submissions.with_headers(job, tenant, idempotency_key)
 
 
-async def submit(call: Call, bodies: list[JobBody], dry_run: bool = False) -> list[Receipt]:
+async def submit(call: Call, bodies: list[JobBody], *, dry_run: bool = False) -> list[Receipt]:
     retention = math.ceil(call.gateway.service.settings.retention_seconds)
     pipeline, now = call.gateway.redis.pipeline(transaction=False), rfc3339(now_ms())
     batch = []
@@ -150,38 +170,51 @@ async def submit(call: Call, bodies: list[JobBody], dry_run: bool = False) -> li
         parts = (request.SerializeToString(), trace_id, call.actor, not body.payload)
         batch.append(Submission(*parts, payload=value if dry_run else b""))
     await pipeline.execute()
-    return await call.ask(SubmitJobs(batch, dry_run)) if batch else []
+    return await call.ask(SubmitJobs(batch, dry_run=dry_run)) if batch else []
 
 
-@routes.add("GET", "/jobs", EVERYONE)
-async def list_jobs(call: Call, query: JobQuery) -> JobList:
+@get("/jobs", roles=EVERYONE)
+async def list_jobs(
+    call: Call,
+    *,
+    limit: Limit = 50,
+    cursor: Cursor = None,
+    job_state: Annotated[str, QueryParameter(name="state", max_length=FILTER_CHARS)] = "",
+    topic: Filter = "",
+    tenant: Filter = "",
+    worker: Filter = "",
+) -> JobList:
     """List jobs, newest first.
 
     A filtered page may be short, or empty, before the end: go on while there is a `next_cursor`.
     """
-    state = query.state.upper()
+    state = job_state.upper()
     if state and state not in STATUS_OF and state != "APPROVAL_REQUIRED":
         raise RefusedError(
             Code.INVALID_REQUEST,
-            f"{quoted(query.state)} is not a job state. Use PENDING, DISPATCHED, RUNNING, "
+            f"{quoted(job_state)} is not a job state. Use PENDING, DISPATCHED, RUNNING, "
             "SUCCEEDED, FAILED, CANCELLED, TIMEOUT or DENIED.",
         )
-    page = await call.ask(ListJobs(query.limit, query.cursor, state, query.topic, query.worker))
+    return await page_of_jobs(call, ListJobs(limit, cursor, state, topic, worker), tenant)
+
+
+async def page_of_jobs(call: Call, command: ListJobs, tenant: str = "") -> JobList:
+    page = await call.ask(command)
     return JobList(
         [
             JobSummary(**msgspec.structs.asdict(job))
             for job in page.items
-            if query.tenant in ("", job.tenant)
+            if tenant in ("", job.tenant)
         ],
         None if page.next_cursor is None else str(page.next_cursor),
     )
 
 
-@routes.add("GET", "/jobs/{job_id:str}", EVERYONE, 404)
-async def get_job(call: Call, job_id: str) -> Job:
+@get("/jobs/{job_id:str}", roles=EVERYONE, errors=[404])
+async def get_job(call: Call, job_id: FromPath[str]) -> Job:
     """Read a job, with its input and its result."""
     job = await call.ask(ReadJob(known_id(job_id)))
-    # A pointer that was refused may name another job's sealed input.
+    # A pointer that was refused may name the validator's copy of another job's input.
     inputs = () if job.error_code == Code.INVALID_POINTER else (payloads.CONTEXT, payloads.INPUT)
     redis = call.gateway.redis
     context, result = await asyncio.gather(
@@ -196,10 +229,10 @@ async def get_job(call: Call, job_id: str) -> Job:
     )
 
 
-@routes.add("POST", "/jobs/{job_id:str}/cancel", PUBLISHERS, 404)
-async def cancel_job(call: Call, job_id: str, query: CancelQuery) -> Cancelled:
+@post("/jobs/{job_id:str}/cancel", roles=PUBLISHERS, status_code=200, errors=[404])
+async def cancel_job(call: Call, job_id: FromPath[str], *, reason: Filter = "") -> Cancelled:
     """Cancel a job."""
-    outcome = await call.ask(CancelJob(known_id(job_id), call.actor, query.reason))
+    outcome = await call.ask(CancelJob(known_id(job_id), call.actor, reason))
     return Cancelled(job_id, outcome.state, None if outcome.changed else "the job had ended")
 
 
@@ -210,7 +243,7 @@ def accepted(receipt: Receipt) -> Accepted:
 
 
 def known_id(job_id: str) -> str:
-    """Keep text that can be no job's id off the bus."""
+    """Answer 404 for text that cannot be a job id, without asking the dispatcher."""
     if not is_id(job_id):
         raise RefusedError(Code.NOT_FOUND, f"there is no job {quoted(job_id)}")
     return job_id

@@ -3,6 +3,8 @@
 import time
 
 import msgspec
+from litestar import get, post
+from litestar.response import Stream
 
 from capward.errors import Code, RefusedError
 from capward.mesh.base.times import rfc3339
@@ -10,11 +12,9 @@ from capward.mesh.policy.records import Role
 from capward.mesh.protocol.names import quoted
 from capward_gateway import passes
 from capward_gateway.access import VIEWERS
+from capward_gateway.calls import Call
 from capward_gateway.feed import KINDS
-from capward_gateway.parsing import Filter
-from capward_gateway.routing import Call, Events, Routes
-
-routes = Routes()
+from capward_gateway.parsing import Filter, known_parameters_only
 
 
 class IssuedPass(msgspec.Struct, frozen=True):
@@ -26,17 +26,13 @@ class IssuedPass(msgspec.Struct, frozen=True):
     role: Role
 
 
-class EventQuery(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    kinds: Filter
-
-
-@routes.add("POST", "/sign-in-links", VIEWERS, stale_ok=True)
+@post("/sign-in-links", roles=VIEWERS, status_code=200, stale_ok=True)
 async def issue_sign_in_link(call: Call) -> IssuedPass:
     """Give a token that is good for `POST /sessions` only, for an hour."""
     return _issue(call, "link")
 
 
-@routes.add("POST", "/sessions", VIEWERS, stale_ok=True)
+@post("/sessions", roles=VIEWERS, status_code=200, stale_ok=True)
 async def issue_session(call: Call) -> IssuedPass:
     """Exchange a key, or a sign-in link's token, for a token that lasts 12 hours.
 
@@ -53,18 +49,26 @@ def _issue(call: Call, kind: passes.Kind) -> IssuedPass:
     return IssuedPass(token, expires_at, call.key.name, call.key.role)
 
 
-@routes.add("GET", "/events", VIEWERS, 429, stale_ok=True)
-async def stream_events(call: Call, query: EventQuery) -> Events:
+@get(
+    "/events",
+    roles=VIEWERS,
+    media_type="text/event-stream",
+    errors=[429],
+    stale_ok=True,
+    guards=[known_parameters_only],
+)
+async def stream_events(call: Call, *, kinds: Filter) -> Stream:
     """Follow the mesh, as server-sent events with JSON data.
 
     `kinds` lists, with commas, any of status, points, workers, refused, outcomes, registry and
     alert. The stream starts with the present state, and ends when the key is revoked.
     """
-    kinds = frozenset(kind.strip() for kind in query.kinds.split(","))
-    if unknown := kinds.difference(KINDS):
+    wanted = frozenset(kind.strip() for kind in kinds.split(","))
+    if unknown := wanted.difference(KINDS):
         raise RefusedError(
             Code.INVALID_REQUEST,
             f"{quoted(min(unknown))} is not a kind of event. Choose from {', '.join(KINDS)}.",
         )
     keyring = call.gateway.keyring
-    return Events(call.gateway.feed.watch(kinds, lambda: bool(keyring.find(call.headers))))
+    frames = call.gateway.feed.watch(wanted, lambda: bool(keyring.find(call.headers)))
+    return Stream(frames, headers={"X-Accel-Buffering": "no"})  # or nginx holds events back

@@ -4,14 +4,15 @@ import base64
 from typing import Final
 
 import msgspec
+from litestar import get
 
 from capward.errors import Code, RefusedError
 from capward.mesh.protocol import payloads
 from capward.mesh.protocol.names import quoted
 from capward_gateway import stored
 from capward_gateway.access import EVERYONE
+from capward_gateway.calls import Call
 from capward_gateway.parsing import Filter
-from capward_gateway.routing import Call, Routes
 
 _KINDS: Final = {
     payloads.CONTEXT: "context",
@@ -19,13 +20,6 @@ _KINDS: Final = {
     payloads.RESULT: "result",
     payloads.OUTPUT: "result",
 }
-
-routes = Routes()
-
-
-class MemoryQuery(msgspec.Struct, frozen=True):
-    ptr: Filter = ""
-    key: Filter = ""
 
 
 class Memory(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -38,10 +32,10 @@ class Memory(msgspec.Struct, frozen=True, omit_defaults=True):
     json: stored.Value = stored.ABSENT
 
 
-@routes.add("GET", "/memory", (*EVERYONE, "worker"), 404)
-async def get_memory(call: Call, query: MemoryQuery) -> Memory:
+@get("/memory", roles=(*EVERYONE, "worker"), errors=[404])
+async def get_memory(call: Call, *, ptr: Filter = "", key: Filter = "") -> Memory:
     """Read a job's input or result. No other key is served."""
-    pointer = query.ptr or payloads.pointer(query.key)
+    pointer = ptr or payloads.pointer(key)
     if not (key := payloads.key_of(pointer)):
         raise RefusedError(Code.INVALID_POINTER, f"ptr must be {payloads.SCHEME} and a key")
     if (kind := _KINDS.get(key[: key.find(":") + 1])) is None:

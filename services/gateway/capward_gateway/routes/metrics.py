@@ -3,21 +3,21 @@
 import asyncio
 from typing import Final
 
+from litestar import get
+
 from capward.mesh.api.dispatcher import CountWaiting
 from capward.mesh.api.evidence import ReadLogStatus
 from capward.mesh.api.projector import CountWorkers, ReadIntakes
 from capward_gateway.access import VIEWERS
+from capward_gateway.calls import Call
 from capward_gateway.routes.status import find_replicas
-from capward_gateway.routing import Call, Routes
 
 # Longer than for the status: nobody watches a scrape, and a busy replica should be in it.
 SURVEY_SECONDS: Final = (0.5, 1.5)
 ANSWER_SECONDS: Final = 2.0
 
-routes = Routes()
 
-
-@routes.add("GET", "/metrics", VIEWERS, stale_ok=True)
+@get("/metrics", roles=VIEWERS, stale_ok=True)
 async def get_metrics(call: Call) -> bytes:
     """Give every replica's metrics and those of the mesh, in Prometheus's text format.
 
@@ -31,10 +31,10 @@ async def get_metrics(call: Call) -> bytes:
     bus, authority = call.gateway.service.bus, call.gateway.registry.authority
     replicas, waiting, workers, intakes, log = await asyncio.gather(
         find_replicas(bus, SURVEY_SECONDS),
-        call.if_answered(CountWaiting(), ANSWER_SECONDS),
-        call.if_answered(CountWorkers(), ANSWER_SECONDS),
-        call.if_answered(ReadIntakes(), ANSWER_SECONDS),
-        call.if_answered(ReadLogStatus(), ANSWER_SECONDS),
+        call.gateway.if_answered(CountWaiting(), ANSWER_SECONDS),
+        call.gateway.if_answered(CountWorkers(), ANSWER_SECONDS),
+        call.gateway.if_answered(ReadIntakes(), ANSWER_SECONDS),
+        call.gateway.if_answered(ReadLogStatus(), ANSWER_SECONDS),
     )
     # The text is made in a thread, so it gets a copy of what the event loop may change.
     topics, flags = list(authority.topics.values()), authority.flags

@@ -1,9 +1,16 @@
-"""Packs. The archive is read here, in memory; the registry installs what was read."""
+"""Packs. The archive is unpacked here, in memory; the registry installs what was read."""
 
 import asyncio
 from typing import Any
 
 import msgspec
+from litestar import get, post
+from litestar.datastructures import UploadFile
+from litestar.params import (
+    FromPath,
+    JSONBody,
+    MultipartBody,
+)
 
 from capward.errors import Code, RefusedError
 from capward.mesh.api.registry import InstallPack, Pack, UninstallPack
@@ -12,17 +19,14 @@ from capward.mesh.packs import files
 from capward.mesh.policy.authority import member
 from capward.mesh.protocol.names import quoted
 from capward_gateway.access import ADMINS, VIEWERS
-from capward_gateway.parsing import parse_form
+from capward_gateway.calls import LARGE_SECONDS, Call
 from capward_gateway.routes.config import document_or_empty
-from capward_gateway.routing import LARGE_SECONDS, Call, Routes
-
-routes = Routes()
 
 
 class InstallForm(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """`bundle` is a tar or tar.gz. `force` does nothing, as minCoreVersion is not checked."""
 
-    bundle: bytes
+    bundle: UploadFile
     upgrade: bool = False
     inactive: bool = False
     force: bool = False
@@ -54,42 +58,48 @@ def _read(archive: bytes) -> Pack:
     return reading.read(files.from_archive(archive))
 
 
-@routes.add("GET", "/packs", VIEWERS)
+@get("/packs", roles=VIEWERS)
 async def list_packs(call: Call) -> PackList:
     """List packs by id, uninstalled ones too."""
     return PackList([_view(record) for _, record in sorted((await _installed(call)).items())])
 
 
-@routes.add("GET", "/packs/{pack_id:str}", VIEWERS, 404)
-async def get_pack(call: Call, pack_id: str) -> dict[str, Any]:
+@get("/packs/{pack_id:str}", roles=VIEWERS, errors=[404])
+async def get_pack(call: Call, pack_id: FromPath[str]) -> dict[str, Any]:
     """Read a pack's record."""
     if (record := (await _installed(call)).get(pack_id)) is None:
         raise RefusedError(Code.NOT_FOUND, f"no pack is called {quoted(pack_id)}")
     return _view(record)
 
 
-@routes.add(
-    "POST",
+@post(
     "/packs/install",
-    ADMINS,
-    409,
-    form=InstallForm,
-    body_bytes=files.UPLOAD_BYTES + 64 * KIB,
+    roles=ADMINS,
+    status_code=200,
+    errors=[409],
+    request_max_body_size=files.UPLOAD_BYTES + 64 * KIB,
 )
-async def install_pack(call: Call) -> dict[str, Any]:
+async def install_pack(call: Call, data: MultipartBody[InstallForm]) -> dict[str, Any]:
     """Install a pack, whole or not at all.
 
     The answer is its record with `worker_credential`, which has a token only if that is new.
     """
-    form = parse_form(call.data, call.headers.get("content-type", ""), InstallForm)
-    pack = await asyncio.to_thread(_read, form.bundle)
-    options = (form.upgrade, form.inactive, form.without_policy, form.bind_workflow_schemas)
+    pack = await asyncio.to_thread(_read, await data.bundle.read())
+    options = (data.upgrade, data.inactive, data.without_policy, data.bind_workflow_schemas)
     return await call.ask(
-        InstallPack(pack, *options, form.dry_run, actor=call.actor), LARGE_SECONDS
+        InstallPack(pack, *options, data.dry_run, actor=call.actor), LARGE_SECONDS
     )
 
 
-@routes.add("POST", "/packs/{pack_id:str}/uninstall", ADMINS, 404, 409, body_optional=True)
-async def uninstall_pack(call: Call, pack_id: str, body: UninstallBody) -> dict[str, Any]:
+@post(
+    "/packs/{pack_id:str}/uninstall",
+    roles=ADMINS,
+    status_code=200,
+    errors=[404, 409],
+    body_optional=True,
+)
+async def uninstall_pack(
+    call: Call, pack_id: FromPath[str], data: JSONBody[UninstallBody]
+) -> dict[str, Any]:
     """Disable a pack's topics and revoke its credentials. `purge` also removes its schemas."""
-    return _view(await call.ask(UninstallPack(pack_id, body.purge, actor=call.actor)))
+    return _view(await call.ask(UninstallPack(pack_id, data.purge, actor=call.actor)))

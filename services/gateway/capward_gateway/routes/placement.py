@@ -3,6 +3,11 @@
 from typing import Annotated, Final, Literal
 
 import msgspec
+from litestar import Response, delete, get, post, put
+from litestar.params import (
+    FromPath,
+    JSONBody,
+)
 
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.api.registry import PatchConfig
@@ -23,7 +28,7 @@ from capward.mesh.policy.records import Placement, PlacementMode, Policy, Profil
 from capward.mesh.protocol.limits import ID_CHARS
 from capward.mesh.transport import evidence
 from capward_gateway.access import ADMINS, VIEWERS, Roles
-from capward_gateway.routing import Call, Routes
+from capward_gateway.calls import Call, or_created
 
 PLACERS: Final[Roles] = ("admin", "placer")
 READERS: Final[Roles] = (*VIEWERS, "placer")
@@ -31,10 +36,8 @@ DECIDE_SECONDS: Final = 3.0
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=ID_CHARS)]
 
-routes = Routes()
 
-
-class Question(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class EvaluateBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """`policy` is a name or a whole policy. Without `evidence`, what `node` reported is judged."""
 
     policy: str | Policy
@@ -44,7 +47,7 @@ class Question(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     incarnation: Detail = ""
 
 
-class Filter(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class FilterBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """With `mode`, the caller says that it enforces, whatever the mesh's mode."""
 
     policy: Name
@@ -86,110 +89,125 @@ class Nodes(msgspec.Struct, frozen=True):
     items: list[NodeView]
 
 
-def _unanswered(call: Call, policy: str, node: str, enforced: bool, error: Exception) -> Decision:
+def _without_evaluator(
+    call: Call, policy: str, node: str, error: Exception, *, enforced: bool
+) -> Decision:
     settings = call.gateway.registry.authority.placement
     if enforced:
         settings = msgspec.structs.replace(settings, mode="enforce")
     return placement.undecided(settings, policy, node, Why.EVALUATOR_UNAVAILABLE, str(error))
 
 
-@routes.add("POST", "/placement/evaluate", PLACERS, 404, body_bytes=512 * KIB)
-async def evaluate(call: Call, body: Question) -> Decision:
+@post(
+    "/placement/evaluate",
+    roles=PLACERS,
+    status_code=200,
+    errors=[404],
+    request_max_body_size=512 * KIB,
+)
+async def evaluate(call: Call, data: JSONBody[EvaluateBody]) -> Decision:
     """Judge one node. Nothing is recorded, and nothing follows from it."""
-    if not body.node and body.evidence is None:
+    if not data.node and data.evidence is None:
         raise RefusedError(Code.INVALID_REQUEST, "name a node, or give evidence")
-    node = body.node or (body.evidence.node if body.evidence else "")
-    asked = Candidate(node, body.node_uid, body.incarnation)
+    node = data.node or (data.evidence.node if data.evidence else "")
+    asked = Candidate(node, data.node_uid, data.incarnation)
     try:
-        return await call.ask(placement.Evaluate(body.policy, asked, body.evidence), DECIDE_SECONDS)
+        return await call.ask(placement.Evaluate(data.policy, asked, data.evidence), DECIDE_SECONDS)
     except UnavailableError as error:
-        name = body.policy if isinstance(body.policy, str) else body.policy.name
-        return _unanswered(call, name, node, False, error)
+        name = data.policy if isinstance(data.policy, str) else data.policy.name
+        return _without_evaluator(call, name, node, error, enforced=False)
 
 
-@routes.add("POST", "/placement/filter", PLACERS, 404, body_bytes=4 * MIB)
-async def filter_nodes(call: Call, body: Filter) -> Decisions:
+@post(
+    "/placement/filter", roles=PLACERS, status_code=200, errors=[404], request_max_body_size=4 * MIB
+)
+async def filter_nodes(call: Call, data: JSONBody[FilterBody]) -> Decisions:
     """Judge nodes on their stored evidence, in the order given. Changed verdicts are recorded."""
-    asked = placement.FilterNodes(body.policy, body.nodes, body.mode is not None)
+    asked = placement.FilterNodes(data.policy, data.nodes, data.mode is not None)
     try:
         return Decisions(await call.ask(asked, DECIDE_SECONDS))
     except UnavailableError as error:
         return Decisions(
             [
-                _unanswered(call, body.policy, each.node, asked.enforced, error)
-                for each in body.nodes
+                _without_evaluator(call, data.policy, each.node, error, enforced=asked.enforced)
+                for each in data.nodes
             ]
         )
 
 
-@routes.add("POST", "/placement/bindings", PLACERS, 404)
-async def intend_binding(call: Call, body: BindingBody) -> Binding:
+@post("/placement/bindings", roles=PLACERS, status_code=200, errors=[404])
+async def intend_binding(call: Call, data: JSONBody[BindingBody]) -> Binding:
     """Judge one node afresh and, if it is allowed, record the intent to bind a Pod to it."""
-    asked = Candidate(body.node, body.node_uid, body.incarnation)
-    pod = {"namespace": body.namespace, "name": body.pod, "uid": body.pod_uid}
-    intent = placement.IntendBinding(body.policy, asked, pod, call.actor)
+    asked = Candidate(data.node, data.node_uid, data.incarnation)
+    pod = {"namespace": data.namespace, "name": data.pod, "uid": data.pod_uid}
+    intent = placement.IntendBinding(data.policy, asked, pod, call.actor)
     try:
         return await call.ask(intent, DECIDE_SECONDS)
     except UnavailableError as error:
-        return Binding(_unanswered(call, body.policy, body.node, True, error))
+        return Binding(_without_evaluator(call, data.policy, data.node, error, enforced=True))
 
 
-@routes.add("POST", "/placement/bindings/{operation:str}/outcome", PLACERS)
-async def end_binding(call: Call, operation: str, body: BindingOutcome) -> None:
+@post("/placement/bindings/{operation:str}/outcome", roles=PLACERS, status_code=204)
+async def end_binding(call: Call, operation: FromPath[str], data: JSONBody[BindingOutcome]) -> None:
     """Record how a binding ended."""
     outcome = evidence.record(
         evidence.Kind.BIND_OUTCOME,
         rfc3339(now_ms()),
         actor=call.actor,
         operation=operation[:ID_CHARS],
-        code=body.code,
-        detail={"result": body.result},
+        code=data.code,
+        detail={"result": data.result},
     )
     await evidence.append(call.gateway.service.bus, [outcome])
 
 
-@routes.add("GET", "/placement/policies", READERS)
+@get("/placement/policies", roles=READERS)
 async def list_policies(call: Call) -> Policies:
     """List placement policies by name."""
     policies = (await call.gateway.registry.confirmed()).policies
     return Policies([policies[name] for name in sorted(policies)])
 
 
-@routes.add("POST", "/placement/policies", ADMINS, 201)
-async def put_policy(call: Call, body: Policy) -> Policy:
+@post(
+    "/placement/policies",
+    roles=ADMINS,
+    status_code=200,
+    responses=or_created(Policy),
+)
+async def put_policy(call: Call, data: JSONBody[Policy]) -> Response[Policy]:
     """Compile and register a policy (201), or replace it (200)."""
-    call.created = await call.ask(placement.PutPolicy(body, actor=call.actor))
-    return body
+    created = await call.ask(placement.PutPolicy(data, actor=call.actor))
+    return Response(data, status_code=201 if created else 200)
 
 
-@routes.add("DELETE", "/placement/policies/{name:str}", ADMINS, 404, 409)
-async def delete_policy(call: Call, name: str) -> None:
+@delete("/placement/policies/{name:str}", roles=ADMINS, errors=[404, 409])
+async def delete_policy(call: Call, name: FromPath[str]) -> None:
     """Remove a policy that no topic names."""
     await call.ask(placement.DeletePolicy(name, actor=call.actor))
 
 
-@routes.add("GET", "/placement/settings", READERS)
+@get("/placement/settings", roles=READERS)
 async def get_placement(call: Call) -> Placement:
     """Read the mesh's placement mode and profile."""
     return (await call.gateway.registry.confirmed()).placement
 
 
-@routes.add("PUT", "/placement/settings", ADMINS)
-async def put_placement(call: Call, body: SettingsBody) -> Placement:
+@put("/placement/settings", roles=ADMINS)
+async def put_placement(call: Call, data: JSONBody[SettingsBody]) -> Placement:
     """Change the mode, the profile or both."""
-    if given := {name: value for name, value in msgspec.structs.asdict(body).items() if value}:
+    if given := {name: value for name, value in msgspec.structs.asdict(data).items() if value}:
         await call.ask(PatchConfig("system", DEFAULT, {PLACEMENT: given}, actor=call.actor))
-    return await get_placement(call)
+    return (await call.gateway.registry.confirmed()).placement
 
 
-@routes.add("GET", "/placement/nodes", READERS)
+@get("/placement/nodes", roles=READERS)
 async def list_placement_nodes(call: Call) -> Nodes:
     """List the nodes that have evidence, each with every policy's decision."""
-    settings = await get_placement(call)
+    settings = (await call.gateway.registry.confirmed()).placement
     return Nodes(settings.mode, settings.profile, await call.ask(placement.ListNodes()))
 
 
-@routes.add("DELETE", "/placement/nodes/{node:str}", ADMINS, 404)
-async def forget_node(call: Call, node: str) -> None:
+@delete("/placement/nodes/{node:str}", roles=ADMINS, errors=[404])
+async def forget_node(call: Call, node: FromPath[str]) -> None:
     """Remove a node's evidence. Only a newer observation brings it back."""
     await call.ask(placement.ForgetNode(node))

@@ -3,6 +3,11 @@
 from typing import Annotated, Any, Final
 
 import msgspec
+from litestar import delete, get, post
+from litestar.params import (
+    FromPath,
+    JSONBody,
+)
 
 from capward.errors import Code, RefusedError, Violation
 from capward.mesh.api.dispatcher import ListSamples
@@ -20,22 +25,15 @@ from capward.mesh.base.units import MIB
 from capward.mesh.protocol.names import quoted
 from capward.mesh.protocol.payloads import parse_json
 from capward_gateway.access import ADMINS, EVERYONE
+from capward_gateway.calls import LARGE_SECONDS, Call
 from capward_gateway.parsing import Cursor, Limit
-from capward_gateway.routing import LARGE_SECONDS, Call, Routes
 
 CHECK_BYTES: Final = 32 * MIB
-
-routes = Routes()
 
 
 class SchemaBody(msgspec.Struct, frozen=True):
     id: str
     schema: Annotated[msgspec.Raw, msgspec.Meta(description="A JSON Schema, draft 4 to 2020-12.")]
-
-
-class SchemaQuery(msgspec.Struct, frozen=True):
-    limit: Limit = 100
-    cursor: Cursor = 0
 
 
 class Schema(msgspec.Struct, frozen=True):
@@ -81,18 +79,19 @@ class Check(msgspec.Struct, frozen=True):
     passed: bool
 
 
-@routes.add("GET", "/schemas", EVERYONE)
-async def list_schemas(call: Call, query: SchemaQuery) -> SchemaList:
+@get("/schemas", roles=EVERYONE)
+async def list_schemas(call: Call, *, limit: Limit = 100, cursor: Cursor = None) -> SchemaList:
     """List schemas, newest first."""
     entries = (await call.gateway.registry.confirmed()).schemas
     ids = sorted(entries, key=lambda name: (-entries[name].created_at, name))
-    end = query.cursor + query.limit
+    start = cursor or 0
+    end = start + limit
     more = str(end) if end < len(ids) else None
-    return SchemaList(await _read(call, ids[query.cursor : end]), more)
+    return SchemaList(await _read(call, ids[start:end]), more)
 
 
-@routes.add("GET", "/schemas/{schema_id:path}", EVERYONE, 404)
-async def get_schema(call: Call, schema_id: str) -> Schema:
+@get("/schemas/{schema_id:path}", roles=EVERYONE, errors=[404])
+async def get_schema(call: Call, schema_id: FromPath[str]) -> Schema:
     """Read one schema."""
     entries = (await call.gateway.registry.confirmed()).schemas
     found = await _read(call, [schema_id]) if schema_id in entries else []
@@ -104,8 +103,8 @@ async def get_schema(call: Call, schema_id: str) -> Schema:
     return found[0]
 
 
-@routes.add("GET", "/schema-versions/{schema_id:path}", EVERYONE, 404)
-async def list_schema_versions(call: Call, schema_id: str) -> VersionList:
+@get("/schema-versions/{schema_id:path}", roles=EVERYONE, errors=[404])
+async def list_schema_versions(call: Call, schema_id: FromPath[str]) -> VersionList:
     """List every text that a schema has had, newest first, also after it was removed."""
     if not (versions := await call.ask(ReadSchemaVersions(schema_id))):
         raise RefusedError(Code.NOT_FOUND, f"there has never been a schema {quoted(schema_id)}")
@@ -114,13 +113,15 @@ async def list_schema_versions(call: Call, schema_id: str) -> VersionList:
     )
 
 
-@routes.add("POST", "/schema-checks", ADMINS, 409, body_bytes=CHECK_BYTES)
-async def check_schemas(call: Call, body: CheckBody) -> Check:
+@post(
+    "/schema-checks", roles=ADMINS, status_code=200, errors=[409], request_max_body_size=CHECK_BYTES
+)
+async def check_schemas(call: Call, data: JSONBody[CheckBody]) -> Check:
     """Say what replacing these schemas would do, and change nothing.
 
     They are compared with the registered ones, and tried on each bound topic's latest payloads.
     """
-    preview = await call.ask(PreviewSchemas(body.schemas), LARGE_SECONDS)
+    preview = await call.ask(PreviewSchemas(data.schemas), LARGE_SECONDS)
     trials = []
     for binding in preview.bindings:
         samples = await call.ask(ListSamples(binding.topic))
@@ -132,18 +133,18 @@ async def check_schemas(call: Call, body: CheckBody) -> Check:
     return Check(preview.changes, trials, not any(trial.failures for trial in trials))
 
 
-@routes.add("POST", "/schemas", ADMINS, 409, oversized=Code.SCHEMA_TOO_LARGE)
-async def put_schema(call: Call, body: SchemaBody) -> None:
+@post("/schemas", roles=ADMINS, status_code=204, errors=[409], too_large=Code.SCHEMA_TOO_LARGE)
+async def put_schema(call: Call, data: JSONBody[SchemaBody]) -> None:
     """Register a schema, or replace it. `$ref` may name only registered schemas."""
     try:
-        schema = parse_json(bytes(body.schema), "the schema")
+        schema = parse_json(bytes(data.schema), "the schema")
     except RefusedError as error:
         raise RefusedError(Code.SCHEMA_INVALID, error.message) from None
-    await call.ask(PutSchema(body.id, schema, actor=call.actor))
+    await call.ask(PutSchema(data.id, schema, actor=call.actor))
 
 
-@routes.add("DELETE", "/schemas/{schema_id:path}", ADMINS, 404, 409)
-async def delete_schema(call: Call, schema_id: str) -> None:
+@delete("/schemas/{schema_id:path}", roles=ADMINS, errors=[404, 409])
+async def delete_schema(call: Call, schema_id: FromPath[str]) -> None:
     """Remove a schema that no topic binds and no schema refers to."""
     await call.ask(DeleteSchema(schema_id, actor=call.actor))
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Final
 
 import msgspec
+from litestar import get
 
 from capward import __version__
 from capward.mesh.api.dispatcher import CountWaiting
@@ -17,12 +18,10 @@ from capward.mesh.runtime.settings import SERVICES
 from capward.mesh.runtime.status import ReplicaStatus
 from capward.mesh.transport.bus import Bus
 from capward_gateway.access import VIEWERS
-from capward_gateway.routing import Call, Routes
+from capward_gateway.calls import Call, Gateway
 
 SURVEY_SECONDS: Final = (0.15, 0.4)  # the second only if a service missed the first
 WAITING_SECONDS: Final = 0.5
-
-routes = Routes()
 
 
 class Status(msgspec.Struct, frozen=True):
@@ -45,15 +44,19 @@ class Status(msgspec.Struct, frozen=True):
     intakes: dict[str, IntakeFill]
 
 
-@routes.add("GET", "/status", VIEWERS, stale_ok=True)
+@get("/status", roles=VIEWERS, stale_ok=True)
 async def get_status(call: Call) -> Status:
     """Report on every service. The answer is 200 also when the mesh is not healthy."""
-    bus, authority = call.gateway.service.bus, call.gateway.registry.authority
+    return await read_status(call.gateway)
+
+
+async def read_status(gateway: Gateway) -> Status:
+    bus, authority = gateway.service.bus, gateway.registry.authority
     replicas, waiting, log, intakes = await asyncio.gather(
         find_replicas(bus),
-        call.if_answered(CountWaiting(), WAITING_SECONDS),
-        call.if_answered(ReadLogStatus(), WAITING_SECONDS),
-        call.if_answered(ReadIntakes(), WAITING_SECONDS),
+        gateway.if_answered(CountWaiting(), WAITING_SECONDS),
+        gateway.if_answered(ReadLogStatus(), WAITING_SECONDS),
+        gateway.if_answered(ReadIntakes(), WAITING_SECONDS),
     )
     services: dict[str, list[ReplicaStatus]] = {name: [] for name in SERVICES}
     refusals: Counter[str] = Counter()
@@ -69,11 +72,9 @@ async def get_status(call: Call) -> Status:
     )
 
 
-async def find_replicas(
-    bus: Bus, patience: Sequence[float] = SURVEY_SECONDS
-) -> list[ReplicaStatus]:
+async def find_replicas(bus: Bus, waits: Sequence[float] = SURVEY_SECONDS) -> list[ReplicaStatus]:
     found: dict[str, ReplicaStatus] = {}
-    for seconds in patience:
+    for seconds in waits:
         if bus.nats.is_connected and not {each.service for each in found.values()} >= {*SERVICES}:
             found |= {each.id: each for each in await survey(bus, seconds)}
     return sorted(found.values(), key=lambda each: (each.started, each.id))

@@ -6,6 +6,11 @@ from collections.abc import Iterable
 from typing import Final
 
 import msgspec
+from litestar import Response, delete, get, post
+from litestar.params import (
+    FromPath,
+    JSONBody,
+)
 
 from capward.errors import Code, RefusedError
 from capward.mesh.api.dispatcher import CountWaiting
@@ -14,11 +19,9 @@ from capward.mesh.api.registry import DeleteTopic, PutTopic
 from capward.mesh.policy.records import Mode, TopicRegistration, TopicStatus, load
 from capward.mesh.protocol.names import quoted
 from capward_gateway.access import ADMINS, EVERYONE
-from capward_gateway.routing import Call, Routes
+from capward_gateway.calls import Call, or_created
 
 COUNT_SECONDS: Final = 2.0  # after this, topics are listed without their counts
-
-routes = Routes()
 
 
 class TopicBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -68,36 +71,41 @@ class TopicList(msgspec.Struct, frozen=True):
     registry_empty: bool
 
 
-@routes.add("GET", "/topics", EVERYONE)
+@get("/topics", roles=EVERYONE)
 async def list_topics(call: Call) -> TopicList:
     """List topics by name."""
     topics = (await call.gateway.registry.confirmed()).topics
-    items = await _counted(call, [topics[name] for name in sorted(topics)])
+    items = await _with_counts(call, [topics[name] for name in sorted(topics)])
     return TopicList(items, not items)
 
 
-@routes.add("GET", "/topics/{name:str}", EVERYONE, 404)
-async def get_topic(call: Call, name: str) -> Topic:
+@get("/topics/{name:str}", roles=EVERYONE, errors=[404])
+async def get_topic(call: Call, name: FromPath[str]) -> Topic:
     """Read one topic."""
     topic = (await call.gateway.registry.confirmed()).topics.get(name)
     if topic is None:
         raise RefusedError(
             Code.NOT_FOUND, f"there is no topic {quoted(name)}. `capward topic list` names them."
         )
-    return (await _counted(call, [topic]))[0]
+    return (await _with_counts(call, [topic]))[0]
 
 
-@routes.add("POST", "/topics", ADMINS, 201, 409)
-async def put_topic(call: Call, body: TopicBody) -> Topic:
+@post(
+    "/topics",
+    roles=ADMINS,
+    status_code=200,
+    responses=or_created(Topic),
+    errors=[409],
+)
+async def put_topic(call: Call, data: JSONBody[TopicBody]) -> Response[Topic]:
     """Register a topic (201), or replace its registration (200)."""
-    topic = load(TopicRegistration, msgspec.structs.asdict(body))
+    topic = load(TopicRegistration, msgspec.structs.asdict(data))
     stored = await call.ask(PutTopic(topic, actor=call.actor))
-    call.created = stored.created
-    return _view(stored.topic)
+    return Response(_view(stored.topic), status_code=201 if stored.created else 200)
 
 
-@routes.add("DELETE", "/topics/{name:str}", ADMINS, 404)
-async def delete_topic(call: Call, name: str) -> None:
+@delete("/topics/{name:str}", roles=ADMINS, errors=[404])
+async def delete_topic(call: Call, name: FromPath[str]) -> None:
     """Remove a topic."""
     await call.ask(DeleteTopic(name, actor=call.actor))
 
@@ -106,10 +114,10 @@ def _view(topic: TopicRegistration) -> Topic:
     return msgspec.convert(topic, Topic, from_attributes=True)
 
 
-async def _counted(call: Call, topics: Iterable[TopicRegistration]) -> list[Topic]:
+async def _with_counts(call: Call, topics: Iterable[TopicRegistration]) -> list[Topic]:
     workers, waiting = await asyncio.gather(
-        call.if_answered(ListWorkers(), COUNT_SECONDS),
-        call.if_answered(CountWaiting(), COUNT_SECONDS),
+        call.gateway.if_answered(ListWorkers(), COUNT_SECONDS),
+        call.gateway.if_answered(CountWaiting(), COUNT_SECONDS),
     )
     serving = Counter(name for each in workers or () if each.liveness for name in each.topics)
     return [

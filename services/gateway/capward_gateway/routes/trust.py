@@ -1,13 +1,12 @@
 """The keys with which the mesh signs for workers in CAP's trust mode."""
 
 import msgspec
+from litestar import get, post
 
 from capward.mesh.api.registry import RotateSigningKey
 from capward.mesh.policy.authority import SCHEDULER_ID
 from capward_gateway.access import ADMINS, EVERYONE
-from capward_gateway.routing import Call, Routes
-
-routes = Routes()
+from capward_gateway.calls import Call
 
 
 class Trust(msgspec.Struct, frozen=True):
@@ -19,15 +18,19 @@ class Trust(msgspec.Struct, frozen=True):
     rotated_at: str
 
 
-@routes.add("GET", "/trust", (*EVERYONE, "worker"))
+@get("/trust", roles=(*EVERYONE, "worker"))
 async def get_trust(call: Call) -> Trust:
     """Read the mesh's sender id and public keys."""
-    ring = (await call.gateway.registry.confirmed()).signing_keys
-    return Trust(SCHEDULER_ID, ring.public, ring.current, ring.rotated_at)
+    return await _read(call)
 
 
-@routes.add("POST", "/trust/rotate", ADMINS)
+async def _read(call: Call) -> Trust:
+    keys = (await call.gateway.registry.confirmed()).signing_keys
+    return Trust(SCHEDULER_ID, keys.public, keys.current, keys.rotated_at)
+
+
+@post("/trust/rotate", roles=ADMINS, status_code=200)
 async def rotate_trust(call: Call) -> Trust:
     """Sign with the next key from now on, destroy the current one, and publish a new next."""
     await call.ask(RotateSigningKey(actor=call.actor))
-    return await get_trust(call)
+    return await _read(call)

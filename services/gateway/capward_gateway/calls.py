@@ -1,0 +1,64 @@
+"""What a handler is given: who calls, and the gateway's connections to the mesh."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Final, TypeVar
+
+from litestar.di import NamedDependency
+from litestar.openapi import ResponseSpec
+from litestar.params import SkipValidation
+from redis.asyncio import Redis
+
+from capward.errors import UnavailableError
+from capward.mesh.api.commands import Command
+from capward.mesh.policy.records import ApiKey
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward.mesh.transport.bus import REQUEST_SECONDS
+from capward_gateway.access import Keyring
+from capward_gateway.feed import Feed
+from capward_gateway.settings import Settings
+
+R = TypeVar("R")
+
+LARGE_SECONDS: Final = 60.0  # for a change that may hold thousands of records
+
+
+@dataclass(frozen=True)
+class Gateway:
+    service: Service[Settings]
+    registry: RegistryCopy
+    redis: Redis
+    keyring: Keyring
+    feed: Feed
+
+    async def if_answered(self, command: Command[R], seconds: float) -> R | None:
+        try:
+            return await self.service.bus.ask(command, seconds)
+        except UnavailableError:
+            return None
+
+
+@dataclass(frozen=True)
+class AuthenticatedCall:
+    """One request, over HTTP or gRPC, whose key and role have been checked."""
+
+    gateway: Gateway
+    key: ApiKey
+    headers: Mapping[str, str]
+
+    @property
+    def actor(self) -> str:
+        return f"key:{self.key.name}"
+
+    async def ask(self, command: Command[R], seconds: float = REQUEST_SECONDS) -> R:
+        return await self.gateway.service.bus.ask(command, seconds)
+
+
+# Litestar passes it to a handler's parameter named `call`.
+Call = NamedDependency[SkipValidation[AuthenticatedCall]]
+
+
+def or_created(answer: type) -> dict[int, ResponseSpec]:
+    """The `responses` of a route that answers 200 if it replaces, and 201 if it creates."""
+    return {201: ResponseSpec(answer, generate_examples=False, description="Created.")}
