@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 from litestar import Litestar, Request, Response, get
 from litestar.connection import ASGIConnection
-from litestar.datastructures import Headers, MutableScopeHeaders
+from litestar.datastructures import Headers
 from litestar.exceptions import HTTPException
 from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
@@ -20,7 +20,7 @@ from capward_gateway.problems import Problem, from_litestar, problem_for
 from capward_gateway.routes import PREFIX, routers
 
 _REQUEST_ID: Final = re.compile(r"[\w.:/+=@-]{1,128}", re.ASCII)
-_HEADERS: Final = {"Cache-Control": "no-store", "X-Content-Type-Options": "nosniff"}
+_HEADERS: Final = ((b"cache-control", b"no-store"), (b"x-content-type-options", b"nosniff"))
 
 
 def create_app(gateway: Gateway, origins: frozenset[str]) -> ASGIApp:
@@ -28,18 +28,18 @@ def create_app(gateway: Gateway, origins: frozenset[str]) -> ASGIApp:
         request: ASGIConnection[Any, Any, Any, Any], handler: BaseRouteHandler
     ) -> None:
         """Guards every route of the API. It runs before any of the body is read."""
-        method = request.scope.get("method")
+        method, headers = request.scope.get("method"), request.headers
         if method == "OPTIONS":  # Litestar's own handler, which only names the methods
             return
-        check_origin(request.headers, origins)
+        check_origin(headers, origins)
         roles, path = handler.opt["roles"], request.scope["path_template"].removeprefix(PREFIX)
         key = await gateway.keyring.identify(
-            request.headers,
+            headers,
             stale_ok=handler.opt.get("stale_ok", False),
             kinds=passes_for(str(method), path, roles),
         )
         require(key, roles)
-        request.scope["auth"] = AuthenticatedCall(gateway, key, request.headers)
+        request.scope["auth"] = AuthenticatedCall(gateway, key, headers)
 
     def refuse(request: Request[Any, Any, Any], error: Exception) -> Response[Problem]:
         request_id = _request_id(request.headers)
@@ -51,7 +51,8 @@ def create_app(gateway: Gateway, origins: frozenset[str]) -> ASGIApp:
     app = Litestar(
         [
             openapi.health,
-            get([openapi.PATH, "/openapi.json"])(openapi.openapi.fn),
+            openapi.openapi,
+            get("/openapi.json")(openapi.openapi.fn),
             pages.serve_file,
             *routers(authorize),
         ],
@@ -84,10 +85,10 @@ async def _decode_path_parameters(request: Request[Any, Any, Any]) -> None:
 
 async def _add_headers(message: Message, scope: Scope) -> None:
     if message["type"] == "http.response.start":
-        headers = MutableScopeHeaders.from_message(message)
-        request_id = _request_id(Headers.from_scope(scope))
-        for name, value in {"X-Request-Id": request_id, **_HEADERS}.items():
-            headers.setdefault(name, value)
+        request_id = _request_id(Headers.from_scope(scope)).encode()
+        own = dict(message["headers"])
+        common = ((b"x-request-id", request_id), *_HEADERS)
+        message["headers"] = [*message["headers"], *(each for each in common if each[0] not in own)]
 
 
 def _request_id(headers: Headers) -> str:

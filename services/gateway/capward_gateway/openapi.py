@@ -1,5 +1,6 @@
 """The OpenAPI document: Litestar's, with the roles, errors and record descriptions added."""
 
+import asyncio
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, Final
@@ -28,6 +29,8 @@ _MEANING: Final = {
     503: "A service or server did not answer. A write may or may not have been made.",
 }
 
+_building: Final = asyncio.Lock()
+
 
 @get("/health", summary="Whether this gateway process runs.")
 async def health() -> dict[str, str]:
@@ -36,7 +39,8 @@ async def health() -> dict[str, str]:
 
 @get(PATH, summary="This document.")
 async def openapi() -> dict[str, Any]:
-    return describe()
+    async with _building:  # the first call takes a few tenths of a second, and the rest are cached
+        return await asyncio.to_thread(describe)
 
 
 @cache
@@ -53,7 +57,7 @@ def describe() -> dict[str, Any]:
         operation_id_creator=lambda handler, *_: handler.handler_name,
         use_handler_docstrings=True,
     )
-    # An application of its own, never served: with this config, Litestar adds pages without a key.
+    # This application is never served, because the config makes Litestar add routes of its own.
     app = Litestar([health, openapi, *routers()], openapi_config=config, logging_config=None)
     document = app.openapi_schema.to_schema()
     handlers = {handler.handler_name: handler for handler in HANDLERS}

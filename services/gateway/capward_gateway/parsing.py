@@ -22,11 +22,17 @@ BODY_BYTES: Final = PAYLOAD_BYTES + PACKET_BYTES  # the largest payload and the 
 PAGE_ITEMS: Final = 1000
 FILTER_CHARS: Final = 1024
 FAULT_CHARS: Final = 300  # a parser's message may quote the input
+NOT_NEGATIVE: Final = {"minimum": 0}  # Litestar leaves `ge=0` out of an optional value's schema
 
 Limit = Annotated[int, QueryParameter(ge=1, le=PAGE_ITEMS, description="The most items to return.")]
 Cursor = Annotated[
     int | None,
-    QueryParameter(ge=0, le=2**63 - 1, description="The `next_cursor` of the page before."),
+    QueryParameter(
+        ge=0,
+        le=2**63 - 1,
+        schema_extra=NOT_NEGATIVE,
+        description="The `next_cursor` of the page before.",
+    ),
 ]
 Filter = Annotated[str, QueryParameter(max_length=FILTER_CHARS)]
 

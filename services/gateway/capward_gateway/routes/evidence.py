@@ -31,12 +31,14 @@ from capward.mesh.api.evidence import (
 from capward.mesh.base.units import KIB
 from capward_gateway.access import ADMINS, RECORDERS, VIEWERS
 from capward_gateway.calls import LARGE_SECONDS, Call
-from capward_gateway.parsing import Cursor, Filter, Limit, known_parameters_only
+from capward_gateway.parsing import NOT_NEGATIVE, Cursor, Filter, Limit, known_parameters_only
 
 _LAST_INDEX: Final = 2**62
 
 Position = Annotated[int, QueryParameter(ge=0, le=_LAST_INDEX)]
-OptionalPosition = Annotated[int | None, QueryParameter(ge=0, le=_LAST_INDEX)]
+OptionalPosition = Annotated[
+    int | None, QueryParameter(ge=0, le=_LAST_INDEX, schema_extra=NOT_NEGATIVE)
+]
 Search = NamedDependency[SkipValidation[SearchEvidence]]
 
 
