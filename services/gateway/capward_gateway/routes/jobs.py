@@ -157,20 +157,47 @@ def checked(
 
 
 async def submit(call: Call, bodies: list[JobBody], *, dry_run: bool = False) -> list[Receipt]:
+    """Store each payload, then submit the jobs. One refused as `overloaded` keeps no payload."""
     retention = math.ceil(call.gateway.service.settings.retention_seconds)
     pipeline, now = call.gateway.redis.pipeline(transaction=False), rfc3339(now_ms())
-    batch = []
+    batch, stored_keys = [], []
     for body in bodies:
         job_id, trace_id = str(uuid.uuid4()), str(uuid.uuid4())
         value, request = submissions.stored_value(body, now), submissions.job_request(body, job_id)
         if not dry_run:
-            pipeline.set(payloads.CONTEXT + job_id, value, ex=retention)
+            stored_keys.append(key := payloads.CONTEXT + job_id)
+            pipeline.set(key, value, ex=retention)
         elif len(value) > PAYLOAD_BYTES:
             raise payloads.too_large(len(value))
         parts = (request.SerializeToString(), trace_id, call.actor, not body.payload)
         batch.append(Submission(*parts, payload=value if dry_run else b""))
     await pipeline.execute()
-    return await call.ask(SubmitJobs(batch, dry_run=dry_run)) if batch else []
+    try:
+        receipts = await call.ask(SubmitJobs(batch, dry_run=dry_run)) if batch else []
+    except RefusedError as error:
+        # After any other error the jobs may have been stored.
+        if error.code == Code.OVERLOADED:
+            await _delete_payloads(call, stored_keys)
+        raise
+    # By position, since a receipt's job id is another job's after a repeated idempotency key.
+    unused = [
+        key
+        for key, receipt in zip(stored_keys, receipts, strict=not dry_run)
+        if receipt.refusal and receipt.refusal.code == Code.OVERLOADED
+    ]
+    await _delete_payloads(call, unused)
+    return receipts
+
+
+async def _delete_payloads(call: Call, keys: list[str]) -> None:
+    """If Redis is down they are left to expire, so that the caller still gets its receipts."""
+    try:
+        if keys:
+            await call.gateway.redis.unlink(*keys)
+    except Exception as error:
+        if not call.gateway.service.is_outage(error):
+            raise
+        call.gateway.service.log_outage(error)
 
 
 @get("/jobs", roles=EVERYONE)
