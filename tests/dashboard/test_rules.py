@@ -1,4 +1,4 @@
-"""Passes, origins, the charts' history, and what a viewer is told."""
+"""Sign-in tokens, origins, the charts' history, and what the event stream sends."""
 
 from types import SimpleNamespace
 
@@ -13,34 +13,34 @@ from capward.mesh.base.errors import SetupError
 from capward.mesh.base.times import rfc3339
 from capward.mesh.protocol.workers import WorkerSnapshot
 from capward.mesh.runtime.status import Histogram, ReplicaStatus
-from capward_gateway.feed import MAX_VIEWERS, Feed
-from capward_gateway.fleet import TELEMETRY_PER_TURN, News
-from capward_gateway.history import KEPT_SECONDS, History, percentile
+from capward_gateway.events.broadcaster import MAX_SUBSCRIBERS, EventBroadcaster
+from capward_gateway.events.chart_points import KEPT_SECONDS, ChartHistory, percentile
+from capward_gateway.events.subscriber import BACKLOG_BYTES, Subscriber
+from capward_gateway.events.worker_changes import TELEMETRY_PER_TICK, WorkerChanges
 from capward_gateway.origins import allowed_origins, check_origin
 from capward_gateway.passes import LIFE_SECONDS, Seal
-from capward_gateway.viewers import BACKLOG_BYTES, Viewer
 
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=100)
-SEAL = Seal("nats://gateway:one@a:1", "redis://gateway:two@b:2")
+SIGNER = Seal("nats://gateway:one@a:1", "redis://gateway:two@b:2")
 NOW = 1_800_000_000
 
 
-def test_a_pass_holds_on_every_replica_for_its_own_key_until_it_expires():
-    token, end = SEAL.issue("link", "hash", NOW), NOW + LIFE_SECONDS["link"]
+def test_a_token_holds_on_every_replica_for_its_own_key_until_it_expires():
+    token, end = SIGNER.issue("link", "hash", NOW), NOW + LIFE_SECONDS["link"]
     replica = Seal("tls://gateway:one@c:3,tls://gateway:one@d:3", "rediss://gateway:two@e:4")
-    assert replica.admits(token, "hash", end - 1)
-    assert not SEAL.admits(token, "hash", end)
-    assert not SEAL.admits(token, "other", NOW)
-    assert not SEAL.admits(token.replace("link", "session"), "hash", NOW)
-    assert not Seal("nats://gateway:new@a:1", "redis://gateway:two@b:2").admits(token, "hash", NOW)
+    assert replica.verify(token, "hash", end - 1)
+    assert not SIGNER.verify(token, "hash", end)
+    assert not SIGNER.verify(token, "other", NOW)
+    assert not SIGNER.verify(token.replace("link", "session"), "hash", NOW)
+    assert not Seal("nats://gateway:new@a:1", "redis://gateway:two@b:2").verify(token, "hash", NOW)
 
 
 @QUICK
 @given(st.integers(0, 200), st.text("0123456789abcdef.é \n", max_size=2))
-def test_no_edit_of_a_pass_holds(place, text):
-    token = SEAL.issue("session", "hash", NOW)
+def test_no_edit_of_a_token_holds(place, text):
+    token = SIGNER.issue("session", "hash", NOW)
     edited = token[: place % len(token)] + text + token[place % len(token) + 1 :]
-    assert SEAL.admits(edited, "hash", NOW) == (edited == token)
+    assert SIGNER.verify(edited, "hash", NOW) == (edited == token)
 
 
 def test_origins_are_read_as_browsers_write_them():
@@ -93,7 +93,7 @@ def dispatcher(name, started, fast=0, slow=0):
 
 
 def test_history_counts_each_job_once_through_restarts_and_missed_surveys():
-    history = History()
+    history = ChartHistory()
     surveys = [
         [dispatcher("a", 0, fast=1000)],
         [dispatcher("a", 0, fast=1000, slow=10), dispatcher("old", 0, fast=500)],
@@ -124,49 +124,49 @@ def test_a_percentile_lies_in_the_bucket_of_the_true_one(buckets, share):
 
 @QUICK
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.sampled_from("xyz-"), st.booleans())))
-def test_a_viewers_copy_of_the_fleet_ends_up_equal_to_it(steps):
-    news, fleet, copy = News(), {}, {}
+def test_a_subscribers_copy_of_the_fleet_ends_up_equal_to_it(steps):
+    changes, fleet, copy = WorkerChanges(), {}, {}
     for load, (name, pool, turn) in enumerate([*steps, ("a", "x", True)]):
         fleet[name] = WorkerSnapshot(name, pool, cpu_load=load)
         if pool == "-":
             del fleet[name]
-        news.hear([name])
+        changes.mark_changed([name])
         if turn:
-            changed, removed = news.take(fleet)
+            changed, removed = changes.take(fleet)
             copy = {n: w for n, w in copy.items() if n not in removed}
             copy |= {worker.worker_id: worker for worker in changed}
     assert copy == fleet
 
 
 def test_telemetry_takes_turns_and_a_change_of_standing_does_not_wait():
-    news = News()
-    fleet = {str(n): WorkerSnapshot(str(n)) for n in range(4 * TELEMETRY_PER_TURN)}
-    news.hear(fleet)
-    assert len(news.take(fleet)[0]) == len(fleet)
+    changes = WorkerChanges()
+    fleet = {str(n): WorkerSnapshot(str(n)) for n in range(4 * TELEMETRY_PER_TICK)}
+    changes.mark_changed(fleet)
+    assert len(changes.take(fleet)[0]) == len(fleet)
     told = set()
     for beat in range(1, 5):
         fleet = {name: replace(worker, last_heartbeat_ms=beat) for name, worker in fleet.items()}
         fleet["7"] = replace(fleet["7"], reason=str(beat))
-        news.hear(fleet)
-        changed = {worker.worker_id for worker in news.take(fleet)[0]}
+        changes.mark_changed(fleet)
+        changed = {worker.worker_id for worker in changes.take(fleet)[0]}
         assert "7" in changed
-        assert len(changed) == TELEMETRY_PER_TURN + 1
+        assert len(changed) == TELEMETRY_PER_TICK + 1
         told |= changed
     assert told == fleet.keys()
 
 
-async def test_a_viewer_that_falls_behind_starts_again_from_the_whole_state():
-    viewer, state = Viewer(frozenset({"workers"})), [b"whole"]
-    frames = viewer.frames(lambda kind: state, lambda: True)
+async def test_a_subscriber_that_falls_behind_starts_again_from_the_whole_state():
+    subscriber, state = Subscriber(frozenset({"workers"})), [b"whole"]
+    frames = subscriber.frames(lambda kind: state, lambda: True)
     assert await anext(frames) == b"whole"
-    viewer.offer("status", b"unwanted")
-    viewer.offer("workers", b"change")
+    subscriber.offer("status", b"unwanted")
+    subscriber.offer("workers", b"change")
     assert await anext(frames) == b"change"
     for _ in range(100):
-        viewer.offer("workers", bytes(BACKLOG_BYTES // 4))
+        subscriber.offer("workers", bytes(BACKLOG_BYTES // 4))
     state = [b"whole again"]
     assert await anext(frames) == b"whole again"
-    viewer.close()
+    subscriber.close()
     assert [data async for data in frames] == []
 
 
@@ -176,9 +176,11 @@ async def test_streams_that_are_asked_for_at_once_do_not_pass_the_limit():
         authority=SimpleNamespace(drained={}),
         on_change=lambda _: None,
     )
-    feed = Feed(SimpleNamespace(bus=SimpleNamespace(nats=Client())), replica)
-    streams = [feed.watch(frozenset({"registry"}), lambda: True) for _ in range(MAX_VIEWERS + 5)]
+    events = EventBroadcaster(SimpleNamespace(bus=SimpleNamespace(nats=Client())), replica)
+    streams = [
+        events.watch(frozenset({"registry"}), lambda: True) for _ in range(MAX_SUBSCRIBERS + 5)
+    ]
     served = [await anext(stream, None) for stream in streams]
-    assert [bool(data) for data in served] == [True] * MAX_VIEWERS + [False] * 5
+    assert [bool(data) for data in served] == [True] * MAX_SUBSCRIBERS + [False] * 5
     for stream in streams:
         await stream.aclose()

@@ -15,7 +15,7 @@ import httpx
 import pytest
 
 from capward_cli.local.temporary import own_environment
-from capward_gateway.feed import KINDS, MAX_VIEWERS
+from capward_gateway.events.broadcaster import KINDS, MAX_SUBSCRIBERS
 from tests.dashboard.manual import DOCS, example
 from tests.support.actors import packet, unique
 from tests.support.mesh import Mesh, eventually, until
@@ -173,7 +173,7 @@ async def test_an_unknown_kind_and_one_viewer_too_many_are_refused(mesh):
                 return await admitted(stack) == 200
 
         async with AsyncExitStack() as stack:
-            statuses = [await admitted(stack) for _ in range(MAX_VIEWERS + 5)]
+            statuses = [await admitted(stack) for _ in range(MAX_SUBSCRIBERS + 5)]
         assert (statuses[0], statuses[-1]) == (200, 429)
         await eventually(has_room)
 

@@ -3,15 +3,17 @@
 import hashlib
 import json
 import re
+from types import SimpleNamespace
 
 import httpx
 import jsonschema
 import pytest
+from litestar import get
 from redis import Redis
 
 from capward.mesh.base.backlog import BATCH_ITEMS
 from capward.mesh.protocol.limits import PAYLOAD_BYTES
-from capward_gateway.routes import HANDLERS
+from capward_gateway.routes import HANDLERS, handlers_in
 from tests.support.actors import unique
 from tests.support.mesh import until
 
@@ -125,6 +127,14 @@ def test_each_route_admits_only_its_roles(http, role):
             assert problem(answer) == ((403, "forbidden") if key else (401, "unauthenticated"))
 
 
+def test_route_that_names_no_roles_stops_the_start():
+    @get("/forgotten")
+    async def forgotten() -> None: ...
+
+    with pytest.raises(TypeError, match="forgotten must name its `roles`"):
+        handlers_in(SimpleNamespace(forgotten=forgotten))
+
+
 def test_documents_of_secrets_are_read_by_admins_only_and_keys_never_patched(http):
     viewer = {"X-API-Key": new_key(http, "viewer")["key"]}
     for scope_id in ("workers", "api_keys"):
@@ -181,6 +191,55 @@ def test_open_document_describes_every_route(mesh):
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', answer.text)) <= schemas.keys()
     for schema in schemas.values():
         jsonschema.Draft202012Validator.check_schema(schema)
+
+
+def test_description_has_roles_errors_and_what_records_refuse(http):
+    document = http.get("/openapi.json").json()
+    operation = document["paths"]["/api/v1/topics"]["post"]
+    assert operation["description"] == "Roles: admin."
+    assert set(operation["responses"]) == {"200", "201", "400", "401", "403", "409", "413", "503"}
+    error = operation["responses"]["400"]["content"]["application/json"]["schema"]
+    assert error == {"$ref": "#/components/schemas/Problem"}
+    assert document["components"]["schemas"]["TopicBody"]["additionalProperties"] is False
+    assert document["paths"]["/health"]["get"]["security"] == []
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "named"),
+    [
+        ("GET /jobs?limit=0", None, "`limit`"),
+        (f"GET /jobs?state={'x' * 1025}", None, "`state`"),
+        ("GET /config?scope=galaxy", None, "`scope`"),
+        ("GET /evidence/leaves?start=0", None, "'end'"),
+        ("GET /evidence?jobs=a", None, "Did you mean 'job'?"),
+        ("POST /topics", {"name": "job.a", "pol": "a"}, "Did you mean 'pool'?"),
+        ("POST /topics", {"name": "job.a", "max_retries": "7"}, "max_retries"),
+        ("POST /rollout/advance", {"force": "true"}, "force"),
+    ],
+    ids=range(8),
+)
+def test_error_names_the_field(http, route, body, named):
+    answer = http.request(*route.split(), json=body)
+    assert problem(answer) == (400, "invalid_request")
+    assert named in answer.json()["error"]
+
+
+def test_empty_query_parameter_counts_as_absent(http):
+    for path in ("/jobs?limit=&cursor=&state=", "/evidence?limit=&unknown="):
+        assert http.get(path).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"content": b"{}"},
+        {"files": {"upgrade": (None, "true")}},
+        {"files": {"bundle": (None, b"\x1f\x8b")}},
+        {"files": {"bundle": b"x", "upgrade": (None, "perhaps")}},
+    ],
+)
+def test_malformed_upload_is_refused(http, form):
+    assert problem(http.post("/packs/install", **form)) == (400, "invalid_request")
 
 
 def test_answers_fit_their_description(http, topic):

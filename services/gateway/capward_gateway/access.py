@@ -17,37 +17,37 @@ ADMINS: Final[Roles] = ("admin",)
 PUBLISHERS: Final[Roles] = ("admin", "publisher")
 VIEWERS: Final[Roles] = ("admin", "viewer")
 RECORDERS: Final[Roles] = ("admin", "recorder")
-EVERYONE: Final[Roles] = ("admin", "publisher", "viewer")  # a worker's key only reads payloads
+READERS: Final[Roles] = ("admin", "publisher", "viewer")  # of jobs, topics and schemas
 
 
 # What the dashboard changes. A session may also read all that a viewer may, and nothing else.
 _SESSION_WRITES: Final = re.compile(r"/(jobs|dlq|drains|rollout)(/.*)?")
 
 
-class Keyring:
-    """The API keys in force, by their hash, and the passes that stand in for them."""
+class Authenticator:
+    """Finds the API key behind a request, which sends the key itself or a sign-in token."""
 
-    def __init__(self, registry: RegistryCopy, seal: passes.Seal) -> None:
-        self.seal = seal
+    def __init__(self, registry: RegistryCopy, signer: passes.Seal) -> None:
+        self.signer = signer
         self._registry = registry
-        self._keys: dict[str, ApiKey] = {}
-        self._tagged: dict[str, ApiKey] = {}
+        self._by_hash: dict[str, ApiKey] = {}
+        self._by_tag: dict[str, ApiKey] = {}
         self._index(None)
         registry.on_change(self._index)
 
     def _index(self, changes: list[Change] | None) -> None:
         if changes is None or any(change.section == KEYS for change in changes):
             keys = self._registry.authority.keys.values()
-            self._keys = {key.key_hash: key for key in keys if not key.revoked_at}
-            self._tagged = {passes.tag_of(digest): key for digest, key in self._keys.items()}
+            self._by_hash = {key.key_hash: key for key in keys if not key.revoked_at}
+            self._by_tag = {passes.key_tag_of(digest): key for digest, key in self._by_hash.items()}
 
     def find(self, headers: Mapping[str, str]) -> ApiKey | None:
-        """By what this replica knows now."""
-        token = _offered(headers)
-        if (said := passes.read(token)) is None:
-            return self._keys.get(hash_api_key(token))
-        key = self._tagged.get(said.tag)
-        return key if key and self.seal.admits(token, key.key_hash, time.time()) else None
+        """Look in this replica's copy of the registry, without checking that it is current."""
+        token = _token_in(headers)
+        if (claims := passes.read(token)) is None:
+            return self._by_hash.get(hash_api_key(token))
+        key = self._by_tag.get(claims.key_tag)
+        return key if key and self.signer.verify(token, key.key_hash, time.time()) else None
 
     async def identify(
         self,
@@ -56,8 +56,8 @@ class Keyring:
         stale_ok: bool = False,
         kinds: tuple[passes.Kind, ...] = (),
     ) -> ApiKey:
-        """Raise RefusedError, or UnavailableError if the registry cannot vouch for the answer."""
-        said = passes.read(_offered(headers))
+        """Raise RefusedError, or UnavailableError if the registry's copy may be out of date."""
+        claims = passes.read(_token_in(headers))
         if not stale_ok:
             await self._registry.current()
         if (key := self.find(headers)) is None:
@@ -66,28 +66,29 @@ class Keyring:
         if key is None:
             raise RefusedError(
                 Code.UNAUTHENTICATED,
-                f"the {said.kind} has expired, or its key is revoked. "
+                f"the {claims.kind} has expired, or its key is revoked. "
                 "`capward dashboard` prints a new sign-in link."
-                if said
+                if claims
                 else "the API key is unknown or revoked. "
                 "An admin makes one with `capward key create`.",
             )
-        if said and said.kind not in kinds:
+        if claims and claims.kind not in kinds:
             raise RefusedError(
-                Code.FORBIDDEN, f"a dashboard's {said.kind} cannot do this. Use an API key."
+                Code.FORBIDDEN, f"a dashboard's {claims.kind} cannot do this. Use an API key."
             )
         return key
 
 
-def passes_for(method: str, path: str, roles: Roles) -> tuple[passes.Kind, ...]:
-    """The passes that a route takes in place of a key. None leads to a lasting secret."""
+def token_kinds_for(method: str, path: str, roles: Roles) -> tuple[passes.Kind, ...]:
+    """The sign-in tokens that a route accepts. No such route gives out a key or a credential."""
     if path == "/sessions":
         return ("link",)
     allowed = "viewer" in roles if method == "GET" else _SESSION_WRITES.fullmatch(path)
-    return ("session",) if allowed and path != "/config" else ()  # it shows credentials to admins
+    # /config shows credentials to admins.
+    return ("session",) if allowed and path != "/config" else ()
 
 
-def _offered(headers: Mapping[str, str]) -> str:
+def _token_in(headers: Mapping[str, str]) -> str:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     if key := headers.get("x-api-key") or (token.strip() if scheme.lower() == "bearer" else ""):
         return key

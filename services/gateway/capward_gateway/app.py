@@ -12,8 +12,8 @@ from litestar.exceptions import HTTPException
 from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
-from capward_gateway import openapi, pages
-from capward_gateway.access import passes_for, require
+from capward_gateway import dashboard_files, openapi
+from capward_gateway.access import require, token_kinds_for
 from capward_gateway.calls import AuthenticatedCall, Gateway
 from capward_gateway.origins import check_origin, cors_for
 from capward_gateway.problems import Problem, from_litestar, problem_for
@@ -33,10 +33,10 @@ def create_app(gateway: Gateway, origins: frozenset[str]) -> ASGIApp:
             return
         check_origin(headers, origins)
         roles, path = handler.opt["roles"], request.scope["path_template"].removeprefix(PREFIX)
-        key = await gateway.keyring.identify(
+        key = await gateway.authenticator.identify(
             headers,
             stale_ok=handler.opt.get("stale_ok", False),
-            kinds=passes_for(str(method), path, roles),
+            kinds=token_kinds_for(str(method), path, roles),
         )
         require(key, roles)
         request.scope["auth"] = AuthenticatedCall(gateway, key, headers)
@@ -53,7 +53,7 @@ def create_app(gateway: Gateway, origins: frozenset[str]) -> ASGIApp:
             openapi.health,
             openapi.openapi,
             get("/openapi.json")(openapi.openapi.fn),
-            pages.serve_file,
+            dashboard_files.serve_file,
             *routers(authorize),
         ],
         before_request=_decode_path_parameters,

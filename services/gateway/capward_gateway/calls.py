@@ -15,8 +15,8 @@ from capward.mesh.policy.records import ApiKey
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport.bus import REQUEST_SECONDS
-from capward_gateway.access import Keyring
-from capward_gateway.feed import Feed
+from capward_gateway.access import Authenticator
+from capward_gateway.events.broadcaster import EventBroadcaster
 from capward_gateway.settings import Settings
 
 R = TypeVar("R")
@@ -29,8 +29,8 @@ class Gateway:
     service: Service[Settings]
     registry: RegistryCopy
     redis: Redis
-    keyring: Keyring
-    feed: Feed
+    authenticator: Authenticator
+    events: EventBroadcaster
 
     async def if_answered(self, command: Command[R], seconds: float) -> R | None:
         try:

@@ -10,11 +10,11 @@ from capward.mesh.base.errors import SetupError
 from capward.mesh.connect import tls
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import DRAIN_SECONDS, Service
-from capward_gateway import rpc
-from capward_gateway.access import Keyring
+from capward_gateway import grpc_api
+from capward_gateway.access import Authenticator
 from capward_gateway.app import create_app
 from capward_gateway.calls import Gateway
-from capward_gateway.feed import Feed
+from capward_gateway.events.broadcaster import EventBroadcaster
 from capward_gateway.origins import allowed_origins
 from capward_gateway.passes import Seal
 from capward_gateway.routes.status import read_status
@@ -25,16 +25,20 @@ KEEP_ALIVE_SECONDS: Final = 75
 
 
 async def wire(service: Service[Settings]) -> None:
-    # Bound now, to report a taken port at once. It listens only when requests can be judged.
+    # Bound now, to report a taken port at once. It listens only once the API keys are loaded.
     listener = _bind(service.settings.http_host, service.settings.http_port)
     service.cleanup.callback(listener.close)
     origins = allowed_origins(service.settings.cors_origins)
     registry = await RegistryCopy.start(service)
-    keyring = Keyring(registry, Seal(service.settings.nats_url, service.settings.redis_url))
-    gateway = Gateway(service, registry, service.redis(), keyring, Feed(service, registry))
-    gateway.feed.start(partial(read_status, gateway))
+    authenticator = Authenticator(
+        registry, Seal(service.settings.nats_url, service.settings.redis_url)
+    )
+    gateway = Gateway(
+        service, registry, service.redis(), authenticator, EventBroadcaster(service, registry)
+    )
+    gateway.events.start(partial(read_status, gateway))
     if service.settings.grpc_port:
-        await rpc.serve(gateway)
+        await grpc_api.serve(gateway)
     config = uvicorn.Config(
         create_app(gateway, origins),
         interface="asgi3",
@@ -56,7 +60,7 @@ async def wire(service: Service[Settings]) -> None:
     server.lifespan = config.lifespan_class(config)
     await server.startup([listener])
     service.cleanup.push_async_callback(server.shutdown)
-    service.cleanup.callback(gateway.feed.close)  # first, or the server would wait for viewers
+    service.cleanup.callback(gateway.events.close)  # first: the server waits for open streams
     service.spawn(server.main_loop())
     service.log.info("listening", address=listener.getsockname()[:2])
 

@@ -1,7 +1,8 @@
-"""Passes: short-lived stand-ins for an API key, so that no link, log or browser holds the key.
+"""Sign-in tokens: short-lived substitutes for an API key, so that no link or browser holds the key.
 
-Nothing is stored. A pass is signed over its key's hash with the gateway's own server passwords:
-every replica accepts it, it ends with its key, and reading the registry is not enough to make one.
+Nothing is stored. A token is signed over its key's hash with the gateway's NATS and Redis
+passwords. So every replica accepts it, it ends with its key, and a reader of the registry cannot
+make one.
 """
 
 import hashlib
@@ -16,24 +17,24 @@ Kind = Literal["link", "session"]
 
 LIFE_SECONDS: Final[dict[Kind, int]] = {"link": 3600, "session": 12 * 3600}
 
-_FORM: Final = re.compile(r"(link|session)1\.([0-9a-f]{16})\.([0-9]{1,12})\.[0-9a-f]{64}")
+_TOKEN: Final = re.compile(r"(link|session)1\.([0-9a-f]{16})\.([0-9]{1,12})\.[0-9a-f]{64}")
 
 
-class Pass(msgspec.Struct, frozen=True):
-    """What a token says of itself, before it is checked."""
+class Claims(msgspec.Struct, frozen=True):
+    """What a token claims, before its signature is checked."""
 
     kind: Kind
-    tag: str  # names its key
+    key_tag: str  # identifies the API key without showing its hash
     expires: int  # Unix seconds
 
 
-def read(token: str) -> Pass | None:
-    """None if the token is no pass."""
-    found = _FORM.fullmatch(token)
-    return found and Pass("link" if found[1] == "link" else "session", found[2], int(found[3]))
+def read(token: str) -> Claims | None:
+    """None if the text is not a sign-in token."""
+    found = _TOKEN.fullmatch(token)
+    return found and Claims("link" if found[1] == "link" else "session", found[2], int(found[3]))
 
 
-def tag_of(key_hash: str) -> str:
+def key_tag_of(key_hash: str) -> str:
     return hashlib.sha256(key_hash.encode()).hexdigest()[:16]
 
 
@@ -50,12 +51,12 @@ class Seal:
     def issue(self, kind: Kind, key_hash: str, now: float) -> str:
         return self._token(kind, key_hash, int(now) + LIFE_SECONDS[kind])
 
-    def admits(self, token: str, key_hash: str, now: float) -> bool:
-        said = read(token)
-        if said is None or now >= said.expires:
+    def verify(self, token: str, key_hash: str, now: float) -> bool:
+        claims = read(token)
+        if claims is None or now >= claims.expires:
             return False
-        return hmac.compare_digest(token, self._token(said.kind, key_hash, said.expires))
+        return hmac.compare_digest(token, self._token(claims.kind, key_hash, claims.expires))
 
     def _token(self, kind: Kind, key_hash: str, expires: int) -> str:
-        text = f"{kind}1.{tag_of(key_hash)}.{expires}"
+        text = f"{kind}1.{key_tag_of(key_hash)}.{expires}"
         return f"{text}.{hmac.digest(self._secret, f'{text}.{key_hash}'.encode(), 'sha256').hex()}"

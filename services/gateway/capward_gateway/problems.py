@@ -89,7 +89,10 @@ def from_litestar(request: Request[Any, Any, Any], error: Exception) -> Exceptio
     """What Litestar turned away, as a refusal of ours. Any other error is returned as it is."""
     match error:
         case ValidationException(extra=[{"message": message, "key": key}, *_]):
-            fault = f"`{key}` is not valid: {message}"
+            # `key` is the Python name, which differs where Litestar reserves one, such as `state`.
+            field = request.route_handler.parsed_fn_signature.parameters.get(key)
+            name = field and getattr(field.kwarg_definition, "name", None)
+            fault = f"`{name or key}` is not valid: {message}"
             return RefusedError(Code.INVALID_REQUEST, fault[:FAULT_CHARS])
         case ValidationException():
             return RefusedError(Code.INVALID_REQUEST, error.detail[:FAULT_CHARS])

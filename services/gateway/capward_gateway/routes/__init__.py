@@ -23,12 +23,12 @@ from capward_gateway.parsing import BODY_BYTES, StrictJsonRequest
 from capward_gateway.routes import (
     config,
     credentials,
+    dashboard,
     declarations,
     dlq,
     evidence,
     jobs,
     keys,
-    live,
     memory,
     metrics,
     nodes,
@@ -46,7 +46,7 @@ PREFIX: Final = "/api/v1"
 
 _MODULES: Final = (
     *(status, topics, schemas, credentials, workers, config, jobs, dlq, evidence, keys, trust),
-    *(memory, packs, declarations, rollout, placement, nodes, live, metrics),
+    *(memory, packs, declarations, rollout, placement, nodes, dashboard, metrics),
 )
 
 

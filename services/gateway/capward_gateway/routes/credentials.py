@@ -20,7 +20,19 @@ from capward_gateway.calls import Call, or_created
 USES_SECONDS: Final = 2.0
 
 
-class CredentialBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _Enrolment(msgspec.Struct, frozen=True, kw_only=True):
+    """The fields that are the same in a request and in an answer."""
+
+    proof_public_key: str | None = None
+    proof_key_id: str | None = None
+    agent_id: str | None = None
+    tenant_id: str | None = None
+    node: str | None = None
+    evidence_source: str | None = None
+    node_link: bool | None = None
+
+
+class CredentialBody(_Enrolment, frozen=True, forbid_unknown_fields=True):
     """`worker_id` may be a prefix that ends in `*`. An empty allow-list allows nothing.
 
     `submit_topics` are those on which the worker may submit child jobs. On a rotation the
@@ -36,13 +48,6 @@ class CredentialBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     submit_topics: tuple[str, ...] | None = None
     expires_at: str | None = None
     overlap_seconds: float | None = None
-    proof_public_key: str | None = None
-    proof_key_id: str | None = None
-    agent_id: str | None = None
-    tenant_id: str | None = None
-    node: str | None = None
-    evidence_source: str | None = None
-    node_link: bool | None = None
 
 
 class PreviousToken(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -50,7 +55,7 @@ class PreviousToken(msgspec.Struct, frozen=True, omit_defaults=True):
     last_used_at: str | None = None
 
 
-class Credential(msgspec.Struct, frozen=True, omit_defaults=True):
+class Credential(_Enrolment, frozen=True, omit_defaults=True):
     worker_id: str
     allowed_pools: tuple[str, ...]
     allowed_topics: tuple[str, ...]
@@ -60,13 +65,6 @@ class Credential(msgspec.Struct, frozen=True, omit_defaults=True):
     revoked_at: str | None = None
     submit_topics: tuple[str, ...] = ()
     expires_at: str | None = None
-    proof_public_key: str | None = None
-    proof_key_id: str | None = None
-    agent_id: str | None = None
-    tenant_id: str | None = None
-    node: str | None = None
-    evidence_source: str | None = None
-    node_link: bool | None = None
     last_used_at: str | None = None
     previous_token: PreviousToken | None = None
 

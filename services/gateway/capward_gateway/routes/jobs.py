@@ -25,8 +25,8 @@ from capward.mesh.protocol import payloads
 from capward.mesh.protocol.limits import PAYLOAD_BYTES
 from capward.mesh.protocol.names import is_id, quoted
 from capward.mesh.protocol.packets import STATUS_OF
-from capward_gateway import stored, submissions
-from capward_gateway.access import EVERYONE, PUBLISHERS
+from capward_gateway import stored_payloads, submissions
+from capward_gateway.access import PUBLISHERS, READERS
 from capward_gateway.calls import Call
 from capward_gateway.parsing import (
     FILTER_CHARS,
@@ -77,8 +77,8 @@ class JobSummary(JobView, frozen=True, omit_defaults=True):
 class Job(JobSummary, frozen=True):
     """`context` and `result` are the stored values, while they exist and are JSON."""
 
-    context: stored.Value = stored.ABSENT
-    result: stored.Value = stored.ABSENT
+    context: stored_payloads.Value = stored_payloads.ABSENT
+    result: stored_payloads.Value = stored_payloads.ABSENT
     error_status: str | None = None
 
 
@@ -200,7 +200,7 @@ async def _delete_payloads(call: Call, keys: list[str]) -> None:
         call.gateway.service.log_outage(error)
 
 
-@get("/jobs", roles=EVERYONE)
+@get("/jobs", roles=READERS)
 async def list_jobs(
     call: Call,
     *,
@@ -237,7 +237,7 @@ async def page_of_jobs(call: Call, command: ListJobs, tenant: str = "") -> JobLi
     )
 
 
-@get("/jobs/{job_id:str}", roles=EVERYONE, errors=[404])
+@get("/jobs/{job_id:str}", roles=READERS, errors=[404])
 async def get_job(call: Call, job_id: FromPath[str]) -> Job:
     """Read a job, with its input and its result."""
     job = await call.ask(ReadJob(known_id(job_id)))
@@ -245,8 +245,8 @@ async def get_job(call: Call, job_id: FromPath[str]) -> Job:
     inputs = () if job.error_code == Code.INVALID_POINTER else (payloads.CONTEXT, payloads.INPUT)
     redis = call.gateway.redis
     context, result = await asyncio.gather(
-        stored.read_json(redis, job.context_ptr, inputs),
-        stored.read_json(redis, job.result_ptr or "", (payloads.RESULT, payloads.OUTPUT)),
+        stored_payloads.read_json(redis, job.context_ptr, inputs),
+        stored_payloads.read_json(redis, job.result_ptr or "", (payloads.RESULT, payloads.OUTPUT)),
     )
     return Job(
         **msgspec.structs.asdict(job),

@@ -9,8 +9,8 @@ from litestar import get
 from capward.errors import Code, RefusedError
 from capward.mesh.protocol import payloads
 from capward.mesh.protocol.names import quoted
-from capward_gateway import stored
-from capward_gateway.access import EVERYONE
+from capward_gateway import stored_payloads
+from capward_gateway.access import READERS
 from capward_gateway.calls import Call
 from capward_gateway.parsing import Filter
 
@@ -29,10 +29,10 @@ class Memory(msgspec.Struct, frozen=True, omit_defaults=True):
     size_bytes: int
     base64: str
     text: str | None = None
-    json: stored.Value = stored.ABSENT
+    json: stored_payloads.Value = stored_payloads.ABSENT
 
 
-@get("/memory", roles=(*EVERYONE, "worker"), errors=[404])
+@get("/memory", roles=(*READERS, "worker"), errors=[404])
 async def get_memory(call: Call, *, ptr: Filter = "", key: Filter = "") -> Memory:
     """Read a job's input or result. No other key is served."""
     pointer = ptr or payloads.pointer(key)
@@ -40,12 +40,18 @@ async def get_memory(call: Call, *, ptr: Filter = "", key: Filter = "") -> Memor
         raise RefusedError(Code.INVALID_POINTER, f"ptr must be {payloads.SCHEME} and a key")
     if (kind := _KINDS.get(key[: key.find(":") + 1])) is None:
         raise RefusedError(Code.FORBIDDEN, f"{quoted(key)} is no job's input or result")
-    if not (data := await stored.read(call.gateway.redis, pointer, tuple(_KINDS))):
+    if not (data := await stored_payloads.read(call.gateway.redis, pointer, tuple(_KINDS))):
         raise RefusedError(Code.NOT_FOUND, f"nothing is stored at {quoted(key)}, or it has expired")
     try:
         text = data.decode()
     except UnicodeDecodeError:
         text = None
     return Memory(
-        pointer, key, kind, len(data), base64.b64encode(data).decode(), text, stored.as_json(data)
+        pointer,
+        key,
+        kind,
+        len(data),
+        base64.b64encode(data).decode(),
+        text,
+        stored_payloads.as_json(data),
     )

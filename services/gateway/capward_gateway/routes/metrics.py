@@ -12,7 +12,7 @@ from capward_gateway.access import VIEWERS
 from capward_gateway.calls import Call
 from capward_gateway.routes.status import find_replicas
 
-# Longer than for the status: nobody watches a scrape, and a busy replica should be in it.
+# Longer than for the status: no person waits for a scrape, and it should include a busy replica.
 SURVEY_SECONDS: Final = (0.5, 1.5)
 ANSWER_SECONDS: Final = 2.0
 

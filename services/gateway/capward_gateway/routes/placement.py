@@ -31,7 +31,7 @@ from capward_gateway.access import ADMINS, VIEWERS, Roles
 from capward_gateway.calls import Call, or_created
 
 PLACERS: Final[Roles] = ("admin", "placer")
-READERS: Final[Roles] = (*VIEWERS, "placer")
+PLACEMENT_READERS: Final[Roles] = (*VIEWERS, "placer")
 DECIDE_SECONDS: Final = 3.0
 
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=ID_CHARS)]
@@ -161,7 +161,7 @@ async def end_binding(call: Call, operation: FromPath[str], data: JSONBody[Bindi
     await evidence.append(call.gateway.service.bus, [outcome])
 
 
-@get("/placement/policies", roles=READERS)
+@get("/placement/policies", roles=PLACEMENT_READERS)
 async def list_policies(call: Call) -> Policies:
     """List placement policies by name."""
     policies = (await call.gateway.registry.confirmed()).policies
@@ -186,7 +186,7 @@ async def delete_policy(call: Call, name: FromPath[str]) -> None:
     await call.ask(placement.DeletePolicy(name, actor=call.actor))
 
 
-@get("/placement/settings", roles=READERS)
+@get("/placement/settings", roles=PLACEMENT_READERS)
 async def get_placement(call: Call) -> Placement:
     """Read the mesh's placement mode and profile."""
     return (await call.gateway.registry.confirmed()).placement
@@ -200,7 +200,7 @@ async def put_placement(call: Call, data: JSONBody[SettingsBody]) -> Placement:
     return (await call.gateway.registry.confirmed()).placement
 
 
-@get("/placement/nodes", roles=READERS)
+@get("/placement/nodes", roles=PLACEMENT_READERS)
 async def list_placement_nodes(call: Call) -> Nodes:
     """List the nodes that have evidence, each with every policy's decision."""
     settings = (await call.gateway.registry.confirmed()).placement

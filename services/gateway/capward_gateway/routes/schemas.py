@@ -24,7 +24,7 @@ from capward.mesh.base.times import rfc3339
 from capward.mesh.base.units import MIB
 from capward.mesh.protocol.names import quoted
 from capward.mesh.protocol.payloads import parse_json
-from capward_gateway.access import ADMINS, EVERYONE
+from capward_gateway.access import ADMINS, READERS
 from capward_gateway.calls import LARGE_SECONDS, Call
 from capward_gateway.parsing import Cursor, Limit
 
@@ -79,7 +79,7 @@ class Check(msgspec.Struct, frozen=True):
     passed: bool
 
 
-@get("/schemas", roles=EVERYONE)
+@get("/schemas", roles=READERS)
 async def list_schemas(call: Call, *, limit: Limit = 100, cursor: Cursor = None) -> SchemaList:
     """List schemas, newest first."""
     entries = (await call.gateway.registry.confirmed()).schemas
@@ -90,7 +90,7 @@ async def list_schemas(call: Call, *, limit: Limit = 100, cursor: Cursor = None)
     return SchemaList(await _read(call, ids[start:end]), more)
 
 
-@get("/schemas/{schema_id:path}", roles=EVERYONE, errors=[404])
+@get("/schemas/{schema_id:path}", roles=READERS, errors=[404])
 async def get_schema(call: Call, schema_id: FromPath[str]) -> Schema:
     """Read one schema."""
     entries = (await call.gateway.registry.confirmed()).schemas
@@ -103,7 +103,7 @@ async def get_schema(call: Call, schema_id: FromPath[str]) -> Schema:
     return found[0]
 
 
-@get("/schema-versions/{schema_id:path}", roles=EVERYONE, errors=[404])
+@get("/schema-versions/{schema_id:path}", roles=READERS, errors=[404])
 async def list_schema_versions(call: Call, schema_id: FromPath[str]) -> VersionList:
     """List every text that a schema has had, newest first, also after it was removed."""
     if not (versions := await call.ask(ReadSchemaVersions(schema_id))):

@@ -18,13 +18,25 @@ from capward.mesh.api.projector import ListWorkers
 from capward.mesh.api.registry import DeleteTopic, PutTopic
 from capward.mesh.policy.records import Mode, TopicRegistration, TopicStatus, load
 from capward.mesh.protocol.names import quoted
-from capward_gateway.access import ADMINS, EVERYONE
+from capward_gateway.access import ADMINS, READERS
 from capward_gateway.calls import Call, or_created
 
 COUNT_SECONDS: Final = 2.0  # after this, topics are listed without their counts
 
 
-class TopicBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _OptionalFields(msgspec.Struct, frozen=True, kw_only=True):
+    """Those that are the same in a request and in an answer."""
+
+    timeout_seconds: float | None = None
+    max_retries: int | None = None
+    schema_enforcement: Mode | None = None
+    status_reason: str | None = None
+    placement_policy: str | None = None
+    active_worker_count: int | None = None
+    waiting_jobs: int | None = None
+
+
+class TopicBody(_OptionalFields, frozen=True, forbid_unknown_fields=True):
     """A whole registration. The two counts are ignored, so that a topic can be sent back."""
 
     name: str
@@ -36,16 +48,9 @@ class TopicBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     risk_tags: tuple[str, ...] | None = None
     status: TopicStatus | None = None
     pools: tuple[str, ...] | None = None
-    timeout_seconds: float | None = None
-    max_retries: int | None = None
-    schema_enforcement: Mode | None = None
-    status_reason: str | None = None
-    placement_policy: str | None = None
-    active_worker_count: int | None = None
-    waiting_jobs: int | None = None
 
 
-class Topic(msgspec.Struct, frozen=True, omit_defaults=True):
+class Topic(_OptionalFields, frozen=True, omit_defaults=True):
     """A registration. A count is left out when the service that knows it does not answer."""
 
     name: str
@@ -57,13 +62,6 @@ class Topic(msgspec.Struct, frozen=True, omit_defaults=True):
     output_schema_id: str | None = None
     pack_id: str | None = None
     pools: tuple[str, ...] = ()
-    timeout_seconds: float | None = None
-    max_retries: int | None = None
-    schema_enforcement: Mode | None = None
-    status_reason: str | None = None
-    placement_policy: str | None = None
-    active_worker_count: int | None = None
-    waiting_jobs: int | None = None
 
 
 class TopicList(msgspec.Struct, frozen=True):
@@ -71,7 +69,7 @@ class TopicList(msgspec.Struct, frozen=True):
     registry_empty: bool
 
 
-@get("/topics", roles=EVERYONE)
+@get("/topics", roles=READERS)
 async def list_topics(call: Call) -> TopicList:
     """List topics by name."""
     topics = (await call.gateway.registry.confirmed()).topics
@@ -79,7 +77,7 @@ async def list_topics(call: Call) -> TopicList:
     return TopicList(items, not items)
 
 
-@get("/topics/{name:str}", roles=EVERYONE, errors=[404])
+@get("/topics/{name:str}", roles=READERS, errors=[404])
 async def get_topic(call: Call, name: FromPath[str]) -> Topic:
     """Read one topic."""
     topic = (await call.gateway.registry.confirmed()).topics.get(name)

@@ -5,7 +5,7 @@ from litestar import get, post
 
 from capward.mesh.api.registry import RotateSigningKey
 from capward.mesh.policy.authority import SCHEDULER_ID
-from capward_gateway.access import ADMINS, EVERYONE
+from capward_gateway.access import ADMINS, READERS
 from capward_gateway.calls import Call
 
 
@@ -18,7 +18,7 @@ class Trust(msgspec.Struct, frozen=True):
     rotated_at: str
 
 
-@get("/trust", roles=(*EVERYONE, "worker"))
+@get("/trust", roles=(*READERS, "worker"))
 async def get_trust(call: Call) -> Trust:
     """Read the mesh's sender id and public keys."""
     return await _read(call)

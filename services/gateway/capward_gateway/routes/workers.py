@@ -18,9 +18,9 @@ from capward.mesh.policy.authority import DEFAULT, DRAINED
 from capward.mesh.protocol.names import is_worker_id, quoted
 from capward_gateway.access import ADMINS, VIEWERS
 from capward_gateway.calls import Call
-from capward_gateway.fleet import Worker, view_of
 from capward_gateway.parsing import Limit
 from capward_gateway.routes.jobs import page_of_jobs
+from capward_gateway.worker_views import Worker, view_of
 
 
 class WorkerList(msgspec.Struct, frozen=True):

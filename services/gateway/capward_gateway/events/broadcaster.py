@@ -1,7 +1,7 @@
-"""The event stream's source: one subscription to the bus, shared by every viewer.
+"""Turns messages on the bus into events, and offers each to every subscriber.
 
-Each event is encoded once. A subject is followed only while somebody wants what it carries, so a
-gateway without viewers does no more than survey the services now and then, for the charts.
+Each event is encoded once. A NATS subject is subscribed to only while some subscriber wants its
+events. Without subscribers, the gateway only reads the services' status now and then, for charts.
 """
 
 import time
@@ -24,172 +24,175 @@ from capward.mesh.protocol.workers import WorkerSnapshot
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.wire.cap_pb2 import ALERT_SEVERITY_CRITICAL
-from capward_gateway.fleet import News, view_of
-from capward_gateway.history import History
-from capward_gateway.viewers import Viewer, frame
+from capward_gateway.events.chart_points import ChartHistory
+from capward_gateway.events.subscriber import Subscriber, frame
+from capward_gateway.events.worker_changes import WorkerChanges
+from capward_gateway.worker_views import view_of
 
 Receive = Callable[[Msg], Awaitable[None]]
 
 KINDS: Final = ("status", "points", "workers", "refused", "outcomes", "registry", "alert")
 
-MAX_VIEWERS: Final = 100
-TURN_SECONDS: Final = 0.5
+MAX_SUBSCRIBERS: Final = 100
+TICK_SECONDS: Final = 0.5
 SURVEY_SECONDS: Final = 2.0
-UNWATCHED_SECONDS: Final = 5.0  # between surveys without a viewer
-STALE_SECONDS: Final = 5.0  # the projector says something every second
-OUTCOMES_PER_TURN: Final = 100
+UNWATCHED_SECONDS: Final = 5.0  # between surveys without a subscriber
+STALE_SECONDS: Final = 5.0  # the projector publishes every second
+OUTCOMES_PER_TICK: Final = 100
 
 
-class _Follower(FleetFollower):
-    """One whose subscriptions the feed makes and ends."""
+class _ManualFleetFollower(FleetFollower):
+    """A FleetFollower that leaves subscribing and unsubscribing to its owner."""
 
-    def routes(self) -> dict[str, Receive]:
+    def callbacks(self) -> dict[str, Receive]:
         return dict.fromkeys((subjects.SNAPSHOT, subjects.CHANGED, self._inbox), self._receive)
 
 
-class Feed:
-    _whole_fleet: bytes | None  # until the fleet changes
-    _stale: bool  # as viewers were last told
+class EventBroadcaster:
+    _fleet_frame: bytes | None  # cached until the fleet changes
+    _stale: bool  # as subscribers were last told
 
     def __init__(self, service: Service, registry: RegistryCopy) -> None:
         self._service = service
         self._registry = registry
-        self._viewers: set[Viewer] = set()
+        self._subscribers: set[Subscriber] = set()
         self._subscriptions: dict[str, list[Subscription]] = {}  # by kind
-        self._latest: dict[str, bytes] = {}  # of the kinds whose every event is the whole state
-        self._history = History()
+        self._latest: dict[str, bytes] = {}  # the last frame of kinds that are always sent whole
+        self._history = ChartHistory()
         self._surveyed_at = float("-inf")
-        self._outcomes: deque[bytes] = deque(maxlen=OUTCOMES_PER_TURN)
-        self._outcomes_heard = 0
+        self._outcomes: deque[bytes] = deque(maxlen=OUTCOMES_PER_TICK)
+        self._outcomes_received = 0
         self._drained: set[str] = set()
-        self._forget_fleet()
-        self._on_authority(None)
-        registry.on_change(self._on_authority)
+        self._reset_fleet()
+        self._on_registry_change(None)
+        registry.on_change(self._on_registry_change)
 
     def start(self, read_status: Callable[[], Awaitable[Any]]) -> None:
         """`read_status` gives what `GET /status` answers."""
         self._read_status = read_status
-        self._service.repeat(self._turn, TURN_SECONDS)
-        self._service.repeat(self._survey, TURN_SECONDS / 2)
-        self._service.repeat(self._list_refused, 3 * TURN_SECONDS)
+        self._service.repeat(self._tick, TICK_SECONDS)
+        self._service.repeat(self._survey, TICK_SECONDS / 2)
+        self._service.repeat(self._list_refused, 3 * TICK_SECONDS)
 
     def close(self) -> None:
-        for viewer in self._viewers:
-            viewer.close()
+        for subscriber in self._subscribers:
+            subscriber.close()
 
     def watch(self, kinds: frozenset[str], allowed: Callable[[], bool]) -> AsyncIterator[bytes]:
-        """The frames for one viewer. They end once `allowed` says no."""
-        if len(self._viewers) >= MAX_VIEWERS:
-            message = f"this gateway has {MAX_VIEWERS} event streams open. Close some, or wait."
+        """The frames for one subscriber. They end once `allowed` returns false."""
+        if len(self._subscribers) >= MAX_SUBSCRIBERS:
+            message = f"this gateway has {MAX_SUBSCRIBERS} event streams open. Close some, or wait."
             raise RefusedError(Code.OVERLOADED, message)
 
         async def frames() -> AsyncIterator[bytes]:
-            if len(self._viewers) >= MAX_VIEWERS:  # others were let in at the same moment
+            if len(self._subscribers) >= MAX_SUBSCRIBERS:  # others were let in at the same moment
                 return
-            self._viewers.add(viewer := Viewer(kinds))
+            self._subscribers.add(subscriber := Subscriber(kinds))
             try:
-                await self._follow()  # so that nothing after the first frame is missed
-                async for data in viewer.frames(self._whole, allowed):
+                await self._subscribe()  # so that nothing after the first frame is missed
+                async for data in subscriber.frames(self._full_state, allowed):
                     yield data
             finally:
-                self._viewers.discard(viewer)
+                self._subscribers.discard(subscriber)
 
         return frames()
 
     def _wanted(self, kind: str) -> bool:
-        return any(kind in viewer.kinds for viewer in self._viewers)
+        return any(kind in subscriber.kinds for subscriber in self._subscribers)
 
-    def _tell(self, kind: str, data: bytes) -> None:
-        for viewer in self._viewers:
-            viewer.offer(kind, data)
+    def _broadcast(self, kind: str, data: bytes) -> None:
+        for subscriber in self._subscribers:
+            subscriber.offer(kind, data)
 
-    def _replace(self, kind: str, value: Any) -> None:
+    def _set_state(self, kind: str, value: Any) -> None:
         self._latest[kind] = frame(kind, value)
-        self._tell(kind, self._latest[kind])
+        self._broadcast(kind, self._latest[kind])
 
-    def _whole(self, kind: str) -> list[bytes] | None:
+    def _full_state(self, kind: str) -> list[bytes] | None:
         if kind == "points":
             return [frame(kind, {"full": True, "items": list(self._history.points)})]
         if kind == "workers":
             if not self._follower.view.epoch:
                 return None
-            if self._whole_fleet is None:
-                self._whole_fleet = self._workers(list(self._follower.view.workers.values()))
-            return [self._whole_fleet]
+            if self._fleet_frame is None:
+                self._fleet_frame = self._workers(list(self._follower.view.workers.values()))
+            return [self._fleet_frame]
         if kind in ("outcomes", "alert"):
             return []
         return [self._latest[kind]] if kind in self._latest else None
 
-    async def _follow(self) -> None:
+    async def _subscribe(self) -> None:
         sources: dict[str, dict[str, Receive]] = {
-            "workers": self._follower.routes(),
+            "workers": self._follower.callbacks(),
             "outcomes": {subjects.OUTCOME: self._on_outcome},
             "alert": {subjects.ALERT: self._on_alert},
         }
         nats = self._service.bus.nats
-        for kind, routes in sources.items():
+        for kind, callbacks in sources.items():
             if self._wanted(kind) and kind not in self._subscriptions:
                 made = self._subscriptions[kind] = []
-                for subject, receive in routes.items():
+                for subject, receive in callbacks.items():
                     made.append(await nats.subscribe(subject, cb=receive))
         if "workers" in self._subscriptions:
             await self._follower.catch_up()
 
-    async def _turn(self) -> None:
+    async def _tick(self) -> None:
         for kind in [kind for kind in self._subscriptions if not self._wanted(kind)]:
             if kind == "workers":
-                self._forget_fleet()
+                self._reset_fleet()
             for subscription in self._subscriptions.pop(kind):
                 await subscription.unsubscribe()
-        await self._follow()
-        changed, removed = self._news.take(self._follower.view.workers)
+        await self._subscribe()
+        changed, removed = self._worker_changes.take(self._follower.view.workers)
         was_stale, self._stale = self._stale, self._follower.age > STALE_SECONDS
         if changed or removed or self._stale != was_stale:
-            self._whole_fleet = None
-            self._tell("workers", self._workers(changed, removed))
+            self._fleet_frame = None
+            self._broadcast("workers", self._workers(changed, removed))
         if self._outcomes:
             items = [item for data in self._outcomes if (item := _outcome(data))]
-            skipped = self._outcomes_heard - len(self._outcomes)
+            skipped = self._outcomes_received - len(self._outcomes)
             self._outcomes.clear()
-            self._outcomes_heard = 0
-            self._tell("outcomes", frame("outcomes", {"items": items, "skipped": skipped}))
+            self._outcomes_received = 0
+            self._broadcast("outcomes", frame("outcomes", {"items": items, "skipped": skipped}))
 
-    def _forget_fleet(self) -> None:
-        self._news = News()
-        self._follower = _Follower(self._service.bus.nats, self._news.hear)
-        self._whole_fleet, self._stale = None, True
+    def _reset_fleet(self) -> None:
+        self._worker_changes = WorkerChanges()
+        self._follower = _ManualFleetFollower(
+            self._service.bus.nats, self._worker_changes.mark_changed
+        )
+        self._fleet_frame, self._stale = None, True
 
     def _workers(self, workers: list[WorkerSnapshot], removed: list[str] | None = None) -> bytes:
-        """Without `removed`, the whole fleet."""
+        """A `workers` frame. Without `removed`, it is marked as the whole fleet."""
         authority, now = self._registry.authority, now_ms()
         items = [view_of(authority, worker, now) for worker in workers]
         stale = self._follower.age > STALE_SECONDS
-        said = {"full": removed is None, "stale": stale, "items": items, "removed": removed or []}
-        return frame("workers", said)
+        data = {"full": removed is None, "stale": stale, "items": items, "removed": removed or []}
+        return frame("workers", data)
 
-    def _on_authority(self, changes: list[Change] | None) -> None:
+    def _on_registry_change(self, changes: list[Change] | None) -> None:
         revision = self._registry.revision
-        self._replace("registry", {"revision": f"{revision.epoch}.{revision.number}"})
+        self._set_state("registry", {"revision": f"{revision.epoch}.{revision.number}"})
         # Allow-lists and drains are shown with a worker, but are no part of its snapshot.
         drained = {*self._registry.authority.drained}
         toggled, self._drained = drained ^ self._drained, drained
         granted = [each.name.removesuffix("*") for each in changes or () if each.section == WORKERS]
-        starts = ("",) if changes is None else (*granted, *toggled)
-        if starts:
-            self._news.retell(
-                name for name in self._follower.view.workers if name.startswith(starts)
+        prefixes = ("",) if changes is None else (*granted, *toggled)
+        if prefixes:
+            self._worker_changes.force_resend(
+                name for name in self._follower.view.workers if name.startswith(prefixes)
             )
 
     async def _on_outcome(self, message: Msg) -> None:
         self._outcomes.append(message.data)
-        self._outcomes_heard += 1
+        self._outcomes_received += 1
 
     async def _on_alert(self, message: Msg) -> None:
         with suppress(RefusedError):
             alert = packets.parse(message.data).alert
             critical = alert.severity == ALERT_SEVERITY_CRITICAL
-            said = {"code": alert.code, "message": alert.message, "critical": critical}
-            self._tell("alert", frame("alert", said))
+            data = {"code": alert.code, "message": alert.message, "critical": critical}
+            self._broadcast("alert", frame("alert", data))
 
     async def _survey(self) -> None:
         watched = self._wanted("status") or self._wanted("points")
@@ -200,13 +203,13 @@ class Feed:
             return
         self._surveyed_at = time.monotonic()
         status = await self._read_status()
-        self._replace("status", status)
+        self._set_state("status", status)
         replicas = [each for service in status.services.values() for each in service]
         if points := self._history.add(replicas, sum(status.waiting.values()), now_ms()):
-            self._tell("points", frame("points", {"full": False, "items": points}))
+            self._broadcast("points", frame("points", {"full": False, "items": points}))
 
     async def _list_refused(self) -> None:
-        """They are no part of the fleet, so the bus does not carry them."""
+        """Poll for refused workers, which the projector's fleet updates leave out."""
         if not self._wanted("refused"):
             self._latest.pop("refused", None)
             return
@@ -214,7 +217,7 @@ class Feed:
             found = await self._service.bus.ask(ListWorkers(refused=True), SURVEY_SECONDS)
             items = [view_of(self._registry.authority, worker, now_ms()) for worker in found]
             if frame("refused", {"items": items}) != self._latest.get("refused"):
-                self._replace("refused", {"items": items})
+                self._set_state("refused", {"items": items})
 
 
 class _Outcome(msgspec.Struct, frozen=True):

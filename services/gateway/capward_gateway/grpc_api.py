@@ -12,7 +12,7 @@ from capward.mesh.protocol import payloads
 from capward.mesh.runtime.service import DRAIN_SECONDS
 from capward.wire import api_pb2
 from capward_gateway import parsing
-from capward_gateway.access import EVERYONE, PUBLISHERS, Roles, require
+from capward_gateway.access import PUBLISHERS, READERS, Roles, require
 from capward_gateway.calls import AuthenticatedCall, Call, Gateway
 from capward_gateway.problems import problem_for
 from capward_gateway.routes import jobs
@@ -64,7 +64,7 @@ async def serve(gateway: Gateway) -> None:
         async def handle(request: Any, context: Any) -> Any:
             headers = {name: v for name, v in context.invocation_metadata() if isinstance(v, str)}
             try:
-                key = await gateway.keyring.identify(headers)
+                key = await gateway.authenticator.identify(headers)
                 require(key, roles)
                 return await handler(AuthenticatedCall(gateway, key, headers), request)
             except Exception as error:
@@ -80,7 +80,7 @@ async def serve(gateway: Gateway) -> None:
 
     methods = {
         "SubmitJob": method(PUBLISHERS, _submit, api_pb2.SubmitJobRequest),
-        "GetJobStatus": method(EVERYONE, _status, api_pb2.GetJobStatusRequest),
+        "GetJobStatus": method(READERS, _status, api_pb2.GetJobStatusRequest),
     }
     server = grpc.aio.server(handlers=[grpc.method_handlers_generic_handler(SERVICE, methods)])
     settings = gateway.service.settings

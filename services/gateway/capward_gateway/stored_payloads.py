@@ -1,4 +1,4 @@
-"""Showing a job's payload and result. Their pointers came from outside, so trust neither."""
+"""Reads a job's payload or result from Redis. Both the pointer and the value are untrusted."""
 
 from typing import Final
 
@@ -17,7 +17,7 @@ Value = msgspec.Raw | msgspec.UnsetType
 
 
 async def read(redis: Redis, pointer: str, prefixes: tuple[str, ...]) -> bytes:
-    """Nothing if it is elsewhere, gone or too large."""
+    """Empty if the key has none of the `prefixes`, or the value is missing or too large."""
     key = payloads.key_of(pointer)
     if not key.startswith(prefixes):
         return b""

@@ -1,7 +1,7 @@
-"""One viewer's end of the event stream.
+"""One client of the event stream, with the frames that it has yet to read.
 
-Nothing waits for a viewer. One that falls behind loses its backlog, and starts again from the
-whole state, so it costs a bounded amount of memory and misses nothing that lasts.
+The gateway never waits for a subscriber. One that falls behind loses its backlog and gets the full
+state again, so its memory is bounded and it misses only outcomes and alerts.
 """
 
 import asyncio
@@ -22,10 +22,10 @@ def frame(kind: str, data: Any) -> bytes:
     return b"event: %s\ndata: %s\n\n" % (kind.encode(), msgspec.json.encode(data))
 
 
-class Viewer:
+class Subscriber:
     def __init__(self, kinds: frozenset[str]) -> None:
         self.kinds = kinds
-        self.owed = set(kinds)  # those whose whole state it has yet to get
+        self.needs_full_state = set(kinds)
         self._frames: list[bytes] = []
         self._bytes = 0
         self._wake = asyncio.Event()
@@ -35,8 +35,8 @@ class Viewer:
         if kind not in self.kinds:
             return
         if self._bytes > BACKLOG_BYTES:
-            self._frames, self._bytes, self.owed = [], 0, set(self.kinds)
-        elif kind not in self.owed:
+            self._frames, self._bytes, self.needs_full_state = [], 0, set(self.kinds)
+        elif kind not in self.needs_full_state:
             self._frames.append(data)
             self._bytes += len(data)
         self._wake.set()
@@ -46,15 +46,15 @@ class Viewer:
         self._wake.set()
 
     async def frames(
-        self, whole: Callable[[str], Iterable[bytes] | None], allowed: Callable[[], bool]
+        self, full_state: Callable[[str], Iterable[bytes] | None], allowed: Callable[[], bool]
     ) -> AsyncIterator[bytes]:
-        """`whole` gives a kind's present state, or None while that is not known."""
+        """`full_state` gives a kind's present state, or None while that is not known."""
         while not self._closed and allowed():
             self._wake.clear()
             ready, self._frames, self._bytes = self._frames, [], 0
-            for kind in sorted(self.owed):
-                if (state := whole(kind)) is not None:
-                    self.owed.discard(kind)
+            for kind in sorted(self.needs_full_state):
+                if (state := full_state(kind)) is not None:
+                    self.needs_full_state.discard(kind)
                     ready.extend(state)
             for data in ready or [b":\n\n"]:
                 yield data

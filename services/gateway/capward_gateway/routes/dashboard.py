@@ -1,4 +1,4 @@
-"""What the dashboard signs in with, and what it follows."""
+"""What the dashboard needs: sign-in tokens, and the event stream."""
 
 import time
 
@@ -13,11 +13,11 @@ from capward.mesh.protocol.names import quoted
 from capward_gateway import passes
 from capward_gateway.access import VIEWERS
 from capward_gateway.calls import Call
-from capward_gateway.feed import KINDS
+from capward_gateway.events.broadcaster import KINDS
 from capward_gateway.parsing import Filter, known_parameters_only
 
 
-class IssuedPass(msgspec.Struct, frozen=True):
+class IssuedToken(msgspec.Struct, frozen=True):
     """`token` is sent in place of the key called `name`."""
 
     token: str
@@ -27,13 +27,13 @@ class IssuedPass(msgspec.Struct, frozen=True):
 
 
 @post("/sign-in-links", roles=VIEWERS, status_code=200, stale_ok=True)
-async def issue_sign_in_link(call: Call) -> IssuedPass:
+async def issue_sign_in_link(call: Call) -> IssuedToken:
     """Give a token that is good for `POST /sessions` only, for an hour."""
     return _issue(call, "link")
 
 
 @post("/sessions", roles=VIEWERS, status_code=200, stale_ok=True)
-async def issue_session(call: Call) -> IssuedPass:
+async def issue_session(call: Call) -> IssuedToken:
     """Exchange a key, or a sign-in link's token, for a token that lasts 12 hours.
 
     Within the key's role, it reads what a viewer may, except `/config`, and changes only jobs,
@@ -42,11 +42,11 @@ async def issue_session(call: Call) -> IssuedPass:
     return _issue(call, "session")
 
 
-def _issue(call: Call, kind: passes.Kind) -> IssuedPass:
+def _issue(call: Call, kind: passes.Kind) -> IssuedToken:
     now = int(time.time())
-    token = call.gateway.keyring.seal.issue(kind, call.key.key_hash, now)
+    token = call.gateway.authenticator.signer.issue(kind, call.key.key_hash, now)
     expires_at = rfc3339(1000 * (now + passes.LIFE_SECONDS[kind]))
-    return IssuedPass(token, expires_at, call.key.name, call.key.role)
+    return IssuedToken(token, expires_at, call.key.name, call.key.role)
 
 
 @get(
@@ -69,6 +69,6 @@ async def stream_events(call: Call, *, kinds: Filter) -> Stream:
             Code.INVALID_REQUEST,
             f"{quoted(min(unknown))} is not a kind of event. Choose from {', '.join(KINDS)}.",
         )
-    keyring = call.gateway.keyring
-    frames = call.gateway.feed.watch(wanted, lambda: bool(keyring.find(call.headers)))
+    authenticator = call.gateway.authenticator
+    frames = call.gateway.events.watch(wanted, lambda: bool(authenticator.find(call.headers)))
     return Stream(frames, headers={"X-Accel-Buffering": "no"})  # or nginx holds events back

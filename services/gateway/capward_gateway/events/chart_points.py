@@ -1,4 +1,4 @@
-"""The recent past, as rates between surveys of the replicas' counters. No I/O."""
+"""The charts' last hour: how much the replicas' counters grew between surveys. No I/O."""
 
 from collections import Counter, deque
 from collections.abc import Iterable, Mapping, Sequence
@@ -37,18 +37,18 @@ def percentile(bounds: Sequence[float], counts: Sequence[int], share: float) -> 
     return bounds[-1]
 
 
-def _growth(now: Mapping[str, int], before: Mapping[str, int]) -> Counter[str]:
+def _increase(now: Mapping[str, int], before: Mapping[str, int]) -> Counter[str]:
     return Counter(now) - Counter(before)
 
 
-class History:
+class ChartHistory:
     def __init__(self) -> None:
         self.points: deque[Point] = deque()
         self._last: dict[str, tuple[int, ReplicaStatus]] = {}  # when each replica last answered
         self._at_ms = 0
 
     def add(self, replicas: Iterable[ReplicaStatus], waiting: int, at_ms: int) -> list[Point]:
-        """The new point. The first survey gives none."""
+        """Record a survey and return its point. The first survey gives none."""
         admitted, dispatching = 0, False
         outcomes: Counter[str] = Counter()
         refusals: Counter[str] = Counter()
@@ -60,18 +60,18 @@ class History:
             self._last[now.id] = at_ms, now
             if before is None:
                 if parse_rfc3339(now.started) < self._at_ms - 60_000:
-                    continue  # its counts are of a time that we did not watch
+                    continue  # it counted for a long time before we first saw it
                 before = ReplicaStatus(now.service, now.id, now.version, now.started, [], {}, {})
-            admitted += _growth(now.counts, before.counts)["admitted"]
-            outcomes += _growth(now.outcomes, before.outcomes)
-            refusals += _growth(now.refusals, before.refusals)
+            admitted += _increase(now.counts, before.counts)["admitted"]
+            outcomes += _increase(now.outcomes, before.outcomes)
+            refusals += _increase(now.refusals, before.refusals)
             if now.job_seconds:
                 bounds = now.job_seconds.bounds
                 buckets.update(dict(enumerate(now.job_seconds.counts)))
             if before.job_seconds:
                 buckets.subtract(dict(enumerate(before.job_seconds.counts)))
         since, self._at_ms = self._at_ms, at_ms
-        self._forget(at_ms - KEPT_SECONDS * 1000)
+        self._drop_before(at_ms - KEPT_SECONDS * 1000)
         if not 0 < since < at_ms:
             return []
         counts = [buckets[number] for number in range(len(bounds) + 1)]
@@ -80,7 +80,7 @@ class History:
         self.points.append(Point(rfc3339(at_ms), (at_ms - since) / 1000, *counted, p50, p95, p99))
         return [self.points[-1]]
 
-    def _forget(self, before_ms: int) -> None:
+    def _drop_before(self, before_ms: int) -> None:
         self._last = {name: last for name, last in self._last.items() if last[0] >= before_ms}
         while self.points and self.points[0].time < rfc3339(before_ms):
             self.points.popleft()

@@ -1,0 +1,1 @@
+"""The event stream of `GET /events`, which the dashboard follows."""
