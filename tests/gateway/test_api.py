@@ -235,6 +235,7 @@ def test_empty_query_parameter_counts_as_absent(http):
         {"content": b"{}"},
         {"files": {"upgrade": (None, "true")}},
         {"files": {"bundle": (None, b"\x1f\x8b")}},
+        {"files": {"bundle": b"x", "force": (None, b"1", "text/plain; charset=unknown")}},
         {"files": {"bundle": b"x", "upgrade": (None, "perhaps")}},
     ],
 )

@@ -1,4 +1,4 @@
-// Changes. Only an admin is offered them, and each asks first.
+// Buttons that change something. Only an admin sees them, and each asks to confirm.
 
 import { call, isAdmin, reload } from "./api.js";
 import { h, render } from "./dom.js";

@@ -114,7 +114,7 @@ export function reload() {
   redraw();
 }
 
-/** Forget what the last drawing did not use. */
+/** Drop the cached answers that the last render did not use. */
 export function sweep() {
   for (const [name, entry] of loaded) {
     if (!entry.used) loaded.delete(name);

@@ -21,7 +21,7 @@ export const bin = (points) => ({
   points,
 });
 
-/** Of a count in each point, its rate in a bin. */
+/** Turns a count that each point has into a rate per second for a bin. */
 export const rate = (count) => (bin) =>
   bin.seconds ? sum(bin.points.map(count)) / bin.seconds : null;
 

@@ -1,4 +1,5 @@
-// The mesh as the event stream tells it. Every connection starts with the whole state.
+// The page's copy of the mesh's state, kept current by the event stream.
+// Every connection starts with the whole state.
 
 import { account, open, reload } from "./api.js";
 import { redraw } from "./dom.js";
@@ -17,7 +18,7 @@ const blank = () => ({
   workers: null, // a Map by id, once it is known
   refused: [],
   fleetStale: false,
-  // Each of these differs after an event of its kind.
+  // Each of these changes with every event of its kind, so views know to read again.
   surveys: 0,
   fleet: 0,
   outcomes: 0,
@@ -51,15 +52,15 @@ const APPLY = {
   registry: ({ revision }) => (live.revision = revision),
 };
 
-/** Differs whenever a job may have moved. */
+/** A stamp that changes whenever a job may have changed state. */
 export const jobStamp = () => `${live.surveys}.${live.outcomes}`;
 
-/** For what makes a service go through every worker: the larger the fleet, the more seldom. */
+/** The gap between costly requests, which visit every worker. It grows with the fleet. */
 export const sparingly = () => ({ gap: 3000 + 3 * (live.workers?.size ?? 0) });
 
 let following = null; // {token, stop}
 
-/** Follow while signed in and in sight: browsers allow all tabs only six connections together. */
+/** Stream only while signed in and visible: browsers allow all tabs six connections in total. */
 export function tend() {
   const token = document.hidden ? undefined : account.session?.token;
   if (token === following?.token) return;

@@ -1,4 +1,4 @@
-// The fleet. Only the rows in sight exist in the page, so its size makes no difference.
+// The fleet. Only the visible rows are in the page, so a large fleet is no slower.
 
 import { action } from "./actions.js";
 import { load, segment } from "./api.js";
