@@ -1,0 +1,74 @@
+"""What the dashboard needs: sign-in tokens, and the event stream."""
+
+import time
+
+import msgspec
+from litestar import get, post
+from litestar.response import Stream
+
+from capward.errors import Code, RefusedError
+from capward.mesh.base.times import rfc3339
+from capward.mesh.policy.records import Role
+from capward.mesh.protocol.names import quoted
+from capward_gateway import passes
+from capward_gateway.access import VIEWERS
+from capward_gateway.calls import Call
+from capward_gateway.events.broadcaster import KINDS
+from capward_gateway.parsing import Filter, known_parameters_only
+
+
+class IssuedToken(msgspec.Struct, frozen=True):
+    """`token` is sent in place of the key called `name`."""
+
+    token: str
+    expires_at: str
+    name: str
+    role: Role
+
+
+@post("/sign-in-links", roles=VIEWERS, status_code=200, stale_ok=True)
+async def issue_sign_in_link(call: Call) -> IssuedToken:
+    """Give a token that is good for `POST /sessions` only, for an hour."""
+    return _issue(call, "link")
+
+
+@post("/sessions", roles=VIEWERS, status_code=200, stale_ok=True)
+async def issue_session(call: Call) -> IssuedToken:
+    """Exchange a key, or a sign-in link's token, for a token that lasts 12 hours.
+
+    Within the key's role, it reads what a viewer may, except `/config`, and changes only jobs,
+    dead letters, drains and the rollout. It ends when the key is revoked.
+    """
+    return _issue(call, "session")
+
+
+def _issue(call: Call, kind: passes.Kind) -> IssuedToken:
+    now = int(time.time())
+    token = call.gateway.authenticator.signer.issue(kind, call.key.key_hash, now)
+    expires_at = rfc3339(1000 * (now + passes.LIFE_SECONDS[kind]))
+    return IssuedToken(token, expires_at, call.key.name, call.key.role)
+
+
+@get(
+    "/events",
+    roles=VIEWERS,
+    media_type="text/event-stream",
+    errors=[429],
+    stale_ok=True,
+    guards=[known_parameters_only],
+)
+async def stream_events(call: Call, *, kinds: Filter) -> Stream:
+    """Follow the mesh, as server-sent events with JSON data.
+
+    `kinds` lists, with commas, any of status, points, workers, refused, outcomes, registry and
+    alert. The stream starts with the present state, and ends when the key is revoked.
+    """
+    wanted = frozenset(kind.strip() for kind in kinds.split(","))
+    if unknown := wanted.difference(KINDS):
+        raise RefusedError(
+            Code.INVALID_REQUEST,
+            f"{quoted(min(unknown))} is not a kind of event. Choose from {', '.join(KINDS)}.",
+        )
+    authenticator = call.gateway.authenticator
+    frames = call.gateway.events.watch(wanted, lambda: bool(authenticator.find(call.headers)))
+    return Stream(frames, headers={"X-Accel-Buffering": "no"})  # or nginx holds events back
