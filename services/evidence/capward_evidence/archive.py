@@ -10,21 +10,18 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh.base.errors import other_format
+from capward.mesh.base import formats
 from capward.mesh.log import checkpoints, export_files
 from capward.mesh.log.checkpoints import BrokenLogError, Checkpoint, CheckpointSigner
 from capward.mesh.transport.streams import StreamState
 from capward_evidence.index import Batch, Extent, Index, Position
 from capward_evidence.tree import Tree
 
-FORMAT_VERSION: Final = 1
+# Of `segment.json`, applied each time that it is read. A segment is never written again.
+MIGRATIONS: Final[tuple[formats.JsonMigration, ...]] = ()
 MANIFEST: Final = "segment.json"
 SEGMENT_RECORDS: Final = 250_000
 LOAD_RECORDS: Final = 30_000  # to a commit
-
-
-class _Versioned(msgspec.Struct):
-    format: int
 
 
 class Segment(msgspec.Struct, frozen=True):
@@ -107,7 +104,8 @@ class Archive:
             end = Extent(size, start.batches + len(batches), sequence)
             if not (note := self.sign(tree, size, read.size)):
                 return False
-            segment = Segment(FORMAT_VERSION, start, end, resume is not None, excused, batches)
+            version = formats.current(MIGRATIONS)
+            segment = Segment(version, start, end, resume is not None, excused, batches)
             draft = self.path / ".draft"
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
@@ -130,10 +128,8 @@ class Archive:
                 raise BrokenLogError(f"{folder} does not fit {index.path}: {error}") from None
 
     def _apply(self, folder: Path, index: Index) -> None:
-        manifest = (folder / MANIFEST).read_bytes()
-        if (version := msgspec.json.decode(manifest, type=_Versioned).format) != FORMAT_VERSION:
-            raise other_format(folder, version, FORMAT_VERSION)
-        segment = msgspec.json.decode(manifest, type=Segment)
+        manifest = formats.migrate_json(folder, (folder / MANIFEST).read_bytes(), MIGRATIONS)
+        segment = msgspec.convert(manifest, Segment)
         note = (folder / export_files.CHECKPOINT).read_text("utf-8")
         signed = checkpoints.checked(note, (folder / export_files.KEY).read_text("utf-8"))
         start, end, known = segment.start, segment.end, index.position.read.batches

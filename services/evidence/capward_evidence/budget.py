@@ -5,8 +5,6 @@ import time
 from collections import deque
 from typing import Final
 
-import msgspec
-
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.api.evidence import Archived, ArchiveLog, LogStatus, ReadLogStatus, RecoverLog
 from capward.mesh.base.times import now_ms, rfc3339
@@ -77,9 +75,9 @@ class Budget:
             # By sequence alone, a purge could empty a stream that has replaced the one archived.
             last = collector.index.position.archived.sequence
             if last and await collector.holds(last):
-                request = msgspec.json.encode({"seq": last + 1})
-                subject = f"$JS.API.STREAM.PURGE.{EVIDENCE.name}"
-                streams.checked(await self._service.bus.jetstream(subject, request))
+                await self._service.bus.jetstream(
+                    lambda js: js.purge_stream(EVIDENCE.name, last + 1)
+                )
             self._error = None
             return done
 

@@ -119,7 +119,7 @@ class Collector:
         # In this order, what another replica signs or frees meanwhile cannot look like a loss.
         signed = await on_disk(self.archive.last_signed)
         info = await streams.ensure(self._bus, EVIDENCE, self._service.settings.stream_replicas)
-        first, last = info["state"]["first_seq"], info["state"]["last_seq"]
+        first, last = info.state.first_seq, info.state.last_seq
         await self.follow_archive()
         position = self.index.position
         read = position.read

@@ -15,13 +15,15 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.mesh.base.errors import SetupError, other_format
+from capward.mesh.base import formats
+from capward.mesh.base.errors import SetupError
 from capward_evidence import keys
 from capward_evidence.tree import STORED_HEIGHT, Tree
 
-FORMAT_VERSION: Final = 1
-_SCHEMA: Final = f"""
-BEGIN;
+# SQL scripts. Each runs in one transaction with the change of `user_version`.
+MIGRATIONS: Final[tuple[str, ...]] = ()
+# Format 1. A new index starts from this too, and is then migrated.
+_SCHEMA: Final = """
 CREATE TABLE records (
     idx INTEGER PRIMARY KEY, kind TEXT NOT NULL, job TEXT NOT NULL, fault TEXT, leaf BLOB NOT NULL
 );
@@ -36,9 +38,7 @@ CREATE TABLE batches (
 );
 CREATE INDEX by_id ON batches (id);
 CREATE TABLE position (json BLOB NOT NULL);
-INSERT INTO position VALUES ('{{}}');
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
+INSERT INTO position VALUES ('{}');
 """
 
 
@@ -96,12 +96,13 @@ class Index:
 
     def _open(self) -> Position:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version not in (0, FORMAT_VERSION):
-            raise other_format(self.path, version, FORMAT_VERSION)
+        steps = (
+            formats.pending(self.path, version, MIGRATIONS) if version else (_SCHEMA, *MIGRATIONS)
+        )
         for setting in ("journal_mode = WAL", "synchronous = FULL", "cache_size = -32768"):
             self._db.execute(f"PRAGMA {setting}")
-        if not version:
-            self._db.executescript(_SCHEMA)
+        for number, script in enumerate(steps, version + 1):
+            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
         (stored,) = self._db.execute("SELECT json FROM position").fetchone()
         return msgspec.json.decode(stored, type=Position)
 

@@ -1,10 +1,10 @@
 """Reading the evidence stream in order, through a consumer that is replaced when in doubt."""
 
-import base64
 from typing import Final
 
 import msgspec
 from nats.aio.subscription import Subscription
+from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 
 from capward.errors import RefusedError, UnavailableError
 from capward.mesh.base.units import MIB
@@ -36,11 +36,8 @@ def _batch(data: bytes) -> Batch:
 
 
 async def batch_at(bus: Bus, sequence: int) -> Batch | None:
-    request = msgspec.json.encode({"seq": sequence})
-    answer = await bus.jetstream(f"$JS.API.STREAM.MSG.GET.{EVIDENCE.name}", request)
-    if answer.get("error", {}).get("code") == 404:
-        return None
-    return _batch(base64.b64decode(streams.checked(answer)["message"].get("data", "")))
+    message = await streams.message_at(bus, EVIDENCE, sequence)
+    return _batch(message.data or b"") if message else None
 
 
 class Reader:
@@ -57,17 +54,16 @@ class Reader:
         """A message up to the sequence `excused` may be missing, and then reads as empty."""
         self._excused = excused
         await self.close()
-        config = {
-            "deliver_policy": "by_start_sequence",
-            "opt_start_seq": start,
-            "ack_policy": "none",
-            "inactive_threshold": IDLE_SECONDS * NANOSECONDS,
-            "mem_storage": True,
-            "num_replicas": 1,
-        }
-        request = msgspec.json.encode({"stream_name": EVIDENCE.name, "config": config})
-        answer = await self._bus.jetstream(f"$JS.API.CONSUMER.CREATE.{EVIDENCE.name}", request)
-        self._pull = f"$JS.API.CONSUMER.MSG.NEXT.{EVIDENCE.name}.{streams.checked(answer)['name']}"
+        config = ConsumerConfig(
+            deliver_policy=DeliverPolicy.BY_START_SEQUENCE,
+            opt_start_seq=start,
+            ack_policy=AckPolicy.NONE,
+            inactive_threshold=IDLE_SECONDS,
+            mem_storage=True,
+            num_replicas=1,
+        )
+        consumer = await self._bus.jetstream(lambda js: js.add_consumer(EVIDENCE.name, config))
+        self._pull = f"$JS.API.CONSUMER.MSG.NEXT.{EVIDENCE.name}.{consumer.name}"
         self._sequence, self._patience = start - 1, LATE_SECONDS
         self._subscription = await self._bus.nats.subscribe(self._bus.nats.new_inbox())
 

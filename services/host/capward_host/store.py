@@ -6,7 +6,7 @@
 
 Each checksum covers the one before it. The first LENGTH bytes are known to be on disk, so any
 fault in them is damage. Only an open store may go on beyond them, and only there is a broken line
-a write that a crash cut short. No step began on the strength of such a line.
+a write that a crash cut short. No step was begun that relied on such a line.
 """
 
 import fcntl
@@ -15,7 +15,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
@@ -23,7 +23,11 @@ from typing import Any, Final, NamedTuple
 from capward_host.faults import Code, refusal
 from capward_host.tree import write_all
 
-VERSION: Final = 1
+Records = list[dict[str, Any]]  # the snapshot, then the changes
+
+# Migration N, counted from 1, takes format N to N + 1. They are applied in memory as the store is
+# read. The next write replaces the file in one step, in the current format.
+MIGRATIONS: Final[tuple[Callable[[Records], Records], ...]] = ()
 LOCK_SECONDS: Final = 10.0
 NAME: Final = "store"
 DRAFT: Final = "store.new"
@@ -84,19 +88,24 @@ def _intent(fields: Any) -> Intent | None:
 
 
 def _header(word: bytes, length: int) -> bytes:
-    return b"capward-host store %d %s %012d\n" % (VERSION, word, length)
+    return b"capward-host store %d %s %012d\n" % (len(MIGRATIONS) + 1, word, length)
 
 
 def _checksum(before: bytes, text: bytes) -> bytes:
     return hashlib.sha256(before + text).hexdigest()[:32].encode()
 
 
-def _decode(data: bytes) -> tuple[State, bool]:
+def _decode(path: str, data: bytes) -> tuple[State, bool]:
     """The state, and whether it was shut. Raises ValueError."""
     if not (header := _HEADER.match(data)):
         raise ValueError("its first line is wrong")
-    if int(header[1]) != VERSION:
-        raise ValueError(f"it has version {int(header[1])}, and this host reads {VERSION}")
+    found, current = int(header[1]), len(MIGRATIONS) + 1
+    if not 1 <= found <= current:
+        raise refusal(
+            Code.STORE_DAMAGED,
+            f"{path} has format {found}; this release reads {current}. "
+            "Run the release that wrote it, or a later one.",
+        )
     shut, length = header[2] == b"shut", int(header[3])
     records, checksum, sound = [], b"", header.end()
     for line in data[sound:].split(b"\n")[:-1]:
@@ -107,6 +116,8 @@ def _decode(data: bytes) -> tuple[State, bool]:
         sound += len(line) + 1
     if not records or sound < length or (shut and len(data) != length):
         raise ValueError(f"it is cut short or altered after byte {sound}")
+    for migration in MIGRATIONS[found - 1 :]:
+        records = migration(records)
     state = State(**records[0])
     state.entries = {fields[0]: Entry(*fields) for fields in records[0]["entries"]}
     state.intent = _intent(records[0]["intent"])
@@ -124,7 +135,7 @@ class Store:
         marked = os.path.lexists(os.path.join(folder, MARK))
         try:
             with open(path, "rb") as file:
-                self.state, self.shut = _decode(file.read())
+                self.state, self.shut = _decode(path, file.read())
         except (FileNotFoundError, IsADirectoryError, ValueError, TypeError, LookupError) as error:
             missing = isinstance(error, FileNotFoundError)
             if marked or not missing or os.path.lexists(path):

@@ -11,6 +11,7 @@ from typing import Final
 from capward.mesh.api.projector import IntakeFill, ReadIntakes
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport import streams
+from capward.mesh.transport.bus import JetStreamError
 from capward.mesh.transport.streams import Stream
 from capward_projector.settings import Settings
 
@@ -47,11 +48,12 @@ class IntakeWatch:
                 await self._alert(name, fill)
 
     async def _measure(self, stream: Stream) -> IntakeFill | None:
-        info = await self._service.bus.jetstream(f"$JS.API.STREAM.INFO.{stream.name}")
-        if "error" in info:  # its reader makes it
+        try:
+            info = await streams.info_of(self._service.bus, stream)
+        except JetStreamError:  # its reader has not created it yet
             return None
-        messages, used = info["state"]["messages"], info["state"]["bytes"]
-        limit = info["config"]["max_bytes"]  # an operator may have changed it
+        messages, used = info.state.messages, info.state.bytes
+        limit = info.config.max_bytes or -1  # an operator may have changed it
         share = max(0.0, used / limit)
         if stream is streams.SUBMISSIONS:
             share = max(share, messages / self._service.settings.max_intake)

@@ -6,22 +6,24 @@ whichever Redis answers holds a prefix of one history, and any replica can add t
 """
 
 import asyncio
-import base64
 from typing import Any, Final
 
 import msgspec
+from msgspec.structs import replace
 
+from capward.errors import UnavailableError
+from capward.mesh.base import formats
 from capward.mesh.base.errors import SetupError
 from capward.mesh.protocol import subjects
 from capward.mesh.protocol.limits import PAGE_BYTES
 from capward.mesh.transport import streams
-from capward.mesh.transport.bus import Bus
+from capward.mesh.transport.bus import Bus, JetStreamError
 from capward.mesh.transport.streams import REGISTRY
 from capward_registry import catalog
+from capward_registry.migrations import MIGRATIONS
 from capward_registry.state import SCHEMA_INDEX, Edit
 
 _WRONG_SEQUENCE: Final = 10071
-_NOT_FOUND: Final = 404
 _OUT_OF_REACH: Final = (
     f"Redis lacks registry writes that stream {REGISTRY.name} does not reach back to. "
     "Restore a newer copy of Redis."
@@ -32,6 +34,11 @@ class Write(msgspec.Struct, frozen=True):
     id: str
     edits: list[Edit]
     first: bool = False  # it was made on an empty registry
+    format: int = 1  # of the registry, after this write
+
+
+class _Format(msgspec.Struct):
+    format: int = 1
 
 
 class Page(msgspec.Struct, frozen=True):
@@ -57,8 +64,10 @@ def _loaded(edit: Edit) -> Edit:
 
 
 def _read(data: bytes) -> Write:
+    found = msgspec.json.decode(data, type=_Format).format
+    formats.pending(f"a write in stream {REGISTRY.name}", found, MIGRATIONS)
     write = msgspec.json.decode(data, type=Write)
-    return Write(write.id, [_loaded(edit) for edit in write.edits], write.first)
+    return replace(write, edits=[_loaded(edit) for edit in write.edits])
 
 
 class History:
@@ -69,22 +78,24 @@ class History:
     async def end(self) -> int:
         """The last sequence."""
         info = await streams.ensure(self._bus, REGISTRY, self._replicas)
-        return int(info["state"]["last_seq"])
+        return info.state.last_seq
 
     async def append(self, write: Write, after: int) -> int | None:
         """The new end, or None if another write came first. After an error it may be stored."""
-        data = msgspec.json.encode(Write(write.id, list(map(_stored, write.edits)), write.first))
+        data = msgspec.json.encode(replace(write, edits=[_stored(edit) for edit in write.edits]))
         starts = range(0, len(data), PAGE_BYTES)
         for index, start in enumerate(starts):
             page = Page(index, len(starts), data[start : start + PAGE_BYTES])
             # NATS 2.9 ignores an expected sequence of 0 unless it is the subject's.
             expected = {"Nats-Expected-Last-Subject-Sequence": str(after)}
-            answer = await self._bus.jetstream(
-                subjects.REGISTRY_WRITES, msgspec.msgpack.encode(page), expected
-            )
-            if answer.get("error", {}).get("err_code") == _WRONG_SEQUENCE:
-                return None
-            after = streams.checked(answer)["seq"]
+            try:
+                after = await streams.store(
+                    self._bus, subjects.REGISTRY_WRITES, msgspec.msgpack.encode(page), expected
+                )
+            except JetStreamError as error:
+                if error.number == _WRONG_SEQUENCE:
+                    return None
+                raise
         return after
 
     async def between(self, after: int, end: int, from_nothing: bool) -> list[Write]:
@@ -100,10 +111,8 @@ class History:
         return writes
 
     async def _page(self, sequence: int) -> Page:
-        request = msgspec.json.encode({"seq": sequence})
-        answer = await self._bus.jetstream(f"$JS.API.STREAM.MSG.GET.{REGISTRY.name}", request)
-        missing = answer.get("error", {}).get("code") == _NOT_FOUND
-        if missing and sequence < (await streams.state_of(self._bus, REGISTRY)).first_seq:
+        if message := await streams.message_at(self._bus, REGISTRY, sequence):
+            return msgspec.msgpack.decode(message.data or b"", type=Page)
+        if sequence < (await streams.state_of(self._bus, REGISTRY)).first_seq:
             raise SetupError(_OUT_OF_REACH)
-        data = base64.b64decode(streams.checked(answer)["message"]["data"])
-        return msgspec.msgpack.decode(data, type=Page)
+        raise UnavailableError(f"stream {REGISTRY.name} did not find its message {sequence}")

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 from nats.errors import Error as NatsError
 
 from capward.mesh.api.registry import AuthorityAnnounced
+from capward.mesh.base import formats
 from capward.mesh.base.times import now_ms, rfc3339
 from capward.mesh.policy.authority import Change
 from capward.mesh.protocol.limits import PAGE_BYTES
@@ -24,9 +25,10 @@ from capward.mesh.runtime.service import Service
 from capward.mesh.transport import evidence
 from capward_registry import journal
 from capward_registry.history import History, Write
+from capward_registry.migrations import MIGRATIONS
 from capward_registry.settings import Settings
 from capward_registry.state import SCHEMA_INDEX, SECTIONS, Edit, Rule, changes_of
-from capward_registry.storage import Copy, Head, Storage
+from capward_registry.storage import HEAD_KEY, Copy, Head, Storage
 
 
 class Keeper:
@@ -104,7 +106,7 @@ class Keeper:
         """The head to store with the write, or None if another write came first."""
         if not self._history or not write.edits:
             return head
-        end = await self._history.append(write, head.logged)
+        end = await self._history.append(replace(write, format=head.format), head.logged)
         return replace(head, logged=end) if end else None
 
     async def _catch_up(self, found: Copy, end: int) -> None:
@@ -113,6 +115,7 @@ class Keeper:
         head, edits = found.head, []
         for write in await self._history.between(head.logged, end, not found.raw_head):
             head = head.after(write.id, {edit.key for edit in write.edits})
+            head = replace(head, format=max(head.format, write.format))
             edits += write.edits
         unread = {edit.key for edit in edits} - {SCHEMA_INDEX, *SECTIONS}
         base = await self._storage.with_documents(found, sorted(unread))
@@ -141,6 +144,8 @@ class Keeper:
                 await self._catch_up(found, end)
             elif not self._renew and end < found.head.logged:  # the stream was made anew
                 self._renew = True
+            elif not self._renew and found.head.format < formats.current(MIGRATIONS):
+                self._renew = True  # a failover has brought back data from before a migration
             elif not self._renew:
                 self._copy = found
                 return found
@@ -149,22 +154,30 @@ class Keeper:
                 return stored
 
     async def _begin_epoch(self, found: Copy, end: int) -> Copy | None:
-        """On empty data this also seeds it, so that nobody ever sees flags that were not meant."""
-        edits: list[Edit] = []
+        """Migrate older data and seed an empty registry, in the write that begins the epoch."""
         if not found.raw_head:
             await self._storage.index_strays()
             found = await self._storage.read(found, everything=True)
             if found.raw_head:
                 return None
-            edits = self._seed(found.state).edits
+        migrations = formats.pending(HEAD_KEY, found.head.format, MIGRATIONS)
+        found = await self._storage.with_documents(
+            found, [key for migration in migrations for key in migration.documents]
+        )
+        rules = [migration.rule for migration in migrations]
+        edits: list[Edit] = []
+        for rule in rules if found.raw_head else [*rules, self._seed]:
+            edits += rule(found.state.apply(edits)).edits
         write_id, now = secrets.token_hex(8), rfc3339(now_ms())
-        origin = journal.Origin("registry.seed", self._service.name, write_id)
+        action = "registry.migrate" if found.raw_head else "registry.seed"
+        origin = journal.Origin(action, self._service.name, write_id)
         intents = journal.intents(origin, found.state, edits, now)
         await evidence.append(self._service.bus, intents)
         head = found.head.in_new_epoch(self._copy.head).after(write_id, {e.key for e in edits})
+        head = replace(head, format=formats.current(MIGRATIONS), logged=end)
         conclude = partial(journal.outcome, time=now, result="unknown")
         try:
-            logged = await self._log(replace(head, logged=end), Write(write_id, edits, first=True))
+            logged = await self._log(head, Write(write_id, edits, first=not found.raw_head))
             stored = await self._storage.swap(found, logged, edits, now) if logged else "conflict"
             if isinstance(stored, str):
                 if logged and self._history:  # another replica has stored it for us

@@ -15,13 +15,14 @@ from msgspec.structs import replace
 from redis.asyncio import Redis
 
 from capward.mesh.api.registry import SchemaVersion
+from capward.mesh.base import formats
 from capward.mesh.base.errors import SetupError
 from capward.mesh.policy.authority import Revision
 from capward.mesh.protocol import names
 from capward_registry import catalog
+from capward_registry.migrations import MIGRATIONS
 from capward_registry.state import SCHEMA_INDEX, SECTIONS, Edit, State, StoredSchema
 
-FORMAT_VERSION: Final = 1
 HEAD_KEY: Final = "cfg:registry:head"  # `registry` is no scope, so no patch reaches it
 REPORTS_KEY: Final = "cfg:registry:reports"  # a hash by node. Telemetry, so no part of any write.
 RECENT_WRITES: Final = 32  # remembered, to settle a write whose reply was lost
@@ -53,7 +54,7 @@ return 'stored'
 
 
 class Head(msgspec.Struct, frozen=True):
-    format: int = FORMAT_VERSION
+    format: int = 1  # documents that are found without a head are migrated like any others
     epoch: str = ""
     number: int = 0  # keeps rising from one epoch to the next
     writes: tuple[str, ...] = ()  # ids of the latest, newest first
@@ -99,15 +100,12 @@ def parse_head(raw: bytes) -> Head:
     if not raw:
         return Head()
     try:
-        version = msgspec.json.decode(raw, type=dict[str, Any]).get("format")
-        if version == FORMAT_VERSION:
-            return msgspec.json.decode(raw, type=Head)
-    except (msgspec.DecodeError, UnicodeDecodeError):
-        version = "unknown"
-    raise SetupError(
-        f"{HEAD_KEY} says format {version}; this release reads {FORMAT_VERSION}. "
-        "Run the release that wrote the data, or a later one."
-    )
+        formats.pending(
+            HEAD_KEY, msgspec.json.decode(raw, type=formats.Versioned).format, MIGRATIONS
+        )
+        return msgspec.json.decode(raw, type=Head)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise SetupError(f"{HEAD_KEY} is damaged ({error}). Restore a backup.") from None
 
 
 def _parse_document(key: str, text: bytes) -> dict[str, Any]:

@@ -11,22 +11,27 @@ import stat
 import time
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Final, TypeVar
+from typing import IO, Final, TypeVar
 
 import msgspec
 
 from capward import __version__
 from capward.errors import CapwardError
-from capward.mesh.base.errors import other_format
+from capward.mesh.base import formats
 from capward.mesh.base.units import MIB
 from capward.mesh.protocol.names import quoted
 
 T = TypeVar("T")
+Members = dict[str, Callable[[], IO[bytes]]]  # a function that opens each member, by its name
 
-FORMAT_VERSION: Final = 1
+# The file is never changed: a migration presents its members as the next format has them. The
+# secrets and the registry inside have formats of their own, and their owners migrate those.
+MIGRATIONS: Final[tuple[Callable[[Members], Members], ...]] = ()
 MANIFEST: Final = "manifest.json"
 STATE: Final = "state.json"
 REGISTRY: Final = "registry.jsonl"
@@ -62,10 +67,6 @@ class Manifest(msgspec.Struct, frozen=True):
     members: dict[str, Sum]
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 class Writer:
     def __init__(self, file: zipfile.ZipFile) -> None:
         self._file = file
@@ -83,7 +84,7 @@ class Writer:
         self._sums[name] = Sum(size, digest.hexdigest())
 
     def seal(self, taken: str) -> None:
-        manifest = Manifest(FORMAT_VERSION, __version__, taken, self._sums)
+        manifest = Manifest(formats.current(MIGRATIONS), __version__, taken, self._sums)
         self.add(MANIFEST, [msgspec.json.format(msgspec.json.encode(manifest))])
 
 
@@ -97,25 +98,31 @@ def create(path: Path) -> Iterator[Writer]:
         os.fsync(file.fileno())
 
 
+def _require_names(found: list[str], expected: list[str]) -> None:
+    if extra := Counter(found) - Counter(expected):
+        raise DamagedError(f"{quoted(min(extra))} does not belong in it")
+    if missing := Counter(expected) - Counter(found):
+        raise DamagedError(f"{min(missing)} is missing")
+
+
 class Bundle:
     def __init__(self, file: zipfile.ZipFile, path: Path) -> None:
         self._file = file
         names = file.namelist()
+        self._members: Members = {name: partial(file.open, name) for name in names}
         if MANIFEST not in names:
             raise DamagedError(f"it has no {MANIFEST}, and may be no backup at all")
         text = self.whole(MANIFEST)
-        if (version := msgspec.json.decode(text, type=_Versioned).format) != FORMAT_VERSION:
-            raise other_format(path, version, FORMAT_VERSION)
+        found = msgspec.json.decode(text, type=formats.Versioned).format
+        migrations = formats.pending(path, found, MIGRATIONS)
         self.manifest = msgspec.json.decode(text, type=Manifest)
-        self.ca_files = CA_FILES if CA_FILES[0] in self.manifest.members else ()
-        expected = (*REQUIRED, *self.ca_files)
-        for name in (*names, *self.manifest.members):
-            if name not in (MANIFEST, *expected) or names.count(name) > 1:
-                raise DamagedError(f"{quoted(name)} does not belong in it")
-        for name in expected:
-            if name not in names or name not in self.manifest.members:
-                raise DamagedError(f"{name} is missing")
-            self._check(name, self.manifest.members[name])
+        _require_names(names, [MANIFEST, *self.manifest.members])
+        for name, promised in self.manifest.members.items():
+            self._check(name, promised)
+        for migration in migrations:
+            self._members = migration(self._members)
+        self.ca_files = CA_FILES if CA_FILES[0] in self._members else ()
+        _require_names([*self._members], [MANIFEST, *REQUIRED, *self.ca_files])
 
     def _check(self, name: str, promised: Sum) -> None:
         if self._file.getinfo(name).file_size == promised.bytes:  # no more than that is unpacked
@@ -128,14 +135,15 @@ class Bundle:
         raise DamagedError(f"{name} does not have its checksum")
 
     def whole(self, name: str) -> bytes:
-        if self._file.getinfo(name).file_size > SMALL_BYTES:
+        with self._members[name]() as member:
+            data = member.read(SMALL_BYTES + 1)
+        if len(data) > SMALL_BYTES:
             raise DamagedError(f"{name} is too large")
-        with self._file.open(name) as member:
-            return member.read(SMALL_BYTES)
+        return data
 
     def lines(self, name: str) -> Iterator[bytes]:
         """Without their newlines."""
-        with self._file.open(name) as member:
+        with self._members[name]() as member:
             while line := member.readline(LINE_BYTES):
                 if not line.endswith(b"\n"):
                     raise DamagedError(f"{name} has a line that does not end")

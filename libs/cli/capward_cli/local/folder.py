@@ -3,20 +3,21 @@
 import fcntl
 import os
 import secrets
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Final
 
 import msgspec
+from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_fixed
 
-from capward.mesh.base.errors import SetupError, other_format
+from capward.mesh.base import formats
+from capward.mesh.base.errors import SetupError
 from capward.mesh.connect import connection_file
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local.ports import Ports
 
-FORMAT_VERSION: Final = 1
+MIGRATIONS: Final[tuple[formats.JsonMigration, ...]] = ()  # of `state.json`
 ROLES: Final = ("worker", "publisher", "dashboard")
 DOORMAN: Final = "capward-doorman"  # the verifier, in the NATS system account
 SECRET_BYTES: Final = 32
@@ -43,10 +44,6 @@ class State(msgspec.Struct, frozen=True):
         return "State(...)"
 
 
-class _Versioned(msgspec.Struct):
-    format: int
-
-
 class Folder:
     def __init__(self, path: Path) -> None:
         self.path = path.absolute()
@@ -67,7 +64,7 @@ class Folder:
         return any(any(self.data(owner).glob("*")) for owner in DATA_OWNERS)
 
     def load(self) -> State:
-        """The kept state, with new secrets for whatever lacks them. Writes nothing."""
+        """The stored state, migrated, with new secrets for whatever lacks them. Writes nothing."""
         try:
             state = decode_state(self.state_file.read_bytes(), self.state_file)
         except FileNotFoundError:
@@ -76,7 +73,7 @@ class Folder:
                     f"{self.state_file} is missing, and the data beside it cannot be opened "
                     "without it. Restore the file, or choose another folder."
                 ) from None
-            state = State(FORMAT_VERSION, _secret(), _secret(), _secret(), {}, {})
+            state = State(formats.current(MIGRATIONS), _secret(), _secret(), _secret(), {}, {})
         users = (*SERVICES, *ROLES)
         return msgspec.structs.replace(
             state,
@@ -87,10 +84,10 @@ class Folder:
         )
 
     def save(self, state: State) -> None:
-        """What a later release has added to the same format is kept, for when it runs again."""
+        """Replace the file in one step. Fields that a later release has added are kept."""
         kept: dict[str, object] = {}
         with suppress(FileNotFoundError):
-            kept = msgspec.json.decode(self.state_file.read_bytes())
+            kept = formats.migrate_json(self.state_file, self.state_file.read_bytes(), MIGRATIONS)
         write_json(self.state_file, kept | msgspec.to_builtins(state))
 
     @contextmanager
@@ -101,14 +98,18 @@ class Folder:
             (self.path / ".gitignore").write_text("*\n")
         descriptor = os.open(self.path / f"{name}.lock", os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            deadline = time.monotonic() + seconds
-            while not _try_lock(descriptor):
-                if time.monotonic() >= deadline:
-                    raise SetupError(
-                        f"a mesh is already running in {self.path}. "
-                        "Stop it, or choose another folder with --dir."
-                    )
-                time.sleep(0.05)
+            try:
+                Retrying(
+                    retry=retry_if_exception_type(BlockingIOError),
+                    stop=stop_after_delay(seconds),
+                    wait=wait_fixed(0.05),
+                    reraise=True,
+                )(fcntl.flock, descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise SetupError(
+                    f"a mesh is already running in {self.path}. "
+                    "Stop it, or choose another folder with --dir."
+                ) from None
             yield descriptor
         finally:
             os.close(descriptor)
@@ -116,22 +117,11 @@ class Folder:
 
 def decode_state(text: bytes, path: Path) -> State:
     try:
-        version = msgspec.json.decode(text, type=_Versioned).format
-        if version != FORMAT_VERSION:
-            raise other_format(path, version, FORMAT_VERSION)
-        return msgspec.json.decode(text, type=State)
+        return msgspec.convert(formats.migrate_json(path, text, MIGRATIONS), State)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise SetupError(
             f"{path} is damaged ({error}). Restore it, or choose another folder."
         ) from None
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _secret() -> str:

@@ -263,6 +263,9 @@ def _publishes(service: str) -> Iterator[str]:
     for event, (announcer, _) in _EVENTS.items():
         if service == announcer:
             yield subjects.event(event.__name__)
+    for stream in (*streams.STREAMS, streams.REGISTRY):
+        if service == stream.owner and stream.migrations:
+            yield f"$JS.API.STREAM.UPDATE.{stream.name}"
     for stream in streams.STREAMS:
         if service == stream.owner:
             yield from _stream_api(stream.name)

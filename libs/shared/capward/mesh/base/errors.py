@@ -1,7 +1,6 @@
 """Errors for a wrong argument or setting. Those that users catch are in `capward.errors`."""
 
 import re
-from pathlib import Path
 from typing import Final
 
 from capward.errors import CapwardError
@@ -23,10 +22,3 @@ def check_label(text: str, what: str, longest: int = 63) -> None:
 
 class SetupError(CapwardError):
     """A setting or the stored data keeps the service from starting. Waiting will not help."""
-
-
-def other_format(path: Path, found: int, known: int) -> SetupError:
-    return SetupError(
-        f"{path} has format {found}; this release reads {known}. "
-        "Run the release that wrote it, or a later one."
-    )

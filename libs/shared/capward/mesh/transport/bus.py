@@ -8,6 +8,7 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from http import HTTPStatus
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -15,6 +16,8 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 from nats.errors import Error as NatsError
+from nats.js import JetStreamContext
+from nats.js.errors import APIError
 
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.api.commands import Command, Event
@@ -27,8 +30,18 @@ E = TypeVar("E", bound=Event)
 
 REQUEST_SECONDS: Final = 10.0
 FIRST_TRY_SECONDS: Final = 3.0  # a request dies silently with the replica that holds it
+JETSTREAM_SECONDS: Final = 5.0
 REPEAT_SECONDS: Final = 1.0
 NO_RESPONDERS: Final = "503"
+
+
+class JetStreamError(UnavailableError):
+    """JetStream answered with an error."""
+
+    def __init__(self, cause: APIError) -> None:
+        super().__init__(f"JetStream: {cause.description}")
+        self.not_found = cause.code == HTTPStatus.NOT_FOUND
+        self.number = cause.err_code
 
 
 def call(name: str, value: Any) -> Mesh:
@@ -56,6 +69,7 @@ class Bus:
         self._inbox = ""
         self._numbers = itertools.count()
         self._waiting: dict[str, asyncio.Queue[Msg | None]] = {}
+        self._jetstream = nats.jetstream(timeout=JETSTREAM_SECONDS)
 
     async def open(self) -> Subscription:
         self._inbox = self.nats.new_inbox()
@@ -137,9 +151,13 @@ class Bus:
         return checked(answer)
 
     async def _request(self, subject: str, data: bytes, reply: str) -> None:
-        if not self.nats.is_connected:  # buffered, it would run long after we gave up on it
-            raise UnavailableError("NATS is not connected")
+        self._require_connection()
         await self.nats.publish(subject, data, reply)
+
+    def _require_connection(self) -> None:
+        """nats-py would buffer the request, and it would run long after we gave up on it."""
+        if not self.nats.is_connected:
+            raise UnavailableError("NATS is not connected")
 
     async def receive(self, message: Msg) -> Mesh:
         """The whole of a request, fetching its further pages if it has any."""
@@ -168,30 +186,40 @@ class Bus:
         ]
 
     async def jetstream(
-        self,
-        subject: str,
-        data: bytes = b"",
-        headers: dict[str, str] | None = None,
-        seconds: float = 5.0,
-        repeat: bool = False,
-    ) -> dict[str, Any]:
-        """A request that JetStream answers. Its `error`, if any, is the caller's to read.
+        self, request: Callable[[JetStreamContext], Awaitable[R]], *, repeat: bool = False
+    ) -> R:
+        """Make one of nats-py's JetStream calls. Raise JetStreamError or UnavailableError.
 
         A cluster drops requests while it elects a leader, so pass `repeat` where that is safe.
+        Earlier tries stay open, since the server may only be slow.
         """
+
+        async def send() -> R:
+            self._require_connection()
+            return await request(self._jetstream)
+
+        tasks: list[asyncio.Task[Any]] = []
         try:
-            with self.mailbox() as (reply, replies):
-                async with asyncio.timeout(seconds):
-                    while self.nats.is_connected:
-                        await self.nats.publish(subject, data, reply, headers)
-                        with suppress(TimeoutError):
-                            async with asyncio.timeout(REPEAT_SECONDS if repeat else None):
-                                message = await replies.get()
-                            if message and message.data:
-                                return msgspec.json.decode(message.data, type=dict[str, Any])
-                            break
-        except (TimeoutError, NatsError):
-            pass
+            with self.mailbox() as (_subject, disconnects):
+                tasks.append(disconnected := asyncio.create_task(disconnects.get()))
+                done: set[asyncio.Task[Any]] = set()
+                while not done:  # at the latest, the first try times out
+                    tasks.append(asyncio.create_task(send()))
+                    done, _ = await asyncio.wait(
+                        tasks,
+                        timeout=REPEAT_SECONDS if repeat else None,
+                        return_when=asyncio.FIRST_COMPLETED,
+                    )
+            for task in done - {disconnected}:
+                answer: R = task.result()
+                return answer
+        except NatsError as error:
+            if isinstance(error, APIError) and error.description:
+                raise JetStreamError(error) from None
+        finally:
+            for task in tasks:
+                if not task.cancel() and not task.cancelled():
+                    task.exception()  # or asyncio would log that nobody has read it
         raise UnavailableError("JetStream did not answer. Is nats-server running with -js?")
 
 

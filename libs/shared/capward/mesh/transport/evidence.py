@@ -78,7 +78,7 @@ async def append(bus: Bus, records: Sequence[Record], batch_id: str = "") -> Non
         data = packets.wrap(bus.sender, Mesh(evidence=batch))
         once = {"Nats-Msg-Id": batch.id}
         try:
-            streams.checked(await bus.jetstream(subjects.EVIDENCE, data, once, repeat=True))
+            await streams.store(bus, subjects.EVIDENCE, data, once, repeat=True)
         except UnavailableError as error:
             hint = "The evidence service makes its stream when it first starts."
             raise UnavailableError(f"evidence cannot be stored: {error} {hint}") from None

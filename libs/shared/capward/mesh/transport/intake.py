@@ -5,18 +5,18 @@ that takes too long. No pull is made while enough is waiting here.
 """
 
 import time
-from base64 import b64decode
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Final, NamedTuple
 
 import msgspec
 from nats.aio.msg import Msg
+from nats.js.api import AckPolicy, ConsumerConfig
 
 from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
-from capward.mesh.base.times import parse_rfc3339
 from capward.mesh.base.units import MIB
 from capward.mesh.transport import streams
-from capward.mesh.transport.bus import Bus, status_of
+from capward.mesh.transport.bus import Bus, JetStreamError, status_of
 from capward.mesh.transport.streams import NANOSECONDS, Stream
 
 ACK_SECONDS: Final = 5  # how long a dead replica's packets wait for another
@@ -86,18 +86,13 @@ class Intake:
     async def _ensure(self) -> None:
         stream = self._stream
         await streams.ensure(self._bus, stream, self._replicas)
-        config = {
-            "durable_name": stream.owner,
-            "ack_policy": "explicit",
-            "ack_wait": ACK_SECONDS * NANOSECONDS,
-            "max_ack_pending": 64 * BATCH_ITEMS,
-        }
-        streams.checked(
-            await self._bus.jetstream(
-                f"$JS.API.CONSUMER.DURABLE.CREATE.{stream.name}.{stream.owner}",
-                msgspec.json.encode({"stream_name": stream.name, "config": config}),
-            )
+        config = ConsumerConfig(
+            durable_name=stream.owner,
+            ack_policy=AckPolicy.EXPLICIT,
+            ack_wait=ACK_SECONDS,
+            max_ack_pending=64 * BATCH_ITEMS,
         )
+        await self._bus.jetstream(lambda js: js.add_consumer(stream.name, config))
 
     async def _receive(self, message: Msg) -> None:
         self._unanswered_since = 0
@@ -181,16 +176,15 @@ class Intake:
             first = arrival.sequence + 1
 
     async def _stored_from(self, sequence: int) -> Arrival | None:
-        request = msgspec.json.encode({"seq": sequence, "next_by_subj": ">"})
-        answer = await self._bus.jetstream(f"$JS.API.STREAM.MSG.GET.{self._stream.name}", request)
-        if (found := answer.get("message")) is None:
+        found = await streams.message_at(self._bus, self._stream, sequence, or_next=True)
+        if found is None or found.time is None:
             return None
-        data, at_ms = b64decode(found.get("data", "")), parse_rfc3339(found["time"])
-        return Arrival(found["subject"], data, at_ms, sequence=found["seq"])
+        at_ms = round(found.time.timestamp() * 1000)
+        return Arrival(found.subject or "", found.data or b"", at_ms, sequence=found.seq or 0)
 
     async def _delete(self, arrival: Arrival) -> None:
-        request = msgspec.json.encode({"seq": arrival.sequence, "no_erase": True})
-        await self._bus.jetstream(f"$JS.API.STREAM.MSG.DELETE.{self._stream.name}", request)
+        with suppress(JetStreamError):  # it may be gone already, and is read again if it is not
+            await self._bus.jetstream(lambda js: js.delete_msg(self._stream.name, arrival.sequence))
 
     async def stop(self) -> None:
         """Take no more. What was on its way is in the backlog on return."""

@@ -4,21 +4,29 @@ Intake streams are `no_ack`: a stream that acknowledged would answer requests on
 subject, to any reply subject that the publisher cared to name.
 """
 
-from typing import Any, Final
+from collections.abc import Callable
+from typing import Final
 
 import msgspec
+from nats.js.api import (
+    DiscardPolicy,
+    RawStreamMsg,
+    RetentionPolicy,
+    StorageType,
+    StreamConfig,
+    StreamInfo,
+)
 
-from capward.errors import UnavailableError
+from capward.mesh.base import formats
 from capward.mesh.base.errors import SetupError
 from capward.mesh.base.units import MIB
 from capward.mesh.protocol import subjects
-from capward.mesh.transport.bus import Bus
+from capward.mesh.transport.bus import Bus, JetStreamError
 
-FORMAT_VERSION: Final = 1
-_DESCRIPTION: Final = "capward format "
-_NOT_FOUND: Final = 404
-_NOT_CLUSTERED: Final = 10074
 NANOSECONDS: Final = 1_000_000_000
+_DESCRIPTION: Final = "capward format "
+_NOT_CLUSTERED: Final = 10074
+_QUIET_SECONDS: Final = 1.5  # a stream's copies hear from each other every second
 
 
 class Stream(msgspec.Struct, frozen=True):
@@ -26,6 +34,12 @@ class Stream(msgspec.Struct, frozen=True):
     subjects: tuple[str, ...]
     owner: str  # the one service that creates and reads it
     max_bytes: int = -1
+    # Each changes the configuration. The packets need none, since their messages only gain fields.
+    migrations: tuple[Callable[[StreamConfig], StreamConfig], ...] = ()
+
+    @property
+    def description(self) -> str:
+        return f"{_DESCRIPTION}{formats.current(self.migrations)}"
 
 
 SUBMISSIONS: Final = Stream("CAPWARD_SUBMISSIONS", (subjects.SUBMIT,), "validator", 512 * MIB)
@@ -39,9 +53,6 @@ WORK_QUEUES: Final = (SUBMISSIONS, RESULTS, CANCELS, HANDSHAKES)
 STREAMS: Final = (*WORK_QUEUES, EVIDENCE)
 # Exists only where Redis can fail over.
 REGISTRY: Final = Stream("CAPWARD_REGISTRY", (subjects.REGISTRY_WRITES,), "registry", 256 * MIB)
-_QUIET_NANOSECONDS: Final = (
-    3 * NANOSECONDS // 2
-)  # a stream's copies hear from each other every second
 
 
 class StreamState(msgspec.Struct, frozen=True):
@@ -52,61 +63,91 @@ class StreamState(msgspec.Struct, frozen=True):
     nodes: str = ""  # in a cluster: its leader, and the copies that the leader hears from
 
 
-def checked(answer: dict[str, Any]) -> dict[str, Any]:
-    if error := answer.get("error"):
-        raise UnavailableError(f"JetStream: {error.get('description')}")
-    return answer
+async def info_of(bus: Bus, stream: Stream, *, repeat: bool = False) -> StreamInfo:
+    return await bus.jetstream(lambda js: js.stream_info(stream.name), repeat=repeat)
 
 
 async def state_of(bus: Bus, stream: Stream) -> StreamState:
-    answer = checked(await bus.jetstream(f"$JS.API.STREAM.INFO.{stream.name}", repeat=True))
-    cluster = answer.get("cluster", {})
-    heard = sorted(
-        copy["name"]
-        for copy in cluster.get("replicas", ())
-        if not copy.get("offline") and copy.get("active", 0) < _QUIET_NANOSECONDS
-    )
-    nodes = " ".join([cluster.get("leader", ""), *heard]) if cluster.get("name") else ""
-    return msgspec.convert(answer["state"] | {"nodes": nodes}, StreamState)
-
-
-async def ensure(bus: Bus, stream: Stream, replicas: int = 1) -> dict[str, Any]:
-    """Create the stream if it is missing, and return its info. One that exists is left as is."""
-    answer = await bus.jetstream(f"$JS.API.STREAM.INFO.{stream.name}")
-    if answer.get("error", {}).get("code") == _NOT_FOUND:
-        config = msgspec.json.encode(_config(stream) | {"num_replicas": replicas})
-        answer = await bus.jetstream(f"$JS.API.STREAM.CREATE.{stream.name}", config)
-        if answer.get("error", {}).get("err_code") == _NOT_CLUSTERED:
-            raise SetupError(f"CAPWARD_STREAM_REPLICAS is {replicas}, and NATS is not a cluster")
-    version = checked(answer)["config"].get("description", "").removeprefix(_DESCRIPTION)
-    if version != str(FORMAT_VERSION):
-        raise SetupError(
-            f"stream {stream.name} has format {version!r}; this release reads {FORMAT_VERSION}"
+    info = await info_of(bus, stream, repeat=True)
+    state, cluster, nodes = info.state, info.cluster, ""
+    if cluster and cluster.name:
+        heard = sorted(
+            copy.name or ""
+            for copy in cluster.replicas or ()
+            if not copy.offline and (copy.active or 0) < _QUIET_SECONDS * NANOSECONDS
         )
-    if (copies := answer["config"].get("num_replicas", 1)) < replicas:
+        nodes = " ".join([cluster.leader or "", *heard])
+    return StreamState(state.messages, state.bytes, state.first_seq, state.last_seq, nodes)
+
+
+async def store(
+    bus: Bus, subject: str, data: bytes, headers: dict[str, str], *, repeat: bool = False
+) -> int:
+    """Publish to a stream that acknowledges, and return the message's sequence."""
+    stored = await bus.jetstream(
+        lambda js: js.publish(subject, data, headers=headers), repeat=repeat
+    )
+    return stored.seq
+
+
+async def message_at(
+    bus: Bus, stream: Stream, sequence: int, *, or_next: bool = False
+) -> RawStreamMsg | None:
+    """The stored message with that sequence; with `or_next`, the first from there on."""
+    subject = ">" if or_next else None
+    try:
+        return await bus.jetstream(
+            lambda js: js.get_msg(stream.name, sequence, subject, next=or_next)
+        )
+    except JetStreamError as error:
+        if error.not_found:
+            return None
+        raise
+
+
+async def ensure(bus: Bus, stream: Stream, replicas: int = 1) -> StreamInfo:
+    """Create the stream if it is missing, migrate an older one, and refuse a newer one."""
+    try:
+        info = await info_of(bus, stream)
+    except JetStreamError as error:
+        if not error.not_found:
+            raise
+        info = await _create(bus, stream, replicas)
+    config = info.config
+    found = (config.description or "").removeprefix(_DESCRIPTION) or "unknown"
+    migrations = formats.pending(f"stream {stream.name}", found, stream.migrations)
+    if (copies := config.num_replicas or 1) < replicas:
         raise SetupError(
             f"CAPWARD_STREAM_REPLICAS is {replicas}, and stream {stream.name} was made with "
             f"{copies}. Lower the setting, or raise the stream's replicas in NATS."
         )
-    return answer
+    if not migrations:
+        return info
+    for migration in migrations:
+        config = migration(config)
+    # One update holds the changes and the new number. Replicas that race send the same one.
+    return await bus.jetstream(lambda js: js.update_stream(config, description=stream.description))
 
 
-def _config(stream: Stream) -> dict[str, Any]:
-    config = {
-        "name": stream.name,
-        "description": f"{_DESCRIPTION}{FORMAT_VERSION}",
-        "subjects": stream.subjects,
-        "storage": "file",
-        "discard": "new",
-        "max_bytes": stream.max_bytes,
-    }
-    if stream is EVIDENCE:
-        return config | {"retention": "limits", "deny_delete": True}
-    if stream is REGISTRY:
-        return config | {
-            "retention": "limits",
-            "discard": "old",
-            "deny_delete": True,
-            "deny_purge": True,
-        }
-    return config | {"retention": "workqueue", "no_ack": True}
+async def _create(bus: Bus, stream: Stream, replicas: int) -> StreamInfo:
+    is_log = stream in (EVIDENCE, REGISTRY)
+    config = StreamConfig(
+        name=stream.name,
+        description=stream.description,
+        subjects=list(stream.subjects),
+        storage=StorageType.FILE,
+        num_replicas=replicas,
+        max_bytes=stream.max_bytes,
+        retention=RetentionPolicy.LIMITS if is_log else RetentionPolicy.WORK_QUEUE,
+        discard=DiscardPolicy.OLD if stream is REGISTRY else DiscardPolicy.NEW,
+        no_ack=not is_log,
+        deny_delete=is_log,
+        deny_purge=stream is REGISTRY,
+    )
+    try:
+        return await bus.jetstream(lambda js: js.add_stream(config))
+    except JetStreamError as error:
+        if error.number != _NOT_CLUSTERED:
+            raise
+        message = f"CAPWARD_STREAM_REPLICAS is {replicas}, and NATS is not a cluster"
+        raise SetupError(message) from None
