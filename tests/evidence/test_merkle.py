@@ -39,7 +39,7 @@ def subproof(m, leaves, complete=True):
     k = split(len(leaves))
     if m <= k:
         return [*subproof(m, leaves[:k], complete), root(leaves[k:])]
-    return [*subproof(m - k, leaves[k:], False), root(leaves[:k])]
+    return [*subproof(m - k, leaves[k:], complete=False), root(leaves[:k])]
 
 
 def subtree(height, position):

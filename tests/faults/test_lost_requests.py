@@ -96,7 +96,7 @@ async def test_evidence_that_a_cluster_drops_is_sent_again_under_the_same_id(pla
     async def store_the_second(message):
         ids.append(message.headers["Nats-Msg-Id"])
         if len(ids) > 1:
-            await connection.nats.publish(message.reply, b"{}")
+            await connection.nats.publish(message.reply, b'{"stream": "any", "seq": 1}')
 
     try:
         await own.open()

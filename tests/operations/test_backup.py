@@ -22,11 +22,11 @@ from capward.mesh.transport import evidence
 from capward.wire.mesh_pb2 import EvidenceBatch
 from capward.wire.mesh_pb2 import Mesh as MeshMessage
 from capward_cli import main
-from capward_cli.backup import bundle, keyspace, taking
+from capward_cli.backup import bundle, registry_keys, taking
 from capward_cli.local import certificates
 from capward_cli.local.ports import LOOPBACK, free_port
 from capward_evidence import archive, restoring
-from capward_registry.storage import REPORTS_KEY
+from capward_registry.store.storage import REPORTS_KEY
 from tests.support.actors import Scene, unique
 from tests.support.log import event, grow, log_status, note_of, send, signed
 from tests.support.mesh import Mesh, eventually, until
@@ -130,7 +130,9 @@ async def test_a_restored_mesh_has_the_same_authority_keys_and_log(old, run, tmp
         async with Scene(mesh) as scene:
             scene.topic, scene.pool = old.topic, old.pool
             await scene.worker("gone", old.tokens["gone"], wait=False)
-            await eventually(lambda: scene.seen("gone", True).get("reason") == "worker_revoked")
+            await eventually(
+                lambda: scene.seen("gone", refused=True).get("reason") == "worker_revoked"
+            )
             worker = await scene.worker("good", old.tokens["good"])
             assert await scene.outcome(await scene.submit({})) == (
                 "DENIED",
@@ -237,7 +239,11 @@ def entry(key, value):
     [
         ({"manifest.json": b'{"format": 2}', "new": b""}, False, "format 2; this release reads 1"),
         ({"state.json": with_fields(format=2)}, True, "state.json has format 2"),
-        ({"registry.jsonl": entry(b"cfg:registry:head", b'{"format":2}')}, True, "says format 2"),
+        (
+            {"registry.jsonl": entry(b"cfg:registry:head", b'{"format":2}')},
+            True,
+            "head has format 2",
+        ),
         ({"manifest.json": None}, False, "no manifest.json"),
         ({"../outside": b"x"}, True, "does not belong"),
         ({"tls/../../outside": b"x"}, False, "does not belong"),
@@ -319,7 +325,7 @@ def test_a_backup_taken_amid_writes_has_an_intent_for_all_its_authority(mesh, ru
         stop.set()
         writer.join()
     members = members_of(tmp_path / "a.zip")
-    decode = msgspec.json.Decoder(keyspace.Entry).decode
+    decode = msgspec.json.Decoder(registry_keys.Entry).decode
     values = {e.key: e.values for e in map(decode, members["registry.jsonl"].splitlines())}
     topics = json.loads(values[b"cfg:system:topics"][0])["data"]
     records = [*map(json.loads, members["evidence/records.jsonl"].splitlines())]
@@ -370,14 +376,17 @@ async def test_a_broken_log_is_saved_up_to_its_last_checkpoint_and_said_to_be(me
 
 
 async def test_a_key_that_is_made_during_the_reading_is_not_missed(plain_servers, monkeypatch):
-    redis, at_once = redis_client.connect(plain_servers.redis_url), keyspace._at_once
+    redis, in_transaction = (
+        redis_client.connect(plain_servers.redis_url),
+        registry_keys._in_transaction,
+    )
     await redis.mset({"cfg:a": "old", "job:1": "not ours"})
 
     async def interrupted(*arguments):
         await redis.mset({"cfg:a": "new", "schema:b": "new"})
-        return await at_once(*arguments)
+        return await in_transaction(*arguments)
 
-    monkeypatch.setattr(keyspace, "_at_once", interrupted)
-    found = await keyspace.read(redis)
+    monkeypatch.setattr(registry_keys, "_in_transaction", interrupted)
+    found = await registry_keys.read(redis)
     await redis.aclose()
     assert [(e.key, e.values) for e in found] == [(b"cfg:a", [b"new"]), (b"schema:b", [b"new"])]

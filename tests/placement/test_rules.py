@@ -13,7 +13,7 @@ from capward.mesh.base.times import parse_rfc3339
 from capward.mesh.edge.placement import Candidate, NodeEvidence
 from capward.mesh.policy.records import Placement, Policy
 from capward_cli import collectors
-from capward_evaluator.judging import Observation, decide
+from capward_evaluator.decisions import Observation, decide
 from capward_evaluator.rules import compiled
 from tests.support.mesh import CAPWARD
 

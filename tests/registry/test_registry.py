@@ -285,7 +285,7 @@ def test_registering_a_schema_fetches_nothing(http, tmp_path):
     file = tmp_path / "schema.json"
     file.write_text("{}")
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setblocking(False)
+        listener.settimeout(0)
         for target in (f"http://127.0.0.1:{listener.getsockname()[1]}/s.json", file.as_uri()):
             assert put_schema(http, "far/S", {"$ref": target}) == (400, "schema_not_found")
             assert put_schema(http, "far/S", {"$schema": target}) == (400, "schema_invalid")

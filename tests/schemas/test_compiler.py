@@ -98,7 +98,7 @@ def test_references_are_never_fetched_from_network_or_disk(draft, tmp_path):
     file = tmp_path / "schema.json"
     file.write_text(json.dumps({"type": "string"}))
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.setblocking(False)
+        listener.settimeout(0)
         base = f"http://127.0.0.1:{listener.getsockname()[1]}/"
         own = {"$schema": DRAFTS[draft]}
         for target in (base + "schema.json", file.as_uri(), str(file)):

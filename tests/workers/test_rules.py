@@ -1,4 +1,4 @@
-"""The rules without I/O: standing, the view of the fleet, twins and the watermark."""
+"""The rules without I/O: standing, the view of the fleet, duplicate ids, the watermark."""
 
 import random
 
@@ -18,7 +18,7 @@ from capward.mesh.transport.intake import Arrival
 from capward.mesh.transport.streams import StreamState
 from capward.wire.mesh_pb2 import FleetUpdate
 from capward_dispatcher.clock import Watermark
-from capward_projector.twins import Twins
+from capward_projector.duplicate_ids import DuplicateIdDetector
 from capward_validator import requests
 from capward_verifier import reading
 from tests.support.actors import packet
@@ -34,7 +34,7 @@ CREDENTIALS = st.none() | st.fixed_dictionaries(
     }
 )
 PROOFS = st.sampled_from(
-    [Proof(), Proof("", True), Proof("old", True), Proof(fingerprint("hash"), True)]
+    [Proof(), *(Proof(matched, offered=True) for matched in ("", "old", fingerprint("hash")))]
 )
 
 
@@ -166,10 +166,10 @@ def test_a_view_is_right_or_knows_that_it_is_behind(seed):
     ],
 )
 def test_two_sdk_workers_on_one_id_show_in_the_beat(before, after, two):
-    twins = Twins()
+    detector = DuplicateIdDetector()
     for times in (before, after):
-        twins.greeted(was_live=bool(twins.times))
-        verdicts = [twins.suggests_two("", int(1000 * time)) for time in times]
+        detector.on_handshake(was_live=bool(detector.times))
+        verdicts = [detector.sees_duplicate("", int(1000 * time)) for time in times]
     assert verdicts[-1] is two
 
 

@@ -90,7 +90,7 @@ def _walk(expression: bytes, variables: frozenset[str]) -> Iterator[tuple[Path, 
         yield from _walk(child, variables)
 
 
-class Reading:
+class FactsRead:
     """What one rule reads. It runs on that alone, so no other fact can change its result."""
 
     def __init__(self, serialized: bytes, variables: frozenset[str]) -> None:

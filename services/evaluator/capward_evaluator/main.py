@@ -25,7 +25,7 @@ from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport import evidence
 from capward.mesh.transport.evidence import Kind
-from capward_evaluator.judging import Observation, decide
+from capward_evaluator.decisions import Observation, decide
 from capward_evaluator.rules import Compiled, compiled
 from capward_evaluator.storage import Storage
 
@@ -38,7 +38,7 @@ def _rules(authority: Authority, name: str) -> Compiled:
     return compiled(policy)
 
 
-def _gist(decision: Decision) -> bytes:
+def _fingerprint(decision: Decision) -> bytes:
     """Equal for decisions that differ only in which observation they rest on."""
     codes = [reason.code for reason in decision.reasons]
     under = (decision.profile, decision.mode, decision.policy_digest[:16])
@@ -103,13 +103,13 @@ class Evaluator:
         return decisions
 
     async def _record(self, command: placement.FilterNodes, decisions: list[Decision]) -> None:
-        """Those that differ from the last of their kind."""
+        """Append to the evidence each decision that differs from the last for its node."""
         subjects = [f"{command.enforced:d} {each.node_uid} {each.node}" for each in command.nodes]
         before = await self._storage.recorded(command.policy, subjects)
         changed, records, time = {}, [], rfc3339(now_ms())
         for subject, decision, last in zip(subjects, decisions, before, strict=True):
-            if (gist := _gist(decision)) != last:
-                changed[subject] = gist
+            if (fingerprint := _fingerprint(decision)) != last:
+                changed[subject] = fingerprint
                 code = decision.reasons[0].code if decision.reasons else ""
                 detail = summary_of(decision)
                 records.append(

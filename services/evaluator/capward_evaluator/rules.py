@@ -49,7 +49,7 @@ class Rule:
             raise _invalid(f"{self.title} has {len(text)} characters; the limit is {RULE_CHARS}")
         try:
             self._program = _ENVIRONMENTS[kind].compile(text)
-            self._reading = facts.Reading(self._program.serialize(), _VARIABLES[kind])
+            self._facts_read = facts.FactsRead(self._program.serialize(), _VARIABLES[kind])
         except (RuntimeError, TypeError) as error:
             raise _invalid(f"{self.title} does not compile: {_cause(error)}") from None
         if (gives := self._program.return_type()) not in (cel.Type.BOOL, cel.Type.DYN):
@@ -57,8 +57,8 @@ class Rule:
         self._results: dict[bytes, Fault | None] = {}
 
     def fault(self, variables: dict[str, Any]) -> Fault | None:
-        """None if it holds. Fleets repeat themselves, so results are kept by the facts read."""
-        taken = self._reading.take(variables)
+        """None if it holds. Many nodes have equal facts, so results are cached by those."""
+        taken = self._facts_read.take(variables)
         if isinstance(taken, tuple):
             return Why.RULE_ERROR, f"needs {quoted('.'.join(taken))}, which is missing"
         read = _encode(taken)

@@ -10,8 +10,9 @@ from redis.asyncio import Redis
 from capward.errors import Code, RefusedError
 from capward.mesh.edge.placement import NodeEvidence
 from capward.mesh.transport import redis_migrations
-from capward_evaluator.judging import Observation
+from capward_evaluator.decisions import Observation
 
+MIGRATIONS: Final[tuple[str, ...]] = ()  # Lua; see `redis_migrations`
 INCARNATIONS: Final = 100_000  # superseded ones of one node
 RECORDED_SECONDS: Final = 86400  # then a verdict that has not changed is recorded again
 
@@ -27,7 +28,7 @@ if latest then
   local last_at, last = latest:match('^(%S+) (.*)$')
   if at <= tonumber(last_at) then return 'older' end
   if last ~= incarnation then
-    if redis.call('SCARD', KEYS[4]) >= tonumber(ARGV[6]) then return 'restless' end
+    if redis.call('SCARD', KEYS[4]) >= tonumber(ARGV[6]) then return 'too_many' end
     redis.call('SADD', KEYS[4], last)
   end
 end
@@ -39,7 +40,7 @@ return 'stored'
 _REFUSALS: Final = {
     b"superseded": "a later incarnation of the node has reported, so this one never counts again",
     b"older": "an observation that is as new or newer has been stored",
-    b"restless": f"the node has had {INCARNATIONS} incarnations. Use another node name.",
+    b"too_many": f"the node has had {INCARNATIONS} incarnations. Use another node name.",
 }
 _DECODER: Final = msgspec.json.Decoder(NodeEvidence)
 
@@ -51,7 +52,7 @@ class Storage:
         self._parsed: dict[str, Observation] = {}
 
     async def open(self) -> None:
-        await redis_migrations.migrate(self._redis, "placement:format")
+        await redis_migrations.migrate(self._redis, "placement:format", MIGRATIONS)
 
     async def put(self, seen: Observation) -> None:
         evidence = seen.evidence

@@ -21,7 +21,7 @@ from capward_evidence.tree import Tree
 MIGRATIONS: Final[tuple[formats.JsonMigration, ...]] = ()
 MANIFEST: Final = "segment.json"
 SEGMENT_RECORDS: Final = 250_000
-LOAD_RECORDS: Final = 30_000  # to a commit
+LOAD_RECORDS: Final = 30_000  # in one SQLite transaction
 
 
 class Segment(msgspec.Struct, frozen=True):
@@ -73,7 +73,7 @@ class Archive:
             if last and last.size > newest:
                 return None
             if last:
-                agree(tree, last)
+                check_root(tree, last)
             note = self._signer.sign(size, tree.frontier(size).root())
             if not last or last.size < size:
                 export_files.write(self.path / export_files.CHECKPOINT, [note.encode()])
@@ -146,7 +146,7 @@ class Archive:
         read = index.position.read
         if read.size < signed.size or (segment.recovery and read.batches != end.batches):
             raise BrokenLogError("the index has read another stream. Delete it to have it rebuilt")
-        agree(index.tree, signed)
+        check_root(index.tree, signed)
         index.move_to(
             Position(
                 end if segment.recovery else read, end, index.position.segments + 1, segment.excused
@@ -154,7 +154,7 @@ class Archive:
         )
 
 
-def agree(tree: Tree, signed: Checkpoint) -> None:
+def check_root(tree: Tree, signed: Checkpoint) -> None:
     if tree.frontier(signed.size).root() != signed.root:
         raise BrokenLogError(f"the first {signed.size} records differ from those that were signed")
 

@@ -1,4 +1,4 @@
-"""Keeping the stream within its budget by archiving, and taking it up again after a loss."""
+"""Keeping the stream within its budget by archiving, and recovering after it lost records."""
 
 import asyncio
 import time
@@ -12,7 +12,7 @@ from capward.mesh.log.checkpoints import BrokenLogError
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport import evidence, streams
 from capward.mesh.transport.streams import EVIDENCE
-from capward_evidence.collector import Collector, on_disk
+from capward_evidence.collector import Collector, in_disk_thread
 from capward_evidence.settings import Settings
 
 ARCHIVE_SHARE: Final = 0.5  # of the budget, past which the stream is archived
@@ -35,12 +35,12 @@ class Budget:
             self._samples.clear()
         return used
 
-    async def tend(self) -> None:
+    async def check_usage(self) -> None:
         settings, used = self._service.settings, await self._sample()
         self._samples.append((time.monotonic(), used))
         await self._collector.sign()
-        crowded = settings.auto_archive and used > ARCHIVE_SHARE * settings.evidence_bytes
-        if crowded or self._collector.only_copy:
+        over_share = settings.auto_archive and used > ARCHIVE_SHARE * settings.evidence_bytes
+        if over_share or self._collector.only_copy:
             try:
                 await self.archive()
             except (UnavailableError, BrokenLogError) as error:
@@ -70,7 +70,7 @@ class Budget:
         async with self._archiving:
             if asked:  # on its own, the collector archives what it has, however far behind
                 await collector.catch_up()
-            collector.require_whole()
+            collector.require_intact()
             done = await self._segment()
             # By sequence alone, a purge could empty a stream that has replaced the one archived.
             last = collector.index.position.archived.sequence
@@ -88,7 +88,7 @@ class Budget:
             await collector.follow_archive()
             before = index.position
             if resume is not None or before.read.batches > before.archived.batches:
-                await on_disk(lambda: archive.write(index.path, before, resume))
+                await in_disk_thread(lambda: archive.write(index.path, before, resume))
                 await collector.follow_archive()
         except BrokenLogError as error:
             raise BrokenLogError(f"nothing was archived: {error}") from None

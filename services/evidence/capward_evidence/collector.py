@@ -1,4 +1,4 @@
-"""Folding the stream into the index, for as long as the stream agrees with what was signed."""
+"""Indexing the stream's records, for as long as the stream agrees with what was signed."""
 
 import asyncio
 import sqlite3
@@ -12,7 +12,7 @@ from capward.mesh.runtime.service import Service
 from capward.mesh.transport import streams
 from capward.mesh.transport.streams import EVIDENCE
 from capward_evidence import reader
-from capward_evidence.archive import Archive, agree
+from capward_evidence.archive import Archive, check_root
 from capward_evidence.index import Index
 from capward_evidence.reader import Reader
 from capward_evidence.settings import Settings
@@ -28,7 +28,7 @@ STORE_SECONDS: Final = 1.0
 STORE_RECORDS: Final = 30_000
 
 
-async def on_disk(work: Callable[[], T]) -> T:
+async def in_disk_thread(work: Callable[[], T]) -> T:
     try:
         return await asyncio.to_thread(work)
     except (OSError, sqlite3.OperationalError) as error:  # such as a full disk
@@ -47,32 +47,32 @@ class Collector:
         self._next = 0  # the sequence at which the reader stands; 0 if it must be opened
         self._checked_at = self._alerted_at = float("-inf")
         self._audit_due = asyncio.Event()
-        self._finding = (0, "")  # damage met while reading, and how many segments there were
-        self._undecided = False  # only reading on, to what was signed, can end an alert
+        self._damage = (0, "")  # damage met while reading, and how many segments there were
+        self._undecided = False  # the index is behind the last checkpoint, so read on
         self._writing = asyncio.Lock()
         self._waiting = 0  # callers of `catch_up`
 
     async def _write(self, work: Callable[[], None]) -> None:
         async def locked() -> None:
             async with self._writing:
-                await on_disk(work)
+                await in_disk_thread(work)
 
         await asyncio.shield(locked())
 
     async def close(self) -> None:
         await self._write(self.index.close)
 
-    async def look(self, question: Callable[[Tree], T]) -> T:
+    async def query_tree(self, question: Callable[[Tree], T]) -> T:
         def ask() -> T:
             with Tree.open(self.index.path) as tree:
                 return question(tree)
 
-        return await on_disk(ask)
+        return await in_disk_thread(ask)
 
     async def follow_archive(self) -> None:
         await self._write(lambda: self.archive.follow(self.index))
 
-    async def fold(self) -> None:
+    async def index_more(self) -> None:
         if not self._next or time.monotonic() - self._checked_at > CHECK_SECONDS:
             await self._check()
         if self.alert and not self._undecided:
@@ -83,7 +83,7 @@ class Collector:
         try:
             await self._read()
         except BrokenLogError as error:
-            self._finding = segments, str(error)
+            self._damage = segments, str(error)
 
     async def _read(self) -> None:
         before, standing, self._next = self.index.position.read, self._next, 0
@@ -117,7 +117,7 @@ class Collector:
     async def _compare(self) -> bool:
         """False if nothing is wrong so far, and the index is short of what was signed."""
         # In this order, what another replica signs or frees meanwhile cannot look like a loss.
-        signed = await on_disk(self.archive.last_signed)
+        signed = await in_disk_thread(self.archive.last_signed)
         info = await streams.ensure(self._bus, EVIDENCE, self._service.settings.stream_replicas)
         first, last = info.state.first_seq, info.state.last_seq
         await self.follow_archive()
@@ -141,27 +141,27 @@ class Collector:
             if now.first_seq <= read.sequence:
                 raise BrokenLogError(f"the stream's message {read.sequence} differs from the log")
         if signed and signed.size <= read.size:
-            await self.look(lambda tree: agree(tree, signed))
+            await self.query_tree(lambda tree: check_root(tree, signed))
         elif signed and read.sequence >= last:
             raise BrokenLogError(
                 f"the stream is shorter than the log: {signed.size} records were signed, "
                 f"and {read.size} are left"
             )
-        if self._finding[1] and self._finding[0] == position.segments:
-            raise BrokenLogError(self._finding[1])
+        if self._damage[1] and self._damage[0] == position.segments:
+            raise BrokenLogError(self._damage[1])
         return not signed or signed.size <= read.size
 
     async def holds(self, sequence: int) -> bool:
         """Whether the stream's message is the batch that the index has in its place."""
         read = self.index.position.read
         batch = await reader.batch_at(self._bus, sequence)
-        known = await self.look(
+        known = await self.query_tree(
             lambda tree: tree.digest(read.batches - read.sequence + sequence - 1)
         )
         return batch is not None and batch.digest() == known
 
     async def audit(self) -> None:
-        """Compare all of the stream with the index, after each time that it was out of sight."""
+        """Compare all of the stream with the index, each time that the reader is reopened."""
         await self._audit_due.wait()
         position, second = self.index.position, Reader(self._bus)
         number, sequence = position.archived.batches, position.archived.sequence
@@ -170,7 +170,7 @@ class Collector:
                 await second.open(sequence + 1, position.excused)
             while number < position.read.batches and (batches := await second.next()):
                 numbers = range(number, min(number + len(batches), position.read.batches))
-                known = await self.look(lambda tree: [*map(tree.digest, numbers)])  # noqa: B023
+                known = await self.query_tree(lambda tree: [*map(tree.digest, numbers)])  # noqa: B023
                 for batch, digest in zip(batches, known, strict=False):
                     number, sequence = number + 1, sequence + 1
                     if batch.digest() != digest:
@@ -178,7 +178,7 @@ class Collector:
                             f"the stream's message {sequence} differs from the log"
                         )
         except BrokenLogError as error:
-            self._finding = position.segments, str(error)
+            self._damage = position.segments, str(error)
         finally:
             await second.close()
         self._audit_due.clear()
@@ -204,17 +204,19 @@ class Collector:
             self._waiting -= 1
 
     async def sign(self) -> str | None:
-        """A checkpoint of all that is indexed. None while that cannot be vouched for."""
+        """A checkpoint of all that is indexed. None during an alert, or if the index is behind."""
         size = self.index.position.read.size
         try:
             return (
-                None if self.alert else await self.look(lambda t: self.archive.sign(t, size, size))
+                None
+                if self.alert
+                else await self.query_tree(lambda t: self.archive.sign(t, size, size))
             )
         except BrokenLogError as error:
             await self._raise_alert(str(error))
             return None
 
-    def require_whole(self) -> None:
+    def require_intact(self) -> None:
         if self.alert:
             raise UnavailableError(
                 f"the evidence log is broken: {self.alert}. See `capward evidence recover --help`."

@@ -59,7 +59,7 @@ async def store(
     if len(text) > EVENT_BYTES:
         raise RefusedError(Code.PAYLOAD_TOO_LARGE, f"an event may have {EVENT_BYTES} bytes")
     digest = f"sha256:{sha256(text).hexdigest()}"
-    collector.require_whole()
+    collector.require_intact()
     if event.event in ("operation_started", "delete_intent"):
         state = await streams.state_of(service.bus, streams.EVIDENCE)
         if state.bytes >= service.settings.evidence_bytes:
@@ -73,7 +73,7 @@ async def store(
     )
     await evidence.append(service.bus, [record], digest)
     await collector.catch_up()
-    index = await collector.look(lambda tree: tree.first_of(f"{digest}.0"))
+    index = await collector.query_tree(lambda tree: tree.first_of(f"{digest}.0"))
     if index is None:
         raise UnavailableError("the event did not reach the collector")
     names = (event.operation_id, event.run_id, event.sequence)

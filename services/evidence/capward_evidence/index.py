@@ -17,7 +17,7 @@ import msgspec
 
 from capward.mesh.base import formats
 from capward.mesh.base.errors import SetupError
-from capward_evidence import keys
+from capward_evidence import indexed_fields
 from capward_evidence.tree import STORED_HEIGHT, Tree
 
 # SQL scripts. Each runs in one transaction with the change of `user_version`.
@@ -114,23 +114,25 @@ class Index:
         """Append the batches that follow the last. They are on disk on return."""
         before = self.position.read
         rows: list[tuple[Any, ...]] = []
-        acts: dict[str, int | None] = {}
+        intents: dict[str, int | None] = {}
         with self._db as db:
             for number, batch in enumerate(batches, before.batches):
                 first, fresh = before.size + len(rows), self.tree.first_of(batch.id) is None
                 entry = [number, batch.id, first, len(batch.leaves), batch.digest()]
                 db.execute("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", entry)
                 for index, leaf in enumerate(batch.leaves, first):
-                    found = keys.read(leaf) if fresh else keys.NO_KEYS
+                    found = indexed_fields.read(leaf) if fresh else indexed_fields.NO_FIELDS
                     rows.append((index, found.kind, found.job, found.fault(), leaf))
-                    if found.kind in keys.INTENTS:
-                        acts[found.act()] = index
-                    elif found.kind in keys.OUTCOMES:
-                        acts[found.act()] = None
+                    if found.kind in indexed_fields.INTENTS:
+                        intents[found.intent_key()] = index
+                    elif found.kind in indexed_fields.OUTCOMES:
+                        intents[found.intent_key()] = None
             db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?)", rows)
-            opened = [(act, index) for act, index in acts.items() if index is not None]
+            opened = [
+                (intent_key, index) for intent_key, index in intents.items() if index is not None
+            ]
             db.executemany("INSERT OR REPLACE INTO intents VALUES (?, ?)", opened)
-            closed = [(act,) for act, index in acts.items() if index is None]
+            closed = [(intent_key,) for intent_key, index in intents.items() if index is None]
             db.executemany("DELETE FROM intents WHERE act = ?", closed)
             filled = self.tree.frontier(before.size).extend(row[-1] for row in rows)
             for height, start, hashes in filled[STORED_HEIGHT:]:

@@ -28,7 +28,7 @@ from capward.mesh.runtime.service import Service
 from capward_evidence import events, search
 from capward_evidence.archive import Archive
 from capward_evidence.budget import SAMPLE_SECONDS, Budget
-from capward_evidence.collector import Collector, on_disk
+from capward_evidence.collector import Collector, in_disk_thread
 from capward_evidence.index import Index
 from capward_evidence.proofs import Prover
 from capward_evidence.settings import Settings
@@ -62,23 +62,23 @@ async def wire(service: Service[Settings]) -> None:
     async def find(query: SearchEvidence) -> Found:
         await collector.catch_up()
         if query.incomplete:
-            collector.require_whole()
-        page = await on_disk(partial(search.search, index.path, query))
+            collector.require_intact()
+        page = await in_disk_thread(partial(search.search, index.path, query))
         return Found(page.items, page.next_cursor, collector.alert or None)
 
     async def tally(command: TallyFaults) -> list[Tally]:
         await collector.catch_up()
-        collector.require_whole()
-        return await on_disk(partial(search.tally, index.path, command.since))
+        collector.require_intact()
+        return await in_disk_thread(partial(search.tally, index.path, command.since))
 
     async def key(_: ReadLogKey) -> str:
         return signer.key
 
     service.cleanup.push_async_callback(collector.close)
-    await service.retry_outages(collector.fold)
-    service.repeat(collector.fold, 0)
+    await service.retry_outages(collector.index_more)
+    service.repeat(collector.index_more, 0)
     service.repeat(collector.audit, 0)
-    service.repeat(budget.tend, SAMPLE_SECONDS)
+    service.repeat(budget.check_usage, SAMPLE_SECONDS)
     await service.answer(SearchEvidence, find)
     await service.answer(TallyFaults, tally)
     await service.answer(ReadLogKey, key)

@@ -1,7 +1,8 @@
-"""Answering for the tree: checkpoints, leaves and proofs."""
+"""The handlers that serve checkpoints, leaves and proofs."""
 
-import asyncio
 from typing import Final
+
+from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_fixed
 
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.api.evidence import (
@@ -16,29 +17,37 @@ from capward.mesh.api.evidence import (
 )
 from capward.mesh.base.units import MIB
 from capward.mesh.log import checkpoints, merkle
-from capward_evidence.collector import Collector, on_disk
+from capward_evidence.collector import Collector, in_disk_thread
 from capward_evidence.tree import Tree
 
 PAGE_BYTES: Final = 2 * MIB
-TRIES: Final = 20  # another replica may sign a longer log between catching up and signing
+TRIES: Final = 20
+
+
+class _BehindError(UnavailableError):
+    """Another replica has signed more records than this one has indexed."""
 
 
 class Prover:
     def __init__(self, collector: Collector) -> None:
         self._collector = collector
 
+    @retry(
+        retry=retry_if_exception_type(_BehindError),
+        stop=stop_after_attempt(TRIES),
+        wait=wait_fixed(0.1),
+        reraise=True,
+    )
     async def checkpoint(self, _: ReadCheckpoint | None = None) -> str:
         collector = self._collector
-        for _attempt in range(TRIES):
-            await collector.catch_up()
-            if note := await collector.sign():
-                return note
-            last = await on_disk(collector.archive.last_signed)  # raises if it is damaged
-            if collector.alert and last:
-                return await on_disk(collector.archive.last_note)
-            collector.require_whole()
-            await asyncio.sleep(0.1)
-        raise UnavailableError("the evidence collector is behind what has been signed")
+        await collector.catch_up()
+        if note := await collector.sign():
+            return note
+        last = await in_disk_thread(collector.archive.last_signed)  # raises if it is damaged
+        if collector.alert and last:
+            return await in_disk_thread(collector.archive.last_note)
+        collector.require_intact()
+        raise _BehindError("the evidence collector is behind what has been signed")
 
     async def _sized(self, size: int | None) -> tuple[int, str | None]:
         """A size that the index has reached. Without one, that of a new checkpoint."""
@@ -49,7 +58,7 @@ class Prover:
         if size > self._collector.index.position.read.size:
             await self._collector.catch_up()
         if size > (known := self._collector.index.position.read.size):
-            self._collector.require_whole()
+            self._collector.require_intact()
             raise RefusedError(Code.NOT_FOUND, f"the log has {known} records, not {size}")
         return size, note
 
@@ -63,12 +72,14 @@ class Prover:
             return bytes(lines)
 
         await self._sized(command.end)
-        return await self._collector.look(page)
+        return await self._collector.query_tree(page)
 
     async def batches(self, command: ReadBatches) -> list[tuple[str, int]]:
         await self._collector.catch_up()
         start = command.start
-        return await self._collector.look(lambda tree: [*tree.batches(start, start + PAGE_BATCHES)])
+        return await self._collector.query_tree(
+            lambda tree: [*tree.batches(start, start + PAGE_BATCHES)]
+        )
 
     async def inclusion(self, command: ProveInclusion) -> Inclusion:
         index, (size, note) = command.index, await self._sized(command.size)
@@ -80,11 +91,13 @@ class Prover:
             hashes = merkle.inclusion(tree.subtree, index, size)
             return Inclusion(index, size, leaf.decode(errors="replace"), hashes, note)
 
-        return await self._collector.look(prove)
+        return await self._collector.query_tree(prove)
 
     async def consistency(self, command: ProveConsistency) -> Consistency:
         old, (size, note) = command.old, await self._sized(command.size)
         if old > size:
             raise RefusedError(Code.NOT_FOUND, f"a log of {size} records never had {old}")
-        hashes = await self._collector.look(lambda t: merkle.consistency(t.subtree, old, size))
+        hashes = await self._collector.query_tree(
+            lambda t: merkle.consistency(t.subtree, old, size)
+        )
         return Consistency(old, size, hashes, note)

@@ -21,10 +21,10 @@ def rebuild(
     taken: str,
 ) -> None:
     """Both folders must be empty. The log gets one more record, which tells of the restore."""
-    index, shelf = Index(data_dir), Archive(archive_dir, signer)
+    index, segments = Index(data_dir), Archive(archive_dir, signer)
     try:
         archive.load(index, batches)
-        archive.agree(index.tree, signed)
+        archive.check_root(index.tree, signed)
         record = evidence.record(
             evidence.Kind.LOG_RECOVERED,
             rfc3339(now_ms()),
@@ -36,8 +36,8 @@ def rebuild(
         while not last:
             position = index.position
             last = position.read.size - position.archived.size <= archive.SEGMENT_RECORDS
-            if not shelf.write(index.path, position, StreamState(0, 0, 0, 0) if last else None):
-                raise BrokenLogError(f"{shelf.path} holds another log")
-            shelf.follow(index)
+            if not segments.write(index.path, position, StreamState(0, 0, 0, 0) if last else None):
+                raise BrokenLogError(f"{segments.path} holds another log")
+            segments.follow(index)
     finally:
         index.close()

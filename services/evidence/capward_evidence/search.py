@@ -13,7 +13,7 @@ from capward.mesh.api.evidence import SearchEvidence, Tally
 from capward.mesh.base.times import parse_rfc3339, rfc3339
 from capward.mesh.protocol.names import quoted
 from capward.mesh.transport.evidence import Kind
-from capward_evidence.keys import HIDDEN
+from capward_evidence.indexed_fields import HIDDEN
 
 _WITHOUT_A_JOB: Final = (
     "registry",

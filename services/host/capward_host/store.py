@@ -241,7 +241,7 @@ def make_folder(folder: str, mode: int = 0o700) -> None:
 
 
 @contextmanager
-def locked(folder: str, exclusive: bool, seconds: float) -> Iterator[bool]:
+def locked(folder: str, *, exclusive: bool, seconds: float) -> Iterator[bool]:
     """Yield whether the lock was had in time. The kernel frees it when its holder dies."""
     if not exclusive and not os.path.lexists(folder):
         yield True

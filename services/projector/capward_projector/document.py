@@ -29,14 +29,14 @@ def render(
     workers: Sequence[WorkerSnapshot], authority: Authority, writer: str, now_ms: int
 ) -> bytes:
     pools: dict[str, Counter[str]] = {}
-    by_reach: dict[tuple[str, ...], Counter[str]] = {}
+    by_topics: dict[tuple[str, ...], Counter[str]] = {}
     for worker in workers:
         if worker.liveness:
             own = {"workers": 1, "capacity": worker.max_parallel_jobs}
             pools.setdefault(worker.pool, Counter()).update(own, active_jobs=worker.active_jobs)
-            by_reach.setdefault(worker.topics, Counter()).update(own)
+            by_topics.setdefault(worker.topics, Counter()).update(own)
     serving = {name: Counter(workers=0, capacity=0) for name in authority.topics}
-    for names, totals in by_reach.items():
+    for names, totals in by_topics.items():
         for name in serving.keys() & names:
             serving[name].update(totals)
     topics = {

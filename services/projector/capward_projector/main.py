@@ -24,18 +24,18 @@ from capward.mesh.protocol.workers import WorkerSnapshot
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.mesh.runtime.verdicts import VerdictFollower
-from capward_projector import census
+from capward_projector import counting
 from capward_projector.intakes import WATCH_SECONDS, IntakeWatch
 from capward_projector.publisher import Publisher
 from capward_projector.settings import Settings
 from capward_projector.storage import Storage
-from capward_projector.table import Table
+from capward_projector.worker_table import WorkerTable
 
 MARKER_SECONDS: Final = 0.2
 
 
-def _size(hello: Handshake) -> int:
-    return len(msgspec.json.encode(hello)) + 1
+def _size(handshake: Handshake) -> int:
+    return len(msgspec.json.encode(handshake)) + 1
 
 
 class Projector:
@@ -47,7 +47,7 @@ class Projector:
         self._storage = storage
         self.verdicts = VerdictFollower(service, registry)
         self.verdicts.on_change = self._on_verdicts
-        self.table = Table(
+        self.table = WorkerTable(
             service.settings, registry.authority, service.refusals, self.verdicts.barring
         )
         self.publisher = Publisher(service, registry, self.table, storage)
@@ -56,34 +56,34 @@ class Projector:
 
     def _on_authority(self, changes: list[Change] | None) -> None:
         self.table.on_authority(self._registry.authority, changes)
-        self.publisher.nudge()
+        self.publisher.wake_if_urgent()
 
     def _on_verdicts(self, nodes: set[str]) -> None:
-        self.table.touch(self.verdicts.on_nodes(nodes, self.table.tracks))
-        self.publisher.nudge()
+        self.table.touch(self.verdicts.on_nodes(nodes, self.table.entries))
+        self.publisher.wake_if_urgent()
 
     async def on_seen(self, seen: WorkersSeen) -> None:
         for beat in seen.beats:
-            self.table.hear(beat)
-        for report in seen.reports:
-            self.table.note_reports(*report)
+            self.table.on_heartbeat(beat)
+        for worker_id, attested, count in seen.reports:
+            self.table.note_reports(worker_id, count, attested=attested)
         if seen.marker:
             last, self._marked_at = self._marked_at, time.monotonic()
             self.publisher.forget(self.table.advance(self._marked_at - last))
-        self.publisher.nudge()
+        self.publisher.wake_if_urgent()
 
     async def store_handshakes(self, command: StoreHandshakes) -> None:
         await self._registry.current()
-        kept = [hello for hello in command.hellos if self.table.greet(hello)]
-        await self._storage.save_hellos(kept)
-        self.publisher.nudge()
+        kept = [handshake for handshake in command.hellos if self.table.on_handshake(handshake)]
+        await self._storage.save_handshakes(kept)
+        self.publisher.wake_if_urgent()
         for group in packets.split_by_bytes(kept, _size):
             await self._bus.announce(HandshakesStored(group))
 
     async def on_handshakes(self, stored: HandshakesStored) -> None:
-        for hello in stored.hellos:
-            self.table.greet(hello)
-        self.publisher.nudge()
+        for handshake in stored.hellos:
+            self.table.on_handshake(handshake)
+        self.publisher.wake_if_urgent()
 
     async def list_workers(self, command: ListWorkers) -> list[WorkerSnapshot]:
         self.table.refresh(now_ms())
@@ -93,7 +93,7 @@ class Projector:
 
     async def count_workers(self, _: CountWorkers) -> WorkerCounts:
         self.table.refresh(now_ms())
-        return census.take(chain(self.table.members(), self.table.refused()))
+        return counting.count_workers(chain(self.table.members(), self.table.refused()))
 
     async def preview(self, command: PreviewWorkers) -> list[WorkerPreview]:
         await self._registry.confirmed()
@@ -124,4 +124,4 @@ async def wire(service: Service[Settings]) -> None:
     await service.subscribe(subjects.SNAPSHOT_REQUEST, projector.publisher.on_request, shared=False)
     service.repeat(projector.publisher.step, 0)
     service.repeat(projector.send_marker, MARKER_SECONDS)
-    service.cleanup.push_async_callback(projector.publisher.resign)
+    service.cleanup.push_async_callback(projector.publisher.release_lease)

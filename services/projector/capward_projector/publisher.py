@@ -1,7 +1,7 @@
 """What the lease holder does: number the changes, announce them, and write the read model.
 
 A worker is stored before it is announced. Whoever takes over therefore knows every worker
-that subscribers do, and a restart never looks like the fleet's death.
+that subscribers do, and a restart never makes live workers look offline.
 """
 
 import asyncio
@@ -23,12 +23,12 @@ from capward.mesh.runtime.service import Service
 from capward.wire import mesh_pb2
 from capward.wire.mesh_pb2 import FleetUpdate, Mesh
 from capward_projector import document
-from capward_projector.journal import Journal
 from capward_projector.settings import Settings
+from capward_projector.standing_log import StandingLog
 from capward_projector.storage import LEASE_SECONDS, Storage
-from capward_projector.table import Table
+from capward_projector.worker_table import WorkerTable
 
-GATHER_SECONDS: Final = 0.2  # mere telemetry waits this long, so that heartbeats share a packet
+GATHER_SECONDS: Final = 0.2  # telemetry waits this long, so that heartbeats share a packet
 TELEMETRY_RATE: Final = 1000  # workers a second. Past that, one's heartbeats share an announcement.
 URGENT_PAUSE_SECONDS: Final = 0.01
 QUIET_SECONDS: Final = 1.0  # an empty change after this tells subscribers that they are current
@@ -45,13 +45,17 @@ def _paged(members: Iterable[WorkerSnapshot]) -> list[list[mesh_pb2.WorkerSnapsh
 
 class Publisher:
     def __init__(
-        self, service: Service[Settings], registry: RegistryCopy, table: Table, storage: Storage
+        self,
+        service: Service[Settings],
+        registry: RegistryCopy,
+        table: WorkerTable,
+        storage: Storage,
     ) -> None:
         self._service = service
         self._registry = registry
         self._table = table
         self._storage = storage
-        self._journal = Journal(service)
+        self._standing_log = StandingLog(service)
         self._wake = asyncio.Event()
         self._epoch = ""  # empty while another replica leads
         self._sequence = 0
@@ -62,7 +66,7 @@ class Publisher:
         self._refreshed_at = float("-inf")
         self._outdated = False  # the read model lacks something urgent
 
-    def nudge(self) -> None:
+    def wake_if_urgent(self) -> None:
         if self._table.urgent:
             self._wake.set()
 
@@ -79,25 +83,25 @@ class Publisher:
                 await self._wake.wait()
         self._wake.clear()
         await self._registry.current()
-        await self._tend_lease()
+        await self._renew_lease()
         last, self._refreshed_at = self._refreshed_at, time.monotonic()
         share = int(TELEMETRY_RATE * min(1, self._refreshed_at - last))
         self._table.refresh(now_ms(), share)
         urgent = self._table.urgent
-        changed, moves = self._table.take_changes()
+        changed, standing_changes = self._table.take_changes()
         notable, self._table.notable = self._table.notable, set()
         if self.leading:
-            self._journal.note(moves, self._registry.authority)
+            self._standing_log.note(standing_changes, self._registry.authority)
             self._unsaved |= changed
             self._outdated |= urgent
-            await self._lead(changed, urgent)
+            await self._lead(changed, urgent=urgent)
             await self._notify(notable)
         else:
             self._epoch = ""
             self._unsaved.clear()
         await asyncio.sleep(URGENT_PAUSE_SECONDS)
 
-    async def _lead(self, changed: set[str], urgent: bool) -> None:
+    async def _lead(self, changed: set[str], *, urgent: bool) -> None:
         try:
             if urgent:
                 await self._storage.save_beats(self._table, changed)
@@ -120,7 +124,7 @@ class Publisher:
                 data = packets.wrap(bus.sender, Mesh(notice=notice))
                 await bus.nats.publish(subjects.worker_control(worker.worker_id), data)
 
-    async def _tend_lease(self) -> None:
+    async def _renew_lease(self) -> None:
         asked_at = time.monotonic()
         if self.leading and asked_at - self._renewed_at < RENEW_SECONDS:
             return
@@ -133,7 +137,7 @@ class Publisher:
             self._table.refresh(now_ms())
             self._epoch, self._sequence, self._pages = secrets.token_hex(8), 0, []
             self._announced = {worker.worker_id: worker for worker in self._table.members()}
-            self._unsaved.update(self._table.tracks)
+            self._unsaved.update(self._table.entries)
             self._full_at = float("-inf")
         self._renewed_at = asked_at
 
@@ -149,7 +153,9 @@ class Publisher:
             return
         self._changed_at, self._pages = time.monotonic(), []
         updates = [FleetUpdate(workers=page) for page in _paged(members.values())]
-        updates += [FleetUpdate(removed=page) for page in packets.split_by_bytes(removed, _weight)]
+        updates += [
+            FleetUpdate(removed=page) for page in packets.split_by_bytes(removed, _encoded_size)
+        ]
         ready = []
         for update in updates if members or not removed else updates[1:]:
             self._sequence += 1
@@ -188,11 +194,11 @@ class Publisher:
         if self.leading and subjects.is_inbox(message.reply):
             await self._send_snapshot(message.reply)
 
-    async def resign(self) -> None:
+    async def release_lease(self) -> None:
         if self.leading:
             with suppress(Exception):  # the lease then runs out by itself
                 await asyncio.wait_for(self._storage.release_lease(), 0.5)
 
 
-def _weight(worker_id: str) -> int:
+def _encoded_size(worker_id: str) -> int:
     return len(worker_id.encode()) + 3

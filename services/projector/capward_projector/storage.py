@@ -8,12 +8,13 @@ from redis.asyncio import Redis
 
 from capward.mesh.api.verifier import Handshake, Heartbeat
 from capward.mesh.transport import redis_migrations
-from capward_projector.table import Table
+from capward_projector.worker_table import WorkerTable
 
+MIGRATIONS: Final[tuple[str, ...]] = ()  # Lua; see `redis_migrations`
 LEASE_SECONDS: Final = 2.0
 SNAPSHOT_KEY: Final = "sys:workers:snapshot"
 _FORMAT: Final = "sys:workers:format"
-_HELLOS: Final = "sys:workers:handshakes"
+_HANDSHAKES: Final = "sys:workers:handshakes"
 _BEATS: Final = "sys:workers:heartbeats"
 _LEASE: Final = "sys:workers:lease"
 
@@ -31,30 +32,33 @@ class Storage:
         self._holder = holder
         self._hold = redis.register_script(_HOLD)
 
-    async def load_into(self, table: Table) -> None:
-        await redis_migrations.migrate(self._redis, _FORMAT)
-        hellos, beats = await self._redis.hvals(_HELLOS), await self._redis.hvals(_BEATS)
-        for text in hellos:
-            table.greet(msgspec.json.decode(text, type=Handshake))
+    async def load_into(self, table: WorkerTable) -> None:
+        await redis_migrations.migrate(self._redis, _FORMAT, MIGRATIONS)
+        handshakes, beats = await self._redis.hvals(_HANDSHAKES), await self._redis.hvals(_BEATS)
+        for text in handshakes:
+            table.on_handshake(msgspec.json.decode(text, type=Handshake))
         for text in beats:
-            table.restore(*msgspec.json.decode(text, type=tuple[Heartbeat, bool]))
+            beat, live = msgspec.json.decode(text, type=tuple[Heartbeat, bool])
+            table.restore(beat, live=live)
 
-    async def save_hellos(self, hellos: Iterable[Handshake]) -> None:
-        if texts := {hello.worker_id: msgspec.json.encode(hello) for hello in hellos}:
-            await self._redis.hset(_HELLOS, mapping=texts)
+    async def save_handshakes(self, handshakes: Iterable[Handshake]) -> None:
+        if texts := {
+            handshake.worker_id: msgspec.json.encode(handshake) for handshake in handshakes
+        }:
+            await self._redis.hset(_HANDSHAKES, mapping=texts)
 
-    async def save_beats(self, table: Table, ids: Collection[str]) -> None:
-        tracks = {name: table.tracks[name] for name in ids if name in table.tracks}
+    async def save_beats(self, table: WorkerTable, ids: Collection[str]) -> None:
+        entries = {name: table.entries[name] for name in ids if name in table.entries}
         texts = {
-            name: msgspec.json.encode((track.beat, track.view.liveness))
-            for name, track in tracks.items()
-            if track.view
+            name: msgspec.json.encode((entry.beat, entry.view.liveness))
+            for name, entry in entries.items()
+            if entry.view
         }
         if texts:
             await self._redis.hset(_BEATS, mapping=texts)
-        if forgotten := [name for name in ids if name not in table.tracks]:
+        if forgotten := [name for name in ids if name not in table.entries]:
             await self._redis.hdel(_BEATS, *forgotten)
-            await self._redis.hdel(_HELLOS, *forgotten)
+            await self._redis.hdel(_HANDSHAKES, *forgotten)
 
     async def save_document(self, text: bytes) -> None:
         await self._redis.set(SNAPSHOT_KEY, text)

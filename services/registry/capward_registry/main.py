@@ -30,16 +30,25 @@ from capward.mesh.policy.authority import Revision
 from capward.mesh.policy.records import Role
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport.bus import Bus
-from capward_registry import catalog, config, credentials, keys, migration, policies, topics, trust
-from capward_registry.desk import Desk, deadline, now
-from capward_registry.history import History
-from capward_registry.keeper import Keeper
-from capward_registry.nodes import Nodes
-from capward_registry.operations import Operations
+from capward_registry.bulk_handlers import BulkHandlers
+from capward_registry.node_handlers import NodeHandlers
+from capward_registry.rules import (
+    api_keys,
+    catalog,
+    config,
+    credentials,
+    policies,
+    pool_map,
+    topics,
+    trust,
+)
+from capward_registry.rules.state import DEFAULT_KEY, PACKS_KEY, Plan, Rule, State
 from capward_registry.settings import Settings
-from capward_registry.state import DEFAULT_KEY, PACKS_KEY, Plan, Rule, State
-from capward_registry.storage import Storage
-from capward_registry.tokens import TOKEN_BYTES
+from capward_registry.store.access import RegistryAccess, deadline, now
+from capward_registry.store.live_copy import LiveCopy
+from capward_registry.store.storage import Storage
+from capward_registry.store.write_stream import WriteStream
+from capward_registry.worker_tokens import TOKEN_BYTES
 
 ANNOUNCE_SECONDS: Final = 0.5
 COMPILE_SECONDS: Final = 5.0
@@ -49,30 +58,30 @@ def _new_key(name: str, role: Role, key: str) -> KeyIssued:
     return KeyIssued(key, secrets.token_hex(8), name, role, now())
 
 
-class Registry:
-    def __init__(self, bus: Bus, desk: Desk, keeper: Keeper) -> None:
+class Handlers:
+    def __init__(self, bus: Bus, registry: RegistryAccess, live_copy: LiveCopy) -> None:
         self._bus = bus
-        self._desk = desk
-        self._write = desk.write
-        self._keeper = keeper
+        self._registry = registry
+        self._write = registry.write
+        self._live_copy = live_copy
 
     async def read_revision(self, command: ReadRevision) -> Revision:
-        return (await self._keeper.current()).head.revision
+        return (await self._live_copy.current()).head.revision
 
     async def read_authority(self, command: ReadAuthority) -> AuthorityCopy:
-        copy = await self._keeper.current()
+        copy = await self._live_copy.current()
         return AuthorityCopy(copy.head.revision, copy.state.entries())
 
     async def read_bundle(self, command: ReadSchemaBundle) -> SchemaBundle:
-        return catalog.bundle((await self._desk.state()).schemas, command.id)
+        return catalog.bundle((await self._registry.state()).schemas, command.id)
 
     async def read_schemas(self, command: ReadSchemas) -> dict[str, Any]:
-        schemas = (await self._desk.state()).schemas
+        schemas = (await self._registry.state()).schemas
         return {name: catalog.value_of(schemas[name]) for name in command.ids if name in schemas}
 
     async def read_config(self, command: ReadConfig) -> dict[str, Any]:
         key = config.key_of(command.scope, command.scope_id)
-        return config.read(await self._desk.state([key]), key)
+        return config.read(await self._registry.state([key]), key)
 
     async def patch_config(self, command: PatchConfig) -> None:
         key, at = config.key_of(command.scope, command.scope_id), now()
@@ -80,7 +89,7 @@ class Registry:
 
         def rule(state: State) -> Plan:
             plan = config.patch(state, command, at)
-            return migration.then_fill(state, plan, at) if maps_pools else plan
+            return pool_map.then_fill(state, plan, at) if maps_pools else plan
 
         await self._write("config.patch", command.actor, rule, [PACKS_KEY if maps_pools else key])
 
@@ -89,7 +98,7 @@ class Registry:
             return partial(catalog.put, checked=checked)
 
         given = {command.id: command.schema}
-        await self._desk.write_with_schemas("schema.put", command.actor, given, rule_for)
+        await self._registry.write_with_schemas("schema.put", command.actor, given, rule_for)
 
     async def delete_schema(self, command: DeleteSchema) -> None:
         await self._write("schema.delete", command.actor, lambda s: catalog.delete(s, command.id))
@@ -114,7 +123,7 @@ class Registry:
     async def issue_credential(self, command: IssueCredential) -> Any:
         credentials.requested(command, {})
         until = deadline()
-        token, hashed = await self._desk.new_token(until)
+        token, hashed = await self._registry.new_token(until)
         rule = partial(credentials.issue, command=command, token=token, hashed=hashed, now=now())
         return await self._write("credential.issue", command.actor, rule, until=until)
 
@@ -125,7 +134,7 @@ class Registry:
         )
 
     async def read_signing_key(self, command: ReadSigningKey) -> tuple[str, str]:
-        return trust.current(await self._desk.state([trust.PRIVATE_KEY]))
+        return trust.current(await self._registry.state([trust.PRIVATE_KEY]))
 
     async def rotate_signing_key(self, command: RotateSigningKey) -> None:
         rule = partial(trust.rotate, now=now())
@@ -133,54 +142,54 @@ class Registry:
 
     async def issue_key(self, command: IssueKey) -> Any:
         issued = _new_key(command.name, command.role, secrets.token_hex(TOKEN_BYTES))
-        return await self._write("key.issue", command.actor, lambda s: keys.issue(s, issued))
+        return await self._write("key.issue", command.actor, lambda s: api_keys.issue(s, issued))
 
     async def revoke_key(self, command: RevokeKey) -> None:
         at = now()
-        await self._write("key.revoke", command.actor, lambda s: keys.revoke(s, command.id, at))
+        await self._write("key.revoke", command.actor, lambda s: api_keys.revoke(s, command.id, at))
 
 
 async def wire(service: Service[Settings]) -> None:
     settings = service.settings
 
     def seed(state: State) -> Plan:
-        admin = _new_key(keys.ADMIN, "admin", settings.api_key)
+        admin = _new_key(api_keys.ADMIN, "admin", settings.api_key)
         return config.seed(state, settings.seed_flags.as_flags(), admin)
 
     storage = Storage(redis := service.redis())
-    history = History(service.bus, settings.stream_replicas) if settings.fails_over else None
-    keeper = Keeper(service, storage, seed, history)
-    await service.retry_outages(keeper.current)
-    desk = Desk(service, keeper, storage)
-    registry, operations = Registry(service.bus, desk, keeper), Operations(service, desk)
-    await service.retry_outages(operations.migrate)
+    stream = WriteStream(service.bus, settings.stream_replicas) if settings.fails_over else None
+    live_copy = LiveCopy(service, storage, seed, stream)
+    await service.retry_outages(live_copy.current)
+    registry = RegistryAccess(service, live_copy, storage)
+    basic, bulk = Handlers(service.bus, registry, live_copy), BulkHandlers(service, registry)
+    await service.retry_outages(bulk.fill_from_pool_map)
     first_keys = partial(trust.rotate, now=now(), only_if_missing=True)
     await service.retry_outages(
-        lambda: desk.write("trust.seed", service.name, first_keys, [trust.PRIVATE_KEY])
+        lambda: registry.write("trust.seed", service.name, first_keys, [trust.PRIVATE_KEY])
     )
     handlers: dict[type[Any], Any] = {
-        ReadRevision: registry.read_revision,
-        ReadAuthority: registry.read_authority,
-        ReadSchemaBundle: registry.read_bundle,
-        ReadSchemas: registry.read_schemas,
-        ReadConfig: registry.read_config,
-        PatchConfig: registry.patch_config,
-        PutSchema: registry.put_schema,
-        DeleteSchema: registry.delete_schema,
-        PutTopic: registry.put_topic,
-        DeleteTopic: registry.delete_topic,
-        placement.PutPolicy: registry.put_policy,
-        placement.DeletePolicy: registry.delete_policy,
-        IssueCredential: registry.issue_credential,
-        RevokeCredential: registry.revoke_credential,
-        ReadSigningKey: registry.read_signing_key,
-        RotateSigningKey: registry.rotate_signing_key,
-        IssueKey: registry.issue_key,
-        RevokeKey: registry.revoke_key,
+        ReadRevision: basic.read_revision,
+        ReadAuthority: basic.read_authority,
+        ReadSchemaBundle: basic.read_bundle,
+        ReadSchemas: basic.read_schemas,
+        ReadConfig: basic.read_config,
+        PatchConfig: basic.patch_config,
+        PutSchema: basic.put_schema,
+        DeleteSchema: basic.delete_schema,
+        PutTopic: basic.put_topic,
+        DeleteTopic: basic.delete_topic,
+        placement.PutPolicy: basic.put_policy,
+        placement.DeletePolicy: basic.delete_policy,
+        IssueCredential: basic.issue_credential,
+        RevokeCredential: basic.revoke_credential,
+        ReadSigningKey: basic.read_signing_key,
+        RotateSigningKey: basic.rotate_signing_key,
+        IssueKey: basic.issue_key,
+        RevokeKey: basic.revoke_key,
     }
-    handlers |= operations.handlers() | Nodes(service, desk, redis).handlers()
+    handlers |= bulk.handlers() | NodeHandlers(service, registry, redis).handlers()
 
     for kind, handler in handlers.items():
         await service.answer(kind, handler)
-    service.repeat(keeper.announce, ANNOUNCE_SECONDS)
-    service.ready_when("redis", lambda: keeper.in_touch)
+    service.repeat(live_copy.announce, ANNOUNCE_SECONDS)
+    service.ready_when("redis", lambda: live_copy.is_confirmed)

@@ -9,22 +9,22 @@ import msgspec
 
 from capward.mesh.log import checkpoints, merkle
 from capward.mesh.log.checkpoints import BrokenLogError, CheckpointSigner
-from capward_cli.backup import bundle, keyspace
+from capward_cli.backup import bundle, registry_keys
 from capward_cli.backup.bundle import Bundle, DamagedError
 from capward_cli.local.folder import State, decode_state
 from capward_evidence.index import Batch
-from capward_registry import storage
+from capward_registry.store import storage
 
 HASHED_AT_ONCE: Final = 10_000
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
-def notary_of(state: State, key: str) -> CheckpointSigner:
+def signer_of(state: State, key: str) -> CheckpointSigner:
     return CheckpointSigner(state.evidence_key, key.partition("+")[0])
 
 
 def signs(state: State, key: str) -> bool:
-    return notary_of(state, key).key == key
+    return signer_of(state, key).key == key
 
 
 class Contents:
@@ -39,8 +39,8 @@ class Contents:
         except BrokenLogError as error:
             raise DamagedError(str(error)) from None
 
-    def entries(self) -> Iterator[keyspace.Entry]:
-        return self.bundle.values(bundle.REGISTRY, keyspace.Entry)
+    def entries(self) -> Iterator[registry_keys.Entry]:
+        return self.bundle.values(bundle.REGISTRY, registry_keys.Entry)
 
     def batches(self) -> Iterator[Batch]:
         leaves = self.bundle.lines(bundle.RECORDS)

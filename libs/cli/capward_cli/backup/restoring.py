@@ -13,7 +13,7 @@ from typing import Any, Final
 
 from capward.mesh.log import export_files
 from capward.mesh.log.checkpoints import CheckpointSigner
-from capward_cli.backup import bundle, contents, keyspace
+from capward_cli.backup import bundle, contents, registry_keys
 from capward_cli.backup.contents import Contents
 from capward_cli.exits import InputError
 from capward_cli.local.folder import Folder, make_private
@@ -23,7 +23,7 @@ REDIS_FILE: Final = "appendonly.aof"  # Redis 7 and Valkey take it up on their f
 _NOT_CONTENTS: Final = ("lost+found", ".gitignore", "up.lock")
 
 
-def restore(path: Path, folder: Folder, dry_run: bool = False) -> dict[str, Any]:
+def restore(path: Path, folder: Folder, *, dry_run: bool = False) -> dict[str, Any]:
     """Nothing is written before all of the backup has been checked, and a failure is undone."""
     if not dry_run:
         _require_empty(folder)
@@ -73,11 +73,11 @@ def _undone_on_failure(folder: Folder) -> Iterator[None]:
 
 def _lay_out(found: Contents, folder: Folder) -> None:
     make_private(folder.data("redis"))
-    export_files.write(folder.data("redis") / REDIS_FILE, keyspace.commands(found.entries()))
+    export_files.write(folder.data("redis") / REDIS_FILE, registry_keys.commands(found.entries()))
     restoring.rebuild(
         folder.data("evidence"),
         folder.data("archive"),
-        contents.notary_of(found.state, found.key),
+        contents.signer_of(found.state, found.key),
         found.batches(),
         found.signed,
         found.bundle.manifest.taken,

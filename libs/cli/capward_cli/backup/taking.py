@@ -23,10 +23,10 @@ from capward.mesh.connect import connection_file, redis_client, sentinel, tls
 from capward.mesh.log import checkpoints, export_files
 from capward.mesh.log.checkpoints import BrokenLogError
 from capward_cli.api import Api
-from capward_cli.backup import bundle, contents, keyspace
+from capward_cli.backup import bundle, contents, registry_keys
 from capward_cli.exits import InputError
 from capward_cli.local.folder import Folder, decode_state
-from capward_registry.storage import REPORTS_KEY
+from capward_registry.store.storage import REPORTS_KEY
 
 TRIES: Final = 3  # for a checkpoint during which the registry stands still
 
@@ -59,7 +59,7 @@ def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
                     f"the log at {api.url} is not signed with the secret in {folder.state_file}. "
                     "Check CAPWARD_URL, and the evidence service's CAPWARD_EVIDENCE_KEY."
                 )
-            taken, entries, note, exact = _one_moment(api, url, ca)
+            taken, entries, note, exact = _consistent_snapshot(api, url, ca)
             alert = api.get("/evidence", {"limit": 1})["alert"]
             signed = checkpoints.checked(note.decode(), key.decode())
             writer.add(bundle.STATE, [state_text])
@@ -94,7 +94,9 @@ def _as_registry(url: str, password: str) -> str:
     return parts._replace(netloc=f"registry:{password}@{parts.netloc.rpartition('@')[2]}").geturl()
 
 
-def _one_moment(api: Api, url: str, ca: str) -> tuple[str, list[keyspace.Entry], bytes, bool]:
+def _consistent_snapshot(
+    api: Api, url: str, ca: str
+) -> tuple[str, list[registry_keys.Entry], bytes, bool]:
     """The last value is false if the log may tell of changes that the entries lack."""
     after = asyncio.run(_registry(url, ca))
     for _ in range(TRIES):
@@ -105,15 +107,15 @@ def _one_moment(api: Api, url: str, ca: str) -> tuple[str, list[keyspace.Entry],
     return taken, entries, note, exact
 
 
-def _authority(entries: list[keyspace.Entry]) -> list[keyspace.Entry]:
-    """Less nodes' reports, which a fleet never stops writing."""
+def _authority(entries: list[registry_keys.Entry]) -> list[registry_keys.Entry]:
+    """Leave out nodes' reports, which change all the time and grant nothing."""
     return [entry for entry in entries if entry.key != REPORTS_KEY.encode()]
 
 
-async def _registry(url: str, ca: str) -> list[keyspace.Entry]:
+async def _registry(url: str, ca: str) -> list[registry_keys.Entry]:
     redis, where = redis_client.connect(url, "--redis", ca), urlsplit(url).netloc.rpartition("@")[2]
     try:
-        entries = await keyspace.read(redis)
+        entries = await registry_keys.read(redis)
     except AuthenticationError:
         raise InputError(f"Redis at {where} does not know this folder's registry user") from None
     except RedisError as error:

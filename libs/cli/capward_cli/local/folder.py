@@ -19,7 +19,7 @@ from capward_cli.local.ports import Ports
 
 MIGRATIONS: Final[tuple[formats.JsonMigration, ...]] = ()  # of `state.json`
 ROLES: Final = ("worker", "publisher", "dashboard")
-DOORMAN: Final = "capward-doorman"  # the verifier, in the NATS system account
+SYSTEM_USER: Final = "capward-doorman"  # the verifier, in the NATS system account
 SECRET_BYTES: Final = 32
 DATA_OWNERS: Final = ("nats", "redis", "evidence")
 
@@ -79,7 +79,7 @@ class Folder:
             state,
             callout_key=state.callout_key or _secret(),
             evidence_key=state.evidence_key or _secret(),
-            nats={user: _secret() for user in (*users, DOORMAN)} | state.nats,
+            nats={user: _secret() for user in (*users, SYSTEM_USER)} | state.nats,
             redis={user: _secret() for user in users} | state.redis,
         )
 

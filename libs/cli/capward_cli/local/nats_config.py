@@ -35,7 +35,7 @@ from capward.mesh.protocol import subjects
 from capward.mesh.protocol.limits import PACKET_BYTES
 from capward.mesh.runtime.settings import SERVICES
 from capward.mesh.transport import streams
-from capward_cli.local.folder import DOORMAN
+from capward_cli.local.folder import SYSTEM_USER
 
 DASHBOARDS: Final = "DASHBOARDS"
 MESH: Final = "MESH"
@@ -173,6 +173,7 @@ def render(
     stream_key: str,
     store: str,
     callout_key: str = "",
+    *,
     shared_worker: bool = True,
 ) -> str:
     """The whole file, less the address. `store` is the folder for the streams.
@@ -219,10 +220,10 @@ def render(
     if callout_key:
         from capward.mesh.transport import nats_jwt  # cryptography is slow to import
 
-        doorman = user(
-            DOORMAN, (nats_jwt.LIST, nats_jwt.KICK, "$SYS._INBOX.>"), (nats_jwt.AUTH, _INBOXES)
+        system_user = user(
+            SYSTEM_USER, (nats_jwt.LIST, nats_jwt.KICK, "$SYS._INBOX.>"), (nats_jwt.AUTH, _INBOXES)
         )
-        config["accounts"][SYSTEM] = {"users": [doorman]}
+        config["accounts"][SYSTEM] = {"users": [system_user]}
         known = [
             each["user"] for account in config["accounts"].values() for each in account["users"]
         ]
@@ -287,7 +288,7 @@ def _commands(family: type[Command[Any]]) -> Iterator[type[Command[Any]]]:
 
 
 def _stream_api(name: str) -> Iterator[str]:
-    """Enough to make and read a stream; nothing that changes, purges or deletes it."""
+    """Enough to create and read a stream; nothing that changes, purges or deletes it."""
     for verb in ("STREAM.INFO", "STREAM.CREATE", "STREAM.MSG.GET", "CONSUMER.CREATE"):
         yield f"$JS.API.{verb}.{name}"
     for verb in ("CREATE", "DURABLE.CREATE", "INFO", "DELETE", "MSG.NEXT"):

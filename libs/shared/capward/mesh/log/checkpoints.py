@@ -46,7 +46,7 @@ def unchecked(note: str) -> Checkpoint:
 
 
 def checked(note: str, key: str) -> Checkpoint:
-    """What a note says, if that key signed it. Other signatures, a witness's say, are let be."""
+    """What a note says, if that key signed it. Other signatures are ignored."""
     try:
         name, key_id, encoded = key.strip().split("+", 2)
         public = b64decode(encoded, validate=True)

@@ -57,7 +57,7 @@ class Frontier:
         return found or EMPTY_ROOT
 
 
-def _siblings(last: int, size: int, whole: bool) -> tuple[int, list[tuple[int, int]]]:
+def _siblings(last: int, size: int, *, whole: bool) -> tuple[int, list[tuple[int, int]]]:
     """Walk from the root towards the leaf `last`, and name what is passed, lowest first.
 
     With `whole`, stop at the first node that ends with that leaf. Also returns where the node

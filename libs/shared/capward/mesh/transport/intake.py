@@ -73,7 +73,7 @@ class Intake:
         self._credit = 0
         self._pulled_at = self._unanswered_since = 0.0
         self._broken = False  # the last pull failed, so the next waits for `renew_pull`
-        self._doubted = False  # the stream or the consumer may be gone
+        self._may_be_gone = False  # the stream or the consumer
         self._stopped = False
         self._head = 0, 0, 0.0  # the first sequence, and the last and the time when it became that
 
@@ -138,7 +138,7 @@ class Intake:
         self._held.pop(arrival.sequence, None)
 
     async def renew_pull(self) -> None:
-        """A pull dies silently with its server or its consumer's leader.
+        """Pull again, since a pull is lost silently with its server or its consumer's leader.
 
         NATS 2.9 also says nothing if a packet comes just as the pull expires, so pulls overlap.
         """
@@ -147,15 +147,18 @@ class Intake:
             self._credit = 0
         if self._unanswered_since and now - self._unanswered_since > PULL_SECONDS + 0.5:
             self._unanswered_since, self._broken = 0, True
-        self._doubted |= self._broken
+        self._may_be_gone |= self._broken
         self._broken = False
         await self._pull()
 
     async def recreate(self) -> None:
-        """Apart from `renew_pull`: a cluster may serve pulls well before it answers this."""
-        if self._doubted:
+        """Create the stream and consumer again after a failed pull.
+
+        `renew_pull` does not wait for this: a cluster may serve pulls well before it answers.
+        """
+        if self._may_be_gone:
             await self._ensure()
-            self._doubted = False
+            self._may_be_gone = False
 
     async def read_stranded(self) -> None:
         """Read, by sequence, what has stood at the head of the stream for too long.

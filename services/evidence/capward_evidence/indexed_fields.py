@@ -1,0 +1,69 @@
+"""The fields of a record that the index stores in columns, for searches."""
+
+from typing import Any, Final
+
+import msgspec
+
+from capward.errors import Code
+from capward.mesh.transport.evidence import Kind
+
+HIDDEN: Final = ""  # the kind of a repeat, and of bytes that are no record
+INTENTS: Final = frozenset(
+    {Kind.REGISTRY_INTENT, Kind.JOB_DISPATCH, Kind.POD_INTENT, Kind.BIND_INTENT, Kind.NODE_INTENT}
+)
+OUTCOMES: Final = frozenset(
+    {
+        Kind.REGISTRY_OUTCOME,
+        Kind.JOB_OUTCOME,
+        Kind.JOB_ATTEMPT_ENDED,
+        Kind.POD_OUTCOME,
+        Kind.BIND_OUTCOME,
+        Kind.NODE_OUTCOME,
+    }
+)
+_FAULTS: Final = (Code.SCHEMA_VALIDATION_FAILED, Code.UNKNOWN_TOPIC)
+
+
+class _Detail(msgspec.Struct, frozen=True, gc=False):
+    warnings: Any = None
+    target: Any = ""
+    run_id: Any = ""
+    pod: Any = None
+
+
+class IndexedFields(msgspec.Struct, frozen=True, gc=False):
+    kind: str
+    time: str = ""
+    job: str = ""
+    code: str = ""
+    operation: str = ""
+    detail: _Detail = _Detail()
+
+    def fault(self) -> str | None:
+        """Its time, if it tells of a fault that a rollout should know of."""
+        warnings = self.detail.warnings if self.job else None
+        warned = isinstance(warnings, list) and Code.SCHEMA_VALIDATION_FAILED in warnings
+        return self.time if warned or self.code in _FAULTS else None
+
+    def intent_key(self) -> str:
+        """The same for an intent and its outcome. A job's new dispatch replaces its last."""
+        if self.job:
+            return f"job {self.job}"
+        if self.kind in (Kind.BIND_INTENT, Kind.BIND_OUTCOME):
+            return f"binding {self.operation}"
+        if self.kind in (Kind.NODE_INTENT, Kind.NODE_OUTCOME):  # the next apply settles a crash
+            return f"node {self.detail.target}"
+        if isinstance(self.detail.pod, dict):
+            return f"pod {self.operation} {self.detail.run_id} {self.detail.pod.get('uid')}"
+        return f"registry {self.operation} {self.detail.target}"
+
+
+NO_FIELDS: Final = IndexedFields(HIDDEN)
+_DECODER: Final = msgspec.json.Decoder(IndexedFields)
+
+
+def read(leaf: bytes) -> IndexedFields:
+    try:
+        return _DECODER.decode(leaf)
+    except (msgspec.DecodeError, UnicodeError, RecursionError):
+        return NO_FIELDS

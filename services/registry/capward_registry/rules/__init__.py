@@ -1,0 +1,1 @@
+"""What each write does to the registry: plain functions from a State to a Plan, with no I/O."""

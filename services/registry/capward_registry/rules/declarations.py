@@ -1,0 +1,250 @@
+"""The registry as code: an ordered list of resources with stable ids, applied whole.
+
+Order is the author's, so a topic that comes before its schema fails at that resource. The
+registry records what each owner has created, and removes nothing else for that owner.
+"""
+
+import difflib
+from collections.abc import Iterator
+from typing import Any, Final
+
+import msgspec
+
+from capward.errors import Code, RefusedError
+from capward.mesh.api.registry import Step
+from capward.mesh.policy.authority import FLAGS, member
+from capward.mesh.policy.records import TopicRegistration
+from capward.mesh.protocol.names import quoted
+from capward_registry.rules import catalog, defaults, pool_map, topics
+from capward_registry.rules.catalog import Checked
+from capward_registry.rules.draft import Draft
+from capward_registry.rules.state import (
+    DEFAULT_KEY,
+    OWNERS_KEY,
+    SCHEMA_INDEX,
+    TEXT_RULE,
+    TOPICS_KEY,
+    Edit,
+    Plan,
+    State,
+    in_lower_case,
+    invalid,
+    is_text,
+    same,
+)
+
+VERSION: Final = 1
+FAULTS_SHOWN: Final = 50
+_FIELDS: Final[dict[str, tuple[str, ...]]] = {
+    "schema": ("name", "schema"),
+    "pool": ("name", "requires", "status", "description"),
+    "topic": TopicRegistration.__struct_fields__,
+    "flags": (*defaults.SWITCHES, "grandfathered"),
+}
+
+
+class Resource(msgspec.Struct, frozen=True):
+    id: str
+    type: str
+    name: str
+    fields: dict[str, Any]
+
+
+class Declaration(msgspec.Struct, frozen=True):
+    owner: str
+    resources: list[Resource]
+
+    @property
+    def schemas(self) -> dict[str, Any]:
+        return {r.name: r.fields["schema"] for r in self.resources if r.type == "schema"}
+
+
+def _unknown(found: Any, known: tuple[str, ...], what: str) -> Iterator[str]:
+    for name in found:
+        if name not in known:
+            guess = difflib.get_close_matches(name[:64], known, 1)
+            hint = f"did you mean {guess[0]}?" if guess else f"known are {', '.join(known)}"
+            yield f"unknown {what} {quoted(name)} ({hint})"
+
+
+def _faults(entry: Any, taken: set[tuple[str, str]]) -> Iterator[str]:
+    if not isinstance(entry, dict):
+        yield "it is not a mapping"
+        return
+    if not isinstance(entry.get("id"), str) or not is_text(entry["id"]):
+        yield f"it needs an id of {TEXT_RULE}"
+    kind = str(entry.get("type"))
+    for claim in (("id", str(entry.get("id"))), (kind, str(entry.get("name", FLAGS)))):
+        if claim in taken:
+            yield f"{claim[0]} {quoted(claim[1])} is declared twice"
+        taken.add(claim)
+    yield from _unknown([kind], tuple(_FIELDS), "type")
+    if kind not in _FIELDS:
+        return
+    yield from _unknown(entry, ("id", "type", *_FIELDS[kind]), "field")
+    if kind != "flags" and not isinstance(entry.get("name"), str):
+        yield "it needs a name"
+    if kind == "schema" and "schema" not in entry:
+        yield "it needs a schema"
+    if kind == "flags":  # in a patch, null would put the flag back to its lax default
+        yield from (f"{name} has no value" for name in _FIELDS[kind] if entry.get(name, "") is None)
+
+
+def parse(value: Any) -> Declaration:
+    """Refuse it whole, naming every fault."""
+    if not isinstance(value, dict):
+        raise invalid("a declaration is a mapping with version, owner and resources")
+    if not same(value.get("version"), VERSION):
+        written = quoted(str(value.get("version")))
+        raise invalid(
+            f"unknown version {written}; this release reads the unquoted number {VERSION}"
+        )
+    faults = list(_unknown(value, ("version", "owner", "resources"), "field"))
+    if not isinstance(owner := value.get("owner"), str) or not is_text(owner):
+        faults.append(f"owner must be {TEXT_RULE}")
+    if not isinstance(entries := value.get("resources"), list):
+        faults, entries = [*faults, "resources must be a list; [] removes all that it made"], []
+    taken: set[tuple[str, str]] = set()
+    for number, entry in enumerate(entries, 1):
+        label = quoted(str(entry["id"])) if isinstance(entry, dict) and "id" in entry else number
+        faults += [f"resource {label}: {fault}" for fault in _faults(entry, taken)]
+    if faults:
+        raise invalid(f"nothing was applied: {'; '.join(faults[:FAULTS_SHOWN])}")
+    resources = [
+        Resource(
+            e["id"],
+            e["type"],
+            e.get("name", FLAGS),
+            {k: e[k] for k in _FIELDS[e["type"]] if k in e},
+        )
+        for e in entries
+    ]
+    return Declaration(str(owner), resources)
+
+
+def _stored(draft: Draft, kind: str, name: str) -> Any:
+    if kind == "schema":
+        return draft.state.schemas.get(name)
+    if kind == "pool":
+        return draft.section("pools", "pools").get(name)
+    return draft.state.data(TOPICS_KEY if kind == "topic" else DEFAULT_KEY).get(name)
+
+
+def _put(draft: Draft, resource: Resource, schemas: Checked) -> bool:
+    state, name, fields = draft.state, resource.name, resource.fields
+    if resource.type == "topic":
+        return draft.add([topics.patched(state, name, fields)])
+    if resource.type == "flags":
+        return draft.merge(FLAGS, fields)
+    if resource.type == "pool":
+        whole = in_lower_case({field: fields.get(field) for field in _FIELDS["pool"][1:]})
+        stored = _stored(draft, "pool", name)
+        if isinstance(stored, dict):  # an empty field says the same as none
+            whole |= {f: stored[f] for f in whole if whole[f] is None and stored.get(f) in ([], "")}
+        return draft.merge("pools", {"pools": {name: whole}})
+    if name in schemas.refused:
+        raise RefusedError(Code.SCHEMA_INVALID, schemas.refused[name])
+    schema = schemas.schemas[name]
+    later = catalog.needs_first({**state.schemas, **schemas.schemas}, name)
+    if missing := later - state.schemas.keys():
+        raise invalid(f"it refers to {quoted(min(missing))}, which must come before it")
+    unchanged = name in state.schemas and state.schemas[name].digest == schema.digest
+    return not unchanged and draft.add([Edit(SCHEMA_INDEX, name, schema)])
+
+
+def _remove(draft: Draft, kind: str, name: str) -> None:
+    if kind == "pool":
+        draft.merge("pools", {"pools": {name: None}})
+    else:
+        draft.add(topics.delete(draft.state, name).edits)
+
+
+def _difference(before: Any, after: Any) -> str:
+    if not isinstance(before, dict) or not isinstance(after, dict):
+        return ""
+    encode = msgspec.json.encode
+    return "; ".join(
+        f"{field}: {encode(before.get(field)).decode()} -> {encode(after.get(field)).decode()}"
+        for field in before | after
+        if not same(before.get(field), after.get(field))
+    )
+
+
+def apply(state: State, declaration: Declaration, schemas: Checked, now: str) -> Plan:
+    catalog.put(state, schemas)  # raises if what they were checked with has changed
+    draft, owner = Draft(state), declaration.owner
+    footprints = {name: member(each, "resources") for name, each in state.data(OWNERS_KEY).items()}
+    earlier, footprint = footprints.pop(owner, {}), {}
+    steps, faults = [], []
+    for resource in declaration.resources:
+        kind, name = resource.type, resource.name
+        key, before = f"{kind} {name}", _stored(draft, kind, name)
+        other = next(
+            (n for n, held in footprints.items() if held.get(key, {}).get("created")), None
+        )
+        try:
+            changed = _put(draft, resource, schemas)
+            if changed and other and before is not None:
+                raise RefusedError(Code.CONFLICT, f"{key} belongs to owner {quoted(other)}")
+        except RefusedError as error:
+            faults.append((error.code, f"resource {quoted(resource.id)}: {error.message}"))
+            continue
+        created = kind != "flags" and (before is None or earlier.get(key, {}).get("created", False))
+        footprint[key] = {"id": resource.id, "created": created}
+        action = "create" if before is None else "update" if changed else "unchanged"
+        steps.append(
+            Step(action, kind, name, resource.id, _difference(before, _stored(draft, kind, name)))
+        )
+    purged = []
+    dropped = [] if faults else reversed(earlier.items())
+    for key, held in sorted(dropped, key=lambda each: not each[0].startswith("topic ")):
+        kind, _, name = key.partition(" ")
+        if key in footprint or _stored(draft, kind, name) is None:
+            continue
+        if not held["created"] or any(key in each for each in footprints.values()):
+            steps.append(
+                Step("keep", kind, name, held["id"], "it is not this owner's alone to remove")
+            )
+            continue
+        if kind == "schema":
+            purged.append(name)
+        else:
+            _remove(draft, kind, name)
+        steps.append(Step("remove", kind, name, held["id"]))
+    try:  # together, since they may refer to each other
+        draft.add(catalog.delete(draft.state, *purged).edits if purged else ())
+    except RefusedError as error:
+        faults.append((error.code, f"a dropped resource: {error.message}"))
+    if faults:
+        listed = "; ".join(text for _, text in faults[:FAULTS_SHOWN])
+        raise RefusedError(faults[0][0], f"nothing was applied: {listed}")
+    if any(resource.type == "topic" for resource in declaration.resources):
+        pool_map.close(draft, now)
+    draft.add([Edit(OWNERS_KEY, owner, {"resources": footprint} if footprint else None)])
+    return draft.plan(steps)
+
+
+def export(state: State, owner: str) -> dict[str, Any]:
+    """Everything that a declaration can hold, in an order that applies to an empty registry."""
+    ids = {
+        key: held["id"]
+        for key, held in member(state.data(OWNERS_KEY).get(owner), "resources").items()
+    }
+
+    def resource(kind: str, name: str, fields: Any) -> dict[str, Any]:
+        known = {f: fields[f] for f in _FIELDS[kind] if fields.get(f) not in (None, "", [])}
+        named = {} if kind == "flags" else {"name": name}
+        own_id = ids.get(f"{kind} {name}", f"{kind}/{name}"[-128:])
+        return {"id": own_id, "type": kind, **named, **known}
+
+    pools = member(state.data(DEFAULT_KEY).get("pools"), "pools")
+    resources = [
+        *(
+            resource("schema", n, {"schema": catalog.value_of(state.schemas[n])})
+            for n in catalog.in_order(state.schemas)
+        ),
+        *(resource("pool", name, pools[name] or {}) for name in sorted(pools)),
+        *(resource("topic", *entry) for entry in sorted(state.data(TOPICS_KEY).items())),
+        resource("flags", FLAGS, state.data(DEFAULT_KEY).get(FLAGS) or {}),
+    ]
+    return {"version": VERSION, "owner": owner, "resources": resources}

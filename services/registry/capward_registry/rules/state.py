@@ -1,0 +1,206 @@
+"""What the registry holds, and how a write describes what it would change.
+
+A State is never modified: applying a Plan gives a new one that shares what is unchanged.
+Rules are plain functions from a State to a Plan, and refuse by raising RefusedError.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Final
+
+import msgspec
+from msgspec.structs import replace
+
+from capward.errors import Code, RefusedError
+from capward.mesh.policy.authority import (
+    DEFAULT,
+    KEYS,
+    NODES,
+    POLICIES,
+    SCHEMAS,
+    TOPICS,
+    TRUST,
+    WORKERS,
+    Change,
+)
+from capward.mesh.policy.records import R, load
+from capward.mesh.protocol.limits import LIST_ITEMS, NAME_CHARS
+from capward.mesh.protocol.names import quoted
+from capward.mesh.schemas.references import Outline
+
+SYSTEM: Final = "system"
+SCHEMA_INDEX: Final = "schema:index"
+
+
+def config_key(scope: str, scope_id: str) -> str:
+    return f"cfg:{scope}:{scope_id}"
+
+
+TOPICS_KEY: Final = config_key(SYSTEM, TOPICS)
+WORKERS_KEY: Final = config_key(SYSTEM, WORKERS)
+DEFAULT_KEY: Final = config_key(SYSTEM, DEFAULT)
+KEYS_KEY: Final = config_key(SYSTEM, KEYS)
+TRUST_KEY: Final = config_key(SYSTEM, TRUST)
+POLICIES_KEY: Final = config_key(SYSTEM, POLICIES)
+NODES_KEY: Final = config_key(SYSTEM, NODES)
+PACKS_KEY: Final = config_key(SYSTEM, "packs")
+OWNERS_KEY: Final = config_key(SYSTEM, "owners")  # what each declaration has made
+IMPORTS_KEY: Final = config_key(SYSTEM, "imports")
+OWN_KEYS: Final = (
+    KEYS_KEY,
+    TRUST_KEY,
+    POLICIES_KEY,
+    NODES_KEY,
+    PACKS_KEY,
+    OWNERS_KEY,
+    IMPORTS_KEY,
+)  # no patch may change these
+SECTIONS: Final = {
+    TOPICS_KEY: TOPICS,
+    WORKERS_KEY: WORKERS,
+    DEFAULT_KEY: DEFAULT,
+    KEYS_KEY: KEYS,
+    TRUST_KEY: TRUST,
+    POLICIES_KEY: POLICIES,
+    NODES_KEY: NODES,
+}
+
+
+class StoredSchema(msgspec.Struct, frozen=True):
+    text: bytes
+    digest: str
+    outline: Outline
+    created_at: int  # Unix seconds
+
+
+class Edit(msgspec.Struct, frozen=True):
+    """One entry of a document's `data`, or one schema. A value of None removes it."""
+
+    key: str  # of the document, or SCHEMA_INDEX
+    name: str
+    value: Any
+    shown: dict[str, Any] = {}  # what the evidence may say in clear
+    meta: bool = False  # the entry is in the document's `meta`
+
+
+class Plan(msgspec.Struct, frozen=True):
+    """What a write would do. Without edits, it is done already."""
+
+    edits: list[Edit]
+    answer: Any = None
+
+
+class State(msgspec.Struct, frozen=True):
+    documents: dict[str, dict[str, Any]] = {}  # by Redis key; those that exist
+    schemas: dict[str, StoredSchema] = {}
+
+    def data(self, key: str) -> Mapping[str, Any]:
+        return self.documents.get(key, {}).get("data") or {}
+
+    def value_before(self, edit: Edit) -> Any:
+        if edit.key == SCHEMA_INDEX:
+            return self.schemas.get(edit.name)
+        part = self.documents.get(edit.key, {}).get("meta" if edit.meta else "data")
+        return (part or {}).get(edit.name)
+
+    def plan(self, edits: Iterable[Edit], answer: Any = None) -> Plan:
+        """A plan of those edits that change something."""
+        return Plan([e for e in edits if not same(e.value, self.value_before(e))], answer)
+
+    def apply(self, edits: Iterable[Edit]) -> "State":
+        documents, schemas = dict(self.documents), self.schemas
+        copies: dict[tuple[str, str], dict[str, Any]] = {}
+        for edit in edits:
+            part = "meta" if edit.meta else "data"
+            if (entries := copies.get((edit.key, part))) is None:
+                if edit.key == SCHEMA_INDEX:
+                    entries = schemas = dict(schemas)
+                else:
+                    document = documents.get(edit.key) or blank(edit.key)
+                    entries = dict(document.get(part) or {})
+                    documents[edit.key] = document | {part: entries}
+                copies[edit.key, part] = entries
+            if edit.value is None:
+                entries.pop(edit.name, None)
+            else:
+                entries[edit.name] = edit.value
+        return replace(self, documents=documents, schemas=schemas)
+
+    def entries(self) -> list[Change]:
+        """All of authority, for a replica that starts from nothing."""
+        return [
+            Change(section, name, value)
+            for key, section in SECTIONS.items()
+            for name, value in self.data(key).items()
+        ] + [_schema_change(name, schema) for name, schema in self.schemas.items()]
+
+
+Rule = Callable[[State], Plan]
+
+
+def blank(key: str) -> dict[str, Any]:
+    _, scope, scope_id = key.split(":", 2)
+    return {"scope": scope, "scope_id": scope_id, "data": {}}
+
+
+def same(one: Any, other: Any) -> bool:
+    """Equal as JSON, where Python would take true for 1."""
+    if one != other or one is None or isinstance(one, StoredSchema):
+        return bool(one == other)
+    return msgspec.json.encode(one, order="sorted") == msgspec.json.encode(other, order="sorted")
+
+
+def _schema_change(name: str, schema: StoredSchema | None) -> Change:
+    entry = schema and {"digest": schema.digest, "created_at": schema.created_at}
+    return Change(SCHEMAS, name, entry)
+
+
+def changes_of(edits: Iterable[Edit]) -> Iterator[Change]:
+    """The edits as replicas see them."""
+    for edit in edits:
+        if edit.key == SCHEMA_INDEX:
+            yield _schema_change(edit.name, edit.value)
+        elif edit.key in SECTIONS and not edit.meta:
+            yield Change(SECTIONS[edit.key], edit.name, edit.value)
+
+
+def invalid(message: str) -> RefusedError:
+    return RefusedError(Code.INVALID_REQUEST, message)
+
+
+def parsed(kind: type[R], fields: Any, what: str) -> R:
+    try:
+        return load(kind, fields)
+    except msgspec.ValidationError as error:
+        raise invalid(f"{what} is not valid: {str(error)[:200]}") from None
+
+
+def in_lower_case(fields: dict[str, Any]) -> dict[str, Any]:
+    """People write `Enforce` and `Active`."""
+    words = {name: fields.get(name) for name in ("status", "schema_enforcement")}
+    return fields | {name: w.strip().lower() for name, w in words.items() if isinstance(w, str)}
+
+
+def is_text(text: str) -> bool:
+    return 0 < len(text) <= NAME_CHARS and text.isprintable()
+
+
+TEXT_RULE: Final = f"1 to {NAME_CHARS} printable characters"
+
+
+def normalized_list(
+    items: Iterable[str], what: str, fits: Callable[[str], bool] = is_text, rule: str = TEXT_RULE
+) -> list[str]:
+    """A list as it is stored: trimmed, unique and sorted."""
+    kept = sorted({item.strip() for item in items} - {""})
+    if len(kept) > LIST_ITEMS:
+        raise invalid(f"{what} has {len(kept)} entries; the limit is {LIST_ITEMS}")
+    for item in kept:
+        if not fits(item):
+            raise invalid(f"{what} has the entry {quoted(item)}. Use {rule}.")
+    return kept
+
+
+def unknown_fields(kind: type[msgspec.Struct], record: Any) -> dict[str, Any]:
+    """What another writer put in a record, which a replacement keeps."""
+    fields = record if isinstance(record, dict) else {}
+    return {name: value for name, value in fields.items() if name not in kind.__struct_fields__}

@@ -1,0 +1,140 @@
+"""The rules for topic registrations."""
+
+from typing import Any, Final
+
+import msgspec
+
+from capward.errors import Code, RefusedError
+from capward.mesh.api.registry import TopicStored
+from capward.mesh.policy.records import TopicRegistration, load
+from capward.mesh.protocol import names
+from capward.mesh.protocol.names import quoted
+from capward_registry.rules.state import (
+    POLICIES_KEY,
+    TEXT_RULE,
+    TOPICS_KEY,
+    Edit,
+    Plan,
+    State,
+    in_lower_case,
+    invalid,
+    is_text,
+    normalized_list,
+    parsed,
+    unknown_fields,
+)
+
+TIMEOUT_SECONDS: Final = (0.001, 30 * 86400)  # deadlines are kept in milliseconds
+MAX_RETRIES: Final = 100
+REASON_CHARS: Final = 500
+BINDINGS: Final = ("input_schema_id", "output_schema_id")
+
+
+def check_limits(timeout_seconds: float | None, max_retries: int | None, what: str) -> None:
+    least, most = TIMEOUT_SECONDS
+    if timeout_seconds is not None and not least <= timeout_seconds <= most:
+        raise invalid(f"timeout_seconds of {what} must be from {least} to {most} (30 days)")
+    if max_retries is not None and not 0 <= max_retries <= MAX_RETRIES:
+        raise invalid(f"max_retries of {what} must be from 0 to {MAX_RETRIES}")
+
+
+def _pools(topic: TopicRegistration, what: str) -> tuple[str, list[str]]:
+    pools = normalized_list(topic.pools, f"pools of {what}", names.is_pool, names.POOL_RULE)
+    pool = topic.pool.strip() or next((name.strip() for name in topic.pools if name.strip()), "")
+    if not pool and topic.status != "disabled":
+        raise invalid(f"{what} has no pool. Name one; only a disabled topic may go without.")
+    if pool and not names.is_pool(pool):
+        raise invalid(f"{quoted(pool)} is not a pool name. Use {names.POOL_RULE}.")
+    if pools and pool not in pools:
+        raise invalid(f"pool {quoted(pool)} of {what} is not among its pools. List it there too.")
+    return pool, pools if len(pools) > 1 else []
+
+
+def _binding(state: State, topic: TopicRegistration, field: str) -> str | None:
+    schema_id = (getattr(topic, field) or "").strip()
+    stored = state.data(TOPICS_KEY).get(topic.name)
+    # A binding that was found in Redis without its schema must not prevent disabling the topic.
+    kept = isinstance(stored, dict) and stored.get(field) == schema_id
+    if schema_id and schema_id not in state.schemas and not kept:
+        raise RefusedError(
+            Code.SCHEMA_NOT_FOUND,
+            f"{field} of topic {quoted(topic.name)} is {quoted(schema_id)}, which is not "
+            "registered. Register the schema first.",
+        )
+    return schema_id or None
+
+
+def _policy(state: State, topic: TopicRegistration) -> str | None:
+    name = (topic.placement_policy or "").strip()
+    if name and name not in state.data(POLICIES_KEY):
+        raise invalid(
+            f"placement_policy of topic {quoted(topic.name)} is {quoted(name)}, which is not "
+            "registered. Register it first with `capward placement add`."
+        )
+    return name or None
+
+
+def _edit(state: State, topic: TopicRegistration, extras: dict[str, Any]) -> Edit:
+    if not names.is_topic(topic.name):
+        raise invalid(f"{quoted(topic.name)} is not a topic name. Use {names.TOPIC_RULE}.")
+    what = f"topic {quoted(topic.name)}"
+    pool, pools = _pools(topic, what)
+    check_limits(topic.timeout_seconds, topic.max_retries, what)
+    if topic.pack_id and not is_text(topic.pack_id):
+        raise invalid(f"pack_id of {what} must be {TEXT_RULE}")
+    seconds = topic.timeout_seconds
+    added = {
+        "pools": pools or None,
+        "timeout_seconds": int(seconds) if seconds and seconds % 1 == 0 else seconds,
+        "max_retries": topic.max_retries,
+        "schema_enforcement": topic.schema_enforcement,
+        "placement_policy": _policy(state, topic),
+        "status_reason": (topic.status == "disabled" and (topic.status_reason or "")[:REASON_CHARS])
+        or None,
+    }
+    record = (
+        {"name": topic.name, "pool": pool}
+        | {field: _binding(state, topic, field) for field in BINDINGS}
+        | {
+            "pack_id": topic.pack_id or None,
+            "requires": normalized_list(topic.requires, f"requires of {what}"),
+            "risk_tags": normalized_list(topic.risk_tags, f"risk_tags of {what}"),
+            "status": topic.status,
+        }
+        | {field: value for field, value in added.items() if value is not None}
+        | unknown_fields(TopicRegistration, state.data(TOPICS_KEY).get(topic.name))
+        | extras
+    )
+    return Edit(TOPICS_KEY, topic.name, record, {"status": topic.status})
+
+
+def put(state: State, topic: TopicRegistration) -> Plan:
+    topic = msgspec.structs.replace(topic, name=topic.name.strip())
+    edit = _edit(state, topic, {})
+    created = topic.name not in state.data(TOPICS_KEY)
+    return state.plan([edit], TopicStored(load(TopicRegistration, edit.value), created))
+
+
+def delete(state: State, name: str) -> Plan:
+    if name not in state.data(TOPICS_KEY):
+        raise RefusedError(Code.NOT_FOUND, f"no topic is called {quoted(name)}")
+    return Plan([Edit(TOPICS_KEY, name, None)])
+
+
+def patched(state: State, name: str, fields: Any) -> Edit:
+    """One entry of a patch to the topics document."""
+    if fields is None:
+        return Edit(TOPICS_KEY, name, None)
+    what = f"topic {quoted(name)}"
+    if not isinstance(fields, dict) or fields.get("name") not in (None, name):
+        raise invalid(f"{what} must be an object whose name is the key that it stands under")
+    topic = parsed(TopicRegistration, in_lower_case(fields) | {"name": name}, what)
+    return _edit(state, topic, unknown_fields(TopicRegistration, fields))
+
+
+def bound_to(state: State, schema_id: str) -> list[str]:
+    return sorted(
+        name
+        for name, record in state.data(TOPICS_KEY).items()
+        if isinstance(record, dict) and any(record.get(field) == schema_id for field in BINDINGS)
+    )
