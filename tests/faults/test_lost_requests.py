@@ -12,7 +12,8 @@ from capward.mesh.api.registry import DeleteTopic
 from capward.mesh.connect import submitting
 from capward.mesh.connect.connection import Connection, Logins
 from capward.mesh.protocol import packets, subjects
-from capward.mesh.transport import bus, evidence
+from capward.mesh.transport import bus, evidence, streams
+from tests.support.mesh import eventually
 
 
 @asynccontextmanager
@@ -105,3 +106,39 @@ async def test_evidence_that_a_cluster_drops_is_sent_again_under_the_same_id(pla
     finally:
         await connection.close()
     assert set(ids) == {"batch.0"}
+
+
+async def test_a_slow_answer_from_jetstream_counts_and_a_lost_connection_ends_the_wait(
+    plain_servers,
+):
+    connection = Connection(
+        Logins(plain_servers.nats_url, plain_servers.redis_url), "test", logging.root
+    )
+    await connection.open()
+    own = bus.Bus(connection.nats, "test")
+
+    def store():
+        return asyncio.create_task(streams.store(own, subjects.EVIDENCE, b"", {}, repeat=True))
+
+    try:
+        await own.open()
+        requests = await connection.nats.subscribe(subjects.EVIDENCE)
+        storing = store()
+        first, _repeated = [await requests.next_msg(30) for _ in range(2)]
+        await connection.nats.publish(first.reply, b'{"stream": "any", "seq": 7}')
+        assert await storing == 7
+
+        storing = store()
+        await requests.next_msg(30)
+        own.abandon_requests()
+        with pytest.raises(UnavailableError):
+            await asyncio.wait_for(storing, bus.JETSTREAM_SECONDS / 2)
+
+        plain_servers.nats.kill()
+        await eventually(lambda: not connection.nats.is_connected)
+        buffered = connection.nats.pending_data_size
+        with pytest.raises(UnavailableError, match="not connected"):
+            await store()
+        assert connection.nats.pending_data_size == buffered
+    finally:
+        await connection.close()

@@ -81,15 +81,15 @@ def refuses(servers, services, cause):
 async def test_newer_data_in_redis_or_a_stream_is_refused_untouched(plain_servers):
     owners = {"dispatcher": "dispatch", "projector": "sys:workers", "evaluator": "placement"}
     async with await nats.connect(plain_servers.nats_url) as bus:
-        newer = {"name": "CAPWARD_SUBMISSIONS", "description": "capward format 2"}
+        newer = {"name": "CAPWARD_SUBMISSIONS", "description": "capward format 99"}
         await bus.jetstream().add_stream(**newer, subjects=["sys.job.submit"])
         await bus.jetstream().publish("sys.job.submit", b"newer")
         with Redis.from_url(plain_servers.redis_url) as redis:
-            data = {f"{prefix}:format".encode(): b"2" for prefix in owners.values()}
+            data = {f"{prefix}:format".encode(): b"99" for prefix in owners.values()}
             redis.mset(data)
             plain_servers.start_service("evidence", wait=False)
             plain_servers.start_service("registry")
-            refuses(plain_servers, [*owners, "validator"], "this release reads 1")
+            refuses(plain_servers, [*owners, "validator"], "has format 99; this release reads")
             assert {key: redis.get(key) for key in redis.scan_iter() if b"cfg:" not in key} == data
         state = (await bus.jetstream().stream_info(newer["name"])).state
     assert (state.messages, state.consumer_count) == (1, 0)
@@ -99,11 +99,11 @@ async def test_newer_data_in_redis_or_a_stream_is_refused_untouched(plain_server
 def test_newer_evidence_files_are_refused_untouched(plain_servers, newer):
     folder = plain_servers.environment["CAPWARD_DATA_DIR"]
     (folder / "archive" / "00000001").mkdir(parents=True)
-    (folder / "archive/00000001/segment.json").write_text('{"format": 2}')
+    (folder / "archive/00000001/segment.json").write_text('{"format": 99}')
     if newer == "index":
         with closing(sqlite3.connect(folder / "index-0.sqlite")) as db:
-            db.executescript("CREATE TABLE later (a); PRAGMA user_version = 2")
+            db.executescript("CREATE TABLE later (a); PRAGMA user_version = 99")
     before = files(folder)
     name = {"index": "index-0.sqlite", "segment": "00000001"}[newer]
-    refuses(plain_servers, ["evidence"], f"{name} has format 2; this release reads 1")
+    refuses(plain_servers, ["evidence"], f"{name} has format 99; this release reads")
     assert before.items() <= files(folder).items()

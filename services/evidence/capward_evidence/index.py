@@ -9,6 +9,7 @@ import itertools
 import os
 import sqlite3
 from collections.abc import Sequence
+from contextlib import ExitStack
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Final
@@ -82,16 +83,20 @@ class Index:
 
     def __init__(self, directory: Path) -> None:
         self.path = directory
-        try:
-            directory.mkdir(parents=True, exist_ok=True)
-            self.path, self._slot = _free_slot(directory)
-            self._db = sqlite3.connect(self.path, check_same_thread=False)
-            self.position = self._open()
-        except (OSError, sqlite3.Error) as error:
-            raise SetupError(
-                f"{self.path} cannot be used: {error}. A damaged index may be deleted; "
-                "it is rebuilt from the archive and the stream."
-            ) from None
+        with ExitStack() as resources:
+            try:
+                directory.mkdir(parents=True, exist_ok=True)
+                self.path, slot = _free_slot(directory)
+                resources.callback(os.close, slot)
+                self._db = sqlite3.connect(self.path, check_same_thread=False)
+                resources.callback(self._db.close)
+                self.position = self._open()
+            except (OSError, sqlite3.Error) as error:
+                raise SetupError(
+                    f"{self.path} cannot be used: {error}. A damaged index may be deleted; "
+                    "it is rebuilt from the archive and the stream."
+                ) from None
+            self._resources = resources.pop_all()
         self.tree = Tree(self._db)
 
     def _open(self) -> Position:
@@ -107,8 +112,7 @@ class Index:
         return msgspec.json.decode(stored, type=Position)
 
     def close(self) -> None:
-        self._db.close()
-        os.close(self._slot)
+        self._resources.close()
 
     def add(self, batches: Sequence[Batch]) -> None:
         """Append the batches that follow the last. They are on disk on return."""

@@ -52,8 +52,8 @@ def advance(state: State, now: Flags, then: Flags) -> Plan:
     draft = Draft(state)
     if phase_of(then) > phase_of(now):
         left = msgspec.to_builtins(now) | {"grandfathered": sorted(now.grandfathered)}
-        stream = member(state.data(DEFAULT_KEY), HISTORY) | {str(phase_of(now)): left}
-        draft.add([Edit(DEFAULT_KEY, HISTORY, stream)])
+        history = member(state.data(DEFAULT_KEY), HISTORY) | {str(phase_of(now)): left}
+        draft.add([Edit(DEFAULT_KEY, HISTORY, history)])
     _set(draft, then)
     return draft.plan()
 

@@ -145,9 +145,7 @@ class LiveCopy:
             elif not self._needs_new_epoch and end < found.head.logged:  # the stream was made anew
                 self._needs_new_epoch = True
             elif not self._needs_new_epoch and found.head.format < formats.current(MIGRATIONS):
-                self._needs_new_epoch = (
-                    True  # a failover has brought back data from before a migration
-                )
+                self._needs_new_epoch = True  # a failover has undone a migration
             elif not self._needs_new_epoch:
                 self._copy = found
                 return found
