@@ -14,6 +14,7 @@ import capward_reaper as reaper
 from capward_reaper import Answer, Credentials, Durability, Outcome, Pod, Policy, schemas
 
 NOW = datetime(2030, 1, 10, tzinfo=UTC)
+TRUST = {"certificate-authority": "server.crt"}  # goes with the fixture `tls`
 POLICY = Policy("etl", "app=etl")
 
 
@@ -35,11 +36,11 @@ def receipt(event):
     return copied | {"digest": digest, "index": 1, "durability": "durable_acknowledged"}
 
 
-class World:
+class FakePorts:
     """Every port at once. `steps` has the events and the deletes, in the order they happened."""
 
     durability = Durability.PROCESS_ORDERED
-    credentials = Credentials("kubeconfig", "prod", True)
+    credentials = Credentials("kubeconfig", "prod", explicit=True)
 
     def __init__(self, *pods, failing=(), answers=None):
         self.listed, self.failing, self.answers = list(pods), failing, answers or {}
@@ -116,7 +117,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(content)
 
-    do_GET = do_POST = do_DELETE = answer
+    do_GET = do_POST = do_PATCH = do_DELETE = answer
 
     def log_message(self, *_):
         pass
