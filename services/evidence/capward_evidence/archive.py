@@ -10,21 +10,18 @@ from typing import Final
 
 import msgspec
 
-from capward.mesh.base.errors import other_format
+from capward.mesh.base import formats
 from capward.mesh.log import checkpoints, export_files
 from capward.mesh.log.checkpoints import BrokenLogError, Checkpoint, CheckpointSigner
 from capward.mesh.transport.streams import StreamState
 from capward_evidence.index import Batch, Extent, Index, Position
 from capward_evidence.tree import Tree
 
-FORMAT_VERSION: Final = 1
+# Of `segment.json`, applied each time that it is read. A segment is never written again.
+MIGRATIONS: Final[tuple[formats.JsonMigration, ...]] = ()
 MANIFEST: Final = "segment.json"
 SEGMENT_RECORDS: Final = 250_000
-LOAD_RECORDS: Final = 30_000  # to a commit
-
-
-class _Versioned(msgspec.Struct):
-    format: int
+LOAD_RECORDS: Final = 30_000  # in one SQLite transaction
 
 
 class Segment(msgspec.Struct, frozen=True):
@@ -76,7 +73,7 @@ class Archive:
             if last and last.size > newest:
                 return None
             if last:
-                agree(tree, last)
+                check_root(tree, last)
             note = self._signer.sign(size, tree.frontier(size).root())
             if not last or last.size < size:
                 export_files.write(self.path / export_files.CHECKPOINT, [note.encode()])
@@ -107,7 +104,8 @@ class Archive:
             end = Extent(size, start.batches + len(batches), sequence)
             if not (note := self.sign(tree, size, read.size)):
                 return False
-            segment = Segment(FORMAT_VERSION, start, end, resume is not None, excused, batches)
+            version = formats.current(MIGRATIONS)
+            segment = Segment(version, start, end, resume is not None, excused, batches)
             draft = self.path / ".draft"
             shutil.rmtree(draft, ignore_errors=True)
             draft.mkdir()
@@ -130,10 +128,8 @@ class Archive:
                 raise BrokenLogError(f"{folder} does not fit {index.path}: {error}") from None
 
     def _apply(self, folder: Path, index: Index) -> None:
-        manifest = (folder / MANIFEST).read_bytes()
-        if (version := msgspec.json.decode(manifest, type=_Versioned).format) != FORMAT_VERSION:
-            raise other_format(folder, version, FORMAT_VERSION)
-        segment = msgspec.json.decode(manifest, type=Segment)
+        manifest = formats.migrate_json(folder, (folder / MANIFEST).read_bytes(), MIGRATIONS)
+        segment = msgspec.convert(manifest, Segment)
         note = (folder / export_files.CHECKPOINT).read_text("utf-8")
         signed = checkpoints.checked(note, (folder / export_files.KEY).read_text("utf-8"))
         start, end, known = segment.start, segment.end, index.position.read.batches
@@ -150,7 +146,7 @@ class Archive:
         read = index.position.read
         if read.size < signed.size or (segment.recovery and read.batches != end.batches):
             raise BrokenLogError("the index has read another stream. Delete it to have it rebuilt")
-        agree(index.tree, signed)
+        check_root(index.tree, signed)
         index.move_to(
             Position(
                 end if segment.recovery else read, end, index.position.segments + 1, segment.excused
@@ -158,7 +154,7 @@ class Archive:
         )
 
 
-def agree(tree: Tree, signed: Checkpoint) -> None:
+def check_root(tree: Tree, signed: Checkpoint) -> None:
     if tree.frontier(signed.size).root() != signed.root:
         raise BrokenLogError(f"the first {signed.size} records differ from those that were signed")
 

@@ -9,19 +9,22 @@ import itertools
 import os
 import sqlite3
 from collections.abc import Sequence
+from contextlib import ExitStack
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, Final
 
 import msgspec
 
-from capward.mesh.base.errors import SetupError, other_format
-from capward_evidence import keys
+from capward.mesh.base import formats
+from capward.mesh.base.errors import SetupError
+from capward_evidence import indexed_fields
 from capward_evidence.tree import STORED_HEIGHT, Tree
 
-FORMAT_VERSION: Final = 1
-_SCHEMA: Final = f"""
-BEGIN;
+# SQL scripts. Each runs in one transaction with the change of `user_version`.
+MIGRATIONS: Final[tuple[str, ...]] = ()
+# Format 1. A new index starts from this too, and is then migrated.
+_SCHEMA: Final = """
 CREATE TABLE records (
     idx INTEGER PRIMARY KEY, kind TEXT NOT NULL, job TEXT NOT NULL, fault TEXT, leaf BLOB NOT NULL
 );
@@ -36,9 +39,7 @@ CREATE TABLE batches (
 );
 CREATE INDEX by_id ON batches (id);
 CREATE TABLE position (json BLOB NOT NULL);
-INSERT INTO position VALUES ('{{}}');
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
+INSERT INTO position VALUES ('{}');
 """
 
 
@@ -82,54 +83,60 @@ class Index:
 
     def __init__(self, directory: Path) -> None:
         self.path = directory
-        try:
-            directory.mkdir(parents=True, exist_ok=True)
-            self.path, self._slot = _free_slot(directory)
-            self._db = sqlite3.connect(self.path, check_same_thread=False)
-            self.position = self._open()
-        except (OSError, sqlite3.Error) as error:
-            raise SetupError(
-                f"{self.path} cannot be used: {error}. A damaged index may be deleted; "
-                "it is rebuilt from the archive and the stream."
-            ) from None
+        with ExitStack() as resources:
+            try:
+                directory.mkdir(parents=True, exist_ok=True)
+                self.path, slot = _free_slot(directory)
+                resources.callback(os.close, slot)
+                self._db = sqlite3.connect(self.path, check_same_thread=False)
+                resources.callback(self._db.close)
+                self.position = self._open()
+            except (OSError, sqlite3.Error) as error:
+                raise SetupError(
+                    f"{self.path} cannot be used: {error}. A damaged index may be deleted; "
+                    "it is rebuilt from the archive and the stream."
+                ) from None
+            self._resources = resources.pop_all()
         self.tree = Tree(self._db)
 
     def _open(self) -> Position:
         (version,) = self._db.execute("PRAGMA user_version").fetchone()
-        if version not in (0, FORMAT_VERSION):
-            raise other_format(self.path, version, FORMAT_VERSION)
+        steps = (
+            formats.pending(self.path, version, MIGRATIONS) if version else (_SCHEMA, *MIGRATIONS)
+        )
         for setting in ("journal_mode = WAL", "synchronous = FULL", "cache_size = -32768"):
             self._db.execute(f"PRAGMA {setting}")
-        if not version:
-            self._db.executescript(_SCHEMA)
+        for number, script in enumerate(steps, version + 1):
+            self._db.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT")
         (stored,) = self._db.execute("SELECT json FROM position").fetchone()
         return msgspec.json.decode(stored, type=Position)
 
     def close(self) -> None:
-        self._db.close()
-        os.close(self._slot)
+        self._resources.close()
 
     def add(self, batches: Sequence[Batch]) -> None:
         """Append the batches that follow the last. They are on disk on return."""
         before = self.position.read
         rows: list[tuple[Any, ...]] = []
-        acts: dict[str, int | None] = {}
+        intents: dict[str, int | None] = {}
         with self._db as db:
             for number, batch in enumerate(batches, before.batches):
                 first, fresh = before.size + len(rows), self.tree.first_of(batch.id) is None
                 entry = [number, batch.id, first, len(batch.leaves), batch.digest()]
                 db.execute("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", entry)
                 for index, leaf in enumerate(batch.leaves, first):
-                    found = keys.read(leaf) if fresh else keys.NO_KEYS
+                    found = indexed_fields.read(leaf) if fresh else indexed_fields.NO_FIELDS
                     rows.append((index, found.kind, found.job, found.fault(), leaf))
-                    if found.kind in keys.INTENTS:
-                        acts[found.act()] = index
-                    elif found.kind in keys.OUTCOMES:
-                        acts[found.act()] = None
+                    if found.kind in indexed_fields.INTENTS:
+                        intents[found.intent_key()] = index
+                    elif found.kind in indexed_fields.OUTCOMES:
+                        intents[found.intent_key()] = None
             db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?)", rows)
-            opened = [(act, index) for act, index in acts.items() if index is not None]
+            opened = [
+                (intent_key, index) for intent_key, index in intents.items() if index is not None
+            ]
             db.executemany("INSERT OR REPLACE INTO intents VALUES (?, ?)", opened)
-            closed = [(act,) for act, index in acts.items() if index is None]
+            closed = [(intent_key,) for intent_key, index in intents.items() if index is None]
             db.executemany("DELETE FROM intents WHERE act = ?", closed)
             filled = self.tree.frontier(before.size).extend(row[-1] for row in rows)
             for height, start, hashes in filled[STORED_HEIGHT:]:
