@@ -3,6 +3,7 @@
 import io
 import json
 from contextlib import suppress
+from itertools import product
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,9 @@ from ruamel.yaml import YAML
 from capward.mesh.protocol import documents
 from capward.mesh.protocol.documents import DocumentError
 
-ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16")  # of YAML; JSON has more
+UNMARKED_OR_WIDE = ("utf-16-le", "utf-16-be", "utf-32")
+ENV = "A=1 # b\n\n# c\nexport B = 'é #$A'\nC=\nD='x\ny'\nA=1"
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 VALUE = {"mode": "off", "url": "http://é/#a,]", "n": [1, 2.5]}
 WRITTEN = {
@@ -32,16 +35,39 @@ VALUES = st.recursive(
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ENCODINGS)
-def test_a_file_reads_the_same_whatever_saved_it(encoding, newline, tmp_path):
-    def saved(text):
-        return text.replace("\n", newline).encode(encoding)
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [*product(WRITTEN, ENCODINGS), *product(["a.json"], UNMARKED_OR_WIDE)],
+)
+def test_a_file_reads_the_same_whatever_saved_it(name, encoding, newline):
+    saved = WRITTEN[name].replace("\n", newline).encode(encoding)
+    assert documents.load(saved, name) == VALUE
+    assert documents.load(saved, "standard input") == VALUE
 
-    for name, text in WRITTEN.items():
-        assert documents.load(saved(text), name) == VALUE
-        assert documents.load(saved(f"```text\n{text}```\n"), "standard input") == VALUE
-    (tmp_path / ".env").write_bytes(saved("A=1 # b\n\n# c\nexport B = 'é #$A'\nC=\nA=1"))
-    assert documents.load_env(tmp_path / ".env") == {"A": "1", "B": "é #$A", "C": ""}
+
+@pytest.mark.parametrize("text", WRITTEN.values())
+def test_a_pasted_markdown_fence_is_not_part_of_the_file(text):
+    assert documents.load(f"```text\n{text}```\n".encode(), "standard input") == VALUE
+
+
+@pytest.mark.parametrize("encoding", UNMARKED_OR_WIDE)
+def test_yaml_in_an_encoding_that_its_parser_lacks_is_refused_with_the_fix(encoding):
+    with pytest.raises(DocumentError, match="Save it as UTF-8"):
+        documents.load("a: 1\n".encode(encoding), "a.yaml")
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_an_env_file_reads_the_same_with_any_line_ending(encoding, newline, tmp_path):
+    (tmp_path / ".env").write_text(ENV, encoding, newline=newline)
+    assert documents.load_env(tmp_path / ".env") == {"A": "1", "B": "é #$A", "C": "", "D": "x\ny"}
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", *UNMARKED_OR_WIDE])
+def test_an_env_file_that_is_not_utf8_is_refused_and_never_misread(encoding, tmp_path):
+    (tmp_path / ".env").write_text("A=1", encoding)
+    with pytest.raises(DocumentError, match="Save it as UTF-8"):
+        documents.load_env(tmp_path / ".env")
 
 
 @pytest.mark.parametrize(
@@ -66,6 +92,8 @@ def test_yaml_means_what_json_would(text, value):
         ("a.json", b'{\n"a": 1e999}', "a.json, line 2: '1e999' is too large"),
         ("a.json", b'{\n"a" 1}', "a.json, line 2: this is not JSON"),
         ("a.json", b'{\n"a": "\xe9"}', "a.json, line 2: this is not UTF-8"),
+        ("a.json", b'"\xed\xa0\x80"', "a.json: this is not UTF-8"),
+        ("a.yaml", b"a: 1\nb: \xe9", "a.yaml, line 2: this is not UTF-8"),
         ("a.json", b"// only this", "a.json: is empty"),
         pytest.param("a.json", b"[" * 100_000, "a.json: nests deeper", id="deep"),
         ("a.yaml", b"a: 1\nb: 2\na: 3", "a.yaml, line 3: duplicate key 'a'"),

@@ -32,8 +32,8 @@ def _progress(verb: str, total: int) -> Callable[[int], None]:
 
 
 def _saved(path: Path) -> str:
-    """A key or a checkpoint that somebody kept, however their editor saved it."""
-    lines = documents.decode(*files.read(path, NOTE_BYTES)).strip().splitlines()
+    """A key or a checkpoint that a user saved. An editor may have changed its whitespace."""
+    lines = documents.text_of(*files.read(path, NOTE_BYTES)).strip().splitlines()
     return "".join(f"{line.strip()}\n" for line in lines)
 
 

@@ -41,38 +41,33 @@ class Summary(msgspec.Struct):
 
 
 def _lines(path: Path, files: ExitStack) -> Iterator[tuple[int, str | None]]:
-    """None for a line that is too long."""
+    """Each job's line with its number, or None in place of a line that is too long."""
     try:
         raw = sys.stdin.buffer if str(path) == "-" else files.enter_context(path.open("rb"))
     except OSError as error:
         raise DocumentError(str(path), f"cannot be read ({error.strerror})") from None
-    assert isinstance(raw, io.BufferedReader)
-    encoding = documents.encoding_of(raw.peek(4)[:4])
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-    text, number, first = io.TextIOWrapper(raw, encoding, errors), 0, True
-    try:
-        while line := text.readline(LINE_CHARS):
-            number += 1
-            whole = len(line) < LINE_CHARS
-            while not whole and line and not line.endswith("\n"):
-                line = text.readline(LINE_CHARS)
-            line = line.strip().strip("\ufeff\x1a")
-            if not whole or (line and not line.startswith(("#", "//", "```"))):
-                if first and line in ("[", "{", "[{"):  # some of its lines would pass for jobs
-                    raise DocumentError(str(path), _NOT_LINES, number)
-                first = False
-                yield number, line if whole else None
-    except UnicodeError:
-        raise DocumentError(str(path), f"this is not {encoding} text", number + 1) from None
+    text = io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape")  # a bad byte fails only its line
+    number, first = 0, True
+    while line := text.readline(LINE_CHARS):
+        number += 1
+        whole = len(line) < LINE_CHARS
+        while not whole and line and not line.endswith("\n"):
+            line = text.readline(LINE_CHARS)
+        line = line.strip().strip("\ufeff\x1a")
+        if not whole or (line and not line.startswith(("#", "//", "```"))):
+            if first and line in ("[", "{", "[{"):  # some of its lines would pass for jobs
+                raise DocumentError(str(path), _NOT_LINES, number)
+            if first and "\0" in line:  # one error for a UTF-16 file, not one for each line
+                raise DocumentError(str(path), documents.NOT_UTF8)
+            first = False
+            yield number, line if whole else None
 
 
 def _body(number: int, line: str | None, shared: dict[str, Any]) -> bytes:
     if line is None:
         raise payloads.too_large(LINE_CHARS)
-    try:
-        value = documents.strict_json(line.removesuffix(","), "the line").encode()
-    except UnicodeError:
-        raise DocumentError("", "this is not UTF-8 text. Save it as UTF-8.") from None
+    data = line.removesuffix(",").encode(errors="surrogateescape")
+    value = documents.strict_json(data, "the line").encode()
     if key := shared.get("idempotency_key"):
         shared = shared | {"idempotency_key": f"{key}-{number}"}
     if "topic" in shared:

@@ -33,14 +33,11 @@ def _payload(text: str | None, file: Path | None) -> Any:
         raise InputError("give the payload as an argument or with --file, not both")
     if text == "-" or (text and text.startswith("@")):
         file = Path(text.removeprefix("@"))
-    if file is None:
-        strict = documents.strict_json("{}" if text is None else text, "the payload")
-    elif file.suffix.lower() in (".yaml", ".yml"):
+    if file and file.suffix.lower() in (".yaml", ".yml"):
         return files.load(file)
-    else:
-        data, name = files.read(file)
-        strict = documents.strict_json(documents.decode(data, name), name)
-    return msgspec.Raw(strict.encode(errors="surrogateescape"))
+    argument = ("{}" if text is None else text).encode(errors="surrogateescape")
+    data, name = files.read(file) if file else (argument, "the payload")
+    return msgspec.Raw(documents.strict_json(data, name))
 
 
 @app.command()

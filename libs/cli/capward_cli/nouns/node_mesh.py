@@ -131,7 +131,7 @@ def link(
     for option, folder in (("--root", root), ("--state", state)):
         if not folder:  # an unset shell variable must not mean the current directory
             raise InputError(f"{option} is empty")
-    text = documents.decode(documents.read_bytes(key), str(key))
+    text = documents.read_text(key)
     blocks = re.findall(r"-----BEGIN PUBLIC KEY-----[^-]+-----END PUBLIC KEY-----", text)
     if not (keys := list(filter(None, map(signing.public_key, blocks)))):
         raise InputError(f"{key} holds no P-256 public key. Write it with `capward node key`.")

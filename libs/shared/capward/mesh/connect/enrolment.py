@@ -46,7 +46,7 @@ def read(path: Path) -> Enrolment:
 def load(path: Path) -> Trust:
     enrolment = read(path)
     key_path = path.parent / enrolment.key_file
-    key = signing.private_key(documents.decode(documents.read_bytes(key_path), str(key_path)))
+    key = signing.private_key(documents.read_text(key_path))
     if key is None:
         raise DocumentError(str(key_path), "this is not an unencrypted P-256 private key in PEM")
     pinned = {

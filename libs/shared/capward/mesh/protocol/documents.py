@@ -1,10 +1,10 @@
 """The one reader of files that people write: JSON, JSON Lines, YAML and `.env`.
 
-A file reads the same whatever editor saved it. Where it could mean two things, the error
-names the file, the line and the cause.
+The JSON and YAML parsers get the bytes and decode them. Any other text is UTF-8. Where a file
+could mean two things, the error names the file, the line and the cause.
 """
 
-import codecs
+import io
 import json
 import math
 import re
@@ -21,16 +21,13 @@ FILE_BYTES: Final = 32 * MIB
 YAML_BYTES: Final = 2 * MIB  # the parser takes seconds for each
 YAML_VALUES: Final = 500_000  # with aliases expanded
 
-_MARKS: Final = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+NOT_UTF8: Final = "this is not UTF-8 text. Save it as UTF-8."
+
 _STRING: Final = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
 _COMMENTS: Final = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _LAST_COMMAS: Final = re.compile(rf"({_STRING})|(?<![\[{{,]),(?=\s*[\]}}])")
-_FENCED: Final = re.compile(r"(\s*)```\w*[ \t]*(\n.*\n)```\s*", re.DOTALL)
+_FENCED: Final = re.compile(rb"(\s*)```\w*[ \t]*([\r\n].*[\r\n])```\s*", re.DOTALL)
+_STARTS_LIKE_JSON: Final = re.compile(rb"[\s\0\xef\xbb\xbf\xfe\xff]*[{\[/]")  # after any BOM
 _KEYS_AND_BRACES: Final = re.compile(rf"({_STRING})(\s*:)?|[{{}}]")
 
 
@@ -51,35 +48,34 @@ def read_bytes(path: Path, limit: int = FILE_BYTES) -> bytes:
     return data
 
 
-def encoding_of(start: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
-    if len(start) > 1 and 0 in start[:2]:
-        return "utf-16-le" if start[0] else "utf-16-be"
-    return "utf-8-sig"
-
-
-def decode(data: bytes, name: str) -> str:
-    """Text with plain newlines, less a Markdown fence that was pasted around it."""
-    encoding = encoding_of(data[:4])
+def text_of(data: bytes, name: str) -> str:
+    """UTF-8 text that is neither JSON nor YAML, such as a key or a `.env` file."""
     try:
-        text = data.decode(encoding)
+        text = _unfenced(data).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-        raise DocumentError(name, "this is not UTF-8 text. Save it as UTF-8.", line) from None
-    text = text.lstrip("\ufeff").rstrip("\x1a").replace("\r\n", "\n").replace("\r", "\n")
-    return fenced[1] + fenced[2] if (fenced := _FENCED.fullmatch(text)) else text
+        raise DocumentError(name, NOT_UTF8, data.count(b"\n", 0, error.start) + 1) from None
+    if "\0" in text:  # valid UTF-8, but only binary files and UTF-16 hold it
+        raise DocumentError(name, NOT_UTF8)
+    return text
+
+
+def read_text(path: Path) -> str:
+    return text_of(read_bytes(path, MIB), str(path))
+
+
+def _unfenced(data: bytes) -> bytes:
+    """Without a Markdown fence that was pasted around it. Lines keep their numbers."""
+    return fenced[1] + fenced[2] if (fenced := _FENCED.fullmatch(data)) else data
 
 
 def load(data: bytes, name: str, verbatim: Collection[str] = ()) -> Any:
     """JSON or YAML 1.2. Under the keys in `verbatim`, a YAML number stays as it was written."""
-    text = decode(data, name)
+    data = _unfenced(data)
     if not name.lower().endswith((".yaml", ".yml")) and (
-        name.lower().endswith((".json", ".jsonc")) or text.lstrip().startswith(("{", "[", "/"))
+        name.lower().endswith((".json", ".jsonc")) or _STARTS_LIKE_JSON.match(data)
     ):
-        return json.loads(strict_json(text, name))
-    return _yaml(text, name, verbatim)
+        return json.loads(strict_json(data, name))
+    return _yaml(data, name, verbatim)
 
 
 def load_file(path: Path) -> Any:
@@ -90,30 +86,50 @@ def _blank(match: re.Match[str]) -> str:
     return match[1] or "\n" * match[0].count("\n") + " "
 
 
-def strict_json(text: str, name: str, first_line: int = 1) -> str:
+def strict_json(data: bytes, name: str) -> str:
     """The same JSON without comments and trailing commas. Numbers keep their digits."""
     try:
-        _check_json(text, name, first_line)
-    except DocumentError:
-        text = _LAST_COMMAS.sub(_blank, _COMMENTS.sub(_blank, text))
-        _check_json(text, name, first_line)
-    return text.strip()
+        return str(json.loads(_unfenced(data), cls=_CommentStripper, name=name))
+    except UnicodeDecodeError as error:
+        raise DocumentError(name, NOT_UTF8, data.count(b"\n", 0, error.start) + 1) from None
+    except UnicodeEncodeError:
+        raise DocumentError(name, NOT_UTF8) from None
 
 
-def _check_json(text: str, name: str, first_line: int) -> None:
+class _CommentStripper(json.JSONDecoder):
+    """A decoder for `json.loads` that returns checked, strict JSON text instead of a value."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def decode(self, text: str, *_: Any) -> str:  # type: ignore[override]
+        text.encode()  # `json.loads` lets half of a surrogate pair through
+        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        try:
+            _check_json(text, self._name)
+        except DocumentError:
+            text = _LAST_COMMAS.sub(_blank, _COMMENTS.sub(_blank, text))
+            _check_json(text, self._name)
+        return text.strip()
+
+
+def _check_json(text: str, name: str) -> None:
+    def line_at(position: int) -> int:
+        return text.count("\n", 0, position) + 1
+
     def constant(word: str) -> None:
-        line = first_line + text.count("\n", 0, text.find(word))
+        line = line_at(text.find(word))
         raise DocumentError(name, f"{word} is not a JSON value. Use null or a string.", line)
 
     def fraction(digits: str) -> None:
         if not math.isfinite(float(digits)):
-            line = first_line + text.count("\n", 0, text.find(digits))
+            line = line_at(text.find(digits))
             raise DocumentError(name, f"{quoted(digits)} is too large a number", line)
 
     def members(pairs: list[tuple[str, Any]]) -> None:
         if len(dict(pairs)) < len(pairs):
             key, at = next(_repeated_keys(text))
-            raise _twice(name, key, first_line + text.count("\n", 0, at))
+            raise _duplicate_key(name, key, line_at(at))
 
     if not text.strip():
         raise DocumentError(name, "is empty")
@@ -121,7 +137,7 @@ def _check_json(text: str, name: str, first_line: int) -> None:
         json.loads(text, parse_constant=constant, parse_float=fraction, object_pairs_hook=members)
     except json.JSONDecodeError as error:
         cause = f"this is not JSON ({error.msg}, column {error.colno})"
-        raise DocumentError(name, cause, first_line + error.lineno - 1) from None
+        raise DocumentError(name, cause, error.lineno) from None
     except RecursionError:
         raise DocumentError(name, f"nests deeper than {JSON_DEPTH} levels") from None
     except ValueError:
@@ -141,31 +157,35 @@ def _repeated_keys(text: str) -> Iterator[tuple[str, int]]:
             open_objects[-1].add(key)
 
 
-def _twice(name: str, key: str, line: int) -> DocumentError:
+def _duplicate_key(name: str, key: str, line: int) -> DocumentError:
     return DocumentError(name, f"duplicate key {quoted(key)}. Keep one of the two.", line)
 
 
-def _yaml(text: str, name: str, verbatim: Collection[str]) -> Any:
+def _yaml(data: bytes, name: str, verbatim: Collection[str]) -> Any:
     from ruamel.yaml import YAML  # slow to import
     from ruamel.yaml.error import YAMLError
+    from ruamel.yaml.reader import ReaderError
 
-    if len(text) > YAML_BYTES:
+    if len(data) > YAML_BYTES:
         raise DocumentError(name, f"is larger than {YAML_BYTES // MIB} MiB. Write it as JSON.")
     try:
-        nodes = [node for node in YAML(typ="safe", pure=True).compose_all(text) if node.value != ""]
+        nodes = [node for node in YAML(typ="safe", pure=True).compose_all(data) if node.value != ""]
         if not nodes:
             raise DocumentError(name, "is empty")
         if len(nodes) > 1:
             line = nodes[1].start_mark.line + 1
             raise DocumentError(name, "a second document starts here. Keep one to a file.", line)
-        return _Builder(name, verbatim).value(nodes[0], 0)
+        return _YamlConverter(name, verbatim).value(nodes[0], 0)
+    except ReaderError as error:
+        cause = "this is not UTF-8 text, or it holds a control character. Save it as UTF-8."
+        raise DocumentError(name, cause, data.count(b"\n", 0, error.position) + 1) from None
     except YAMLError as error:
         mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        cause = cause or getattr(error, "reason", "it cannot be parsed")
+        cause = cause or "it cannot be parsed"
         if "'\\t'" in cause:
             cause = "a tab is used for indentation; use spaces"
-        line = mark.line + 1 if mark else text.count("\n", 0, getattr(error, "position", 0)) + 1
-        if (at := text.find(":\xa0")) >= 0 and (first := text.count("\n", 0, at) + 1) <= line:
+        line = mark.line + 1 if mark else 0
+        if (at := data.find(b":\xc2\xa0")) >= 0 and (first := data.count(b"\n", 0, at) + 1) <= line:
             cause, line = "a no-break space follows the colon; use a plain space", first
         raise DocumentError(name, f"this is not YAML: {cause}", line) from None
     except RecursionError:
@@ -180,20 +200,20 @@ def _text(node: Any) -> str:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "surrogatepass")
 
 
-class _Builder:
+class _YamlConverter:
     """YAML nodes as JSON values: keys and dates stay text, and no tag runs anything."""
 
     def __init__(self, name: str, verbatim: Collection[str]) -> None:
         self._name = name
         self._verbatim = verbatim
-        self._room = YAML_VALUES
+        self._values_left = YAML_VALUES
 
     def _fault(self, node: Any, cause: str) -> DocumentError:
         return DocumentError(self._name, cause, node.start_mark.line + 1)
 
     def value(self, node: Any, depth: int, key: str = "") -> Any:
-        self._room -= 1
-        if depth > JSON_DEPTH or self._room < 0:
+        self._values_left -= 1
+        if depth > JSON_DEPTH or self._values_left < 0:
             raise self._fault(node, "this nests too deeply, or its aliases expand too far")
         tag = str(node.tag).removeprefix("tag:yaml.org,2002:")
         if tag == "seq" and node.id == "sequence":
@@ -227,7 +247,7 @@ class _Builder:
             if key.id != "scalar":
                 raise self._fault(key, "a key must be plain text")
             if (name := _text(key)) in own:
-                raise _twice(self._name, name, key.start_mark.line + 1)
+                raise _duplicate_key(self._name, name, key.start_mark.line + 1)
             value = self.value(item, depth + 1, name)
             if not str(key.tag).endswith(":merge"):
                 own[name] = value
@@ -240,16 +260,14 @@ class _Builder:
 
 
 def load_env(path: Path) -> dict[str, str]:
-    from io import StringIO
-
     from dotenv.parser import parse_stream
 
     values: dict[str, str] = {}
-    for entry in parse_stream(StringIO(decode(read_bytes(path, MIB), str(path)))):
+    for entry in parse_stream(io.StringIO(read_text(path), newline=None)):
         text = entry.original.string
         line = entry.original.line + text.count("\n", 0, len(text) - len(text.lstrip()))
         if entry.error or (entry.key and entry.value is None):
             raise DocumentError(str(path), "this is not NAME=value", line)
         if entry.key and values.setdefault(entry.key, entry.value or "") != entry.value:
-            raise _twice(str(path), entry.key, line)
+            raise _duplicate_key(str(path), entry.key, line)
     return values
