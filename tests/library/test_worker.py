@@ -75,8 +75,10 @@ async def test_retryable_failures_are_told_from_final_ones(
 
 async def test_a_result_that_cannot_be_stored_fails_the_job(scene, client, serve):
     serve(lambda large: "x" * 3_000_000 if large else object())
-    assert (await failure(await client.submit(scene.topic, True))).code == "payload_too_large"
-    assert "TypeError" in (await failure(await client.submit(scene.topic, False))).message
+    assert (
+        await failure(await client.submit(scene.topic, payload=True))
+    ).code == "payload_too_large"
+    assert "TypeError" in (await failure(await client.submit(scene.topic, payload=False))).message
 
 
 @pytest.mark.parametrize("blocking", [False, True])
@@ -240,7 +242,7 @@ async def test_an_attempt_that_ran_out_of_time_stores_no_output(scene, client, s
         return "late"
 
     serve(ignores_it, concurrency=1)
-    job = await client.submit(scene.topic, True)
+    job = await client.submit(scene.topic, payload=True)
     assert (await failure(job)).code == "timeout"
-    await (await client.submit(scene.topic, False)).result(timeout=15)
+    await (await client.submit(scene.topic, payload=False)).result(timeout=15)
     assert await scene.store.get(f"res:{job.id}") is None

@@ -1,4 +1,4 @@
-"""The client for code without asyncio. It runs the other in a thread, and is safe to share."""
+"""The client for code without asyncio. It runs `Client` in a thread, and is thread-safe."""
 
 import asyncio
 import threading
@@ -16,7 +16,7 @@ from capward.mesh.protocol.workers import WorkerSnapshot
 T = TypeVar("T")
 
 
-class _Runner:
+class _LoopThread:
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -42,13 +42,13 @@ class _Runner:
         return self(run())
 
     def stop(self) -> None:
-        async def settle() -> None:  # let other threads' calls see that the client has closed
+        async def finish_calls() -> None:  # let other threads' calls see that the client has closed
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in (await asyncio.wait(others, timeout=0.5))[1] if others else ():
                 task.cancel()
 
         if loop := self._loop:
-            self(settle())
+            self(finish_calls())
             self._loop = None
             loop.call_soon_threadsafe(loop.stop)
             self._thread.join()
@@ -58,7 +58,7 @@ class _Runner:
 class BlockingJob:
     """`Job`, without `await`."""
 
-    def __init__(self, job: Job, run: _Runner) -> None:
+    def __init__(self, job: Job, run: _LoopThread) -> None:
         self.id = job.id
         self.warnings: tuple[Refusal, ...] = job.warnings
         self._job = job
@@ -93,7 +93,7 @@ class BlockingJob:
 class BlockingFleet:
     """`Fleet`, without `await`."""
 
-    def __init__(self, fleet: Fleet, run: _Runner) -> None:
+    def __init__(self, fleet: Fleet, run: _LoopThread) -> None:
         self._fleet = fleet
         self._run = run
 
@@ -121,7 +121,7 @@ class BlockingClient:
         timeout: float = 30.0,
     ) -> None:
         self._client = Client(nats_url, redis_url, name=name, timeout=timeout)
-        self._run = _Runner()
+        self._run = _LoopThread()
 
     def __enter__(self) -> Self:
         self._run.start()

@@ -48,7 +48,7 @@ class Client:
         self._submitter = Submitter(
             self._connection, subjects.SUBMIT_REQUEST, self._envelope, timeout
         )
-        self._connection.on_gap = self._tracker.doubt
+        self._connection.on_missed_messages = self._tracker.poll_soon
         self._fleet: Fleet | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -59,9 +59,9 @@ class Client:
         except BaseException:
             await self._connection.close()
             raise
-        self._spawn(self._submitter.run(may_store=True))
+        self._spawn(self._submitter.run(may_use_redis=True))
         self._spawn(self._tracker.read_results())
-        self._spawn(self._tracker.review())
+        self._spawn(self._tracker.poll())
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -131,7 +131,7 @@ class Client:
         if receipt.HasField("refusal"):
             raise packets.refused_from_wire(receipt.refusal)
         if receipt.job_id != job.id or receipt.status != cap_pb2.JOB_STATUS_PENDING:
-            job = self.job(receipt.job_id) if job._ending is None else job  # it came earlier
+            job = self.job(receipt.job_id) if job._outcome is None else job  # a repeat
         if receipt.warnings:
             job.warnings = tuple(packets.refused_from_wire(w).refusal for w in receipt.warnings)
         return job
@@ -142,7 +142,7 @@ class Client:
         if not names.is_id(job_id):
             raise RefusedError(Code.INVALID_ID, f"a job id is {names.ID_RULE}")
         job = self._tracker.track(job_id)
-        self._tracker.doubt(job_id)
+        self._tracker.poll_soon(job_id)
         return job
 
     async def fleet(self) -> Fleet:

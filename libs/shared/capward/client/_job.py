@@ -2,18 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any, Final, TypeVar, overload
+from typing import Any, Final, TypeVar, overload
 
 import msgspec
 
+from capward.client._queries import JobQueries
 from capward.errors import CapwardError, Refusal
 from capward.mesh.base.backlog import Backlog
 from capward.mesh.protocol import packets
 from capward.mesh.protocol.packets import Progress
 from capward.wire import cap_pb2, mesh_pb2
-
-if TYPE_CHECKING:
-    from capward.client._tracker import Tracker
 
 T = TypeVar("T")
 
@@ -41,13 +39,13 @@ def _status_of(state: mesh_pb2.JobState) -> Status:
 class Job:
     """Made by a client. `warnings` say what a stricter setting would have refused."""
 
-    __slots__ = ("__weakref__", "_ended", "_ending", "_readers", "_tracker", "id", "warnings")
+    __slots__ = ("__weakref__", "_ended", "_outcome", "_queries", "_readers", "id", "warnings")
 
-    def __init__(self, tracker: "Tracker", job_id: str) -> None:
+    def __init__(self, queries: JobQueries, job_id: str) -> None:
         self.id = job_id
         self.warnings: tuple[Refusal, ...] = ()
-        self._tracker = tracker
-        self._ending: bytes | CapwardError | None = None  # the result's JSON, or why there is none
+        self._queries = queries
+        self._outcome: bytes | CapwardError | None = None  # the result's JSON, or why there is none
         self._ended: asyncio.Event | None = None
         self._readers: tuple[Backlog[Progress], ...] = ()
 
@@ -64,35 +62,35 @@ class Job:
         Raise JobFailedError, RefusedError if the job was refused or is unknown, or TimeoutError,
         after which the job goes on.
         """
-        if self._ending is None:
+        if self._outcome is None:
             self._ended = self._ended or asyncio.Event()
             if timeout is None:
                 await self._ended.wait()
             else:
                 await asyncio.wait_for(self._ended.wait(), timeout)
-        if isinstance(self._ending, CapwardError):
-            raise self._ending.with_traceback(None)
-        return msgspec.json.decode(self._ending or b"null", type=type)
+        if isinstance(self._outcome, CapwardError):
+            raise self._outcome.with_traceback(None)
+        return msgspec.json.decode(self._outcome or b"null", type=type)
 
     async def status(self) -> Status:
-        return _status_of(await self._tracker.state_of(self.id))
+        return _status_of(await self._queries.state_of(self.id))
 
     async def cancel(self, reason: str = "") -> Status:
         """A job that has ended keeps its state."""
-        return _status_of(await self._tracker.withdraw(self.id, reason))
+        return _status_of(await self._queries.cancel(self.id, reason))
 
     async def progress(self) -> AsyncIterator[Progress]:
         """The latest report, and each further one until the job ends."""
         reports: Backlog[Progress] = Backlog(PROGRESS_KEPT)
         self._readers += (reports,)
         try:
-            await self._tracker.hear_progress()
+            await self._queries.subscribe_to_progress()
             last = (await self.status()).progress
             if len(reports):  # these may be older than what was just read
                 last = None
             elif last:
                 yield last
-            if self._ending is not None:
+            if self._outcome is not None:
                 reports.close()
             while batch := await reports.take():
                 for report in batch:
@@ -106,9 +104,9 @@ class Job:
         for reader in self._readers:
             reader.put(progress)
 
-    def _end(self, ending: bytes | CapwardError) -> None:
-        if self._ending is None:
-            self._ending = ending
+    def _end(self, outcome: bytes | CapwardError) -> None:
+        if self._outcome is None:
+            self._outcome = outcome
             if self._ended:
                 self._ended.set()
             for reader in self._readers:

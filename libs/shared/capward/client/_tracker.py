@@ -1,12 +1,12 @@
 """Following jobs to their outcomes.
 
-Outcomes are announced, and an announcement can be missed. So the mesh is also asked: about a
-job that another process submitted, after every gap in the connection, and now and then.
+The mesh announces outcomes, but the client can miss an announcement. So the tracker also polls:
+for a job that another process submitted, after each reconnect, and every POLL_SECONDS.
 """
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Final
@@ -16,23 +16,18 @@ from google.protobuf.message import DecodeError
 from nats.aio.msg import Msg
 
 from capward.client._job import Job, progress_of
-from capward.errors import CapwardError, Code, JobFailedError, RefusedError, UnavailableError
+from capward.client._queries import JobQueries, no_such_job
+from capward.errors import CapwardError, JobFailedError, RefusedError, UnavailableError
 from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
-from capward.mesh.connect import submitting
 from capward.mesh.connect.connection import RETRY_SECONDS, Connection
 from capward.mesh.protocol import packets, payloads, subjects
-from capward.mesh.protocol.names import quoted
 from capward.wire import cap_pb2, mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
-REVIEW_SECONDS: Final = 15.0
+POLL_SECONDS: Final = 15.0
 UNKNOWN_SECONDS: Final = 3.0  # a job that was only published may not have been judged yet
 READ_ITEMS: Final = 128  # results in one call
 _ENDED: Final = frozenset(packets.STATUS_OF[state] for state in packets.TERMINAL_STATES)
-
-
-def _no_job(job_id: str) -> RefusedError:
-    return RefusedError(Code.NOT_FOUND, f"there is no job {quoted(job_id)}, or it has expired")
 
 
 class Tracker:
@@ -40,14 +35,12 @@ class Tracker:
         self, connection: Connection, envelope: Callable[[], BusPacket], seconds: float
     ) -> None:
         self._connection = connection
-        self._envelope = envelope
-        self._seconds = seconds
+        self._queries = JobQueries(connection, envelope, seconds, self._on_progress)
         self._open: WeakValueDictionary[str, Job] = WeakValueDictionary()
         self._unread: Backlog[tuple[Job, str]] = Backlog(1 << 24)
-        self._doubted: set[str] = set()
-        self._unknown: dict[str, float] = {}  # since when
+        self._to_poll: set[str] = set()
+        self._unknown: dict[str, float] = {}  # when each job was first reported as unknown
         self._wake = asyncio.Event()
-        self._hearing = False
         self.submitting: set[str] = set()
 
     async def open(self) -> None:
@@ -55,12 +48,12 @@ class Tracker:
 
     def track(self, job_id: str) -> Job:
         if (job := self._open.get(job_id)) is None:
-            job = self._open[job_id] = Job(self, job_id)
+            job = self._open[job_id] = Job(self._queries, job_id)
         return job
 
-    def doubt(self, *ids: str) -> None:
+    def poll_soon(self, *ids: str) -> None:
         """Ask about these jobs soon; with none, about all."""
-        self._doubted.update(ids or self._open)
+        self._to_poll.update(ids or self._open)
         self._wake.set()
 
     def close(self) -> None:
@@ -68,16 +61,20 @@ class Tracker:
         for job in [*self._open.values(), *(job for job, _ in self._unread.drain())]:
             job._end(closed)
 
+    def _on_progress(self, report: cap_pb2.JobProgress) -> None:
+        if job := self._open.get(report.job_id):
+            job._report(progress_of(report))
+
     async def _on_outcomes(self, message: Msg) -> None:
-        """A publisher can have any reply sent here. No reply is a bundle."""
+        """Only bundles count: a publisher can direct a reply here, but no reply is a bundle."""
         with suppress(RefusedError, DecodeError):
             for packet in map(
                 BusPacket.FromString, packets.parse(message.data).mesh.bundle.packets
             ):
-                self._conclude(packet.job_result, packet.mesh)
+                self._on_result(packet.job_result, packet.mesh)
 
-    def _conclude(
-        self, result: cap_pb2.JobResult, beside: mesh_pb2.Mesh | mesh_pb2.JobState
+    def _on_result(
+        self, result: cap_pb2.JobResult, details: mesh_pb2.Mesh | mesh_pb2.JobState
     ) -> None:
         if result.status not in _ENDED or (job := self._open.pop(result.job_id, None)) is None:
             return
@@ -90,7 +87,7 @@ class Tracker:
         why = (
             result.error_code,
             result.error_message,
-            packets.violations_from_wire(beside.outcome.violations),
+            packets.violations_from_wire(details.outcome.violations),
         )
         state = packets.STATE_OF[result.status]
         job._end(RefusedError(*why) if state == "DENIED" else JobFailedError(job.id, state, *why))
@@ -101,72 +98,38 @@ class Tracker:
             try:
                 read = partial(self._connection.redis.mget, [key for _, key in batch])
                 for (job, _), data in zip(batch, await self._connection.stored(read), strict=True):
-                    job._end(_no_job(job.id) if data is None else data)
+                    job._end(no_such_job(job.id) if data is None else data)
             except CapwardError as error:
                 failure = error
             finally:
                 for job, _ in batch:
                     job._end(failure)
 
-    async def review(self) -> None:
+    async def poll(self) -> None:
         while True:
             try:
-                await asyncio.wait_for(self._wake.wait(), REVIEW_SECONDS)
+                await asyncio.wait_for(self._wake.wait(), POLL_SECONDS)
             except TimeoutError:
-                self.doubt()
+                self.poll_soon()
             self._wake.clear()
-            ids, self._doubted = [each for each in self._doubted if each in self._open], set()
+            ids, self._to_poll = [each for each in self._to_poll if each in self._open], set()
             unknown, self._unknown = self._unknown, {}
             with suppress(CapwardError):
                 while ids:
-                    states = await self._ask(ids[:BATCH_ITEMS])
+                    states = await self._queries.states_of(ids[:BATCH_ITEMS])
                     del ids[: len(states)]
                     for state in states:
-                        self._weigh(state, unknown.get(state.job_id, time.monotonic()))
+                        self._on_state(state, unknown.get(state.job_id, time.monotonic()))
             if again := [*ids, *self._unknown]:
                 await asyncio.sleep(RETRY_SECONDS)
-                self.doubt(*again)
+                self.poll_soon(*again)
 
-    def _weigh(self, state: mesh_pb2.JobState, unknown_since: float) -> None:
+    def _on_state(self, state: mesh_pb2.JobState, unknown_since: float) -> None:
         if state.HasField("result"):
-            self._conclude(state.result, state)
+            self._on_result(state.result, state)
         elif state.status or state.job_id in self.submitting:
             return
         elif time.monotonic() - unknown_since < UNKNOWN_SECONDS:
             self._unknown[state.job_id] = unknown_since
         elif job := self._open.pop(state.job_id, None):
-            job._end(_no_job(job.id))
-
-    async def _ask(self, ids: Sequence[str]) -> Sequence[mesh_pb2.JobState]:
-        packet = self._envelope()
-        packet.mesh.job_query.job_ids.extend(ids)
-        mesh = await submitting.request(
-            self._connection, subjects.JOB_GET, packet.SerializeToString(), self._seconds
-        )
-        return mesh.job_states.items
-
-    async def state_of(self, job_id: str) -> mesh_pb2.JobState:
-        (state,) = await self._ask([job_id])
-        if not state.status:
-            raise _no_job(job_id)
-        return state
-
-    async def withdraw(self, job_id: str, reason: str) -> mesh_pb2.JobState:
-        packet = self._envelope()
-        cancel = packet.job_cancel
-        cancel.job_id, cancel.reason, cancel.requested_by = job_id, reason, packet.sender_id
-        mesh = await submitting.request(
-            self._connection, subjects.JOB_WITHDRAW, packet.SerializeToString(), self._seconds
-        )
-        return mesh.job_states.items[0]
-
-    async def hear_progress(self) -> None:
-        async def receive(message: Msg) -> None:
-            with suppress(RefusedError):
-                said = packets.parse(message.data).job_progress
-                if job := self._open.get(said.job_id):
-                    job._report(progress_of(said))
-
-        if not self._hearing:
-            self._hearing = True
-            await self._connection.nats.subscribe(subjects.VERIFIED_PROGRESS, cb=receive)
+            job._end(no_such_job(job.id))

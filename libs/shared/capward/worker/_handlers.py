@@ -9,14 +9,14 @@ import msgspec
 
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.protocol.limits import MESSAGE_CHARS, NAME_CHARS
-from capward.worker._job import FinalError, Job, RetryableError, sendable
+from capward.worker._job import FinalError, Job, RetryableError, truncated
 
 log = logging.getLogger("capward.worker")
 
 _POSITIONAL: Final = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
 
-class Ending(msgspec.Struct, frozen=True, gc=False):
+class Outcome(msgspec.Struct, frozen=True, gc=False):
     state: str
     output: bytes = b""
     code: str = ""
@@ -61,15 +61,15 @@ class Handler:
         except StopIteration as error:  # a future cannot carry it, and would never complete
             raise RuntimeError("the handler raised StopIteration") from error
 
-    def failure(self, error: BaseException, job: Job) -> Ending:
+    def failure(self, error: BaseException, job: Job) -> Outcome:
         state = "FAILED_RETRYABLE" if isinstance(error, self._retry_on) else "FAILED"
         if isinstance(error, RetryableError | FinalError | RefusedError):
             log.warning("job %s failed: %s", job.id, error)
             message = error.message if isinstance(error, RefusedError) else str(error)
-            return Ending(
-                state, b"", sendable(error.code, NAME_CHARS), sendable(message, MESSAGE_CHARS)
+            return Outcome(
+                state, b"", truncated(error.code, NAME_CHARS), truncated(message, MESSAGE_CHARS)
             )
         # The text of an exception that nobody meant to send may hold anything, so it stays here.
         log.error("job %s failed", job.id, exc_info=error)
         message = f"the handler raised {type(error).__name__}; the worker's log has the details"
-        return Ending(state, b"", Code.WORKER_FAILED, message)
+        return Outcome(state, b"", Code.WORKER_FAILED, message)

@@ -6,21 +6,18 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from capward.errors import CapwardError, Code, RefusedError
 from capward.mesh.base.units import KIB
 from capward.mesh.connect import submitting
-from capward.mesh.connect.submitting import Options
+from capward.mesh.connect.submitting import Options, Submitter
 from capward.mesh.protocol import packets, payloads
 from capward.mesh.protocol.limits import INLINE_BYTES, MESSAGE_CHARS, NAME_CHARS
 from capward.wire.packet_pb2 import BusPacket
 
-if TYPE_CHECKING:
-    from capward.worker._runtime import Runtime
 
-
-def sendable(value: object, limit: int) -> str:
+def truncated(value: object, limit: int) -> str:
     return str(value)[:limit].encode(errors="replace").decode()
 
 
@@ -42,20 +39,28 @@ class CancelledError(BaseException):
     """Raised in a blocking handler by `Job.check`. Async handlers get asyncio's own."""
 
 
+class JobChannels(NamedTuple):
+    """What a job's methods use of the worker that runs it."""
+
+    loop: asyncio.AbstractEventLoop
+    children: Submitter
+    progress: dict["Job", tuple[int, str, str]]  # each job's latest report, until it is sent
+
+
 class Job:
     """One attempt. A handler gets it by taking a second parameter."""
 
     __slots__ = (
-        *("_attempt_id", "_children", "_due", "_key", "_packet", "_runtime", "_stop", "_task"),
+        *("_attempt_id", "_children", "_due", "_key", "_packet", "_channels", "_stop", "_task"),
         *("_thread", "id", "topic"),
     )
 
-    def __init__(self, runtime: "Runtime", packet: BusPacket) -> None:
+    def __init__(self, channels: JobChannels, packet: BusPacket) -> None:
         request = packet.job_request
         self.id: str = request.job_id
         self.topic: str = request.topic
         self._key = payloads.key_of(request.context_ptr)
-        self._runtime = runtime
+        self._channels = channels
         self._packet = packet
         self._attempt_id: str = packet.trace_id
         left_ms = packet.mesh.attempt.time_left_ms or request.budget.deadline_ms
@@ -92,7 +97,7 @@ class Job:
         return bool(self._stop)
 
     def check(self, wait: float = 0) -> None:
-        """Raise CancelledError if so. A blocking handler may use `wait` in place of a sleep."""
+        """Raise CancelledError if the job is cancelled. A blocking handler can `wait` to sleep."""
         if wait and self._thread:
             self._thread.wait(wait)
         if self._stop:
@@ -100,8 +105,8 @@ class Job:
 
     def progress(self, percent: float, message: str = "", step: str = "") -> None:
         """Report progress, from any thread. Reports in quick succession are thinned out."""
-        words = sendable(message, MESSAGE_CHARS), sendable(step, NAME_CHARS)
-        self._runtime.report(self, (max(0, min(100, int(percent))), *words))
+        words = truncated(message, MESSAGE_CHARS), truncated(step, NAME_CHARS)
+        self._channels.progress[self] = (max(0, min(100, int(percent))), *words)
 
     async def submit(self, topic: str, payload: Any, **options: Unpack[Options]) -> str:
         """Submit a child job and return its id, or raise RefusedError.
@@ -117,7 +122,7 @@ class Job:
         defaults: Options = {"job_id": self._child_id(topic, data), "trace_id": self.trace_id}
         item = submitting.item_for(topic, data, defaults | options)
         item.request.parent_job_id = self.id
-        receipt = await self._runtime.children.submit(item)
+        receipt = await self._channels.children.submit(item)
         if receipt.HasField("refusal"):
             raise packets.refused_from_wire(receipt.refusal)
         return receipt.job_id
@@ -127,7 +132,7 @@ class Job:
         if self._thread is None:
             raise RuntimeError("in an async handler, use `await job.submit(...)`")
         work = self.submit(topic, payload, **options)
-        return asyncio.run_coroutine_threadsafe(work, self._runtime.loop).result()
+        return asyncio.run_coroutine_threadsafe(work, self._channels.loop).result()
 
     def _child_id(self, topic: str, data: bytes) -> str:
         digest = hashlib.sha256(f"{self.id} {topic} ".encode() + data).hexdigest()[:32]

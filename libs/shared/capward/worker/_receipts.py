@@ -20,7 +20,7 @@ AGE_SHARE: Final = 0.2  # the pause grows with the wait, so that an outage fills
 LINGER_SECONDS: Final = 20.0  # a worker that stops waits this long for a receipt
 
 
-class Awaited(msgspec.Struct, gc=False):
+class PendingReceipt(msgspec.Struct, gc=False):
     data: bytes
     since: float  # monotonic, like `due`
     due: float
@@ -28,7 +28,7 @@ class Awaited(msgspec.Struct, gc=False):
 
 class Receipts:
     def __init__(self, nats: Client) -> None:
-        self.awaited: dict[str, Awaited] = {}  # by inbox
+        self.awaited: dict[str, PendingReceipt] = {}  # by inbox
         self._nats = nats
         self._inbox = ""
         self._numbers = itertools.count()
@@ -47,7 +47,7 @@ class Receipts:
             await self._nats.subscribe(f"{inbox}.*", cb=self._receive)
             self._inbox = inbox
         inbox, now = f"{self._inbox}.{next(self._numbers)}", time.monotonic()
-        self.awaited[inbox] = Awaited(data, now, now + FIRST_SECONDS)
+        self.awaited[inbox] = PendingReceipt(data, now, now + FIRST_SECONDS)
         await self._send(inbox, data)
 
     async def _send(self, inbox: str, data: bytes) -> None:

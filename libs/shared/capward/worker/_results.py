@@ -1,7 +1,7 @@
-"""Getting results to the mesh: stored in one Redis call for the lot, then published.
+"""Sending results to the mesh: a batch is stored in one Redis call, then published.
 
-A single server acknowledges no result. So each is kept until the server has been seen alive well
-after it was sent, and is sent again if the connection breaks before that.
+A single NATS server acknowledges no result. So the worker keeps each one until the server answers
+a ping DURABLE_SECONDS later, and sends it again if the connection breaks before that.
 """
 
 import asyncio
@@ -18,27 +18,27 @@ from capward.errors import CapwardError, Code
 from capward.mesh.base.backlog import Backlog
 from capward.mesh.connect.connection import RETRY_SECONDS, Connection
 from capward.mesh.protocol import packets, payloads, subjects
-from capward.worker._handlers import Ending, log
+from capward.worker._announcer import Announcer
+from capward.worker._handlers import Outcome, log
 from capward.worker._job import Job
-from capward.worker._presence import Presence
 from capward.worker._receipts import Receipts
 
 PACKET_RESULTS: Final = 64  # they fit even with the longest messages
-SETTLE_SECONDS: Final = 2.0  # by then the server has written what it received
+DURABLE_SECONDS: Final = 2.0  # by then the server has written what it received
 
-Finished = tuple[Job, Ending, int]  # with the milliseconds that it ran
+Finished = tuple[Job, Outcome, int]  # with the milliseconds that it ran
 
 
-class Results:
+class ResultSender:
     def __init__(
-        self, connection: Connection, presence: Presence, on_sent: Callable[[Job], None]
+        self, connection: Connection, announcer: Announcer, on_sent: Callable[[Job], None]
     ) -> None:
         self.finished: Backlog[Finished] = Backlog(1 << 24)
-        self.unsettled = False  # the server is not known to have every result
+        self.unconfirmed = False  # the server is not known to have every result
         self.receipts = Receipts(connection.nats)
         self._connection = connection
         self._reconnects = 0
-        self._presence = presence
+        self._announcer = announcer
         self._on_sent = on_sent
         self._recent: deque[tuple[float, list[bytes]]] = deque()
 
@@ -50,35 +50,36 @@ class Results:
                     await self._connection.stored(partial(self._connection.redis.mset, outputs))
             except CapwardError as error:
                 log.error("results cannot be stored: %s", error)
-                unstored = Ending("FAILED_RETRYABLE", b"", Code.WORKER_FAILED, str(error))
+                unstored = Outcome("FAILED_RETRYABLE", b"", Code.WORKER_FAILED, str(error))
                 batch = [(job, unstored if end.output else end, ms) for job, end, ms in batch]
-            size = PACKET_RESULTS if self._presence.heard else 1
+            size = PACKET_RESULTS if self._announcer.mesh_is_capward else 1
             groups = (batch[start : start + size] for start in range(0, len(batch), size))
             await self._publish([self._packet(group) for group in groups])
             for job, _, _ in batch:
                 self._on_sent(job)
 
     def _packet(self, group: list[Finished]) -> bytes:
-        packet = self._presence.envelope(group[0][0]._attempt_id)
+        packet = self._announcer.envelope(group[0][0]._attempt_id)
         sender = packet.sender_id
-        for number, (job, ending, execution_ms) in enumerate(group):
+        for number, (job, outcome, execution_ms) in enumerate(group):
             result = packet.mesh.results.items.add() if number else packet.job_result
             result.job_id, result.worker_id = job.id, sender
-            result.status, result.execution_ms = packets.STATUS_OF[ending.state], execution_ms
+            result.status, result.execution_ms = packets.STATUS_OF[outcome.state], execution_ms
             result.dispatch.dispatch_id = job._attempt_id
-            if ending.output:
+            if outcome.output:
                 result.result_ptr = payloads.pointer(payloads.RESULT + job.id)
             else:
-                result.error_code, result.error_message = ending.code, ending.message
-        return self._presence.seal(packet)
+                result.error_code, result.error_message = outcome.code, outcome.message
+        return self._announcer.serialize(packet)
 
     async def _publish(self, results: list[bytes]) -> None:
+        """Retry until NATS takes them. Each job passes here, so it does without tenacity."""
         nats = self._connection.nats
         while True:
             if nats.is_connected:
-                self.unsettled = True
+                self.unconfirmed = True
                 send: Callable[[bytes], Awaitable[None]] = partial(nats.publish, subjects.RESULT)
-                if self._presence.heard and self.receipts.needed:
+                if self._announcer.mesh_is_capward and self.receipts.needed:
                     send = self.receipts.publish
                 else:
                     self._recent.append((time.monotonic(), results))
@@ -90,7 +91,7 @@ class Results:
                     pass
             await asyncio.sleep(RETRY_SECONDS / 5)
 
-    async def catch_up(self) -> None:
+    async def resend_after_reconnect(self) -> None:
         """After a reconnect, send again what the old connection may have swallowed."""
         if self._reconnects != (reconnects := self._connection.nats.stats["reconnects"]):
             self._reconnects = reconnects
@@ -99,21 +100,21 @@ class Results:
             if again:
                 await self._publish(again)
 
-    async def tend(self) -> None:
+    async def resend_unconfirmed(self) -> None:
         while True:
-            await asyncio.sleep(SETTLE_SECONDS / 2)
+            await asyncio.sleep(DURABLE_SECONDS / 2)
             with suppress(NatsError):
                 await self.receipts.repeat()
             if self._recent:
-                await self.settle()
+                await self.confirm_delivery()
 
-    async def settle(self) -> bool:
-        """Whether the server has everything so far. Forgets what is safe by now."""
-        await self.catch_up()
+    async def confirm_delivery(self) -> bool:
+        """Whether the server has every result so far. Drops the copies that it has stored."""
+        await self.resend_after_reconnect()
         asked_at, stats = time.monotonic(), self._connection.nats.stats
         if not await self._connection.round_trip() or stats["reconnects"] != self._reconnects:
             return False
-        while self._recent and self._recent[0][0] < asked_at - SETTLE_SECONDS:
+        while self._recent and self._recent[0][0] < asked_at - DURABLE_SECONDS:
             self._recent.popleft()
-        self.unsettled = bool(self._recent) and self._recent[-1][0] > asked_at
+        self.unconfirmed = bool(self._recent) and self._recent[-1][0] > asked_at
         return True

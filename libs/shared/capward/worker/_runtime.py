@@ -19,10 +19,10 @@ from capward.mesh.connect.connection import Connection, Logins
 from capward.mesh.connect.submitting import Submitter
 from capward.mesh.protocol import packets, payloads, subjects
 from capward.mesh.protocol.workers import DRAINING, STOPPED
-from capward.worker._handlers import Ending, Handler, log
-from capward.worker._job import Job
-from capward.worker._presence import Presence, Profile
-from capward.worker._results import Results
+from capward.worker._announcer import Announcer, WorkerConfig
+from capward.worker._handlers import Handler, Outcome, log
+from capward.worker._job import Job, JobChannels
+from capward.worker._results import ResultSender
 
 if TYPE_CHECKING:
     from capward.mesh.connect.enrolment import Trust
@@ -35,42 +35,52 @@ CHILD_SECONDS: Final = 30.0
 
 class Runtime:
     def __init__(
-        self, profile: Profile, logins: Logins, handlers: dict[str, Handler], trust: "Trust | None"
+        self,
+        config: WorkerConfig,
+        logins: Logins,
+        handlers: dict[str, Handler],
+        trust: "Trust | None",
     ) -> None:
-        self.loop = asyncio.get_running_loop()
-        self._profile = profile
+        self._loop = asyncio.get_running_loop()
+        self._config = config
         self._handlers = handlers
         self._connection = Connection(
             logins,
-            profile.id,
+            config.id,
             log,
-            **worker_settings.nats_login(logins.nats, profile.id, profile.token),
+            **worker_settings.nats_login(logins.nats, config.id, config.token),
         )
-        self._presence = Presence(profile, handlers)
-        self._results = Results(self._connection, self._presence, self._on_sent)
-        self.children = Submitter(
-            self._connection, subjects.CHILD_SUBMIT, self._presence.envelope, CHILD_SECONDS
+        self._announcer = Announcer(config, handlers)
+        self._results = ResultSender(self._connection, self._announcer, self._on_sent)
+        self._children = Submitter(
+            self._connection, subjects.CHILD_SUBMIT, self._announcer.envelope, CHILD_SECONDS
         )
         self._session: Session | None = None
         if trust:
             from capward.worker import _session  # cryptography is slow to import
 
-            self._session = _session.Session(trust, self._connection, self._presence)
-            self._presence.seal = self.children.seal = self._session.seal
-            self._presence.token = ""  # the long-lived one is for the broker alone
-        self._threads = ThreadPoolExecutor(profile.concurrency, "capward-job")
+            self._session = _session.Session(trust, self._connection, self._announcer)
+            self._announcer.serialize = self._children.serialize = self._session.serialize
+            self._announcer.token = ""  # the long-lived token is only for the NATS login
+        self._threads = ThreadPoolExecutor(config.concurrency, "capward-job")
         self._jobs: dict[str, Job] = {}  # by attempt, until the result is on its way
         self._arrived: Backlog[Job] = Backlog(1 << 24)
         self._attempts: set[asyncio.Task[None]] = set()
         self._progress: dict[Job, tuple[int, str, str]] = {}
-        self._beat_now = asyncio.Event()
-        self._connection.on_gap = self._on_gap
+        self._channels = JobChannels(self._loop, self._children, self._progress)
+        self._heartbeat_now = asyncio.Event()
+        self._connection.on_missed_messages = self._on_missed_messages
 
     async def serve(self, stop: asyncio.Event) -> None:
-        tasks = [asyncio.create_task(self._live(stop))]
+        tasks = [asyncio.create_task(self._run_until_stopped(stop))]
         try:
-            loops = [self._load(), self._results.run(), self._results.tend(), self._tick()]
-            loops.append(self.children.run(may_store=False))
+            loops = [
+                self._start_attempts(),
+                self._results.run(),
+                self._results.resend_unconfirmed(),
+                self._check_running_jobs(),
+                self._children.run(may_use_redis=False),
+            ]
             tasks += map(asyncio.create_task, loops)
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             for task in done:
@@ -80,83 +90,84 @@ class Runtime:
                 job._interrupt("CANCELLED")
             for task in self._attempts:
                 task.cancel()
-            await end(tasks, patience=1)  # `_live` has tasks of its own to end
+            await end(tasks, patience=1)  # the first task has tasks of its own to end
             self._threads.shutdown(wait=False, cancel_futures=True)
             await self._connection.close()
 
-    async def _live(self, stop: asyncio.Event) -> None:
+    async def _run_until_stopped(self, stop: asyncio.Event) -> None:
         opening, stopped = asyncio.create_task(self._open()), asyncio.create_task(stop.wait())
-        beating: list[asyncio.Task[Any]] = []
+        background: list[asyncio.Task[Any]] = []
         try:
             await asyncio.wait([opening, stopped], return_when=asyncio.FIRST_COMPLETED)
             if not opening.done():
                 return
             opening.result()
-            loops = [self._beat(), *([self._session.keep()] if self._session else [])]
-            beating += map(asyncio.create_task, loops)
-            done, _ = await asyncio.wait([*beating, stopped], return_when=asyncio.FIRST_COMPLETED)
+            background.append(asyncio.create_task(self._send_heartbeats()))
+            if self._session:
+                background.append(asyncio.create_task(self._session.keep_renewed()))
+            done, _ = await asyncio.wait(
+                [*background, stopped], return_when=asyncio.FIRST_COMPLETED
+            )
             for task in done:
                 task.result()
             await self._drain()
         finally:
-            await end([opening, stopped, *beating])
+            await end([opening, stopped, *background])
 
     async def _open(self) -> None:
-        connection, worker_id = self._connection, self._profile.id
-        await connection.open(patient=True)
-        await connection.stored(
-            partial(connection.redis.get, f"{payloads.INPUT}-")
-        )  # is it our login?
+        connection, worker_id = self._connection, self._config.id
+        await connection.open(wait_forever=True)
+        await connection.stored(partial(connection.redis.get, f"{payloads.INPUT}-"))  # checks login
         if self._session:
             await self._session.establish()
         self._inbox = await connection.nats.subscribe(
             subjects.worker_jobs(worker_id), cb=self._on_job
         )
         await connection.nats.subscribe(subjects.worker_control(worker_id), cb=self._on_control)
-        log.info(
-            "%s serves %s in pool %s", worker_id, ", ".join(self._handlers), self._profile.pool
-        )
+        log.info("%s serves %s in pool %s", worker_id, ", ".join(self._handlers), self._config.pool)
 
     async def _drain(self) -> None:
-        """Jobs that were on their way are run. Later ones bounce, which costs them no attempt."""
+        """Run the jobs already sent here. The mesh moves later ones, at no cost in attempts."""
         log.info("stopping; %d running", len(self._jobs))
-        self._presence.state = DRAINING
-        self._beat_now.set()
+        self._announcer.state = DRAINING
+        self._heartbeat_now.set()
         patience = time.monotonic() + DRAIN_NOTICE_SECONDS
-        while not self._presence.drain_is_known and time.monotonic() < patience:
+        while not self._announcer.drain_is_known and time.monotonic() < patience:
             await asyncio.sleep(0.01)
         await asyncio.sleep(TICK_SECONDS)  # dispatchers hear of it just after we do
         if self._connection.nats.is_connected:
             with suppress(NatsError):
                 await self._inbox.drain()
-        while self._jobs or (self._results.unsettled and not await self._results.settle()):
+        while self._jobs or (
+            self._results.unconfirmed and not await self._results.confirm_delivery()
+        ):
             await asyncio.sleep(0.02)
         while self._results.receipts.worth_waiting_for:
             await asyncio.sleep(0.02)
-        self._presence.state = STOPPED
+        self._announcer.state = STOPPED
         with suppress(NatsError):
-            await self._connection.nats.publish(subjects.HEARTBEAT, self._presence.heartbeat(0))
+            await self._connection.nats.publish(subjects.HEARTBEAT, self._announcer.heartbeat(0))
             await self._connection.round_trip()
 
-    def _on_gap(self) -> None:
-        self._presence.wants_handshake = True
-        self._beat_now.set()
+    def _on_missed_messages(self) -> None:
+        self._announcer.wants_handshake = True
+        self._heartbeat_now.set()
 
-    async def _beat(self) -> None:
-        nats, presence = self._connection.nats, self._presence
+    async def _send_heartbeats(self) -> None:
+        nats, announcer = self._connection.nats, self._announcer
         while not nats.is_closed:
-            self._beat_now.clear()
+            self._heartbeat_now.clear()
             if nats.is_connected:
                 with suppress(NatsError):
-                    await self._results.catch_up()
-                    if presence.wants_handshake:
-                        presence.wants_handshake = False
-                        await nats.publish(subjects.HANDSHAKE, presence.handshake())
+                    await self._results.resend_after_reconnect()
+                    if announcer.wants_handshake:
+                        announcer.wants_handshake = False
+                        await nats.publish(subjects.HANDSHAKE, announcer.handshake())
                     # The mesh gives up the attempts of an idle worker.
                     active = len(self._jobs) or min(1, len(self._results.receipts.awaited))
-                    await nats.publish(subjects.HEARTBEAT, presence.heartbeat(active))
+                    await nats.publish(subjects.HEARTBEAT, announcer.heartbeat(active))
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._beat_now.wait(), self._profile.heartbeat_seconds)
+                await asyncio.wait_for(self._heartbeat_now.wait(), self._config.heartbeat_seconds)
         raise UnavailableError("NATS closed the connection for good")
 
     async def _on_job(self, message: Msg) -> None:
@@ -166,7 +177,7 @@ class Runtime:
                 log.error("dropped a job that no pinned key has signed; see `capward trust pin`")
                 return
             for each in [*map(packets.parse, packet.mesh.bundle.packets)] or [packet]:
-                job = Job(self, each)
+                job = Job(self._channels, each)
                 if job.id and self._jobs.setdefault(job._attempt_id, job) is job:
                     self._arrived.put(job)
 
@@ -174,7 +185,7 @@ class Runtime:
         with suppress(RefusedError):
             packet = packets.parse(message.data)
             if packet.mesh.HasField("notice"):
-                self._presence.heed(packet.mesh.notice)
+                self._announcer.on_notice(packet.mesh.notice)
             elif packet.HasField("job_cancel"):
                 await asyncio.sleep(0)  # the job itself may be just ahead, on its own subject
                 if job := self._jobs.get(packet.job_cancel.dispatch.dispatch_id):
@@ -183,7 +194,7 @@ class Runtime:
     def _on_sent(self, job: Job) -> None:
         del self._jobs[job._attempt_id]
 
-    async def _load(self) -> None:
+    async def _start_attempts(self) -> None:
         while jobs := await self._arrived.take():
             keys = [job._key for job in jobs]
             cause = "the payload is gone"
@@ -194,13 +205,13 @@ class Runtime:
             for job, data in zip(jobs, found, strict=True):
                 handler = self._handlers.get(job.topic)
                 if handler and data is not None:
-                    task = self.loop.create_task(self._attempt(handler, job, data))
+                    task = self._loop.create_task(self._attempt(handler, job, data))
                     self._attempts.add(task)
                     continue
                 why = (
                     (Code.PAYLOAD_MISSING, cause) if handler else (Code.TOPIC_NOT_READY, job.topic)
                 )
-                self._results.finished.put((job, Ending("FAILED_RETRYABLE", b"", *why), 0))
+                self._results.finished.put((job, Outcome("FAILED_RETRYABLE", b"", *why), 0))
 
     async def _attempt(self, handler: Handler, job: Job, data: bytes) -> None:
         started, task = time.monotonic(), asyncio.current_task()
@@ -209,37 +220,36 @@ class Runtime:
             arguments = handler.arguments(data, job)
             if handler.blocks:
                 job._thread = threading.Event()
-                value: Any = await self.loop.run_in_executor(
+                value: Any = await self._loop.run_in_executor(
                     self._threads, handler.call_blocking, arguments
                 )
             else:
                 job._task = task
                 value = await handler.function(*arguments)
             # Output that no longer counts must not overwrite a later attempt's.
-            ending = (
-                Ending(job._stop) if job._stop else Ending("SUCCEEDED", submitting.encode(value))
+            outcome = (
+                Outcome(job._stop) if job._stop else Outcome("SUCCEEDED", submitting.encode(value))
             )
         except BaseException as error:  # a handler's sys.exit() ends its job, not the worker
-            ending = Ending(job._stop) if job._stop else handler.failure(error, job)
+            outcome = Outcome(job._stop) if job._stop else handler.failure(error, job)
         job._task = None
         self._attempts.discard(task)
         if self._progress and job in self._progress:
             await self._send_progress(job)
-        self._results.finished.put((job, ending, int(1000 * (time.monotonic() - started))))
-
-    def report(self, job: Job, progress: tuple[int, str, str]) -> None:
-        self._progress[job] = progress
+        self._results.finished.put((job, outcome, int(1000 * (time.monotonic() - started))))
 
     async def _send_progress(self, job: Job) -> None:
         if (progress := self._progress.pop(job, None)) and self._connection.nats.is_connected:
             with suppress(NatsError):
-                packet = self._presence.envelope(job._attempt_id)
-                said = packet.job_progress
-                said.job_id = job.id
-                said.percent, said.message, said.step_id = progress
-                await self._connection.nats.publish(subjects.PROGRESS, self._presence.seal(packet))
+                packet = self._announcer.envelope(job._attempt_id)
+                report = packet.job_progress
+                report.job_id = job.id
+                report.percent, report.message, report.step_id = progress
+                await self._connection.nats.publish(
+                    subjects.PROGRESS, self._announcer.serialize(packet)
+                )
 
-    async def _tick(self) -> None:
+    async def _check_running_jobs(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             now = time.monotonic()

@@ -7,6 +7,7 @@ import time
 from typing import Final
 
 from nats.errors import Error as NatsError
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception_type, wait_exponential
 
 from capward.errors import CapwardError, Code, RefusedError
 from capward.mesh.base.times import now_ms
@@ -15,21 +16,23 @@ from capward.mesh.connect.enrolment import Trust
 from capward.mesh.protocol import packets, signing, subjects
 from capward.wire import cap_pb2
 from capward.wire.packet_pb2 import BusPacket
+from capward.worker._announcer import Announcer
 from capward.worker._handlers import log
-from capward.worker._presence import Presence
 
 ANSWER_SECONDS: Final = 5.0
-RETRY_SECONDS: Final = (0.25, 0.5, 1.0, 2.0, 5.0)  # the last one repeats
+CHECK_SECONDS: Final = 0.25  # between checks whether the session needs renewing
+_BACKOFF: Final = wait_exponential(multiplier=0.25, max=5)
+_NO_ANSWER: Final = "no answer. The mesh is down, or this id is revoked or has another key"
 
 
 class Session:
-    def __init__(self, trust: Trust, connection: Connection, presence: Presence) -> None:
+    def __init__(self, trust: Trust, connection: Connection, announcer: Announcer) -> None:
         self._trust = trust
         self._connection = connection
-        self._presence = presence
+        self._announcer = announcer
         self._renew_at = self._expires_at = 0.0  # monotonic
 
-    def seal(self, packet: BusPacket) -> bytes:
+    def serialize(self, packet: BusPacket) -> bytes:
         return signing.signed(packet, self._trust.key)
 
     def is_from_mesh(self, packet: BusPacket, data: bytes) -> bool:
@@ -37,34 +40,34 @@ class Session:
             data, self._trust.mesh_keys.values()
         )
 
-    async def keep(self) -> None:
+    async def keep_renewed(self) -> None:
         """Unlike an SDK worker, it never gives up, and starts anew if a renewal is refused."""
         while True:
-            if self._presence.wants_session or time.monotonic() >= self._renew_at:
+            if self._announcer.wants_session or time.monotonic() >= self._renew_at:
                 await self.establish()
-            await asyncio.sleep(RETRY_SECONDS[0])
+            await asyncio.sleep(CHECK_SECONDS)
 
     async def establish(self) -> None:
-        tries, said = 0, ""
-        renewing = time.monotonic() < self._expires_at and not self._presence.wants_session
-        while True:
-            try:
-                return await self._exchange(renewing)
-            except (CapwardError, NatsError) as error:
-                renewing &= not isinstance(error, RefusedError)
-                cause = (
-                    str(error)
-                    if isinstance(error, CapwardError)
-                    else ("no answer. The mesh is down, or this id is revoked or has another key")
-                )
-            if cause != said:
-                log.error("the mesh gives this worker no session: %s", said := cause)
-            await asyncio.sleep(RETRY_SECONDS[min(tries, len(RETRY_SECONDS) - 1)])
-            tries += 1
+        """Retry until the mesh issues a session, and log each new reason why it does not."""
+        logged = ""
+        renewing = time.monotonic() < self._expires_at and not self._announcer.wants_session
+
+        def after_failure(attempt: RetryCallState) -> None:
+            nonlocal logged, renewing
+            error = attempt.outcome and attempt.outcome.exception()
+            renewing &= not isinstance(error, RefusedError)
+            cause = str(error) if isinstance(error, CapwardError) else _NO_ANSWER
+            if cause != logged:
+                log.error("the mesh gives this worker no session: %s", logged := cause)
+
+        failures = retry_if_exception_type((CapwardError, NatsError))
+        async for attempt in AsyncRetrying(retry=failures, wait=_BACKOFF, after=after_failure):
+            with attempt:
+                await self._exchange(renewing=renewing)
 
     async def _ask(self, subject: str, packet: BusPacket) -> BusPacket:
         data = (
-            await self._connection.nats.request(subject, self.seal(packet), ANSWER_SECONDS)
+            await self._connection.nats.request(subject, self.serialize(packet), ANSWER_SECONDS)
         ).data
         if not self.is_from_mesh(answer := packets.parse(data), data):
             message = (
@@ -73,21 +76,17 @@ class Session:
             raise RefusedError(Code.SIGNATURE_INVALID, message)
         return answer
 
-    async def _exchange(self, renewing: bool) -> None:
-        presence, handshake = self._presence, self._presence.capabilities()
+    async def _exchange(self, *, renewing: bool) -> None:
+        announcer, handshake = self._announcer, self._announcer.capabilities()
         packet = packets.envelope(handshake.component_id, secrets.token_hex(16))
         request = packet.worker_handshake_challenge_request
         request.request_id, request.trace_id = secrets.token_hex(16), packet.trace_id
-        request.worker_id, request.proof_key_id = (
-            packet.sender_id,
-            self._trust.enrolment.proof_key_id,
-        )
+        request.worker_id = packet.sender_id
+        request.proof_key_id = self._trust.enrolment.proof_key_id
         request.proof_algorithm = cap_pb2.WORKER_HANDSHAKE_PROOF_ALGORITHM_ECDSA_P256_SHA256
         request.audience, request.client_nonce = signing.AUDIENCE, os.urandom(signing.NONCE_BYTES)
-        request.protocol_version, request.sdk_version = (
-            packets.PROTOCOL_VERSION,
-            handshake.sdk_version,
-        )
+        request.protocol_version = packets.PROTOCOL_VERSION
+        request.sdk_version = handshake.sdk_version
         request.purpose = (
             cap_pb2.WORKER_HANDSHAKE_PURPOSE_RENEW
             if renewing
@@ -97,7 +96,7 @@ class Session:
         if challenge.client_nonce != request.client_nonce:
             raise RefusedError(Code.SIGNATURE_INVALID, "the challenge answers another request")
         packet = packets.envelope(packet.sender_id, packet.trace_id)
-        packet.auth_token = presence.token if renewing else ""
+        packet.auth_token = announcer.token if renewing else ""
         packet.worker_handshake_authenticate.challenge.CopyFrom(challenge)
         packet.worker_handshake_authenticate.capability_handshake.CopyFrom(handshake)
         answer = await self._ask(subjects.AUTHENTICATE, packet)
@@ -107,4 +106,4 @@ class Session:
             raise RefusedError(Code.TOKEN_INVALID, reason.rpartition("REASON_")[2].lower())
         life = (result.token_expires_at.ToMilliseconds() - now_ms()) / 1000
         self._renew_at, self._expires_at = time.monotonic() + life / 2, time.monotonic() + life
-        presence.token, presence.wants_session = answer.auth_token, False
+        announcer.token, announcer.wants_session = answer.auth_token, False

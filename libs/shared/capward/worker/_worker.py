@@ -13,8 +13,8 @@ from capward.errors import CapwardError, UnavailableError
 from capward.mesh.connect import worker_settings
 from capward.mesh.connect.connection import Logins
 from capward.mesh.protocol import names
+from capward.worker._announcer import WorkerConfig
 from capward.worker._handlers import Handler, log
-from capward.worker._presence import Profile
 from capward.worker._runtime import Runtime
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -53,12 +53,9 @@ class Worker:
                 environment.get(f"CAPWARD_{name}", "") if given is None else given
             ).strip() or default
 
-        self._profile = Profile(
-            worker_settings.own_id(
-                setting(
-                    id, "WORKER_ID", self._trust.enrolment.worker_id if self._trust else "worker-*"
-                )
-            ),
+        default_id = self._trust.enrolment.worker_id if self._trust else "worker-*"
+        self._config = WorkerConfig(
+            worker_settings.own_id(setting(id, "WORKER_ID", default_id)),
             worker_settings.token_in(environment) if token is None else token.strip(),
             setting(pool, "POOL", names.DEFAULT_POOL),
             setting(region, "REGION"),
@@ -73,7 +70,7 @@ class Worker:
 
     @property
     def id(self) -> str:
-        return self._profile.id
+        return self._config.id
 
     def job(
         self, topic: str, *, retry_on: type[Exception] | tuple[type[Exception], ...] = ()
@@ -98,7 +95,7 @@ class Worker:
         """Work until `stop` is called and the running jobs have finished."""
         if not self._handlers:
             raise ValueError("the worker has no handler. Add one with @worker.job(topic).")
-        await Runtime(self._profile, self._logins(), self._handlers, self._trust).serve(self._stop)
+        await Runtime(self._config, self._logins(), self._handlers, self._trust).serve(self._stop)
 
     def stop(self) -> None:
         """Take no more jobs. Call it in the loop that runs `serve`."""

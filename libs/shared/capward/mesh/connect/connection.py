@@ -1,4 +1,4 @@
-"""How a worker or a client reaches NATS and Redis. Nothing here is slow to import but Redis."""
+"""How a worker or a client connects to NATS and Redis."""
 
 import asyncio
 import logging
@@ -13,6 +13,7 @@ from nats.aio.client import Client
 from nats.errors import Error as NatsError
 from nats.errors import SlowConsumerError
 from redis import exceptions
+from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.base.environment import lookup
@@ -23,6 +24,9 @@ T = TypeVar("T")
 
 CONNECT_SECONDS: Final = 5.0
 RETRY_SECONDS: Final = 0.25
+_THROUGH_OUTAGES: Final = AsyncRetrying(
+    retry=retry_if_exception_type(exceptions.RedisError), wait=wait_fixed(RETRY_SECONDS)
+)
 
 
 class Logins(msgspec.Struct, frozen=True):
@@ -64,19 +68,19 @@ class Connection:
         self._login = login
         self.nats = Client()
         self.redis: Any = redis_client.connect(logins.redis, "REDIS_URL", logins.ca)
-        self.on_gap: Callable[[], None] = lambda: None  # messages may have been missed
+        self.on_missed_messages: Callable[[], None] = lambda: None
         self._logins = logins
         self._name = name
         self._log = log
         self._last_error = "no answer"
         self._refused = asyncio.Event()
         self._failures = tls.CertificateFailures(logins.nats)
-        self._distrust = ""
+        self._tls_failure = ""
         self._reached_redis = False
 
-    async def open(self, patient: bool = False) -> None:
-        """A patient one waits for NATS for as long as it takes."""
-        seconds = None if patient else CONNECT_SECONDS
+    async def open(self, *, wait_forever: bool = False) -> None:
+        """Connect to NATS. Redis is connected to on first use."""
+        seconds = None if wait_forever else CONNECT_SECONDS
         connecting = asyncio.create_task(self._connect())
         refused = asyncio.create_task(self._refused.wait())
         try:
@@ -88,8 +92,8 @@ class Connection:
         finally:
             connecting.cancel()
             refused.cancel()
-        if self._distrust:
-            raise UnavailableError(self._distrust)
+        if self._tls_failure:
+            raise UnavailableError(self._tls_failure)
         if self._refused.is_set():
             raise RefusedError(Code.UNAUTHENTICATED, "NATS refused the login in NATS_URL")
         raise UnavailableError(f"NATS cannot be reached: {self._last_error}")
@@ -114,12 +118,12 @@ class Connection:
 
     async def _on_error(self, error: Exception) -> None:
         if cause := self._failures.verdict(error):
-            self._distrust = cause
+            self._tls_failure = cause
             self._refused.set()
             return
         text = str(error) or type(error).__name__
         if isinstance(error, SlowConsumerError):
-            self.on_gap()
+            self.on_missed_messages()
         elif "authorization violation" in text.lower():
             if self._login:  # NATS says the same while no verifier answers, so go on trying
                 text += ": the token is wrong, revoked or expired, or the mesh is down"
@@ -134,10 +138,10 @@ class Connection:
     async def _on_reconnect(self) -> None:
         self._last_error = "no answer"
         self._log.info("reconnected to NATS")
-        self.on_gap()
+        self.on_missed_messages()
 
     async def round_trip(self, seconds: int = 2) -> bool:
-        """Whether the server has all that was published before."""
+        """Flush. True if the server has received everything that was published so far."""
         with suppress(NatsError, OSError):
             for _ in range(2):  # the first ping can overtake what is still buffered
                 if not self.nats.is_connected:
@@ -147,25 +151,28 @@ class Connection:
         return False
 
     async def stored(self, action: Callable[[], Awaitable[T]]) -> T:
-        """Do something in Redis, waiting out an outage."""
-        complained = False
-        while True:
-            try:
-                answer = await action()
-                self._reached_redis = True
-                return answer
-            except (exceptions.AuthenticationError, exceptions.NoPermissionError):
-                message = "Redis refused the login in REDIS_URL, or it is another role's"
-                raise RefusedError(Code.FORBIDDEN, message) from None
-            except exceptions.RedisError as error:
-                if not self._reached_redis and (cause := tls.distrust(error, "Redis")):
-                    raise UnavailableError(cause) from None
-                if not redis_client.is_outage(error):
-                    raise UnavailableError(f"Redis: {error}") from None
-                if not complained:
-                    complained = True
-                    self._log.warning("waiting for Redis: %s", error)
-            await asyncio.sleep(RETRY_SECONDS)
+        """Run a Redis call, and retry it for as long as Redis is down."""
+        try:  # the first try is on each job's path, where tenacity would add 50 microseconds
+            return await self._call_redis(action)
+        except exceptions.RedisError as error:
+            self._log.warning("waiting for Redis: %s", error)
+        return await _THROUGH_OUTAGES.copy()(self._call_redis, action)
+
+    async def _call_redis(self, action: Callable[[], Awaitable[T]]) -> T:
+        """Raises RedisError only for an outage."""
+        try:
+            answer = await action()
+        except (exceptions.AuthenticationError, exceptions.NoPermissionError):
+            message = "Redis refused the login in REDIS_URL, or it is another role's"
+            raise RefusedError(Code.FORBIDDEN, message) from None
+        except exceptions.RedisError as error:
+            if not self._reached_redis and (cause := tls.distrust(error, "Redis")):
+                raise UnavailableError(cause) from None
+            if not redis_client.is_outage(error):
+                raise UnavailableError(f"Redis: {error}") from None
+            raise
+        self._reached_redis = True
+        return answer
 
     async def close(self) -> None:
         with suppress(NatsError, OSError, AssertionError):  # it asserts that it was connected

@@ -1,7 +1,7 @@
-"""A subscriber's view of the fleet, kept from snapshots and the changes between them.
+"""A subscriber's view of the fleet, built from snapshots and the changes between them.
 
-Changes are numbered. One that does not follow the last is kept aside, and a full snapshot
-is asked for; changes after that snapshot are then applied in order.
+Changes are numbered. When one arrives out of order, the view buffers it and requests a full
+snapshot, then applies the buffered changes that follow that snapshot.
 """
 
 import time
@@ -21,7 +21,7 @@ ASK_SECONDS: Final = 0.25  # between requests for a snapshot
 
 
 class FleetView:
-    """Without I/O."""
+    """The workers as of the last update that was applied. It does no I/O."""
 
     def __init__(self) -> None:
         self.workers: dict[str, WorkerSnapshot] = {}

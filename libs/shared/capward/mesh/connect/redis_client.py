@@ -1,4 +1,4 @@
-"""A service's connection to Redis, and the version of what it keeps there."""
+"""Connecting to Redis, directly or through Sentinel, and telling an outage from a bad request."""
 
 from typing import Any, TypeVar
 

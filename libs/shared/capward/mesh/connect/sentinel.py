@@ -1,7 +1,7 @@
 """Following the Redis that the Sentinels name as primary.
 
 redis-py's own pool asks only when it connects, and so stays with a replaced primary for as
-long as that one answers or hangs. This one keeps asking, and leaves it.
+long as that one answers or hangs. This pool polls the Sentinels, and reconnects on a change.
 """
 
 import asyncio
@@ -111,8 +111,8 @@ class Pool(ConnectionPool):
                     await self.disconnect()
 
     async def _ask(self) -> Address:
-        """What most Sentinels say. One that was cut off still names the primary before."""
-        asks = self._asks  # a question that is still open stands for this one too
+        """What most Sentinels say. One that was cut off still names the old primary."""
+        asks = self._asks  # a request that is still pending is reused
         for number, sentinel in enumerate(self._sentinels):
             if number not in asks or asks[number].done():
                 asks[number] = asyncio.create_task(self._ask_one(sentinel))

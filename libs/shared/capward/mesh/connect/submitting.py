@@ -27,7 +27,7 @@ from capward.wire import mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
 ATTEMPT_SECONDS: Final = 10.0
-REPEAT_SECONDS: Final = 2.0  # a request dies silently with whoever holds it
+REPEAT_SECONDS: Final = 2.0  # a request is lost without an error if its receiver crashes
 SMALL_BYTES: Final = 64 * KIB  # a larger payload goes through Redis
 STORED_SECONDS: Final = 3600  # it waits there this long to be admitted
 
@@ -88,7 +88,10 @@ def item_for(topic: str, payload: bytes, options: Options) -> Item:
 async def request(
     connection: Connection, subject: str, data: bytes, seconds: float
 ) -> mesh_pb2.Mesh:
-    """Ask until the mesh answers, or the time is up. The request must be safe to repeat."""
+    """Ask until the mesh answers, or the time is up. The request must be safe to repeat.
+
+    This is on each job's path, where tenacity would add 50 microseconds.
+    """
     deadline = time.monotonic() + seconds
     cause = "NATS is not connected"
     while time.monotonic() < deadline:
@@ -109,7 +112,7 @@ async def request(
 async def _reply_to_latest(
     connection: Connection, subject: str, data: bytes, deadline: float
 ) -> Msg:
-    """Repeat the request until there is a sign of life.
+    """Repeat the request until any copy is answered.
 
     Only the latest one's reply counts: after an earlier refusal, a repeat may still be admitted.
     """
@@ -146,7 +149,7 @@ class Submitter:
         self._subject = subject
         self._envelope = envelope
         self._seconds = seconds
-        self.seal: Callable[[BusPacket], bytes] = lambda packet: packet.SerializeToString()
+        self.serialize: Callable[[BusPacket], bytes] = lambda packet: packet.SerializeToString()
         self._backlog: Backlog[Pending] = Backlog(1 << 24)
 
     def submit(self, item: Item) -> "asyncio.Future[mesh_pb2.Receipt]":
@@ -155,28 +158,30 @@ class Submitter:
             raise UnavailableError("the connection is closed")
         return receipt
 
-    async def run(self, may_store: bool) -> None:
+    async def run(self, *, may_use_redis: bool) -> None:
         batch: list[Pending] = []
         try:
             while batch := await self._backlog.take():
                 try:
                     for group in packets.split_by_bytes(batch, lambda each: each.size + 8):
-                        await self._send([p for p in group if not p.receipt.done()], may_store)
+                        await self._send(
+                            [p for p in group if not p.receipt.done()], may_use_redis=may_use_redis
+                        )
                 except CapwardError as error:
                     _fail(batch, error)
         finally:
             self._backlog.close()
             _fail([*batch, *self._backlog.drain()], UnavailableError("the connection was closed"))
 
-    async def _send(self, group: list[Pending], may_store: bool) -> None:
+    async def _send(self, group: list[Pending], *, may_use_redis: bool) -> None:
         if not group:
             return
         packet = self._envelope()
         for each in group:
-            if may_store and each.size > SMALL_BYTES:
+            if may_use_redis and each.size > SMALL_BYTES:
                 await self._store(each.item)
             packet.mesh.submissions.items.append(each.item)
-        mesh = await request(self._connection, self._subject, self.seal(packet), self._seconds)
+        mesh = await request(self._connection, self._subject, self.serialize(packet), self._seconds)
         for each, receipt in zip(group, mesh.receipts.items, strict=True):
             if not each.receipt.done():
                 each.receipt.set_result(receipt)
@@ -196,4 +201,4 @@ def _fail(batch: list[Pending], error: CapwardError) -> None:
     for each in batch:
         if not each.receipt.done():
             each.receipt.set_exception(error)
-            each.receipt.exception()  # whoever waits for many sees only the first
+            each.receipt.exception()  # marks it as retrieved: a caller reads only the first of many

@@ -69,7 +69,7 @@ def distrust(error: BaseException, server: str) -> str:
 
 
 class CertificateFailures:
-    """Tells a NATS setup that cannot work from one bad server, or one that went bad later."""
+    """Detects that no NATS server has a trusted certificate, before the first connection."""
 
     def __init__(self, url: str) -> None:
         self._servers = url.count(",") + 1
@@ -77,7 +77,7 @@ class CertificateFailures:
         self._ended = False
 
     def verdict(self, error: BaseException) -> str:
-        """Why to give up, once every server in turn was not trusted; or ""."""
+        """The reason to give up, once every server in a row has failed the check; or ""."""
         cause = "" if self._ended else distrust(error, "NATS")
         self._in_a_row = self._in_a_row + 1 if cause else 0
         return cause if self._in_a_row >= self._servers else ""

@@ -4,8 +4,6 @@ import os
 from typing import Any, Final
 from urllib.parse import urlsplit
 
-import httpx
-
 from capward.mesh.base.environment import lookup
 from capward.mesh.base.errors import ConfigurationError
 from capward.mesh.connect import connection_file, tls
@@ -15,6 +13,8 @@ API_PREFIX: Final = "/api/v1"
 
 def checked_url(url: str, what: str) -> str:
     """A URL that is safe to print. The error leaves it out, since it may hold a password."""
+    import httpx  # slow to import for a command
+
     url = url.strip().rstrip("/")
     try:
         parts = urlsplit(url)
@@ -37,7 +37,9 @@ def find_gateway() -> tuple[str, str, str]:
         found = connection_file.read(connection_file.default_directory())
         return found.api_url, key or found.api_key, ca or found.tls_ca
     if not key:
-        raise ConfigurationError("CAPWARD_URL is set without CAPWARD_API_KEY. Set both.")
+        raise ConfigurationError(
+            "CAPWARD_URL is set without CAPWARD_API_KEY. Set both, or neither."
+        )
     return url, key, ca
 
 

@@ -93,7 +93,7 @@ def from_folder(folder: Path) -> PackFiles:
     return PackFiles(fetch)
 
 
-class _Metered(io.RawIOBase):
+class _SizeLimitedReader(io.RawIOBase):
     """Counts what comes out of the decompressor, headers included."""
 
     def __init__(self, source: Any) -> None:
@@ -112,7 +112,9 @@ def from_archive(data: bytes) -> PackFiles:
     if len(data) > UPLOAD_BYTES:
         raise invalid(f"the archive is larger than {UPLOAD_BYTES // MIB} MiB")
     source = io.BytesIO(data)
-    stream = _Metered(gzip.GzipFile(fileobj=source) if data.startswith(b"\x1f\x8b") else source)
+    stream = _SizeLimitedReader(
+        gzip.GzipFile(fileobj=source) if data.startswith(b"\x1f\x8b") else source
+    )
     try:
         with tarfile.open(fileobj=stream, mode="r|", bufsize=MIB) as archive:
             contents = _contents(archive)

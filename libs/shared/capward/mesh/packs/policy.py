@@ -12,7 +12,7 @@ import msgspec
 
 from capward.mesh.protocol.names import quoted
 
-_LETS_THROUGH: Final = frozenset({"allow", "permit", "allow_with_constraints", "throttle"})
+_ALLOWING: Final = frozenset({"allow", "permit", "allow_with_constraints", "throttle"})
 
 
 class Traits(msgspec.Struct, frozen=True):
@@ -22,7 +22,7 @@ class Traits(msgspec.Struct, frozen=True):
     pack_id: str = ""
 
 
-def _words(value: Any) -> list[str]:
+def _lowercase_list(value: Any) -> list[str]:
     items = value if isinstance(value, list) else [value]
     return [str(item).strip().lower() for item in items if item not in (None, "")]
 
@@ -34,7 +34,9 @@ def _covers(patterns: Iterable[str], text: str) -> bool:
 def _applies(match: dict[str, Any], traits: Traits) -> bool | None:
     """None if that depends on the job."""
     conditions = {name: value for name, value in match.items() if value not in (None, "", [], {})}
-    topics = _words(conditions.pop("topics", None)) + _words(conditions.pop("topic", None))
+    topics = _lowercase_list(conditions.pop("topics", None)) + _lowercase_list(
+        conditions.pop("topic", None)
+    )
     if topics and not _covers(topics, traits.topic):
         return False
     known = {
@@ -45,8 +47,8 @@ def _applies(match: dict[str, Any], traits: Traits) -> bool | None:
     }
     certain = True
     for name, wanted in conditions.items():
-        own = _words(list(known.get(name, ())))
-        if any(_covers(_words(wanted), each) for each in own):
+        own = _lowercase_list(list(known.get(name, ())))
+        if any(_covers(_lowercase_list(wanted), each) for each in own):
             continue
         # A job brings tags of its own, so a rule that is meant for this topic may still apply.
         if name in known and traits.topic.lower() not in topics and (own or not topics):
@@ -68,18 +70,20 @@ def stops(policy: Any, traits: Traits) -> str:
     if not isinstance(tenants, dict) or not isinstance(rules, list):
         return "the policy cannot be read"
     for tenant in tenants.values():
-        if isinstance(tenant, dict) and _covers(_words(tenant.get("deny_topics")), traits.topic):
+        if isinstance(tenant, dict) and _covers(
+            _lowercase_list(tenant.get("deny_topics")), traits.topic
+        ):
             return "the policy lists it in deny_topics"
     for number, rule in enumerate(rules, 1):
         if not isinstance(rule, dict) or not isinstance(match := rule.get("match") or {}, dict):
             return f"policy rule {number} cannot be read"
         if (applies := _applies(match, traits)) is False:
             continue
-        decision = "".join(_words(rule.get("decision"))) or "allow"
-        if decision not in _LETS_THROUGH:
+        decision = "".join(_lowercase_list(rule.get("decision"))) or "allow"
+        if decision not in _ALLOWING:
             why = f": {str(rule['reason'])[:200]}" if rule.get("reason") else ""
             return f"policy rule {quoted(str(rule.get('id', number)))} {_verb(decision)}{why}"
         if applies:
             return ""
-    default = "".join(_words(policy.get("default_decision"))) or "allow"
-    return "" if default in _LETS_THROUGH else f"the policy's default {_verb(default)}"
+    default = "".join(_lowercase_list(policy.get("default_decision"))) or "allow"
+    return "" if default in _ALLOWING else f"the policy's default {_verb(default)}"

@@ -118,7 +118,7 @@ def read(files: PackFiles) -> Pack:
         schemas,
         {name: digest_of(workflow) for name, workflow in workflows.items()},
         patches,
-        list(_offers(topics, workflows, schemas)),
+        list(_workflow_bindings(topics, workflows, schemas)),
         not_run,
     )
 
@@ -223,7 +223,7 @@ def _patch(
     }
 
 
-def _offers(
+def _workflow_bindings(
     topics: list[PackTopic], workflows: dict[str, Any], schemas: dict[str, Any]
 ) -> Iterator[Binding]:
     """Bindings that only workflow steps make."""

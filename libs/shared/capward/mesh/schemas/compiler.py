@@ -17,7 +17,7 @@ from capward.errors import Code, RefusedError, Violation
 from capward.mesh.protocol.limits import VIOLATIONS
 from capward.mesh.protocol.names import quoted
 from capward.mesh.schemas import cost
-from capward.mesh.schemas.cost import Guards, meter
+from capward.mesh.schemas.cost import Metering, meter
 from capward.mesh.schemas.references import ADDRESS, DRAFTS, Linked, invalid
 
 ROOT: Final = "$"
@@ -58,13 +58,17 @@ class CompiledSchema:
     """Safe to share between threads."""
 
     def __init__(
-        self, digest: str, ids: frozenset[str], validator: jsonschema_rs.Validator, guards: Guards
+        self,
+        digest: str,
+        ids: frozenset[str],
+        validator: jsonschema_rs.Validator,
+        metering: Metering,
     ) -> None:
         self.digest = digest  # of the schema's own text, as in its SchemaEntry
         self.ids = ids  # itself and all that it refers to
         self._validator = validator
-        self._metered = guards.needed
-        self._name_patterns = guards.name_patterns
+        self._metered = metering.needed
+        self._name_patterns = metering.name_patterns
 
     def is_valid(self, value: Any) -> bool:
         if not self._metered:
@@ -137,19 +141,19 @@ def compile_schema(schema_id: str, schemas: Mapping[str, Any]) -> CompiledSchema
         if place.draft in (6, 7):  # where the validator would assert them
             place.node.pop("contentEncoding", None)
             place.node.pop("contentMediaType", None)
-    guards = Guards(linked)
+    metering = Metering(linked)
     resources = {ADDRESS + name: document.root for name, document in linked.documents.items()}
     try:
         validator = jsonschema_rs.validator_for(
             linked.documents[schema_id].root,
             base_uri=ADDRESS + schema_id,
             registry=jsonschema_rs.Registry(
-                [*resources.items(), (cost.GATES, guards.gates())], retriever=_never_fetch
+                [*resources.items(), (cost.GATES, metering.gates())], retriever=_never_fetch
             ),
             offline=True,
             validate_formats=False,
             mask=_MASK,
-            keywords=cost.KEYWORDS if guards.needed else None,
+            keywords=cost.KEYWORDS if metering.needed else None,
         )
     except jsonschema_rs.ValidationError as error:
         where = json_pointer(error.instance_path)
@@ -157,4 +161,4 @@ def compile_schema(schema_id: str, schemas: Mapping[str, Any]) -> CompiledSchema
     except (ValueError, jsonschema_rs.ReferencingError) as error:
         raise invalid(schema_id, shortened(f"is not valid: {error}")) from None
     digest = digest_of(schemas[schema_id])
-    return CompiledSchema(digest, frozenset(linked.documents), validator, guards)
+    return CompiledSchema(digest, frozenset(linked.documents), validator, metering)

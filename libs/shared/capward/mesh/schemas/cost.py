@@ -13,7 +13,7 @@ from typing import Any, Final
 
 import jsonschema_rs
 
-from capward.mesh.schemas.references import DRAFTS, Linked, Node, Place, invalid
+from capward.mesh.schemas.references import DRAFTS, Linked, Node, Subschema, invalid
 
 CPU_SECONDS: Final = 1.0  # for one payload
 UNMETERED_SUBSCHEMAS: Final = 2000  # counted with references expanded
@@ -37,10 +37,10 @@ class Meter(threading.local):
     def start(self, steps: int = 1 << 62) -> None:
         self.deadline, self.steps, self.spent = time.thread_time() + CPU_SECONDS, steps, False
 
-    def step(self, look: bool = False) -> bool:
+    def step(self, *, check_clock: bool = False) -> bool:
         self.steps = steps = self.steps - 1
         if steps < 0 or (
-            (look or steps % _STEPS_PER_CLOCK == 0) and time.thread_time() > self.deadline
+            (check_clock or steps % _STEPS_PER_CLOCK == 0) and time.thread_time() > self.deadline
         ):
             self.spent = True
         return not self.spent
@@ -78,8 +78,8 @@ def _matcher(pattern: str, backtracks: int) -> jsonschema_rs.Validator:
 
 
 def matches(pattern: str, text: str) -> bool:
-    """A match that is given up on spends the meter, so that `not` cannot turn it into a yes."""
-    if not meter.step(look=True):
+    """An abandoned match uses up the meter, so that `not` cannot turn it into a success."""
+    if not meter.step(check_clock=True):
         return False
     try:
         _matcher(pattern, min(BACKTRACKS, PATTERN_WORK >> len(text).bit_length())).validate(text)
@@ -90,7 +90,7 @@ def matches(pattern: str, text: str) -> bool:
 
 
 def try_names(patterns: frozenset[str], value: Any) -> None:
-    """Meter `patternProperties` beforehand: the validator matches those out of our sight."""
+    """Meter `patternProperties` beforehand: the validator has no hook for those matches."""
     waiting, tried = [value], set[str]()
     while waiting and not meter.spent:
         item = waiting.pop()
@@ -117,7 +117,7 @@ def _backtracks(pattern: Any) -> bool:
     return False
 
 
-def _graph(linked: Linked, same_value_only: bool) -> dict[int, list[int]]:
+def _graph(linked: Linked, *, same_value_only: bool) -> dict[int, list[int]]:
     return {
         key: [id(edge.target) for edge in place.edges if edge.same_value or not same_value_only]
         for key, place in linked.places.items()
@@ -126,7 +126,7 @@ def _graph(linked: Linked, same_value_only: bool) -> dict[int, list[int]]:
 
 def refuse_loops(schema_id: str, linked: Linked) -> None:
     """A schema that applies itself to the same value has no meaning in any draft."""
-    graph, length = _graph(linked, True), dict[int, int]()
+    graph, length = _graph(linked, same_value_only=True), dict[int, int]()
     try:
         for key in TopologicalSorter(graph).static_order():
             length[key] = 1 + max((length[target] for target in graph[key]), default=0)
@@ -141,7 +141,7 @@ def refuse_loops(schema_id: str, linked: Linked) -> None:
 
 
 def _multiplies(linked: Linked) -> bool:
-    graph, size = _graph(linked, False), dict[int, int]()
+    graph, size = _graph(linked, same_value_only=False), dict[int, int]()
     try:
         for key in TopologicalSorter(graph).static_order():
             size[key] = 1 + sum(size[target] for target in graph[key])
@@ -152,7 +152,7 @@ def _multiplies(linked: Linked) -> bool:
     return any(place.references() not in ([], ["$ref"]) for place in linked.places.values())
 
 
-class Guards:
+class Metering:
     """Puts the meter into a linked schema, where it needs one."""
 
     def __init__(self, linked: Linked) -> None:
@@ -175,7 +175,7 @@ class Guards:
         self.name_patterns = frozenset(names)
         self.needed |= bool(names)
 
-    def _gate(self, place: Place, keyword: str) -> None:
+    def _gate(self, place: Subschema, keyword: str) -> None:
         node, target = place.node, place.node[keyword]
         if place.draft >= 2019:
             if isinstance(others := node.setdefault("allOf", []), list):

@@ -49,7 +49,7 @@ class Reference(msgspec.Struct, frozen=True):
 
 
 class Outline(msgspec.Struct, frozen=True):
-    """What other schemas can know a schema by, and what it asks of them."""
+    """A schema's `$id`, and its references to other schemas."""
 
     url: str = ""
     references: frozenset[Reference] = frozenset()
@@ -60,8 +60,8 @@ class Edge(msgspec.Struct, frozen=True):
     same_value: bool  # applied to the value itself rather than to a part of it
 
 
-class Place(msgspec.Struct, eq=False):
-    """One subschema and its surroundings."""
+class Subschema(msgspec.Struct, eq=False):
+    """One subschema, with the draft and base URL that apply to it."""
 
     node: Node
     document: "Document"
@@ -130,12 +130,12 @@ class Document:
         self.id = schema_id
         self.url = url_of(schema)
         self.root = msgspec.json.decode(msgspec.json.encode(schema))
-        self.places: dict[int, Place] = {}
+        self.places: dict[int, Subschema] = {}
         self.resources: dict[str, Any] = {self.url: self.root}
         self.addresses = {self.url: ADDRESS + schema_id}
         self.anchors: dict[tuple[str, str], Node] = {}
         self.outward: set[Reference] = set()
-        self._unread: list[Place] = []
+        self._unread: list[Subschema] = []
         if isinstance(self.root, dict):
             self.root["$schema"] = DRAFTS[draft]
             self._enter(self.root, draft, self.url)
@@ -166,7 +166,7 @@ class Document:
         for keyword in ("$anchor", "$dynamicAnchor"):
             if isinstance(node.get(keyword), str):
                 self.anchors[base, node[keyword]] = node
-        place = self.places[id(node)] = Place(node, self, draft, base)
+        place = self.places[id(node)] = Subschema(node, self, draft, base)
         self._unread.append(place)
         for keyword, child in _children(node):
             self._enter(child, draft, base)
@@ -238,8 +238,7 @@ class Linked:
         self._schemas = schemas
         self._by_url = index_by_url({name: url_of(schema) for name, schema in schemas.items()})
         self.documents = {schema_id: Document(schema_id, schemas[schema_id])}
-        self.places: dict[int, Place] = {}
-        self.uses_metaschema = False
+        self.places: dict[int, Subschema] = {}
         while fresh := {
             key: place
             for document in self.documents.values()
@@ -251,13 +250,12 @@ class Linked:
                 for keyword in place.references():
                     self._link(place, keyword)
 
-    def _link(self, place: Place, keyword: str) -> None:
+    def _link(self, place: Subschema, keyword: str) -> None:
         document, text = place.document, place.node[keyword]
         written, _, fragment = text.partition("#")
         base = _join(place.base, written) if written else place.base
         if base not in document.resources:
             if draft := _known_draft(base):
-                self.uses_metaschema = True
                 place.node[keyword] = f"{DRAFTS[draft].rstrip('#')}#{fragment}"
                 return
             document = self._open(document.id, Reference(written, base))
@@ -268,7 +266,7 @@ class Linked:
         if written:
             place.node[keyword] = f"{document.addresses[base]}#{fragment}"
         if isinstance(target, dict):
-            place.edges.append(Edge(target, True))
+            place.edges.append(Edge(target, same_value=True))
 
     def _open(self, owner: str, reference: Reference) -> Document:
         found = targets(owner, reference, self._schemas, self._by_url)

@@ -1,4 +1,4 @@
-"""What a worker says about itself, and what the mesh says back."""
+"""Building a worker's packets, handshakes and heartbeats, and reading the mesh's notices."""
 
 import os
 import resource
@@ -20,7 +20,7 @@ from capward.wire.packet_pb2 import BusPacket
 from capward.worker._handlers import log
 
 
-class Profile(msgspec.Struct, frozen=True):
+class WorkerConfig(msgspec.Struct, frozen=True):
     id: str
     token: str
     pool: str
@@ -31,7 +31,7 @@ class Profile(msgspec.Struct, frozen=True):
     heartbeat_seconds: float
 
     def __repr__(self) -> str:
-        return f"Profile({self.id!r}, ...)"
+        return f"WorkerConfig({self.id!r}, ...)"
 
 
 def _memory_percent() -> float:
@@ -43,32 +43,32 @@ def _memory_percent() -> float:
     return 100 * peak * (1 if sys.platform == "darwin" else 1024) / (page * total)
 
 
-class Presence:
-    def __init__(self, profile: Profile, topics: Iterable[str]) -> None:
-        self.state = ""  # then draining, then stopped
-        self.heard = False  # a notice has come, so the other end is a capward mesh
+class Announcer:
+    def __init__(self, config: WorkerConfig, topics: Iterable[str]) -> None:
+        self.state = ""  # "" while serving, then DRAINING, then STOPPED
+        self.mesh_is_capward = False  # known once a notice arrives; other CAP meshes send none
         self.wants_handshake = True
-        self.drain_is_known = False  # to the mesh
-        self.token = profile.token
-        self.wants_session = False  # the mesh has forgotten the one that it had
-        self.seal: Callable[[BusPacket], bytes] = lambda packet: packet.SerializeToString()
-        self._profile = profile
+        self.drain_is_known = False  # the mesh has confirmed that it is draining
+        self.token = config.token
+        self.wants_session = False  # the mesh no longer accepts the session token
+        self.serialize: Callable[[BusPacket], bytes] = lambda packet: packet.SerializeToString()
+        self._config = config
         self._topics = sorted(topics)
         self._instance = secrets.token_hex(8)
         self._sampled = (time.monotonic(), time.process_time())
-        self._told: object = None
+        self._logged: object = None
 
     def envelope(self, trace_id: str = "") -> BusPacket:
-        packet = packets.envelope(self._profile.id, trace_id or self._instance)
+        packet = packets.envelope(self._config.id, trace_id or self._instance)
         packet.auth_token = self.token
         return packet
 
     def capabilities(self) -> cap_pb2.Handshake:
         return cap_pb2.Handshake(
-            component_id=self._profile.id,
+            component_id=self._config.id,
             role=cap_pb2.COMPONENT_ROLE_WORKER,
             supported_versions=[packets.PROTOCOL_VERSION],
-            capabilities=dict.fromkeys(self._profile.capabilities, True),
+            capabilities=dict.fromkeys(self._config.capabilities, True),
             sdk_version=f"capward/{__version__}",
             ready_topics=self._topics,
         )
@@ -76,10 +76,10 @@ class Presence:
     def handshake(self) -> bytes:
         packet = self.envelope()
         packet.handshake.CopyFrom(self.capabilities())
-        return self.seal(packet)
+        return self.serialize(packet)
 
     def heartbeat(self, active_jobs: int) -> bytes:
-        profile, packet = self._profile, self.envelope()
+        config, packet = self._config, self.envelope()
         (wall, cpu), self._sampled = self._sampled, (time.monotonic(), time.process_time())
         share = (
             (self._sampled[1] - cpu) / max(self._sampled[0] - wall, 1e-3) / (os.cpu_count() or 1)
@@ -88,24 +88,24 @@ class Presence:
         own |= {STATE_LABEL: self.state} if self.state else {}
         packet.heartbeat.CopyFrom(
             cap_pb2.Heartbeat(
-                worker_id=profile.id,
-                pool=profile.pool,
-                region=profile.region,
+                worker_id=config.id,
+                pool=config.pool,
+                region=config.region,
                 active_jobs=active_jobs,
-                max_parallel_jobs=profile.concurrency,
+                max_parallel_jobs=config.concurrency,
                 cpu_load=min(100, 100 * share),
                 memory_load=_memory_percent(),
-                capabilities=profile.capabilities,
-                labels={**profile.labels, **own},
+                capabilities=config.capabilities,
+                labels={**config.labels, **own},
             )
         )
-        return self.seal(packet)
+        return self.serialize(packet)
 
-    def heed(self, notice: mesh_pb2.Notice) -> None:
+    def on_notice(self, notice: mesh_pb2.Notice) -> None:
         """Log what has changed in how the mesh sees this process."""
         if notice.instance != self._instance:
             return
-        self.heard = True
+        self.mesh_is_capward = True
         codes = {problem.code for problem in notice.problems}
         # The handshake may only be slower than the heartbeat. If not, it is sent again.
         self.wants_handshake = Code.NOT_READY in codes
@@ -114,9 +114,9 @@ class Presence:
             self.drain_is_known = bool(codes)
             return
         problems = [f"{p.code}: {p.message}" for p in notice.problems if p.code != Code.NOT_READY]
-        if (notice.standing, problems) == self._told or (codes and not problems):
+        if (notice.standing, problems) == self._logged or (codes and not problems):
             return
-        self._told = (notice.standing, problems)
+        self._logged = (notice.standing, problems)
         if notice.standing in (Standing.REFUSED, Standing.BARRED):
             log.error("the mesh gives this worker no jobs: it is %s", notice.standing)
         else:

@@ -1,0 +1,59 @@
+"""Asking the mesh about jobs: their state, their cancellation and their progress."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from nats.aio.msg import Msg
+
+from capward.errors import Code, RefusedError
+from capward.mesh.connect import submitting
+from capward.mesh.connect.connection import Connection
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.protocol.names import quoted
+from capward.wire import cap_pb2, mesh_pb2
+from capward.wire.packet_pb2 import BusPacket
+
+
+def no_such_job(job_id: str) -> RefusedError:
+    return RefusedError(Code.NOT_FOUND, f"there is no job {quoted(job_id)}, or it has expired")
+
+
+@dataclass
+class JobQueries:
+    connection: Connection
+    envelope: Callable[[], BusPacket]
+    seconds: float
+    on_progress: Callable[[cap_pb2.JobProgress], None]
+    _subscribed: bool = False
+
+    async def states_of(self, ids: Sequence[str]) -> Sequence[mesh_pb2.JobState]:
+        packet = self.envelope()
+        packet.mesh.job_query.job_ids.extend(ids)
+        return await self._request(subjects.JOB_GET, packet)
+
+    async def state_of(self, job_id: str) -> mesh_pb2.JobState:
+        (state,) = await self.states_of([job_id])
+        if not state.status:
+            raise no_such_job(job_id)
+        return state
+
+    async def cancel(self, job_id: str, reason: str) -> mesh_pb2.JobState:
+        packet = self.envelope()
+        cancel = packet.job_cancel
+        cancel.job_id, cancel.reason, cancel.requested_by = job_id, reason, packet.sender_id
+        return (await self._request(subjects.JOB_WITHDRAW, packet))[0]
+
+    async def _request(self, subject: str, packet: BusPacket) -> Sequence[mesh_pb2.JobState]:
+        data = packet.SerializeToString()
+        mesh = await submitting.request(self.connection, subject, data, self.seconds)
+        return mesh.job_states.items
+
+    async def subscribe_to_progress(self) -> None:
+        async def receive(message: Msg) -> None:
+            with suppress(RefusedError):
+                self.on_progress(packets.parse(message.data).job_progress)
+
+        if not self._subscribed:
+            self._subscribed = True
+            await self.connection.nats.subscribe(subjects.VERIFIED_PROGRESS, cb=receive)
