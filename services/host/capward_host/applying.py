@@ -1,4 +1,4 @@
-"""The steps of an apply. A plan takes the same steps on an imagined machine."""
+"""The steps of an apply. A plan takes the same steps as a dry run."""
 
 import grp
 import os
@@ -6,10 +6,10 @@ import pwd
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from capward_host import leaving, systemd
+from capward_host import removals, systemd
+from capward_host.atomic_changes import AtomicChanges
 from capward_host.declaration import DIRECTORY, FILE, SERVICE, Declaration, PathResource, Service
 from capward_host.faults import Code, Fault, StepError, quoted
-from capward_host.footprint import Footprint
 from capward_host.store import Entry, Store
 from capward_host.systemd import RELOAD, Systemctl
 from capward_host.tree import LINK, Access, Tree
@@ -42,20 +42,20 @@ def places(declaration: Declaration, tree: Tree) -> list[str]:
     return found
 
 
-class Run:
+class ApplyRun:
     def __init__(
         self, declaration: Declaration, tree: Tree, store: Store, systemctl: Systemctl
     ) -> None:
         self.steps: list[Step] = []
         self.unchanged = 0
         self.faults: list[Fault] = []
-        self.said = ""
+        self.stderr = ""
         self._declaration = declaration
         self._tree = tree
         self._store = store
         self._state = store.state
         self._systemctl = systemctl
-        self._footprint = Footprint(tree, store)
+        self._changes = AtomicChanges(tree, store)
         self._subject: tuple[str | None, str | None, str | None] = (None, None, None)
         self._position: int | None = None
         self._done: set[str] = set()
@@ -80,7 +80,7 @@ class Run:
         except (StepError, OSError) as error:
             self._fail(error)
             with suppress(OSError):  # or else the next apply does it
-                self._footprint.settle()
+                self._changes.finish_pending()
         faults = [fault._asdict() for fault in self.faults]
         state.attempt = named | {"outcome": "failed" if faults else "applied", "faults": faults}
         try:
@@ -93,13 +93,13 @@ class Run:
         self._subject = (subject.id, subject.type, subject.place) if subject else (None, None, None)
         self._position = position
 
-    def _note(self, action: str, detail: str = "") -> None:
+    def _add_step(self, action: str, detail: str = "") -> None:
         self.steps.append(Step(action, *self._subject, detail))
 
     def _fail(self, error: StepError | OSError) -> None:
         name, _, target = self._subject
         if isinstance(error, StepError):
-            code, message, self.said = error.code, error.message, error.said
+            code, message, self.stderr = error.code, error.message, error.stderr
         else:
             code = Code.CONFLICT if isinstance(error, FileExistsError) else Code.IO_ERROR
             message = f"{target}: {error.strerror}" if target else str(error.strerror)
@@ -108,14 +108,14 @@ class Run:
     def _converge(self) -> None:
         state, resources = self._state, self._declaration.resources
         if state.intent:
-            self._footprint.settle()
+            self._changes.finish_pending()
             self._store.close()  # so that the next record starts from a snapshot with the new order
         placed = places(self._declaration, self._tree)
         wanted = {place: resources[position] for position, place in enumerate(placed)}
-        first, moved, last = leaving.schedule(state, wanted)
+        first, moved, last = removals.schedule(state, wanted)
         early = [each.place for each in reversed(first)]
         others = {*placed, *early}
-        later = [each.place for each in leaving.in_order(state) if each.place not in others]
+        later = [each.place for each in removals.in_order(state) if each.place not in others]
         state.order = later + placed + early
         has_services = any(each.type == SERVICE for each in resources) or any(
             each.type == SERVICE for each in first
@@ -145,7 +145,7 @@ class Run:
         state.owed = [each for each in state.owed if each == RELOAD]
         state.order = [each.place for each in last[::-1] if each.place in state.entries] + placed
 
-    def _owes(self, name: str, place: str) -> list[str]:
+    def _restarts_for(self, name: str, place: str) -> list[str]:
         return self._watchers.get(name, []) + [RELOAD] * systemd.reads(place)
 
     def _account(self, kind: str, name: str | int | None, default: int) -> int:
@@ -173,45 +173,47 @@ class Run:
             if resource.type == FILE or not tree.is_a(DIRECTORY, at):
                 why = "is not empty" if place in self._state.entries else "the host did not make"
                 raise StepError(Code.CONFLICT, f"{place} is a {found.type} that {why}")
-            return self._note("leave", "it was there before")
+            return self._add_step("leave", "it was there before")
         uid = self._account("user", resource.owner, os.geteuid())
         access = Access(resource.mode, uid, self._account("group", resource.group, os.getegid()))
-        owes = self._owes(resource.id, place)
+        owes = self._restarts_for(resource.id, place)
         if found is None:
             if not tree.is_a(DIRECTORY, parent := place.rpartition("/")[0] or "/"):
                 message = f"there is no directory {parent}. Declare it before {place}."
                 raise StepError(Code.NO_PARENT, message)
-            self._footprint.write(entry, resource.content, access, owes, replace=False)
-            return self._note("move", earlier[0].place) if earlier else self._note("create")
+            self._changes.write(entry, resource.content, access, owes, replace=False)
+            return self._add_step("move", earlier[0].place) if earlier else self._add_step("create")
         fields = zip(("mode", "owner", "group"), access, found.access, strict=True)
         drift = [name for name, should, actual in fields if should != actual]
         if resource.type == FILE and not found.same_content:
             drift.insert(0, "content")
         if drift and resource.type == FILE:
             # Never in place: a reader sees one version whole, and a hard link is not reached.
-            self._footprint.write(entry, resource.content, access, owes, replace=True)
+            self._changes.write(entry, resource.content, access, owes, replace=True)
         elif drift:
             self._store.record(put=entry, owe=owes)
-            tree.grant(place, access)
+            tree.set_access(place, access)
         elif own != entry:
             self._store.record(put=entry, sync=False)
-        return self._note("update", ", ".join(drift)) if drift else None
+        return self._add_step("update", ", ".join(drift)) if drift else None
 
     def _remove(self, entry: Entry) -> None:
         self._begin(entry)
         if entry.type == SERVICE:
-            return self._release(entry)
+            return self._undo_service(entry)
         found = self._tree.look(entry.place)
         if found is None or found.type != entry.type:
-            self._store.record(drop=entry.place, owe=self._owes("", entry.place))
-            return self._note("forget", f"a {found.type} took its place" if found else "it is gone")
+            self._store.record(drop=entry.place, owe=self._restarts_for("", entry.place))
+            return self._add_step(
+                "forget", f"a {found.type} took its place" if found else "it is gone"
+            )
         if entry.type == DIRECTORY and (names := self._tree.names(entry.place)):
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
-            return self._note("keep", f"it holds {quoted(min(names))}{more}")
-        self._footprint.remove(entry, self._owes("", entry.place))
+            return self._add_step("keep", f"it holds {quoted(min(names))}{more}")
+        self._changes.remove(entry, self._restarts_for("", entry.place))
         if entry.place in self._state.entries:
-            return self._note("keep", "something was just put in it")
-        return self._note("remove")
+            return self._add_step("keep", "something was just put in it")
+        return self._add_step("remove")
 
     def _reload(self) -> None:
         if RELOAD in self._state.owed:
@@ -219,7 +221,7 @@ class Run:
             self._store.record(paid=RELOAD)
             self.steps.append(Step("reload", None, None, None))
 
-    def _keep(self, entry: Entry, **change: Any) -> None:
+    def _record_service(self, entry: Entry, **change: Any) -> None:
         """A service is in the footprint only while there is something to undo."""
         owned = entry if entry.started or entry.enabled else None
         if owned != self._state.entries.get(entry.place):
@@ -227,21 +229,21 @@ class Run:
         if change:
             self._store.record(**change)
 
-    def _act(self, verb: str, before: Entry, after: Entry) -> Entry:
-        """A claim is stored before the act, and given up only after the act that undoes it."""
+    def _run_systemctl(self, verb: str, before: Entry, after: Entry) -> Entry:
+        """Ownership is stored before a start or enable, and dropped after a stop or disable."""
         unit, claims = before.place, verb in ("start", "enable")
         owes = self._watchers.get(before.id, []) if verb in ("start", "restart") else []
-        self._keep(after if claims else before, owe=owes)
+        self._record_service(after if claims else before, owe=owes)
         try:
             self._systemctl.do(verb, unit)
         except StepError:
             took = self._systemctl.is_running if verb == "start" else self._systemctl.is_enabled
             with suppress(StepError):
                 if claims and not took(unit):
-                    self._keep(before)
+                    self._record_service(before)
             raise
-        self._note(verb)
-        self._keep(after)
+        self._add_step(verb)
+        self._record_service(after)
         return after
 
     def _service(self, service: Service) -> None:
@@ -254,22 +256,22 @@ class Run:
         if service.enabled is not None:
             if self._systemctl.is_enabled(unit) not in (None, service.enabled):
                 verb = "enable" if service.enabled else "disable"
-                entry = self._act(verb, entry, entry._replace(enabled=service.enabled))
+                entry = self._run_systemctl(verb, entry, entry._replace(enabled=service.enabled))
             entry = entry._replace(enabled=entry.enabled and service.enabled)
         if self._systemctl.is_running(unit) != service.running:
             verb = "start" if service.running else "stop"
-            entry = self._act(verb, entry, entry._replace(started=service.running))
+            entry = self._run_systemctl(verb, entry, entry._replace(started=service.running))
         elif service.running and unit in self._state.owed:
-            self._act("restart", entry, entry)
+            self._run_systemctl("restart", entry, entry)
         entry = entry._replace(started=entry.started and service.running)
-        self._keep(entry, **({"paid": unit} if unit in self._state.owed else {}))
+        self._record_service(entry, **({"paid": unit} if unit in self._state.owed else {}))
 
-    def _release(self, entry: Entry) -> None:
+    def _undo_service(self, entry: Entry) -> None:
         before = len(self.steps)
         if entry.started and self._systemctl.is_running(entry.place):
-            entry = self._act("stop", entry, entry._replace(started=False))
+            entry = self._run_systemctl("stop", entry, entry._replace(started=False))
         if entry.enabled and self._systemctl.is_enabled(entry.place):
-            entry = self._act("disable", entry, entry._replace(enabled=False))
-        self._keep(Entry(entry.place, entry.id, SERVICE))
+            entry = self._run_systemctl("disable", entry, entry._replace(enabled=False))
+        self._record_service(Entry(entry.place, entry.id, SERVICE))
         if len(self.steps) == before:
-            self._note("forget", "there is nothing to undo")
+            self._add_step("forget", "there is nothing to undo")

@@ -122,7 +122,7 @@ def run(arguments: Sequence[str]) -> int:
                 given.state,
                 given.identity,
                 given.systemctl,
-                lambda said: _write(sys.stderr, said.splitlines()),
+                lambda stderr: _write(sys.stderr, stderr.splitlines()),
             )
     except RefusedError as error:
         named = arguments[0] if arguments and arguments[0] in _COMMANDS else None

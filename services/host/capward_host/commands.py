@@ -5,13 +5,13 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
-from capward_host import applying, leaving, store
+from capward_host import applying, removals, store
+from capward_host.atomic_changes import AtomicChanges
 from capward_host.declaration import SERVICE, Declaration, parse
 from capward_host.faults import Code, Fault, RefusedError, refusal
-from capward_host.footprint import Footprint
 from capward_host.store import DurableStore, State, Store
-from capward_host.systemd import RELOAD, ImaginedSystemctl, Systemctl
-from capward_host.tree import ImaginedTree, Tree
+from capward_host.systemd import RELOAD, DryRunSystemctl, Systemctl
+from capward_host.tree import DryRunTree, Tree
 
 REPORT_VERSION: Final = 1
 IDLE_ACTIONS: Final = ("leave", "keep", "forget")  # reported, but nothing on the machine changes
@@ -56,7 +56,7 @@ def _parse(data: bytes, identity: str | None, root: str, folder: str) -> Declara
         raise RefusedError(error.faults + more) from None
 
 
-def _trespasses(given: Declaration, tree: Tree, folder: str) -> Iterator[Fault]:
+def _paths_inside_store(given: Declaration, tree: Tree, folder: str) -> Iterator[Fault]:
     if (own := tree.inside(folder)) is not None:
         for position, place in enumerate(applying.places(given, tree)):
             resource = given.resources[position]
@@ -76,28 +76,28 @@ def converge(
     folder: str,
     identity: str | None = None,
     systemctl: str = "systemctl",
-    tell: Callable[[str], None] | None = None,
+    on_stderr: Callable[[str], None] | None = None,
 ) -> Report:
-    """`command` is "plan" or "apply". `tell` gets what a failing systemctl said."""
+    """`command` is "plan" or "apply". `on_stderr` gets the output of a failing systemctl."""
     real, given = command == "apply", None
     root, folder = os.path.realpath(root), os.path.realpath(folder)
     try:
         given = _parse(data, identity, root, folder)
         if not os.path.isdir(root):
             raise refusal(Code.WRONG_ROOT, f"the root {root} is not a directory")
-        if faults := list(_trespasses(given, Tree(root), folder)):
+        if faults := list(_paths_inside_store(given, Tree(root), folder)):
             raise RefusedError(faults)
         if real:
             store.make_folder(folder)
-        with store.locked(folder, real, store.LOCK_SECONDS) as had:
+        with store.locked(folder, exclusive=real, seconds=store.LOCK_SECONDS) as had:
             if not had:
                 raise refusal(Code.BUSY, f"another capward-host is using {folder}. Try again.")
             kept = (DurableStore if real else Store)(folder)
             if faults := list(_store_faults(kept.state, root, given.serial)):
                 raise RefusedError(faults)
-            tree = (Tree if real else ImaginedTree)(root)
-            services = (Systemctl if real else ImaginedSystemctl)(systemctl)
-            run = applying.Run(given, tree, kept, services)
+            tree = (Tree if real else DryRunTree)(root)
+            services = (Systemctl if real else DryRunSystemctl)(systemctl)
+            run = applying.ApplyRun(given, tree, kept, services)
             run.run()
     except RefusedError as error:
         return refused(command, error, given)
@@ -106,8 +106,8 @@ def converge(
         if error.errno in (errno.ENOSPC, errno.EDQUOT):  # nobody's input is wrong
             report["outcome"], report["faults"][0]["code"] = "failed", Code.IO_ERROR
         return report
-    if tell and run.said:
-        tell(run.said)
+    if on_stderr and run.stderr:
+        on_stderr(run.stderr)
     outcome = "failed" if run.faults else "applied" if real else "planned"
     return _report(command, outcome, given) | {
         "faults": [fault._asdict() for fault in run.faults],
@@ -120,12 +120,12 @@ def converge(
 def status(folder: str, root: str | None = None) -> Report:
     """Waits for nothing and writes nothing."""
     try:
-        with store.locked(folder, False, 0) as idle:
+        with store.locked(folder, exclusive=False, seconds=0) as idle:
             kept = Store(folder)
             state = kept.state
             if faults := list(_store_faults(state, root and os.path.realpath(root), None)):
                 raise RefusedError(faults)
-            Footprint(ImaginedTree(state.root), kept).settle()
+            AtomicChanges(DryRunTree(state.root), kept).finish_pending()
     except RefusedError as error:
         return refused("status", error)
     except OSError as error:
@@ -134,7 +134,7 @@ def status(folder: str, root: str | None = None) -> Report:
     owned = [
         {"id": entry.id, "type": entry.type, "target": entry.place}
         | ({"started": entry.started, "enabled": entry.enabled} if entry.type == SERVICE else {})
-        for entry in leaving.in_order(state)
+        for entry in removals.in_order(state)
     ]
     return report | {
         "outcome": report["outcome"] if idle else "applying",

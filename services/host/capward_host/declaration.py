@@ -1,4 +1,4 @@
-"""The vocabulary, and `parse`: bytes to a declaration, or every fault. Nothing here does I/O."""
+"""The declaration format, and `parse`: bytes to a declaration, or to every fault. No I/O."""
 
 import base64
 import hashlib
@@ -130,7 +130,7 @@ def parse(data: bytes, identity: str | None = None) -> Declaration:
     document = _load(data)
     version = document.get("version")
     if not _whole(version, VERSION) or version != VERSION:
-        # Nothing can be said about the fields of a vocabulary that this host does not know.
+        # Nothing can be said about the fields of a version that this host does not know.
         raise refusal(Code.UNKNOWN_VERSION, f"'version' must be the number {VERSION}")
     faults = [Fault(*found) for found in _field_faults(document, _TOP, tuple(_TOP))]
     host, listed = document.get("host"), document.get("resources")

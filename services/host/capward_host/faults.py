@@ -59,13 +59,13 @@ class RefusedError(HostError):
 
 
 class StepError(HostError):
-    """A step cannot be done. `said` is another program's text, which stays out of reports."""
+    """A step cannot be done. `stderr` is another program's text, which stays out of reports."""
 
-    def __init__(self, code: Code, message: str, said: str = "") -> None:
+    def __init__(self, code: Code, message: str, stderr: str = "") -> None:
         super().__init__(code, message)
         self.code = code
         self.message = message
-        self.said = said
+        self.stderr = stderr
 
 
 def refusal(code: Code, message: str) -> RefusedError:
@@ -73,5 +73,5 @@ def refusal(code: Code, message: str) -> RefusedError:
 
 
 def quoted(text: str, limit: int = 200) -> str:
-    """Somebody's text, made short and inert."""
+    """A user's text, shortened and with control characters escaped."""
     return repr(text if len(text) <= limit else text[:limit] + "...")

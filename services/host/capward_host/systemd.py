@@ -58,8 +58,8 @@ class Systemctl:
             raise _failure(done)
 
 
-class ImaginedSystemctl(Systemctl):
-    """Asks, and does not act."""
+class DryRunSystemctl(Systemctl):
+    """Queries units, but changes none."""
 
     def do(self, *words: str) -> None:
         """No later step asks about the same unit."""

@@ -44,20 +44,20 @@ def write_all(file: int, data: bytes) -> None:
         rest = rest[os.write(file, rest) :]
 
 
-def _raw(text: str) -> bytes:
+def _encoded(text: str) -> bytes:
     """Names are UTF-8, whatever the locale."""
     return text.encode("utf-8", "surrogateescape")
 
 
-def _cooked(name: str | bytes) -> str:
+def _decoded(name: str | bytes) -> str:
     return os.fsencode(name).decode("utf-8", "surrogateescape")
 
 
 def _name(place: str) -> bytes:
-    return _raw(place.rpartition("/")[2]) or b"."
+    return _encoded(place.rpartition("/")[2]) or b"."
 
 
-def _grant(file: int, access: Access) -> None:
+def _set_access(file: int, access: Access) -> None:
     found = os.fstat(file)
     if (found.st_uid, found.st_gid) != (access.uid, access.gid):
         os.fchown(file, access.uid, access.gid)
@@ -85,7 +85,7 @@ def _read(folder: int, place: str, size: int) -> bytes | None:
 class Tree:
     def __init__(self, root: str) -> None:
         self.root = root  # absolute, and free of links
-        self._prefix = _cooked(root).rstrip("/")
+        self._prefix = _decoded(root).rstrip("/")
         self._resolved: dict[str, str] = {}
 
     def inside(self, path: str) -> str | None:
@@ -124,11 +124,11 @@ class Tree:
         if found.access.uid not in (0, os.geteuid()):
             raise StepError(Code.UNSAFE_LINK, f"the link {place} belongs to another user")
         with self._parent(place) as folder:
-            return _cooked(os.readlink(_name(place), dir_fd=folder))
+            return _decoded(os.readlink(_name(place), dir_fd=folder))
 
     def _walk(self, place: str) -> int:
         folder = os.open(self.root, _FOLDER)
-        for part in _raw(place).split(b"/")[1:-1]:
+        for part in _encoded(place).split(b"/")[1:-1]:
             outer = folder
             try:
                 folder = os.open(part, _FOLDER, dir_fd=outer)
@@ -165,7 +165,7 @@ class Tree:
 
     def names(self, place: str) -> set[str]:
         with self._parent(place) as folder, _opened(folder, place, _FOLDER) as inner:
-            return set(map(_cooked, os.listdir(inner)))
+            return set(map(_decoded, os.listdir(inner)))
 
     def make(self, place: str, kind: str, content: bytes, access: Access) -> int:
         """Make something whole where nothing is, and return its inode."""
@@ -175,12 +175,12 @@ class Tree:
             flags = _FOLDER if kind == DIRECTORY else os.O_WRONLY | os.O_CREAT | os.O_EXCL
             with _opened(folder, place, flags) as file:
                 write_all(file, content)
-                _grant(file, access)
+                _set_access(file, access)
                 return os.fstat(file).st_ino
 
-    def grant(self, place: str, access: Access) -> None:
+    def set_access(self, place: str, access: Access) -> None:
         with self._parent(place) as folder, _opened(folder, place, _FOLDER) as inner:
-            _grant(inner, access)
+            _set_access(inner, access)
 
     def rename(self, source: str, place: str) -> None:
         """Within one directory, and over whatever is there."""
@@ -208,7 +208,7 @@ class Tree:
             os.fsync(folder)
 
 
-class ImaginedTree(Tree):
+class DryRunTree(Tree):
     """Reads the disk, and keeps its own changes in memory."""
 
     def __init__(self, root: str) -> None:
@@ -233,7 +233,7 @@ class ImaginedTree(Tree):
         self._set(place, found := Found(kind, next(self._inodes), access))
         return found.inode
 
-    def grant(self, place: str, access: Access) -> None:
+    def set_access(self, place: str, access: Access) -> None:
         """No later step depends on it."""
 
     def rename(self, source: str, place: str) -> None:

@@ -23,28 +23,28 @@ class Agent:
     """It keeps the declaration in memory only. After a restart it fetches and applies again."""
 
     def __init__(
-        self, ask: Ask, keys: Sequence[signing.PublicKey], host: Host, mend_seconds: float
+        self, ask: Ask, keys: Sequence[signing.PublicKey], host: Host, drift_seconds: float
     ) -> None:
         self._ask = ask
         self._keys = keys
         self._host = host
-        self._mend_seconds = mend_seconds
-        self._digest = ""  # of the last that was fetched
-        self._declaration = b""  # the same, unless its signature was wrong
+        self._drift_seconds = drift_seconds
+        self._digest = ""  # of the declaration that was fetched last
+        self._declaration = b""  # empty if its signature was wrong
         self._applied = False
         self._due = 0.0  # monotonic
         self._failures = 0
-        self._untold: NodeReport | None = None
+        self._unreported: NodeReport | None = None
 
     async def step(self) -> NodeReport | None:
         """The outcome, if there was anything to do. After an exception, call it again."""
-        if self._untold is None:
+        if self._unreported is None:
             await self._fetch()
-        if self._untold is None and self._declaration and time.monotonic() >= self._due:
-            self._untold = await self._converge()
-        if outcome := self._untold:
+        if self._unreported is None and self._declaration and time.monotonic() >= self._due:
+            self._unreported = await self._converge()
+        if outcome := self._unreported:
             await self._ask(subjects.NODE_REPORT, outcome)
-            self._untold = None
+            self._unreported = None
         return outcome
 
     async def _fetch(self) -> None:
@@ -52,7 +52,7 @@ class Agent:
         answer = await self._ask(subjects.NODE_FETCH, nodes.Fetch(key, self._digest))
         try:
             if (sealed := msgspec.json.decode(answer, type=bytes | None)) is None:
-                self._digest, self._declaration = "", b""  # what was forgotten is not mended
+                self._digest, self._declaration = "", b""  # stop repairing drift
                 raise RefusedError(Code.NOT_FOUND, "nothing is pushed for this credential's node")
             if not sealed:
                 return
@@ -65,32 +65,32 @@ class Agent:
         if any(signing.verifies(each, signed.signature, message) for each in self._keys):
             self._declaration, self._applied, self._due, self._failures = data, False, 0, 0
             return
-        self._untold = replace(
-            self._about(0),
+        self._unreported = replace(
+            self._new_report(0),
             state="refused",
             code=Code.SIGNATURE_INVALID,
             message="the pinned key did not sign it. Compare it with `capward node key`.",
         )
 
-    def _about(self, serial: int) -> NodeReport:
+    def _new_report(self, serial: int) -> NodeReport:
         return NodeReport(secrets.token_hex(12), serial, self._digest, "applying")
 
     async def _converge(self) -> NodeReport | None:
-        about = self._about(msgspec.json.decode(self._declaration, type=nodes.Address).serial)
+        about = self._new_report(msgspec.json.decode(self._declaration, type=nodes.Address).serial)
         report = await self._host.run("plan", self._declaration)
         if self._applied and not report.changed and not report.faults:
-            self._due = time.monotonic() + self._mend_seconds
+            self._due = time.monotonic() + self._drift_seconds
             # The registry may have lost the outcome, and would then show `pending` for ever.
             await self._ask(subjects.NODE_REPORT, replace(about, state="applied", still=True))
             return None
         if report.outcome != "refused":
-            await self._ask(subjects.NODE_REPORT, _filled(about, report))
+            await self._ask(subjects.NODE_REPORT, _with_steps(about, report))
             report = await self._host.run("apply", self._declaration)
         self._applied = report.outcome == "applied"
         self._failures = 0 if self._applied else self._failures + 1
-        retry = 2 ** min(self._failures, 20) if self._failures else self._mend_seconds
-        self._due = time.monotonic() + min(retry, self._mend_seconds)
-        outcome = _filled(about, report)
+        retry = 2 ** min(self._failures, 20) if self._failures else self._drift_seconds
+        self._due = time.monotonic() + min(retry, self._drift_seconds)
+        outcome = _with_steps(about, report)
         if self._applied:
             return replace(outcome, state="applied")
         outcome = replace(outcome, state="refused" if report.outcome == "refused" else "failed")
@@ -100,6 +100,6 @@ class Agent:
         return outcome
 
 
-def _filled(about: NodeReport, report: Report) -> NodeReport:
+def _with_steps(about: NodeReport, report: Report) -> NodeReport:
     steps = [(step.action, step.id or "") for step in report.steps[: nodes.REPORTED_STEPS]]
     return replace(about, changed=report.changed, steps=tuple(steps))

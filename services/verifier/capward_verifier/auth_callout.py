@@ -1,7 +1,7 @@
-"""One broker identity for each worker: answering NATS auth callout, and ending what was revoked.
+"""A NATS identity for each worker: answering auth callout, and closing revoked connections.
 
 A connection is named for its worker and the token that opened it. So any replica can list the
-connections and close those whose token no longer counts, and nobody else ever has to reconnect.
+connections and close those whose token is no longer valid, without disturbing the others.
 """
 
 import asyncio
@@ -25,11 +25,11 @@ from capward.mesh.runtime.service import Service
 from capward.mesh.transport.intake import Arrival
 from capward.mesh.transport.nats_jwt import ACCOUNT, AUTH, KICK, LIST, Issuer, claims_in
 from capward.wire.packet_pb2 import BusPacket
-from capward_verifier.proofs import Proofs
-from capward_verifier.reading import Claim
+from capward_verifier.authenticator import Authenticator
 from capward_verifier.settings import Settings
+from capward_verifier.worker_packets import Claim
 
-ROUND_SECONDS: Final = 20.0  # between looks at all connections, if no credential changes
+SCAN_SECONDS: Final = 20.0  # between looks at all connections, if no credential changes
 PAUSE_SECONDS: Final = 1.0
 GATHER_SECONDS: Final = 0.5  # for every server of a cluster to answer
 PAGE_ITEMS: Final = 500
@@ -44,11 +44,15 @@ def _fault(authority: Authority, worker_id: str, proof: Proof) -> str:
 
 class AuthCallout:
     def __init__(
-        self, service: Service[Settings], registry: RegistryCopy, proofs: Proofs, nats: Client
+        self,
+        service: Service[Settings],
+        registry: RegistryCopy,
+        authenticator: Authenticator,
+        nats: Client,
     ) -> None:
         self._service = service
         self._registry = registry
-        self._proofs = proofs
+        self._authenticator = authenticator
         self._nats = nats
         self._issuer = Issuer(service.settings.callout_key)
         self._due = asyncio.Event()
@@ -57,7 +61,7 @@ class AuthCallout:
     async def start(self) -> None:
         await self._nats.subscribe(AUTH, self._service.name, self._on_request)
         self._registry.on_change(self._on_authority)
-        self._service.repeat(self._round, PAUSE_SECONDS)
+        self._service.repeat(self._close_revoked, PAUSE_SECONDS)
 
     def _on_authority(self, changes: list[Change] | None) -> None:
         if changes is None or any(change.section == WORKERS for change in changes):
@@ -93,7 +97,7 @@ class AuthCallout:
             raise RefusedError(Code.UNAUTHENTICATED, "")
         authority = await self._registry.confirmed()
         claim = Claim(Arrival("", b"", now_ms()), BusPacket(), worker_id, ("", token))
-        proof = await self._proofs.awaited(authority, claim)
+        proof = await self._authenticator.wait_for_proof(authority, claim)
         credential = authority.credential_for(worker_id)
         if (fault := _fault(authority, worker_id, proof)) or credential is None:
             raise RefusedError(fault, "")
@@ -105,15 +109,15 @@ class AuthCallout:
         name = f"{worker_id} {proof.credential}"
         return self._issuer.jwt(request["user_nkey"], ACCOUNT, rights | limits, name)
 
-    async def _round(self) -> None:
+    async def _close_revoked(self) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._due.wait(), ROUND_SECONDS)
+            await asyncio.wait_for(self._due.wait(), SCAN_SECONDS)
         authority = await self._registry.current()
         self._due.clear()
         try:
             for server, connection in await self._connections():
                 worker_id, named, token = connection.get("authorized_user", "").partition(" ")
-                if named and _fault(authority, worker_id, Proof(token, True)):
+                if named and _fault(authority, worker_id, Proof(token, offered=True)):
                     order = msgspec.json.encode({"cid": connection["cid"]})
                     await self._nats.request(KICK.replace("*", server), order, 2)
                     self._service.counts["disconnected"] += 1

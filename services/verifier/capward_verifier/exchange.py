@@ -27,7 +27,7 @@ from capward.mesh.runtime.service import Service
 from capward.mesh.runtime.signing_key import SigningKeyCache
 from capward.wire import cap_pb2
 from capward.wire.packet_pb2 import BusPacket
-from capward_verifier.sessions import Session, Sessions, is_signed
+from capward_verifier.sessions import Session, SessionStore, is_signed
 from capward_verifier.settings import Settings
 
 PACKET_BYTES: Final = 64 * KIB
@@ -64,7 +64,7 @@ class Caller(msgspec.Struct, frozen=True):
     secret: RetiredToken
 
 
-def _once(worker_id: str, kind: str, value: bytes) -> str:
+def _single_use_key(worker_id: str, kind: str, value: bytes) -> str:
     return f"verifier:{kind}:{hashlib.sha256(worker_id.encode() + b' ' + value).hexdigest()}"
 
 
@@ -78,9 +78,9 @@ def _has_unknown_fields(packet: BusPacket) -> bool:
     return packet.HasField("mesh") or packet.ByteSize() != size
 
 
-class Exchange:
+class TrustExchange:
     def __init__(
-        self, service: Service[Settings], registry: RegistryCopy, sessions: Sessions, redis: Any
+        self, service: Service[Settings], registry: RegistryCopy, sessions: SessionStore, redis: Any
     ) -> None:
         self._service = service
         self._registry = registry
@@ -110,17 +110,17 @@ class Exchange:
         packet = packets.parse(message.data)
         if fault := packets.envelope_fault(packet):
             raise RefusedError(fault.code, fault.message)
-        said: Any = packet.worker_handshake_authenticate.challenge
+        body: Any = packet.worker_handshake_authenticate.challenge
         if message.subject == subjects.CHALLENGE:
-            said = packet.worker_handshake_challenge_request
-        bound = (said.worker_id, said.trace_id) == (packet.sender_id, packet.trace_id)
+            body = packet.worker_handshake_challenge_request
+        bound = (body.worker_id, body.trace_id) == (packet.sender_id, packet.trace_id)
         if not bound or not names.is_worker_id(packet.sender_id) or _has_unknown_fields(packet):
             raise RefusedError(Code.MALFORMED_PACKET, "")
         authority = await self._registry.confirmed()
         if (credential := authority.credential_for(packet.sender_id)) is None:
             raise RefusedError(Code.UNKNOWN_WORKER, "")
         for secret in attestation.secrets_in_force(credential, now_ms()):
-            if secret.proof_key_id == said.proof_key_id and is_signed(message.data, secret):
+            if secret.proof_key_id == body.proof_key_id and is_signed(message.data, secret):
                 return Caller(packet, authority, credential, secret)
         raise RefusedError(Code.SIGNATURE_INVALID, "")
 
@@ -148,9 +148,9 @@ class Exchange:
         challenge.issued_at.FromMilliseconds(now)
         challenge.expires_at.FromMilliseconds(now + CHALLENGE_MS)
         keys = [
-            _once(packet.sender_id, "request", request.request_id.encode()),
-            _once(packet.sender_id, "nonce", request.client_nonce),
-            _once(packet.sender_id, "challenge", challenge.challenge_id.encode()),
+            _single_use_key(packet.sender_id, "request", request.request_id.encode()),
+            _single_use_key(packet.sender_id, "nonce", request.client_nonce),
+            _single_use_key(packet.sender_id, "challenge", challenge.challenge_id.encode()),
         ]
         if not await self._open(keys, [challenge.SerializeToString(), REMEMBERED_MS]):
             raise RefusedError(Code.REPLAYED, "")
@@ -166,17 +166,17 @@ class Exchange:
         try:
             await self._consume(caller, now)
             session = self._session_for(caller, now, reply)
-            await self._retire(caller, now)
+            await self._expire_old_token(caller, now)
         except Rejection as rejection:
             self._service.refuse(rejection.code)
             result.rejection_reason = rejection.reason
             return
         declared = caller.packet.worker_handshake_authenticate.capability_handshake
-        proof = Proof(session.credential, True, True)
-        hello = Handshake(
+        proof = Proof(session.credential, offered=True, enveloped=True)
+        handshake = Handshake(
             session.worker_id, now, proof, session.ready_topics, dict(declared.capabilities)
         )
-        await self._service.bus.ask(StoreHandshakes([hello]))
+        await self._service.bus.ask(StoreHandshakes([handshake]))
         answer.auth_token, result.accepted = await self._sessions.store(session), True
         result.token_expires_at.FromMilliseconds(session.until_ms)
         self._service.counts["sessions"] += 1
@@ -186,7 +186,7 @@ class Exchange:
         challenge = packet.worker_handshake_authenticate.challenge
         if _is_skewed(packet):
             raise Rejection("CLOCK_SKEW", Code.INVALID_REQUEST)
-        key = _once(packet.sender_id, "challenge", challenge.challenge_id.encode())
+        key = _single_use_key(packet.sender_id, "challenge", challenge.challenge_id.encode())
         if (stored := await self._redis.getdel(key)) is None:
             raise Rejection("REPLAY_DETECTED", Code.REPLAYED)
         if cap_pb2.WorkerHandshakeChallenge.FromString(stored) != challenge:
@@ -216,7 +216,7 @@ class Exchange:
             tuple(topics or ([NO_TOPIC] if declared.ready_topics else [])),
         )
 
-    async def _retire(self, caller: Caller, now: int) -> None:
+    async def _expire_old_token(self, caller: Caller, now: int) -> None:
         token = caller.packet.auth_token
         if caller.packet.worker_handshake_authenticate.challenge.purpose == _ISSUE:
             if token:

@@ -19,15 +19,15 @@ from capward.mesh.runtime.service import Service
 from capward.mesh.transport.bus import call
 from capward.mesh.transport.intake import Arrival
 from capward.wire.mesh_pb2 import Mesh
-from capward_verifier import reading
-from capward_verifier.proofs import Proofs
+from capward_verifier import worker_packets
+from capward_verifier.authenticator import Authenticator
 
 T = TypeVar("T")
 
 BODY_BYTES: Final = EVIDENCE_BYTES  # the largest of the requests
 
 
-def _lacks(credential: WorkerCredential, holder: str, options: str) -> RefusedError:
+def _wrong_credential(credential: WorkerCredential, holder: str, options: str) -> RefusedError:
     return RefusedError(
         Code.FORBIDDEN,
         f"credential {credential.worker_id} is not for {holder}. "
@@ -37,16 +37,18 @@ def _lacks(credential: WorkerCredential, holder: str, options: str) -> RefusedEr
 
 def _linked_node(credential: WorkerCredential) -> str:
     if not credential.node or not credential.node_link:
-        raise _lacks(credential, "a link agent", "--link")
+        raise _wrong_credential(credential, "a link agent", "--link")
     return credential.node
 
 
-class Nodes:
-    def __init__(self, service: Service, registry: RegistryCopy, proofs: Proofs) -> None:
+class NodeRequests:
+    def __init__(
+        self, service: Service, registry: RegistryCopy, authenticator: Authenticator
+    ) -> None:
         self._service = service
         self._bus = service.bus
         self._registry = registry
-        self._proofs = proofs
+        self._authenticator = authenticator
 
     async def open(self) -> None:
         serve = self._service.serve
@@ -61,42 +63,48 @@ class Nodes:
         message: Msg,
     ) -> Mesh:
         try:
-            claim = reading.read(Arrival(message.subject, message.data, now_ms()))
+            claim = worker_packets.read(Arrival(message.subject, message.data, now_ms()))
             if len(body := claim.packet.mesh.call.body) > BODY_BYTES:
                 raise RefusedError(Code.PACKET_TOO_LARGE, f"the limit is {BODY_BYTES // KIB} KiB")
             authority = await self._registry.confirmed()
-            credential = await self._proofs.attested(authority, claim, "speak for a node")
+            credential = await self._authenticator.attested(authority, claim, "speak for a node")
             try:
-                said = msgspec.json.decode(body, type=kind)
+                request = msgspec.json.decode(body, type=kind)
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 cause = f"the request is not valid: {str(error)[:200]}"
                 raise RefusedError(Code.MALFORMED_PACKET, cause) from None
             payloads.parse_json(body, "the request")  # once stored, a deep one fails its readers
-            return call(kind.__name__, await handle(claim.sender, credential, said))
+            return call(kind.__name__, await handle(claim.sender, credential, request))
         except RefusedError as error:
             self._service.refuse(error.code)
             raise
 
-    async def _collect(self, sender: str, credential: WorkerCredential, said: NodeEvidence) -> None:
+    async def _collect(
+        self, sender: str, credential: WorkerCredential, request: NodeEvidence
+    ) -> None:
         node, source = credential.node, credential.evidence_source
         if not node or not source:
-            raise _lacks(credential, "a collector", "--evidence-source SOURCE")
-        if said.node not in ("", node) or said.source not in ("", source):
+            raise _wrong_credential(credential, "a collector", "--evidence-source SOURCE")
+        if request.node not in ("", node) or request.source not in ("", source):
             message = f"{sender} may report only on node {node}, as source {source}"
             raise RefusedError(Code.FORBIDDEN, message)
-        await self._bus.ask(StoreEvidence(msgspec.structs.replace(said, node=node, source=source)))
+        await self._bus.ask(
+            StoreEvidence(msgspec.structs.replace(request, node=node, source=source))
+        )
 
-    async def _fetch(self, _: str, credential: WorkerCredential, said: nodes.Fetch) -> bytes | None:
+    async def _fetch(
+        self, _: str, credential: WorkerCredential, request: nodes.Fetch
+    ) -> bytes | None:
         node = _linked_node(credential)
         pushed = self._registry.authority.declarations.get(node)
         if pushed is None:
             return None
-        if pushed.digest == said.have:
+        if pushed.digest == request.have:
             return b""
         signed = await self._bus.ask(nodes.ReadDeclaration(node))
-        return signing.sealed(said.key, msgspec.json.encode(signed))
+        return signing.sealed(request.key, msgspec.json.encode(signed))
 
     async def _report(
-        self, sender: str, credential: WorkerCredential, said: nodes.NodeReport
+        self, sender: str, credential: WorkerCredential, request: nodes.NodeReport
     ) -> None:
-        await self._bus.ask(nodes.NoteNodeReport(_linked_node(credential), sender, said))
+        await self._bus.ask(nodes.NoteNodeReport(_linked_node(credential), sender, request))

@@ -1,7 +1,7 @@
 """Short-lived tokens, issued to workers that have proved their enrolled key.
 
 They are kept in Redis by digest, so they outlive a verifier and work on every replica. A
-replica believes its own copy of one for a second.
+replica caches each for a second.
 """
 
 import hashlib
@@ -20,7 +20,9 @@ from capward.mesh.protocol import signing
 PREFIX: Final = "cws1."  # the 1 is the version of what is stored
 FRESH_SECONDS: Final = 1.0
 KEPT: Final = 100_000
-AFTERLIFE_MS: Final = 7 * 86400 * 1000  # a result may wait in its stream past its token's life
+KEPT_AFTER_EXPIRY_MS: Final = (
+    7 * 86400 * 1000
+)  # a result may wait in its stream past its token's life
 
 
 class Session(msgspec.Struct, frozen=True):
@@ -32,10 +34,10 @@ class Session(msgspec.Struct, frozen=True):
     ready_topics: tuple[str, ...]
 
     def secret_in(self, credential: WorkerCredential, at_ms: int) -> RetiredToken | None:
-        """What it rests on, if that is in force. A rotation keeps it; a revocation does not."""
+        """The secret that it was issued for. It survives a rotation, but not a revocation."""
         previous = credential.previous
-        lineage = (credential.credential_hash, previous.credential_hash if previous else "")
-        if at_ms > self.until_ms or self.credential not in map(fingerprint, lineage):
+        hashes = (credential.credential_hash, previous.credential_hash if previous else "")
+        if at_ms > self.until_ms or self.credential not in map(fingerprint, hashes):
             return None
         found = attestation.secrets_in_force(credential, at_ms)
         return next(
@@ -51,7 +53,7 @@ def _key(token: str) -> str:
     return f"verifier:session:{hashlib.sha256(token.encode()).hexdigest()}"
 
 
-class Sessions:
+class SessionStore:
     def __init__(self, redis: Any) -> None:
         self._redis = redis
         self._known: dict[str, tuple[Session | None, float]] = {}
@@ -77,6 +79,6 @@ class Sessions:
     async def store(self, session: Session, token: str = "") -> str:
         token = token or PREFIX + secrets.token_hex(32)
         data = msgspec.json.encode(session)
-        await self._redis.set(_key(token), data, pxat=session.until_ms + AFTERLIFE_MS)
+        await self._redis.set(_key(token), data, pxat=session.until_ms + KEPT_AFTER_EXPIRY_MS)
         self._known[token] = session, time.monotonic()
         return token

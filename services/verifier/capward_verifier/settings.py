@@ -1,9 +1,6 @@
 """The verifier's settings."""
 
-from capward.mesh.runtime.settings import (
-    Seconds,
-    ServiceSettings,
-)
+from capward.mesh.runtime.settings import Seconds, ServiceSettings
 
 
 class Settings(ServiceSettings, frozen=True):

@@ -1,7 +1,7 @@
 """Checking tokens without paying for Argon2 on every packet.
 
-The Argon2id hash is the authority. Once a token has passed it, or the registry has vouched
-for one that it just issued, a keyed digest bound to that hash stands in for it. From then on
+The Argon2id hash is the authority. Once a token has passed it, or the registry has sent
+one that it just issued, a keyed digest bound to that hash stands in for it. From then on
 right and wrong tokens alike cost a microsecond. Hashing never happens on the batch path.
 """
 
@@ -27,7 +27,7 @@ MEMORY_KIB: Final = 256 * 1024  # a hash that asks for more than these matches n
 PASSES: Final = 10
 LANES: Final = 16
 TOKEN_CHARS: Final = 1024
-GUESSES: Final = 4  # different tokens waiting on one hash
+PENDING_TOKENS: Final = 4  # different tokens waiting on one hash
 WAITING_PACKETS: Final = 20_000
 WRONG_KEPT: Final = 50_000
 
@@ -58,7 +58,7 @@ class Unchecked(Exception):
         self.hashed, self.token = hashed, token
 
 
-class Tokens:
+class TokenChecker:
     def __init__(self, service: Service[Settings], redis: Any) -> None:
         self._service = service
         self._redis = redis
@@ -89,7 +89,7 @@ class Tokens:
         self._right[hashed] = digest
         await self._redis.hset(self._cache, fingerprint(hashed), digest)
 
-    async def recall(self, hashes: Iterable[str]) -> None:
+    async def prefetch(self, hashes: Iterable[str]) -> None:
         """Fetch what other replicas, or earlier runs, have learnt about these hashes."""
         if missing := [hashed for hashed in hashes if hashed not in self._right]:
             found = await self._redis.hmget(self._cache, [fingerprint(each) for each in missing])
@@ -107,7 +107,7 @@ class Tokens:
                     if digest not in self._wrong:
                         unchecked = unchecked or Unchecked(hashed, token)
                 elif hmac.compare_digest(digest, right):
-                    return Proof(fingerprint(hashed), True, enveloped)
+                    return Proof(fingerprint(hashed), offered=True, enveloped=enveloped)
         if unchecked:
             raise unchecked
         return WRONG_TOKEN if any(tokens) else NO_TOKEN
@@ -127,22 +127,22 @@ class Tokens:
 
     def check_later(self, unchecked: Unchecked, then: Callable[[], object]) -> bool:
         """Call `then` once `proof` can tell. False if too much is waiting already."""
-        guesses = self._waiting.get(unchecked.hashed, {})
-        full = unchecked.token not in guesses and len(guesses) >= GUESSES
+        pending = self._waiting.get(unchecked.hashed, {})
+        full = unchecked.token not in pending and len(pending) >= PENDING_TOKENS
         if full or self._waiting_packets >= WAITING_PACKETS:
             return False
-        if not guesses:
-            self._waiting[unchecked.hashed] = guesses
-            self._service.spawn(self._check(unchecked.hashed, guesses))
-        guesses.setdefault(unchecked.token, []).append(then)
+        if not pending:
+            self._waiting[unchecked.hashed] = pending
+            self._service.spawn(self._check(unchecked.hashed, pending))
+        pending.setdefault(unchecked.token, []).append(then)
         self._waiting_packets += 1
         return True
 
-    async def _check(self, hashed: str, guesses: dict[str, list[Callable[[], object]]]) -> None:
-        """One guess at a time, so that credentials take turns in the pool."""
+    async def _check(self, hashed: str, pending: dict[str, list[Callable[[], object]]]) -> None:
+        """One token at a time, so that credentials take turns in the pool."""
         run = asyncio.get_running_loop().run_in_executor
-        while guesses:
-            token = next(iter(guesses))
+        while pending:
+            token = next(iter(pending))
             if hashed not in self._right:
                 self._service.counts["hashes"] += 1
                 digest = self._digest_of(hashed, token)
@@ -152,7 +152,7 @@ class Tokens:
                     self._wrong[digest] = None
                     if len(self._wrong) > WRONG_KEPT:
                         del self._wrong[next(iter(self._wrong))]
-            for then in guesses.pop(token):
+            for then in pending.pop(token):
                 self._waiting_packets -= 1
                 then()
         del self._waiting[hashed]

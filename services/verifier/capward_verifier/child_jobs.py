@@ -13,21 +13,23 @@ from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport.intake import Arrival
 from capward.wire.mesh_pb2 import Submissions
-from capward_verifier import reading
-from capward_verifier.proofs import Proofs
+from capward_verifier import worker_packets
+from capward_verifier.authenticator import Authenticator
 
 
-class Children:
-    def __init__(self, service: Service, registry: RegistryCopy, proofs: Proofs) -> None:
+class ChildJobs:
+    def __init__(
+        self, service: Service, registry: RegistryCopy, authenticator: Authenticator
+    ) -> None:
         self._service = service
         self._registry = registry
-        self._proofs = proofs
+        self._authenticator = authenticator
 
     async def on_request(self, message: Msg) -> None:
         try:
-            claim = reading.read(Arrival(message.subject, message.data, now_ms()))
+            claim = worker_packets.read(Arrival(message.subject, message.data, now_ms()))
             items = receipts.items_of(claim.packet)
-            credential = await self._proofs.attested(
+            credential = await self._authenticator.attested(
                 await self._registry.confirmed(), claim, "submit child jobs"
             )
         except RefusedError as error:

@@ -1,14 +1,14 @@
-"""Changes to files that leave the store exact, wherever they are cut off.
+"""File changes that keep the store correct, wherever a crash interrupts them.
 
-An intent alone cannot say who owns a path: after a crash, what stands there may be the host's or
-a newcomer's. So each change goes through a scratch name, and leaves its own proof.
+An intent alone cannot say who owns a path: after a crash, the file there may be the host's or
+another program's. So each change goes through a scratch name, which shows how far it got.
 
     phase     it happened if                                 and then
     PUBLISH   the place has the inode made under scratch     the entry is the host's
     WITHDRAW  the scratch name exists                        the entry is gone
     SCRATCH   (nothing is in doubt)                          the scratch name is deleted
 
-`settle` reads the proof. It ends every change, in the same run or in the next.
+`finish_pending` reads that evidence. It ends every change, in the same run or in the next.
 """
 
 import os
@@ -25,42 +25,42 @@ PUBLISH: Final = "publish"
 WITHDRAW: Final = "withdraw"
 
 
-class Footprint:
+class AtomicChanges:
     def __init__(self, tree: Tree, store: Store) -> None:
         self._tree = tree
         self._store = store
 
-    def _intend(self, phase: str, entry: Entry, owes: Sequence[str]) -> Intent:
+    def _record_intent(self, phase: str, entry: Entry, owes: Sequence[str]) -> Intent:
         scratch = join(dirname(entry.place), f".capward-{os.urandom(12).hex()}.tmp")
         self._store.record(intent=(intent := Intent(phase, entry, scratch, list(owes))))
         return intent
 
     def write(
-        self, entry: Entry, content: bytes, access: Access, owes: Sequence[str], replace: bool
+        self, entry: Entry, content: bytes, access: Access, owes: Sequence[str], *, replace: bool
     ) -> None:
-        intent = self._intend(SCRATCH, entry, owes)
+        intent = self._record_intent(SCRATCH, entry, owes)
         inode = self._tree.make(intent.scratch, entry.type, content, access)
-        # A record that fails may be on disk all the same, so `settle` must assume that it is.
+        # A record that fails may still be on disk, so `finish_pending` must assume that it is.
         self._store.state.intent = intent = intent._replace(phase=PUBLISH, inode=inode)
         self._store.record(intent=intent)
         if replace:
             self._tree.rename(intent.scratch, entry.place)
         else:
             self._tree.publish(intent.scratch, entry.place, entry.type)
-        self.settle()
+        self.finish_pending()
 
     def remove(self, entry: Entry, owes: Sequence[str]) -> None:
-        self._tree.rename(entry.place, self._intend(WITHDRAW, entry, owes).scratch)
-        self.settle()
+        self._tree.rename(entry.place, self._record_intent(WITHDRAW, entry, owes).scratch)
+        self.finish_pending()
 
-    def settle(self) -> None:
+    def finish_pending(self) -> None:
         tree, store = self._tree, self._store
         if (intent := store.state.intent) is None:
             return
         entry, left = intent.entry, tree.look(intent.scratch)
         found = tree.look(entry.place) if intent.phase == PUBLISH else None
         published = found is not None and (found.type, found.inode) == (entry.type, intent.inode)
-        # The verdict is stored before the proof is deleted, and its inode given to someone else.
+        # Store the result before deleting the scratch name, whose inode could then be reused.
         if intent.phase == WITHDRAW and left:
             tree.sync(entry.place)
             store.record(drop=entry.place, owe=intent.owes, intent=intent._replace(phase=SCRATCH))

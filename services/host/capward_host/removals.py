@@ -1,8 +1,8 @@
-"""When each thing that is no longer declared goes. Pure rules.
+"""The order in which resources that are no longer declared are removed. No I/O.
 
-What was dropped goes before the first step, so that a new service finds its port free and a
-restarted one no stale file. What moved goes only once its successor stands, unless it is in the
-way. A directory waits for what is in it.
+A dropped resource is removed before the first step, so that a new service finds its port free and
+a restarted one no stale file. A moved file is removed after its new copy exists, unless it blocks
+that copy. A directory is removed after its contents.
 """
 
 from collections.abc import Iterator, Mapping
@@ -12,7 +12,7 @@ from capward_host.declaration import DIRECTORY, FILE, SERVICE, PathResource, Ser
 from capward_host.store import Entry, State
 
 
-class Leaving(NamedTuple):
+class RemovalSchedule(NamedTuple):
     first: list[Entry]
     moved: dict[str, list[Entry]]  # by id; a file goes right after that resource's step
     last: list[Entry]  # directories
@@ -37,11 +37,11 @@ def _backwards(entries: list[Entry]) -> list[Entry]:
     return sorted(entries, key=lambda entry: (rank[entry.place], len(entry.place)), reverse=True)
 
 
-def schedule(state: State, wanted: Mapping[str, PathResource | Service]) -> Leaving:
+def schedule(state: State, wanted: Mapping[str, PathResource | Service]) -> RemovalSchedule:
     types = {place: resource.type for place, resource in wanted.items()}
     stale = [entry for entry in in_order(state) if types.get(entry.place) != entry.type]
     if not stale:
-        return Leaving([], {}, [])
+        return RemovalSchedule([], {}, [])
     declared = {(resource.id, resource.type) for resource in wanted.values()}
 
     def in_the_way(entry: Entry) -> bool:
@@ -53,13 +53,13 @@ def schedule(state: State, wanted: Mapping[str, PathResource | Service]) -> Leav
         if entry.type != SERVICE and (entry.id, entry.type) in declared and not in_the_way(entry)
     }
     needed = {parent for place in (*wanted, *moving) for parent in parents(place)}
-    leaving = Leaving([], {}, [])
+    removals = RemovalSchedule([], {}, [])
     for entry in _backwards(stale):
         if entry.place in moving:
-            leaving.moved.setdefault(entry.id, []).append(entry)
+            removals.moved.setdefault(entry.id, []).append(entry)
         waits = entry.place in moving or (entry.place in needed and not in_the_way(entry))
         if entry.type == DIRECTORY and waits:
-            leaving.last.append(entry)
+            removals.last.append(entry)
         elif entry.place not in moving:
-            leaving.first.append(entry)
-    return leaving
+            removals.first.append(entry)
+    return removals

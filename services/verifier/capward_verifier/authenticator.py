@@ -1,4 +1,4 @@
-"""What a packet proves, by a credential's own token or by a session's."""
+"""Which credential a packet proves: by the credential's own token, or by a session's."""
 
 import asyncio
 from collections.abc import Iterable
@@ -10,9 +10,9 @@ from capward.mesh.policy.authority import Authority, fingerprint
 from capward.mesh.policy.records import WorkerCredential
 from capward.mesh.protocol.workers import Standing
 from capward_verifier import sessions
-from capward_verifier.reading import Claim
-from capward_verifier.sessions import Session, Sessions, is_signed
-from capward_verifier.tokens import NO_TOKEN, WRONG_TOKEN, Tokens, Unchecked
+from capward_verifier.sessions import Session, SessionStore, is_signed
+from capward_verifier.tokens import NO_TOKEN, WRONG_TOKEN, TokenChecker, Unchecked
+from capward_verifier.worker_packets import Claim
 
 
 def _hashes(credential: WorkerCredential | None, at_ms: int) -> list[str]:
@@ -24,8 +24,8 @@ def _has_session(claim: Claim) -> bool:
     return claim.tokens[0].startswith(sessions.PREFIX)
 
 
-class Proofs:
-    def __init__(self, tokens: Tokens, sessions: Sessions) -> None:
+class Authenticator:
+    def __init__(self, tokens: TokenChecker, sessions: SessionStore) -> None:
         self.tokens = tokens
         self._sessions = sessions
 
@@ -36,10 +36,10 @@ class Proofs:
             if _has_session(claim) and authority.credential_for(claim.sender)
         )
 
-    async def recall(self, authority: Authority, claims: list[Claim]) -> None:
+    async def prefetch(self, authority: Authority, claims: list[Claim]) -> None:
         """Fetch what other replicas know of these packets' tokens."""
         await self.load_sessions(authority, claims)
-        await self.tokens.recall(
+        await self.tokens.prefetch(
             {
                 hashed
                 for claim in claims
@@ -52,7 +52,7 @@ class Proofs:
         session = self._sessions.get(claim.tokens[0]) if _has_session(claim) else None
         return session if session and session.worker_id == claim.sender else None
 
-    def of(self, authority: Authority, claim: Claim) -> Proof:
+    def proof_of(self, authority: Authority, claim: Claim) -> Proof:
         """Raise Unchecked if only Argon2 can tell."""
         if not any(claim.tokens):
             return NO_TOKEN
@@ -67,7 +67,7 @@ class Proofs:
             checked = claim.packet.signature or not session.private
             if checked and not is_signed(data, secret):
                 return WRONG_TOKEN
-            proof = Proof(fingerprint(secret.credential_hash), True, True)
+            proof = Proof(fingerprint(secret.credential_hash), offered=True, enveloped=True)
         else:
             proof = self.tokens.proof(_hashes(credential, at_ms), claim.tokens)
             signed = proof.credential and credential.proof_public_key and claim.packet.signature
@@ -77,23 +77,23 @@ class Proofs:
             self.tokens.note_use(proof.credential, at_ms)
         return proof
 
-    async def awaited(self, authority: Authority, claim: Claim) -> Proof:
+    async def wait_for_proof(self, authority: Authority, claim: Claim) -> Proof:
         """For a single request, which can wait for a hash."""
-        await self.recall(authority, [claim])
+        await self.prefetch(authority, [claim])
         while True:
             try:
-                return self.of(authority, claim)
+                return self.proof_of(authority, claim)
             except Unchecked as unchecked:
                 checked = asyncio.Event()
                 if not self.tokens.check_later(unchecked, checked.set):
                     raise UnavailableError("the verifier is busy checking tokens") from None
             await checked.wait()
 
-    async def attested(self, authority: Authority, claim: Claim, deed: str) -> WorkerCredential:
+    async def attested(self, authority: Authority, claim: Claim, action: str) -> WorkerCredential:
         """For what needs a valid token in every mode. Raise RefusedError without one."""
         credential = authority.credential_for(claim.sender)
-        proof = await self.awaited(authority, claim)
+        proof = await self.wait_for_proof(authority, claim)
         judgement = attestation.judge(authority, claim.sender, proof, claim.arrival.at_ms)
         if credential is None or judgement.standing is not Standing.ATTESTED:
-            raise RefusedError(judgement.reason, f"only an attested worker may {deed}")
+            raise RefusedError(judgement.reason, f"only an attested worker may {action}")
         return credential

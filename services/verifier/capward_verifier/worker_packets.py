@@ -1,4 +1,4 @@
-"""Reading a worker's packet: its shape, its ids and its numbers. Tokens end here."""
+"""Parsing a worker's packet: its shape, its ids and its numbers. No token is passed on."""
 
 import math
 from typing import Final
@@ -86,63 +86,63 @@ def _job_id(text: str) -> str:
     return text
 
 
-def beat(claim: Claim, proof: Proof) -> Heartbeat:
-    said = claim.packet.heartbeat
-    _check_sender(claim, said.worker_id)
-    cpu, memory, gpu = said.cpu_load, said.memory_load, said.gpu_utilization
-    if not math.isfinite(cpu + memory + gpu) or min(cpu, memory, gpu, said.active_jobs) < 0:
+def heartbeat(claim: Claim, proof: Proof) -> Heartbeat:
+    body = claim.packet.heartbeat
+    _check_sender(claim, body.worker_id)
+    cpu, memory, gpu = body.cpu_load, body.memory_load, body.gpu_utilization
+    if not math.isfinite(cpu + memory + gpu) or min(cpu, memory, gpu, body.active_jobs) < 0:
         raise RefusedError(Code.INVALID_LOAD, "loads and active_jobs are finite and not negative")
     return Heartbeat(
         claim.sender,
         claim.arrival.at_ms,
         proof,
-        said.pool or names.DEFAULT_POOL,
-        said.active_jobs,
-        max(1, said.max_parallel_jobs),
+        body.pool or names.DEFAULT_POOL,
+        body.active_jobs,
+        max(1, body.max_parallel_jobs),
         cpu and round(cpu, 2),
         memory and round(memory, 2),
         gpu and round(gpu, 2),
-        said.region,
-        said.type,
-        tuple(capabilities) if (capabilities := said.capabilities) else (),
-        dict(labels) if (labels := said.labels) else {},
+        body.region,
+        body.type,
+        tuple(capabilities) if (capabilities := body.capabilities) else (),
+        dict(labels) if (labels := body.labels) else {},
     )
 
 
-def hello(claim: Claim, proof: Proof) -> Handshake:
-    said = claim.packet.handshake
-    _check_sender(claim, said.component_id)
-    if said.role not in _ROLES:
+def handshake(claim: Claim, proof: Proof) -> Handshake:
+    body = claim.packet.handshake
+    _check_sender(claim, body.component_id)
+    if body.role not in _ROLES:
         raise RefusedError(Code.INVALID_REQUEST, "only workers shake hands with the mesh")
-    if said.supported_versions and packets.PROTOCOL_VERSION not in said.supported_versions:
+    if body.supported_versions and packets.PROTOCOL_VERSION not in body.supported_versions:
         raise RefusedError(Code.UNSUPPORTED_VERSION, "no protocol version is common to both")
-    topics = tuple(sorted(set(said.ready_topics)))
-    return Handshake(claim.sender, claim.arrival.at_ms, proof, topics, dict(said.capabilities))
+    topics = tuple(sorted(set(body.ready_topics)))
+    return Handshake(claim.sender, claim.arrival.at_ms, proof, topics, dict(body.capabilities))
 
 
-def reports(claim: Claim, attested: bool) -> list[Report]:
+def reports(claim: Claim, *, attested: bool) -> list[Report]:
     packet = claim.packet
     if claim.arrival.subject != subjects.RESULT:
-        return [_report(claim, attested)]
+        return [_report(claim, attested=attested)]
     if not packet.HasField("mesh"):
-        return [_result(claim, packet.job_result, attested)]
+        return [_result(claim, packet.job_result, attested=attested)]
     if len(further := packet.mesh.results.items) >= BATCH_ITEMS:
         raise RefusedError(Code.PACKET_TOO_LARGE, f"a packet holds up to {BATCH_ITEMS} results")
-    return [_result(claim, said, attested) for said in (packet.job_result, *further)]
+    return [_result(claim, body, attested=attested) for body in (packet.job_result, *further)]
 
 
-def _report(claim: Claim, attested: bool) -> Report:
+def _report(claim: Claim, *, attested: bool) -> Report:
     subject = claim.arrival.subject
     if subject == subjects.PROGRESS:
-        return _progress(claim, attested)
-    said, withdrawn = claim.packet.job_cancel, subject == subjects.PUBLISHER_CANCEL
+        return _progress(claim, attested=attested)
+    body, withdrawn = claim.packet.job_cancel, subject == subjects.PUBLISHER_CANCEL
     return Report(
         "withdraw" if withdrawn else "cancel",
-        _job_id(said.job_id),
+        _job_id(body.job_id),
         packets.actor_of(claim.packet) if withdrawn else claim.sender,
-        _attempt(claim, said.dispatch),
+        _attempt(claim, body.dispatch),
         attested,
-        message=said.reason[:MESSAGE_CHARS],
+        message=body.reason[:MESSAGE_CHARS],
     )
 
 
@@ -150,43 +150,43 @@ def _attempt(claim: Claim, dispatch: cap_pb2.DispatchIdentity) -> str:
     return (dispatch.dispatch_id or claim.packet.trace_id)[: 2 * ID_CHARS]
 
 
-def _progress(claim: Claim, attested: bool) -> Report:
-    said = claim.packet.job_progress
-    if not 0 <= said.percent <= 100:
+def _progress(claim: Claim, *, attested: bool) -> Report:
+    body = claim.packet.job_progress
+    if not 0 <= body.percent <= 100:
         raise RefusedError(Code.INVALID_REQUEST, "percent is from 0 to 100")
     return Report(
         "progress",
-        _job_id(said.job_id),
+        _job_id(body.job_id),
         claim.sender,
-        _attempt(claim, said.dispatch),
+        _attempt(claim, body.dispatch),
         attested,
-        message=said.message[:MESSAGE_CHARS],
-        percent=said.percent,
-        step=said.step_id[:NAME_CHARS],
+        message=body.message[:MESSAGE_CHARS],
+        percent=body.percent,
+        step=body.step_id[:NAME_CHARS],
     )
 
 
-def _result(claim: Claim, said: cap_pb2.JobResult, attested: bool) -> Report:
-    _check_sender(claim, said.worker_id)
-    job_id, ptr = _job_id(said.job_id), said.result_ptr
-    if not said.status or (state := packets.STATE_OF.get(said.status)) is None:
+def _result(claim: Claim, body: cap_pb2.JobResult, *, attested: bool) -> Report:
+    _check_sender(claim, body.worker_id)
+    job_id, ptr = _job_id(body.job_id), body.result_ptr
+    if not body.status or (state := packets.STATE_OF.get(body.status)) is None:
         raise RefusedError(Code.INVALID_REQUEST, "the result has no known status")
     own = payloads.pointer(payloads.RESULT + job_id)
     fault = None
     if ptr and ptr != own:
         fault = Refusal(Code.INVALID_POINTER, f"the worker's result_ptr must be {own}")
-    artifacts = said.artifact_ptrs
+    artifacts = body.artifact_ptrs
     return Report(
         "result",
         job_id,
         claim.sender,
-        _attempt(claim, said.dispatch),
+        _attempt(claim, body.dispatch),
         attested,
         state,
         stored=ptr == own,
-        code=said.error_code[:NAME_CHARS],
-        message=said.error_message[:MESSAGE_CHARS],
-        execution_ms=min(max(0, said.execution_ms), 2**53),
+        code=body.error_code[:NAME_CHARS],
+        message=body.error_message[:MESSAGE_CHARS],
+        execution_ms=min(max(0, body.execution_ms), 2**53),
         artifacts=tuple(each[:POINTER_CHARS] for each in artifacts[:LIST_ITEMS])
         if artifacts
         else (),
