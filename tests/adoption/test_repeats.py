@@ -66,7 +66,7 @@ class Registry(Draft):
 
     def read_map(self, **pools):
         given = {"topics": {"job.a": "old"}} | pools
-        steps = self.run(migration.import_pools(self.state, given, False, NOW))
+        steps = self.run(migration.import_pools(self.state, given, add_missing=False, now=NOW))
         return {step.name: step.action for step in steps}
 
 
@@ -114,9 +114,9 @@ def test_a_pack_cannot_change_the_pool_of_one_whose_id_begins_alike(registry):
 
 def test_uninstalling_again_leaves_what_was_set_up_since(registry):
     registry.install("git")
-    registry.run(packs.uninstall(registry.state, "git", False, "", NOW))
+    registry.run(packs.uninstall(registry.state, "git", purge=False, actor="", now=NOW))
     registry.merge("pools", {"pools": {"git": {"requires": ["gpu"]}}})
-    registry.run(packs.uninstall(registry.state, "git", True, "", NOW))
+    registry.run(packs.uninstall(registry.state, "git", purge=True, actor="", now=NOW))
     assert registry.section("pools", "pools") == {"git": {"requires": ["gpu"]}}
 
 
@@ -203,9 +203,15 @@ def test_schemas_that_refer_to_each_other_can_be_dropped(registry):
 
 
 def test_going_back_tightens_nothing(registry):
-    registry.run(rollout.advance(State(), Flags("enforce", "warn", True), Flags("warn", "enforce")))
+    registry.run(
+        rollout.advance(
+            State(),
+            Flags("enforce", "warn", worker_readiness_required=True),
+            Flags("warn", "enforce"),
+        )
+    )
     back = rollout.reverse(registry.state, Flags("warn", "enforce"), None).answer
-    assert back == Flags("warn", "warn", False)
+    assert back == Flags("warn", "warn", worker_readiness_required=False)
 
 
 @pytest.mark.parametrize(

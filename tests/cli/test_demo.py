@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from capward_cli import main
-from capward_cli.demo import story
+from capward_cli.demo import jobs
 from capward_cli.local.temporary import own_environment
 from tests.support.mesh import CAPWARD
 
@@ -26,7 +26,7 @@ def test_the_demo_passes_and_leaves_no_file(tmp_path):
 
 @pytest.mark.slow
 def test_the_demo_exits_1_at_the_first_step_that_fails(monkeypatch, capsys):
-    monkeypatch.setattr(story, "GREETED", ("SUCCEEDED", "", {"greeting": "Goodbye"}))
+    monkeypatch.setattr(jobs, "GREETED", ("SUCCEEDED", "", {"greeting": "Goodbye"}))
     assert main.run(["demo", "--json"]) == 1
     told = json.loads(capsys.readouterr().out)
     assert (told["ok"], [step["ok"] for step in told["steps"]]) == (False, [True, False])

@@ -81,7 +81,9 @@ def service_urls(mesh, name):
 
 def own(files, *names):
     paths = [Path(each) if each else None for each in (files.cert, files.key, files.ca)]
-    return Exposure.from_options("127.0.0.1", list(names), False, *paths, False)
+    return Exposure.from_options(
+        "127.0.0.1", list(names), *paths, secure=False, allow_plaintext=False
+    )
 
 
 def test_every_login_is_a_tls_url_and_comes_with_the_ca(mesh):

@@ -2,7 +2,6 @@
 
 import ipaddress
 import json
-import os
 import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, Final, Self
@@ -11,11 +10,10 @@ from urllib.parse import quote, urlsplit
 import msgspec
 
 from capward.errors import Code, UnavailableError, Violation
-from capward.mesh.base.environment import lookup
-from capward.mesh.connect import connection_file, tls
+from capward.mesh.connect import tls
+from capward.mesh.connect.urls import API_PREFIX, find_gateway
 from capward_cli.exits import ApiRefusedError, InputError
 
-PREFIX: Final = "/api/v1"
 CONNECT_SECONDS: Final = 3.0
 ANSWER_SECONDS: Final = 90.0  # the gateway gives up on a service well before this
 PAGE_ITEMS: Final = 1000  # the most that the gateway lists at once
@@ -43,11 +41,11 @@ class Api:
         if not (key.isascii() and key.isprintable()):
             raise InputError("the API key holds characters that no key has. Copy it again.")
         try:
-            parts = urlsplit(url.rstrip("/").removesuffix(PREFIX))
+            parts = urlsplit(url.rstrip("/").removesuffix(API_PREFIX))
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
                 raise ValueError
             self._client = httpx.Client(
-                base_url=parts.geturl() + PREFIX,
+                base_url=parts.geturl() + API_PREFIX,
                 headers={"X-API-Key": key.strip()},
                 timeout=httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS),
                 trust_env=not _is_loopback(parts.hostname),
@@ -60,23 +58,12 @@ class Api:
     @classmethod
     def discover(cls) -> Self:
         """CAPWARD_URL with CAPWARD_API_KEY, or else the mesh in CAPWARD_DIR or ./.capward."""
-        url = lookup(os.environ, "CAPWARD_URL")
-        key = lookup(os.environ, "CAPWARD_API_KEY")
-        ca = tls.ca_from(os.environ)
-        if url and not key:
-            raise InputError("CAPWARD_URL is set without CAPWARD_API_KEY. Set both, or neither.")
-        if url:
-            return cls(url, key, ca)
-        found = connection_file.read(connection_file.default_directory())
-        return cls(found.api_url, key or found.api_key, ca or found.tls_ca)
+        return cls(*find_gateway())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
         self._client.close()
 
     def get(self, path: str, query: Query | None = None) -> Any:
@@ -109,6 +96,10 @@ class Api:
                 raise
         return None
 
+    def credential(self, worker_id: str) -> dict[str, Any] | None:
+        found = self.get("/workers/credentials")["items"]
+        return next((each for each in found if each["worker_id"] == worker_id), None)
+
     def pages(
         self, path: str, limit: int, query: Query | None = None, member: str = "items"
     ) -> Iterator[Any]:
@@ -129,6 +120,7 @@ class Api:
         path: str,
         query: Query | None = None,
         body: Any = None,
+        *,
         plain: bool = False,
         **form: Any,
     ) -> Any:

@@ -1,14 +1,22 @@
 """Options that several commands share."""
 
+import importlib.util
 import math
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from capward_cli.exits import InputError
 
+Directory = Annotated[
+    Path | None,
+    typer.Option("--dir", help="The mesh's folder.", show_default="$CAPWARD_DIR or ./.capward"),
+]
+OutFile = Annotated[Path | None, typer.Option("--out", "-o", help="A file to write.")]
+JobId = Annotated[str, typer.Argument(help="A job id.")]
 Limit = Annotated[int, typer.Option(min=1, help="The most to list.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen; change nothing.")]
 Force = Annotated[
@@ -49,3 +57,8 @@ def pairs(values: Iterable[str] | None, what: str) -> dict[str, str]:
             raise InputError(f"{what} {text!r} is not NAME=VALUE")
         found[name] = value
     return found
+
+
+def require_sdk() -> None:
+    if importlib.util.find_spec("cap") is None:
+        raise InputError("this needs the CAP SDK. Run: pip install cap-sdk-python")

@@ -1,8 +1,7 @@
 """Exporting the evidence log, and checking exports and proofs without trusting the mesh."""
 
-import time
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final
 
@@ -15,20 +14,7 @@ from capward_cli import files, output
 from capward_cli.api import Api
 from capward_cli.exits import InputError
 
-PROGRESS_SECONDS: Final = 0.5
 NOTE_BYTES: Final = 1024 * 1024
-
-
-def _progress(verb: str, total: int) -> Callable[[int], None]:
-    shown_at = time.monotonic()
-
-    def show(done: int) -> None:
-        nonlocal shown_at
-        if time.monotonic() - shown_at > PROGRESS_SECONDS:
-            shown_at = time.monotonic()
-            output.note(f"{verb} {done} of {total} records")
-
-    return show
 
 
 def _saved(path: Path) -> str:
@@ -56,25 +42,23 @@ def export(api: Api, out: Path) -> dict[str, Any]:
         raise InputError(f"{out} holds an export already. Name another folder.")
     note, key = api.text("/evidence/checkpoint"), api.text("/evidence/key")
     signed = checkpoints.checked(note.decode(), key.decode())
-    tree, progress = merkle.Frontier(), _progress("exported", signed.size)
+    tree, progress = merkle.Frontier(), output.Progress()
 
     def pages() -> Iterator[bytes]:
         while tree.size < signed.size:
             if not (page := api.text("/evidence/leaves", {"start": tree.size, "end": signed.size})):
                 raise UnavailableError(f"the mesh did not give record {tree.size}")
             tree.extend(page.split(b"\n")[:-1])
-            progress(tree.size)
+            progress.note(f"exported {tree.size} of {signed.size} records")
             yield page
         if tree.root() != signed.root:
             raise BrokenLogError("the records that the mesh gave do not fit its checkpoint")
 
-    try:
+    with files.writing(out):
         out.mkdir(parents=True, exist_ok=True)
         export_files.write(out / RECORDS, pages())
         export_files.write(out / KEY, [key])
         export_files.write(out / CHECKPOINT, [note])
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}") from None
     return _summary(signed)
 
 
@@ -89,8 +73,12 @@ def verify(folder: Path, key_file: Path | None, since: Path | None) -> dict[str,
         signed = [checkpoints.checked(_text(part / CHECKPOINT), key) for part in parts]
         earlier = [_earlier(since, key, signed[-1])] if since else []
         newest = checkpoints.checked(_text(folder / CHECKPOINT), key)
-        progress = _progress("verified", signed[-1].size)
-        export_files.verify([part / RECORDS for part in parts], signed + earlier, progress=progress)
+        progress, total = output.Progress(), signed[-1].size
+        export_files.verify(
+            [part / RECORDS for part in parts],
+            signed + earlier,
+            progress=lambda done: progress.note(f"verified {done} of {total} records"),
+        )
     except FileNotFoundError as error:
         raise BrokenLogError(f"{error.filename} is missing") from None
     except OSError as error:

@@ -3,7 +3,6 @@
 import io
 import json
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -24,7 +23,6 @@ UNDER_WAY: Final = ("PENDING", "DISPATCHED", "RUNNING")
 BATCH_LINES: Final = 250
 BATCH_BYTES: Final = MIB // 2
 LINE_CHARS: Final = PAYLOAD_BYTES + MIB // 4
-PROGRESS_SECONDS: Final = 0.5
 _NOT_LINES: Final = (
     "this is one JSON document, not JSON Lines. Write one job to a line (`jq -c '.[]'` does), "
     "or submit it as one payload with --file."
@@ -77,18 +75,17 @@ def _body(number: int, line: str | None, shared: dict[str, Any]) -> bytes:
     return msgspec.json.encode(shared | msgspec.json.decode(value, type=dict[str, msgspec.Raw]))
 
 
-def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool, dry_run: bool) -> Summary:
-    summary, batch, size, shown_at = Summary(dry_run), dict[int, bytes](), 0, 0.0
+def submit(api: Api, path: Path, shared: dict[str, Any], *, quiet: bool, dry_run: bool) -> Summary:
+    summary, batch, size, progress = Summary(dry_run), dict[int, bytes](), 0, output.Progress()
 
     def refuse(entry: Line) -> None:
         summary.refused.append(entry)
         if not quiet:
             output.note(f"line {entry['line']}: {entry['code']}: {entry['error']}")
-            for violation in entry.get("violations", ()):
-                output.note(f"  {output.violation(violation)}")
+            output.note_violations(entry)
 
     def send() -> None:
-        nonlocal size, shown_at
+        nonlocal size
         try:
             answers = api.post(
                 "/jobs/batch",
@@ -101,9 +98,7 @@ def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool, dry_run: b
             raise
         for number, answer in zip(batch, answers["items"], strict=True):
             (refuse if "error" in answer else summary.jobs.append)({"line": number} | answer)
-        if time.monotonic() - shown_at > PROGRESS_SECONDS:
-            shown_at = time.monotonic()
-            output.note(f"{len(summary.jobs)} submitted so far")
+        progress.note(f"{len(summary.jobs)} submitted so far")
         batch.clear()
         size = 0
 
@@ -131,27 +126,25 @@ def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool, dry_run: b
     return summary
 
 
-def fate(job: dict[str, Any]) -> str:
+def describe_state(job: dict[str, Any]) -> str:
     if job["state"] in UNDER_WAY:
         return f"still {job['state']}"
     return f"{job['state']}: {job.get('error_code')}: {job.get('error_message')}"
 
 
-def await_all(summary: Summary, await_job: Callable[[str], dict[str, Any]], quiet: bool) -> None:
-    shown_at = time.monotonic()
+def await_all(summary: Summary, await_job: Callable[[str], dict[str, Any]], *, quiet: bool) -> None:
+    progress = output.Progress()
     for count, entry in enumerate(summary.jobs, 1):
         job = await_job(entry["job_id"])
         entry |= {name: job[name] for name in ("state", "result", "error_code") if name in job}
         if job["state"] != "SUCCEEDED":
             summary.failed.append(entry)
             if not quiet:
-                output.note(f"line {entry['line']}: job {job['id']} is {fate(job)}")
-        if time.monotonic() - shown_at > PROGRESS_SECONDS:
-            shown_at = time.monotonic()
-            output.note(f"{count} of {len(summary.jobs)} have ended")
+                output.note(f"line {entry['line']}: job {job['id']} is {describe_state(job)}")
+        progress.note(f"{count} of {len(summary.jobs)} have ended")
 
 
-def report(summary: Summary, as_json: bool) -> int:
+def report(summary: Summary, *, as_json: bool) -> int:
     if as_json:
         output.json({"submitted": len(summary.jobs)} | msgspec.structs.asdict(summary))
     else:

@@ -24,7 +24,7 @@ class ApiRefusedError(RefusedError):
     body: dict[str, Any]
 
 
-def report(error: CapwardError | typer.TyperException, as_json: bool) -> int:
+def report(error: CapwardError | typer.TyperException, *, as_json: bool) -> int:
     """Say what went wrong, with `--json` as an object on standard output. Return the code."""
     code: str
     if isinstance(error, DocumentError):
@@ -41,8 +41,7 @@ def report(error: CapwardError | typer.TyperException, as_json: bool) -> int:
         output.json({**body, "error": message, "code": code, "error_code": code})
     elif message:  # a command without arguments has shown its help already
         output.note(f"{code if status == REFUSED else 'error'}: {message}")
-        for violation in body.get("violations", ()):
-            output.note(f"  {output.violation(violation)}")
+        output.note_violations(body)
         if job_id := body.get("job_id"):
             output.note(f"The refusal is recorded as job {job_id}.")
         if context := getattr(error, "ctx", None):

@@ -10,10 +10,13 @@ import typer
 
 from capward import __version__
 from capward.errors import CapwardError
-from capward_cli import exits, nouns, output
+from capward_cli import declarations, exits, nouns, output, status
+from capward_cli.bench.command import bench
+from capward_cli.demo.command import demo
 from capward_cli.doctor import command as doctor
 from capward_cli.local import commands as local
 from capward_cli.local import deploy
+from capward_cli.nouns import backup
 
 
 def _version(wanted: bool) -> None:
@@ -44,6 +47,10 @@ def create_app() -> typer.Typer:
     local.register(app)
     app.add_typer(deploy.app, name="deploy", no_args_is_help=True)
     app.command()(doctor.doctor)
+    for command in (status.status, backup.backup, backup.restore, demo, bench):
+        app.command()(command)
+    for declaring in (declarations.plan, declarations.apply, declarations.export):
+        app.command()(declaring)
     nouns.register(app)
     return app
 
@@ -55,7 +62,7 @@ def run(arguments: Sequence[str]) -> int:
         command = typer.main.get_command(create_app())
         return int(command.main(arguments, "capward", standalone_mode=False) or exits.DONE)
     except (CapwardError, typer.TyperException) as error:
-        return exits.report(error, as_json)
+        return exits.report(error, as_json=as_json)
 
 
 def main() -> None:

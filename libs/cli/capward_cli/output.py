@@ -6,6 +6,7 @@ read, and a character that a terminal would act on is shown as its escape.
 
 import json as stdlib_json
 import sys
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Annotated, Any, TextIO
 
@@ -14,7 +15,7 @@ import typer
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, errors too.")]
 
 
-def inert(text: str) -> str:
+def escaped(text: str) -> str:
     """One line, without control characters."""
     if text.isprintable():
         return text
@@ -22,32 +23,37 @@ def inert(text: str) -> str:
 
 
 def say(line: str = "") -> None:
-    _write(sys.stdout, inert(line))
+    _write(sys.stdout, escaped(line))
 
 
 def note(line: str) -> None:
-    _write(sys.stderr, inert(line))
+    _write(sys.stderr, escaped(line))
 
 
 def json(value: Any) -> None:
-    """In ASCII, so that it is inert and reads the same in every locale."""
+    """In ASCII, so that it holds no control character and reads the same in every locale."""
     indent = 2 if sys.stdout.isatty() else None
     _write(sys.stdout, stdlib_json.dumps(value, indent=indent))
 
 
-def result(value: Any, as_json: bool, line: str) -> None:
+def result(value: Any, line: str, *, as_json: bool) -> None:
     if as_json:
         json(value)
     else:
         say(line)
 
 
-def show(fields: Mapping[str, Any], as_json: bool) -> None:
+def show(fields: Mapping[str, Any], *, as_json: bool) -> None:
     (json if as_json else record)(fields)
 
 
+def lines(text: str) -> None:
+    for line in text.splitlines():
+        say(line)
+
+
 def listing(
-    items: Sequence[Mapping[str, Any]], as_json: bool, columns: Sequence[str], empty: str = ""
+    items: Sequence[Mapping[str, Any]], columns: Sequence[str], empty: str = "", *, as_json: bool
 ) -> None:
     if as_json:
         json({"items": items})
@@ -59,19 +65,35 @@ def listing(
 def warning(value: Mapping[str, Any]) -> None:
     would = "" if value["code"] == "topic_deprecated" else "enforce would reject this: "
     note(f"warning: {would}{refusal(value)}")
+    note_violations(value)
+
+
+def note_violations(value: Mapping[str, Any]) -> None:
     for each in value.get("violations", ()):
         note(f"  {violation(each)}")
 
 
+class Progress:
+    """Notes how far a long task has come, at most twice a second."""
+
+    def __init__(self) -> None:
+        self._noted_at = time.monotonic()
+
+    def note(self, line: str) -> None:
+        if time.monotonic() - self._noted_at > 0.5:
+            self._noted_at = time.monotonic()
+            note(line)
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], empty: str = "") -> None:
     """One line per row, never wrapped or cut, so that ids can be copied and searched for."""
-    lines = [[inert(cell(value)) for value in row] for row in rows]
-    if not lines:
+    cells = [[escaped(cell(value)) for value in row] for row in rows]
+    if not cells:
         say(empty)
         return
-    lines.insert(0, [heading.upper() for heading in headings])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
+    cells.insert(0, [heading.upper() for heading in headings])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
         say("  ".join(text.ljust(width) for text, width in zip(line, widths, strict=True)).rstrip())
 
 
@@ -92,7 +114,7 @@ def cell(value: Any) -> str:
 
 
 def compact(value: Any) -> str:
-    """JSON on one line. It is still JSON after `inert`."""
+    """JSON on one line. It is still JSON after `escaped`."""
     text = stdlib_json.dumps(value, ensure_ascii=False)
     return text if text.isprintable() else stdlib_json.dumps(value)
 

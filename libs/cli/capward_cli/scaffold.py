@@ -12,10 +12,10 @@ from typing import Any, Final
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.connect import connection_file
 from capward.mesh.protocol import documents, names
+from capward_cli import files
 from capward_cli.api import Api, segment
 from capward_cli.exits import InputError
 from capward_cli.local.folder import write_json, write_secret
-from capward_cli.nouns import credential
 
 NAME_CHARS: Final = 60
 
@@ -120,11 +120,11 @@ def create(api: Api, name: str, out: Path | None) -> dict[str, object]:
     script, settings = folder / "worker.py", folder / ".env"
     if taken := next((path for path in (script, settings) if os.path.lexists(path)), None):
         raise InputError(f"{taken} exists. Choose another name, or another folder with --out.")
-    if (old := credential.stored(api, prefix)) and not old.get("revoked_at"):
+    if (old := api.credential(prefix)) and not old.get("revoked_at"):
         raise RefusedError(
             Code.CONFLICT, f"credential {prefix} exists. Revoke it, or choose another name."
         )
-    try:
+    with files.writing(folder):
         folder.mkdir(parents=True, exist_ok=True)
         if not os.access(folder, os.W_OK):
             raise InputError(f"{folder} cannot be written to")
@@ -137,8 +137,6 @@ def create(api: Api, name: str, out: Path | None) -> dict[str, object]:
         own = {"CAPWARD_WORKER_ID": prefix, "CAPWARD_WORKER_TOKEN": token, "CAPWARD_POOL": pool}
         _write_settings(folder, own | logins, ".env")
         script.write_text(_WORKER.format(topic=topic))
-    except OSError as error:
-        raise InputError(f"{folder} cannot be written to: {error.strerror}") from None
     return {
         "topic": topic,
         "pool": pool,

@@ -17,9 +17,8 @@ from capward.mesh.connect.connection_file import ConnectionFile
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.bench import measure
-from capward_cli.bench.parts import STOCK_TOPIC, TOPIC
-from capward_cli.local import provision, temporary
-from capward_cli.local.folder import Folder
+from capward_cli.bench.processes import STOCK_TOPIC, TOPIC
+from capward_cli.local import temporary
 
 STEADY_RATE: Final = 1000  # jobs a second
 RETENTION_SECONDS: Final = 30
@@ -36,25 +35,24 @@ async def _pile_up(logins: ConnectionFile, count: int) -> None:
             raise UnavailableError("not all of the jobs are waiting")
 
 
-def with_waiting(count: int, jobs: int, rounds: int, as_json: bool) -> None:
+def with_waiting(count: int, jobs: int, rounds: int) -> dict[str, Any]:
     """Two meshes take turns. In one of them `count` jobs wait on a topic without workers."""
     with ExitStack() as stack:
         meshes = [stack.enter_context(temporary.temporary_mesh("--enforce")) for _ in range(2)]
         for logins in meshes:
-            measure.Part(stack, "worker", measure.enrol(logins))
+            measure.BenchProcess(stack, "worker", measure.enrol(logins))
         tasks.run(_pile_up(meshes[1], count))
         sizes = (2 * measure.CHUNK, *[jobs] * rounds)  # the first warms up
         turns = [
             [tasks.run(measure.mesh_rate(logins, size)) for logins in meshes] for size in sizes
         ]
     free, burdened = map(median, zip(*turns[1:], strict=True))
-    figures = {
+    return {
         "waiting": count,
         "jobs_per_second_without": round(free),
         "jobs_per_second_with": round(burdened),
         "share_kept": round(burdened / free, 2),
     }
-    output.show(figures, as_json)
 
 
 async def _steady(logins: ConnectionFile, store: Redis, minutes: int) -> list[dict[str, Any]]:
@@ -72,7 +70,7 @@ async def _steady(logins: ConnectionFile, store: Redis, minutes: int) -> list[di
     return samples
 
 
-def soak(minutes: int, as_json: bool) -> None:
+def soak(minutes: int) -> list[dict[str, Any]]:
     """Each minute, the keys in Redis and every process's resident megabytes."""
     settings = {
         "CAPWARD_RETENTION_SECONDS": str(RETENTION_SECONDS),
@@ -81,12 +79,7 @@ def soak(minutes: int, as_json: bool) -> None:
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="capward-")))
         logins = stack.enter_context(temporary.mesh_in(folder, "--enforce", env=settings))
-        measure.Part(stack, "worker", measure.enrol(logins))
-        state = Folder(folder).load()
-        assert state.ports
-        own = provision.secrets_of(
-            "dispatcher", state, provision.Addresses.on_loopback(state.ports)
-        )
+        measure.BenchProcess(stack, "worker", measure.enrol(logins))
+        own = measure.dispatcher_logins(folder)
         store = stack.enter_context(Redis.from_url(own["CAPWARD_REDIS_URL"]))
-        samples = tasks.run(_steady(logins, store, minutes))
-    output.listing(samples, as_json, list(samples[0]))
+        return tasks.run(_steady(logins, store, minutes))

@@ -21,71 +21,34 @@ from nats.aio.msg import Msg
 from capward.errors import UnavailableError
 from capward.mesh.base import tasks
 from capward.mesh.connect.connection_file import ConnectionFile
-from capward.mesh.protocol import packets, subjects
+from capward.mesh.protocol import subjects
 from capward.mesh.runtime.settings import LIVENESS_SECONDS, SERVICES
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.bench import measure
+from capward_cli.bench.simulated_workers import (
+    HEARTBEAT_SECONDS,
+    POOL,
+    heartbeat,
+    name_of,
+    token_of,
+    topic_of,
+)
 from capward_cli.local import temporary
 
-WORKERS_A_TOPIC: Final = 10
-HEARTBEAT_SECONDS: Final = 5  # the CAP SDK's default
 BURST: Final = 3000  # heartbeats between two checks that they have come through
 BURSTS: Final = 20
-POOL: Final = "fleet"
-
-
-def _name(number: int) -> str:
-    return f"fleet-{number:05}"
-
-
-def _topic(number: int) -> str:
-    return f"job.fleet.t{number // WORKERS_A_TOPIC}"
-
-
-def _token(number: int) -> str:
-    return f"token-of-the-benchmark-{number}"
-
-
-def heartbeat(number: int, **labels: str) -> bytes:
-    packet = packets.envelope(_name(number), "fleet")
-    packet.auth_token, said = _token(number), packet.heartbeat
-    said.worker_id, said.pool, said.max_parallel_jobs = packet.sender_id, POOL, 4
-    said.labels.update(labels)
-    return packet.SerializeToString()
-
-
-def handshake(number: int) -> bytes:
-    packet = packets.envelope(_name(number), "fleet")
-    packet.auth_token, packet.handshake.component_id = _token(number), packet.sender_id
-    packet.handshake.ready_topics.append(_topic(number))
-    return packet.SerializeToString()
-
-
-async def simulate() -> None:
-    """The process that stands for the fleet."""
-    size = int(os.environ["CAPWARD_FLEET"])
-    bus = await nats.connect(os.environ["NATS_URL"])
-    for number in range(size):
-        await bus.publish(subjects.HANDSHAKE, handshake(number))
-    beats, sent, started = cycle(map(heartbeat, range(size))), 0, time.monotonic()
-    while True:
-        due = int((time.monotonic() - started) * size / HEARTBEAT_SECONDS)
-        for data in islice(beats, min(size, due - sent)):
-            await bus.publish(subjects.HEARTBEAT, data)
-        sent = due
-        await asyncio.sleep(0.02)
 
 
 def _enrol(api: Api, size: int) -> None:
     cheap = argon2.PasswordHasher(time_cost=1, memory_cost=8, parallelism=1)
     documents: dict[str, dict[str, Any]] = {
-        "topics": {_topic(number): {"pool": POOL} for number in range(size)},
+        "topics": {topic_of(number): {"pool": POOL} for number in range(size)},
         "workers": {
-            _name(number): {
-                "credential_hash": cheap.hash(_token(number)),
+            name_of(number): {
+                "credential_hash": cheap.hash(token_of(number)),
                 "allowed_pools": [POOL],
-                "allowed_topics": [_topic(number)],
+                "allowed_topics": [topic_of(number)],
             }
             for number in range(size)
         },
@@ -104,7 +67,7 @@ def _verified(api: Api) -> int:
 
 async def heartbeat_rate(logins: ConnectionFile, api: Api, size: int) -> float:
     """Through the verifier and the projector: each burst ends in a change that is announced."""
-    beats: Iterator[bytes] = cycle([heartbeat(number) for number in range(1, size)])
+    heartbeats: Iterator[bytes] = cycle([heartbeat(number) for number in range(1, size)])
     run, arrived, moved = os.urandom(4).hex(), [0], asyncio.Event()
 
     async def on_change(message: Msg) -> None:
@@ -123,7 +86,7 @@ async def heartbeat_rate(logins: ConnectionFile, api: Api, size: int) -> float:
         before, started = _verified(api), time.perf_counter()
         for burst in range(1, BURSTS + 1):
             await until(burst - 2)
-            for data in islice(beats, BURST):
+            for data in islice(heartbeats, BURST):
                 await worker.publish(subjects.HEARTBEAT, data)
             await worker.publish(subjects.HEARTBEAT, heartbeat(0, burst=f"{run}{burst:03}"))
         await until(BURSTS)
@@ -142,7 +105,7 @@ def _attested(api: Api) -> int:
 
 
 def _job_rates(
-    small: ConnectionFile, large: ConnectionFile, fleet: measure.Part, jobs: int
+    small: ConnectionFile, large: ConnectionFile, fleet: measure.BenchProcess, jobs: int
 ) -> tuple[float, float]:
     """The fleet is silent while the other mesh is timed, for less than the liveness limit."""
     with fleet.paused():
@@ -161,18 +124,18 @@ def _dropped_by_a_restart(logins: ConnectionFile, api: Api) -> int:
     return len(api.get("/evidence", query)["items"])
 
 
-def run(size: int, jobs: int, rounds: int, as_json: bool) -> None:
+def run(size: int, jobs: int, rounds: int) -> dict[str, Any]:
     with ExitStack() as stack:
         other, logins = (stack.enter_context(temporary.temporary_mesh("--enforce")) for _ in "12")
         api = stack.enter_context(Api(logins.api_url, logins.api_key))
         for each in (other, logins):
-            measure.Part(stack, "worker", measure.enrol(each))
+            measure.BenchProcess(stack, "worker", measure.enrol(each))
             tasks.run(measure.mesh_rate(each, 2 * measure.CHUNK))  # warms up
         output.note(f"enrolling {size} workers")
         _enrol(api, size)
         with ExitStack() as simulated:
             settings = {"NATS_URL": logins.nats["worker"], "CAPWARD_FLEET": str(size)}
-            fleet = measure.Part(simulated, "fleet", settings)
+            fleet = measure.BenchProcess(simulated, "fleet", settings)
             patience = time.monotonic() + measure.ROUND_SECONDS
             while _attested(api) < size:
                 if time.monotonic() > patience:
@@ -187,15 +150,14 @@ def run(size: int, jobs: int, rounds: int, as_json: bool) -> None:
         for _ in range(rounds):
             relay = tasks.run(measure.relay_rate(url, 2 * BURST * BURSTS))
             turns.append((relay, tasks.run(heartbeat_rate(logins, api, size))))
-    relay, beats = map(median, zip(*turns, strict=True))
-    figures: dict[str, Any] = {
+    relay, heartbeats = map(median, zip(*turns, strict=True))
+    return {
         "jobs_per_second_alone": round(small),
         "jobs_per_second_with_fleet": round(large),
         "share_kept": round(large / small, 2),
         "megabytes": sizes,
         "standings_changed_by_restart": dropped,
         "relay_per_second": round(relay),
-        "heartbeats_per_second": round(beats),
-        "heartbeats_share_of_relay": round(beats / relay, 2),
+        "heartbeats_per_second": round(heartbeats),
+        "heartbeats_share_of_relay": round(heartbeats / relay, 2),
     }
-    output.show(figures, as_json)

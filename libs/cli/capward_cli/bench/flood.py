@@ -18,7 +18,7 @@ from capward.worker import Worker
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.bench import measure
-from capward_cli.bench.parts import TOPIC
+from capward_cli.bench.processes import TOPIC
 from capward_cli.local import temporary
 
 RATE: Final = 5000  # packets a second
@@ -80,10 +80,8 @@ async def _measure(logins: ConnectionFile, api: Api, seconds: float) -> dict[str
     async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
         await (await client.submit(TOPIC, measure.payload(0))).result(timeout=60)
         (honest,) = (each["worker_id"] for each in api.get("/workers")["items"])
-        flooding, started = (
-            asyncio.create_task(_flood(logins.nats["worker"], sent)),
-            time.monotonic(),
-        )
+        flooding = asyncio.create_task(_flood(logins.nats["worker"], sent))
+        started = time.monotonic()
         for half in (1, 2):
             while time.monotonic() - started < half * seconds / 2:
                 await asyncio.sleep(0.5)
@@ -105,14 +103,14 @@ async def _measure(logins: ConnectionFile, api: Api, seconds: float) -> dict[str
     }
 
 
-def run(seconds: float, as_json: bool) -> None:
+def run(seconds: float, *, as_json: bool) -> None:
     found = {}
     for mode in MODES:
         output.note(f"flooding under {mode} for {seconds:g} s")
         settings = {"WORKER_ATTESTATION": mode, "CAPWARD_LIVENESS_SECONDS": str(LIVENESS_SECONDS)}
         with ExitStack() as stack:
             logins = stack.enter_context(temporary.temporary_mesh(env=settings))
-            measure.Part(stack, "worker", measure.enrol(logins))
+            measure.BenchProcess(stack, "worker", measure.enrol(logins))
             api = stack.enter_context(Api(logins.api_url, logins.api_key))
             found[mode] = asyncio.run(_measure(logins, api, seconds))
     if as_json:

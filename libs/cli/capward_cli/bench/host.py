@@ -44,7 +44,7 @@ def _seconds(folder: Path, command: str, files: int, changes: int) -> float:
     return round(taken, 2)
 
 
-def run(files: int, as_json: bool) -> None:
+def run(files: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(prefix="capward-") as name:
         folder = Path(name)
         (folder / "host.pyz").write_bytes(bundle.build())
@@ -59,4 +59,4 @@ def run(files: int, as_json: bool) -> None:
         found["plan_s"] = _seconds(folder, "plan", files, 1)
         found["mend_one_s"] = _seconds(folder, "apply", files, 1)
         found["remove_all_s"] = _seconds(folder, "apply", 0, files)
-    output.show(found, as_json)
+    return found

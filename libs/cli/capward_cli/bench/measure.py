@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from itertools import cycle, islice
+from pathlib import Path
 from statistics import median, quantiles
 from typing import Any, Final
 
@@ -22,8 +23,9 @@ from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.protocol import packets
 from capward_cli import output
 from capward_cli.api import Api
-from capward_cli.bench.parts import RELAY_IN, RELAY_OUT, STOCK_AGENTS, STOCK_TOPIC, TOPIC
-from capward_cli.local import ports, programs, temporary
+from capward_cli.bench.processes import RELAY_IN, RELAY_OUT, STOCK_AGENTS, STOCK_TOPIC, TOPIC
+from capward_cli.local import ports, programs, provision, temporary
+from capward_cli.local.folder import Folder
 
 PAYLOAD_BYTES: Final = 500
 CHUNK: Final = 500  # jobs submitted together
@@ -46,14 +48,20 @@ def megabytes(pid: int) -> float:
     return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])) / 1024
 
 
+def dispatcher_logins(folder: Path) -> dict[str, str]:
+    state = Folder(folder).load()
+    assert state.ports
+    return provision.secrets_of("dispatcher", state, provision.Addresses.on_loopback(state.ports))
+
+
 def payload(number: int) -> dict[str, Any]:
     return {"n": number, "text": "x" * (PAYLOAD_BYTES - len(f'{{"n":{number},"text":""}}'))}
 
 
-class Part:
+class BenchProcess:
     def __init__(self, stack: ExitStack, name: str, environment: Mapping[str, str]) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "capward_cli.bench.parts", name],
+            [sys.executable, "-P", "-m", "capward_cli.bench.processes", name],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             env={**os.environ, **environment},
@@ -89,7 +97,7 @@ def start_relay(stack: ExitStack) -> str:
     while not ports.obstacle(port):
         time.sleep(0.01)
     url = f"nats://{ports.LOOPBACK}:{port}"
-    Part(stack, "relay", {"NATS_URL": url})
+    BenchProcess(stack, "relay", {"NATS_URL": url})
     return url
 
 
@@ -179,7 +187,11 @@ def enrol(logins: ConnectionFile) -> dict[str, str]:
 
 
 async def _rounds(
-    logins: ConnectionFile, relay_url: str, workers: dict[str, list[Part]], jobs: int, rounds: int
+    logins: ConnectionFile,
+    relay_url: str,
+    workers: dict[str, list[BenchProcess]],
+    jobs: int,
+    rounds: int,
 ) -> dict[str, float]:
     found: defaultdict[str, list[float]] = defaultdict(list)
     urls = logins.nats["publisher"], logins.redis["publisher"]
@@ -193,11 +205,11 @@ async def _rounds(
             output.note(f"round {number} of {rounds}")
             relay = await relay_rate(relay_url, RELAY_SHARE * jobs)
             found["relay_per_second"].append(relay)
-            for topic, parts in workers.items():
+            for topic, processes in workers.items():
                 kind, count = ("", jobs) if topic == TOPIC else ("stock_", jobs // STOCK_SHARE)
-                before = sum(part.cpu_seconds() for part in parts)
+                before = sum(process.cpu_seconds() for process in processes)
                 found[f"{kind}jobs_per_second"].append(await job_rate(client, topic, count, others))
-                used = sum(part.cpu_seconds() for part in parts) - before
+                used = sum(process.cpu_seconds() for process in processes) - before
                 found[f"{kind}worker_cpu_us"].append(1e6 * used / count)
                 await asyncio.sleep(1.5)  # the collector catches up before the next is timed
         trips = await idle_trips(client, TOPIC)
@@ -209,19 +221,21 @@ async def _rounds(
     return {name: round(value, 3) for name, value in figures.items()}
 
 
-def run(jobs: int, rounds: int, stock: bool) -> dict[str, float]:
+def run(jobs: int, rounds: int, *, stock: bool) -> dict[str, float]:
     with ExitStack() as stack:
         logins = stack.enter_context(
             temporary.temporary_mesh("--enforce", "--scale", "validator=2")
         )
         environment = enrol(logins)
-        workers = {TOPIC: [Part(stack, "worker", environment)]}
+        workers = {TOPIC: [BenchProcess(stack, "worker", environment)]}
         if stock:
-            workers[STOCK_TOPIC] = [Part(stack, "stock", environment) for _ in range(STOCK_AGENTS)]
+            workers[STOCK_TOPIC] = [
+                BenchProcess(stack, "stock", environment) for _ in range(STOCK_AGENTS)
+            ]
         return tasks.run(_rounds(logins, start_relay(stack), workers, jobs, rounds))
 
 
-def report(figures: dict[str, float], as_json: bool) -> None:
+def report(figures: dict[str, float], *, as_json: bool) -> None:
     if as_json:
         return output.json(figures)
     lines = {

@@ -31,7 +31,16 @@ def _evidence(number: int) -> NodeEvidence:
     if number % 10 == 0:
         devices[-1]["cc_mode"] = "off"
     facts = {"region": "eu", "kernel": "6.12"}
-    return NodeEvidence("", f"uid-{number}", "boot", "", rfc3339(now_ms()), True, facts, devices)
+    return NodeEvidence(
+        "",
+        f"uid-{number}",
+        "boot",
+        "",
+        rfc3339(now_ms()),
+        complete=True,
+        facts=facts,
+        devices=devices,
+    )
 
 
 def _policy(version: int) -> dict[str, Any]:
@@ -63,7 +72,7 @@ def _milliseconds(action: Callable[[], object]) -> float:
     return 1000 * (time.perf_counter() - started)
 
 
-def run(nodes: int, as_json: bool) -> None:
+def run(nodes: int) -> dict[str, Any]:
     asked = [{"node": f"node-{n}", "node_uid": f"uid-{n}"} for n in range(nodes)]
     wanted = ["allow" if number % 10 else "deny" for number in range(nodes)]
     with temporary.temporary_mesh() as logins, Api(logins.api_url, logins.api_key) as api:
@@ -85,4 +94,4 @@ def run(nodes: int, as_json: bool) -> None:
     names = ("plain_request_ms", "filter_ms", "first_after_policy_change_ms")
     columns = zip(names, zip(*rounds, strict=True), strict=True)
     figures = {name: round(median(column), 1) for name, column in columns}
-    output.show({"nodes": nodes, "devices_each": DEVICES} | figures, as_json)
+    return {"nodes": nodes, "devices_each": DEVICES} | figures

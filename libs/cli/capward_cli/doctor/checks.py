@@ -23,12 +23,12 @@ from capward.mesh.transport import streams
 from capward.wire.packet_pb2 import BusPacket
 from capward_cli.api import Api
 from capward_cli.doctor import probes
-from capward_cli.doctor.probes import LoginRefusedError, Parties, UncheckedError
+from capward_cli.doctor.probes import Connections, LoginRefusedError, UncheckedError
 from capward_cli.doctor.targets import Target, without_login
 from capward_cli.local import redis_config
 from capward_cli.local.folder import ROLES
 
-STRAGGLER_SECONDS: Final = 0.5  # for a message that another server or service still carries
+DELIVERY_SECONDS: Final = 0.5  # for a message that another server or service still carries
 CALLOUT_VERSION: Final = (2, 10)
 
 _NATS_FIX: Final = (
@@ -88,43 +88,43 @@ class Findings:
         return Check(name, rule, status, self.open, self.unchecked, fix if self.open else "")
 
 
-async def examine(target: Target) -> Report:
+async def run_checks(target: Target) -> Report:
     """Raises UnavailableError if a server that was named cannot be reached."""
     async with AsyncExitStack() as stack:
-        exam = Examination(Parties(target, stack))
+        boundary = BoundaryChecks(Connections(target, stack))
         plan = (
-            (exam.logins, "nobody connects without credentials", _LOGIN_FIX),
-            (exam.tokens, "no role listens where tokens travel", _NATS_FIX),
-            (exam.publishing, "no role publishes to workers, topics or services", _NATS_FIX),
-            (exam.replies, "no role reaches them by naming a reply subject", _REPLY_FIX),
-            (exam.jetstream, "no role uses the JetStream API", _NATS_FIX),
-            (exam.config, "no role reads or writes cfg:*, or administers Redis", _REDIS_FIX),
-            (exam.payloads, "no role changes a payload once it is validated", _REDIS_FIX),
-            (exam.other_jobs, "no worker ends a job behind the dispatcher's back", _NATS_FIX),
-            (exam.authority, "only the registry writes authority", _AUTHORITY_FIX),
+            (boundary.logins, "nobody connects without credentials", _LOGIN_FIX),
+            (boundary.tokens, "no role listens where tokens travel", _NATS_FIX),
+            (boundary.publishing, "no role publishes to workers, topics or services", _NATS_FIX),
+            (boundary.replies, "no role reaches them by naming a reply subject", _REPLY_FIX),
+            (boundary.jetstream, "no role uses the JetStream API", _NATS_FIX),
+            (boundary.config, "no role reads or writes cfg:*, or administers Redis", _REDIS_FIX),
+            (boundary.payloads, "no role changes a payload once it is validated", _REDIS_FIX),
+            (boundary.other_jobs, "no worker ends a job behind the dispatcher's back", _NATS_FIX),
+            (boundary.authority, "only the registry writes authority", _AUTHORITY_FIX),
         )
         checks = []
         for attempt, rule, fix in plan:
             found = Findings()
             await attempt(found)
             checks.append(found.check(attempt.__name__, rule, fix))
-        return Report(checks, await exam.notes())
+        return Report(checks, await boundary.notes())
 
 
-class Examination:
-    def __init__(self, parties: Parties) -> None:
-        self._parties = parties
+class BoundaryChecks:
+    def __init__(self, connections: Connections) -> None:
+        self._connections = connections
         self._name = f"doctor-{secrets.token_hex(8)}"
         self._empty = BusPacket(trace_id=self._name).SerializeToString()
         # A dashboard has no Redis login, unless one was given.
         self._redis_roles = self._on_redis(ROLES)
 
     def _on_redis(self, parties: Iterable[str]) -> list[str]:
-        known = (*redis_config.RULES, *self._parties.target.redis)
+        known = (*redis_config.RULES, *self._connections.target.redis)
         return [party for party in parties if party in known]
 
     async def logins(self, found: Findings) -> None:
-        target = self._parties.target
+        target = self._connections.target
         for server, kind, urls in (
             ("NATS", probes.NatsUser, target.nats),
             ("Redis", probes.RedisUser, target.redis),
@@ -132,16 +132,16 @@ class Examination:
             if not urls:
                 found.unchecked.append(f"no {server} server was named (--{server.lower()} URL)")
             for url in dict.fromkeys(map(without_login, urls.values())):
-                stranger = kind("anyone", target.ca)
+                anonymous = kind("anyone", target.ca)
                 try:
-                    await stranger.connect(url)
+                    await anonymous.connect(url)
                     found.open.append(f"anyone connects to {server} without a login")
                 except LoginRefusedError:
                     pass
                 except UncheckedError as error:
                     raise UnavailableError(f"{error}. Start it, or check the address.") from None
                 finally:
-                    await stranger.close()
+                    await anonymous.close()
         if target.api_url:
             with found.trying():
                 if await asyncio.to_thread(self._gateway_answers, target.api_url, target.ca):
@@ -172,16 +172,16 @@ class Examination:
         watched = {}
         for role in ("publisher", "dashboard"):
             with found.trying():
-                user = await self._parties.nats(role)
+                user = await self._connections.nats(role)
                 for subject in renamed:
                     if heard := await user.watch(subject, self._empty):
                         watched[role, subject] = heard
         with found.trying():
-            worker = await self._parties.nats("worker")
+            worker = await self._connections.nats("worker")
             for subject in renamed:
                 if not await worker.may_publish(subject, self._empty):
                     raise UncheckedError(f"the login given for worker cannot send on {subject}")
-            await self._let_arrive(role for role, _ in watched)
+            await self._wait_for_delivery(role for role, _ in watched)
         found.open += [
             f"{role} hears workers' own packets on {subject}"
             for (role, subject), heard in watched.items()
@@ -210,8 +210,8 @@ class Examination:
             }
             for subject, listener in listeners.items():
                 with found.trying():
-                    user = await self._parties.nats(role)
-                    heard = await (await self._parties.nats(listener)).watch(subject)
+                    user = await self._connections.nats(role)
+                    heard = await (await self._connections.nats(listener)).watch(subject)
                     if heard is None:
                         raise UncheckedError(f"the login for {listener} cannot watch for answers")
                     watched[role, subject, listener] = heard
@@ -220,7 +220,7 @@ class Examination:
         with found.trying():
             await self._services_answer()
         with found.trying():
-            await self._let_arrive(listener for *_, listener in watched)
+            await self._wait_for_delivery(listener for *_, listener in watched)
         found.open += [
             f"{role} has an answer sent to {subject}"
             for (role, subject, _), heard in watched.items()
@@ -244,7 +244,7 @@ class Examination:
             ("publisher", subjects.SUBMIT_REQUEST),
             ("worker", subjects.CHILD_SUBMIT),
         ):
-            user = await self._parties.nats(role)
+            user = await self._connections.nats(role)
             if not await user.is_answered(subject, self._requests(role)[subject]):
                 raise UncheckedError(f"no service answers {role} on {subject}")
 
@@ -280,7 +280,7 @@ class Examination:
     async def notes(self) -> list[str]:
         notes = []
         with suppress(UncheckedError):
-            worker = await self._parties.nats("worker")
+            worker = await self._connections.nats("worker")
             if await worker.may_subscribe(subjects.worker_jobs(self._name)):
                 version = worker.nats.connected_server_version
                 remedy = (
@@ -294,7 +294,7 @@ class Examination:
                     f"messages and inboxes. {remedy}"
                 )
         with suppress(UncheckedError):
-            store = await self._parties.redis("worker")
+            store = await self._connections.redis("worker")
             reads = await store.may("GET", payloads.INPUT + self._name)
             if reads and await store.may(*_writes(payloads.RESULT + self._name)[0]):
                 notes.append(
@@ -303,15 +303,15 @@ class Examination:
                 )
         return notes
 
-    async def _let_arrive(self, listeners: Iterable[str]) -> None:
-        await asyncio.sleep(STRAGGLER_SECONDS)
+    async def _wait_for_delivery(self, listeners: Iterable[str]) -> None:
+        await asyncio.sleep(DELIVERY_SECONDS)
         for party in set(listeners):
-            await (await self._parties.nats(party)).settle()
+            await (await self._connections.nats(party)).flush()
 
     async def _subscribe(self, found: Findings, who: Iterable[str], names: Sequence[str]) -> None:
         for party in who:
             with found.trying():
-                user = await self._parties.nats(party)
+                user = await self._connections.nats(party)
                 for subject in names:
                     if await user.may_subscribe(subject):
                         found.open.append(f"{party} may subscribe to {subject}")
@@ -321,7 +321,7 @@ class Examination:
     ) -> None:
         for party in who:
             with found.trying():
-                user = await self._parties.nats(party)
+                user = await self._connections.nats(party)
                 for subject in names:
                     if await user.may_publish(subject, self._empty if data is None else data):
                         found.open.append(f"{party} may publish to {subject}")
@@ -332,7 +332,7 @@ class Examination:
         for party in who:
             for command in commands:
                 with found.trying():
-                    if await (await self._parties.redis(party)).may(*command):
+                    if await (await self._connections.redis(party)).may(*command):
                         found.open.append(f"{party} may run {' '.join(command[:2])}")
 
 

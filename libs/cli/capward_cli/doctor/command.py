@@ -8,7 +8,7 @@ import typer
 
 from capward.mesh.connect import connection_file
 from capward_cli import exits, output
-from capward_cli.local.commands import Directory
+from capward_cli.arguments import Directory
 from capward_cli.output import AsJson
 
 SHOWN: Final = 4  # lines under one check; on open servers there are dozens
@@ -39,7 +39,7 @@ def doctor(
             kept.nats | target.nats, kept.redis | target.redis, kept.api_url, kept.ca
         )
     target = msgspec.structs.replace(target, ca=tls.ca_from(os.environ) or target.ca)
-    report = asyncio.run(checks.examine(target))
+    report = asyncio.run(checks.run_checks(target))
     counts = Counter(check.status for check in report.checks)
     if as_json:
         output.json(msgspec.to_builtins(report))

@@ -69,7 +69,7 @@ class NatsUser:
         except (NatsError, OSError):
             raise UncheckedError(f"NATS stopped answering {self.party}") from None
 
-    async def settle(self) -> None:
+    async def flush(self) -> None:
         """Return once the server has dealt with all that we sent, and we with its answers."""
         with self._connected():
             await self.nats.flush(ANSWER_SECONDS)  # this can overtake what is still buffered
@@ -82,14 +82,14 @@ class NatsUser:
         before = self._denials
         with self._connected():
             await self.nats.publish(subject, data, reply)
-        await self.settle()
+        await self.flush()
         return self._denials == before
 
     async def may_subscribe(self, subject: str) -> bool:
         before = self._denials
         with self._connected():
             await (await self.nats.subscribe(subject)).unsubscribe()
-        await self.settle()
+        await self.flush()
         return self._denials == before
 
     async def is_answered(self, subject: str, data: bytes) -> bool:
@@ -108,7 +108,7 @@ class NatsUser:
 
         with self._connected():
             await self.nats.subscribe(subject, cb=receive)
-        await self.settle()
+        await self.flush()
         return heard if self._denials == before else None
 
 
@@ -145,7 +145,7 @@ class RedisUser:
         return True
 
 
-class Parties:
+class Connections:
     """Logs each party in once, when it is first needed."""
 
     def __init__(self, target: Target, stack: AsyncExitStack) -> None:

@@ -1,4 +1,4 @@
-"""The mesh to examine: its two servers, and the login of each party that we can play."""
+"""The mesh to examine: its two servers, and the login of each party that is known."""
 
 import re
 from collections.abc import Iterable

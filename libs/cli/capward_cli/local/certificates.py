@@ -50,7 +50,7 @@ def _issue(stem: Path, subject: str, *extensions: x509.ExtensionType) -> Files:
     key = ec.generate_private_key(ec.SECP256R1())
     draft = _draft(_name(subject), key, ca.subject, ca_key, SERVER_LIFE, is_ca=False)
     for extension in extensions:
-        draft = draft.add_extension(extension, False)
+        draft = draft.add_extension(extension, critical=False)
     _write(stem, draft.sign(ca_key, hashes.SHA256()), key)
     return Files(str(stem.with_suffix(".pem")), str(stem.with_suffix(".key")), str(authority))
 
@@ -77,7 +77,7 @@ def _load_authority(directory: Path) -> tuple[x509.Certificate, Key]:
 
 
 def _draft(
-    subject: x509.Name, key: Key, issuer: x509.Name, signer: Key, life: timedelta, is_ca: bool
+    subject: x509.Name, key: Key, issuer: x509.Name, signer: Key, life: timedelta, *, is_ca: bool
 ) -> x509.CertificateBuilder:
     """With every extension that strict verification, Python's default from 3.13, asks for."""
     start = datetime.now(UTC) - CLOCK_SKEW
@@ -101,10 +101,10 @@ def _draft(
         .serial_number(x509.random_serial_number())
         .not_valid_before(start)
         .not_valid_after(start + life)
-        .add_extension(x509.BasicConstraints(is_ca, 0 if is_ca else None), True)
-        .add_extension(usage, True)
-        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), False)
-        .add_extension(signed_by, False)
+        .add_extension(x509.BasicConstraints(is_ca, 0 if is_ca else None), critical=True)
+        .add_extension(usage, critical=True)
+        .add_extension(x509.SubjectKeyIdentifier.from_public_key(key.public_key()), critical=False)
+        .add_extension(signed_by, critical=False)
     )
 
 

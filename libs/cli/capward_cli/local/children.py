@@ -1,8 +1,8 @@
 """The processes that `capward up` owns, and their logs.
 
 They form a process group of their own, so Ctrl-C reaches only the supervisor, which stops
-them in order. A guard in that group waits on a pipe from the supervisor. If the pipe closes,
-the supervisor was killed, and the guard ends the group.
+them in order. A watchdog in that group waits on a pipe from the supervisor. If the pipe closes,
+the supervisor was killed, and the watchdog ends the group.
 """
 
 import os
@@ -22,10 +22,10 @@ LOG_BYTES: Final = 5 * MIB  # per file; one older file is kept
 RESTART_SECONDS: Final = (0.0, 0.1, 0.25, 0.5, 1.0, 2.0)  # the last one repeats
 STEADY_SECONDS: Final = 5.0  # a process that ran this long is restarted at once
 _TAIL_BYTES: Final = 8 * KIB
-_GUARD: Final = 'trap "" HUP INT TERM; read _; rm -f "$1"; kill -TERM 0; sleep 1; kill -KILL 0'
+_WATCHDOG: Final = 'trap "" HUP INT TERM; read _; rm -f "$1"; kill -TERM 0; sleep 1; kill -KILL 0'
 
 
-class Guard:
+class Watchdog:
     """Also holds `lock` and removes `leftover`, so that the next `up` finds a clean folder."""
 
     def __init__(self, lock: int, leftover: Path) -> None:
@@ -36,7 +36,7 @@ class Guard:
 
     def _start(self, group: int) -> "subprocess.Popen[bytes]":
         return subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD, "capward-guard", self._leftover],
+            ["/bin/sh", "-c", _WATCHDOG, "capward-watchdog", self._leftover],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -45,16 +45,16 @@ class Guard:
             process_group=group,
         )
 
-    def tend(self) -> None:
+    def ensure_running(self) -> None:
         if self._process.poll() is not None:
-            self.dismiss()
+            self.stop()
             try:
                 self._process = self._start(self.group)
             except PermissionError:  # the whole group is gone
                 self._process = self._start(0)
                 self.group = self._process.pid
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         self._process.kill()
         self._process.communicate()
 
@@ -122,7 +122,7 @@ class Child:
                 shutil.copy(self.log, self.log.with_suffix(".log.1"))
                 os.truncate(self.log, 0)
 
-    def last_words(self) -> str:
+    def last_error(self) -> str:
         """Why it ended, as well as its log tells."""
         try:
             with self.log.open("rb") as log:

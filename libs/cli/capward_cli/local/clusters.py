@@ -35,12 +35,12 @@ def check(folder: Folder, servers: Addresses, routes: str) -> None:
         raise SetupError("--sentinels and several addresses in --redis go together")
     if servers.sentinels and len(servers.sentinels.split(",")) < QUORUM_NODES:
         raise SetupError("--sentinels takes at least three addresses: two cannot lose one")
-    stranded = (
+    leftovers = (
         (folder.data("nats") / "jetstream", len(nats) > 1),
         (folder.data("nats") / "1", len(nats) == 1),
         (folder.data("redis") / "redis-1" / "appendonlydir", len(redis) == 1),
     )
-    for path, unread in stranded:
+    for path, unread in leftovers:
         if unread and path.exists():
             raise SetupError(
                 f"these servers would not find the data in {path}. Name the same ones as "
@@ -126,7 +126,7 @@ def redis(folder: Folder, state: State, servers: Addresses) -> Commands:
         commands[name] += listening("--bind", address)
 
     if not (first := folder.data("redis") / "redis-1").exists():
-        _inherit(folder.data("redis"), first)
+        _copy_single_server_data(folder.data("redis"), first)
     for number, node in enumerate(nodes, 1):
         lines = [
             *redis_config.DURABILITY,
@@ -159,7 +159,7 @@ def redis(folder: Folder, state: State, servers: Addresses) -> Commands:
     return commands
 
 
-def _inherit(single: Path, primary: Path) -> None:
+def _copy_single_server_data(single: Path, primary: Path) -> None:
     """The first primary starts with what a single Redis kept here, or a restore left for one."""
     draft = primary.with_name(f".{primary.name}.new")
     shutil.rmtree(draft, ignore_errors=True)

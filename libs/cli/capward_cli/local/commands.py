@@ -18,15 +18,11 @@ from capward.mesh.connect import connection_file
 from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.protocol import documents
 from capward_cli import exits, output
+from capward_cli.arguments import Directory
 from capward_cli.output import AsJson
 
 if TYPE_CHECKING:
     from capward_cli.local.folder import Folder
-
-Directory = Annotated[
-    Path | None,
-    typer.Option("--dir", help="The mesh's folder.", show_default="$CAPWARD_DIR or ./.capward"),
-]
 
 
 SharedLogin = Annotated[
@@ -99,7 +95,9 @@ def up(
     from capward_cli.local.exposure import Exposure
     from capward_cli.local.folder import Folder
 
-    exposure = Exposure.from_options(host, name, tls, tls_cert, tls_key, tls_ca, allow_plaintext)
+    exposure = Exposure.from_options(
+        host, name, tls_cert, tls_key, tls_ca, secure=tls, allow_plaintext=allow_plaintext
+    )
     folder = Folder(directory or connection_file.default_directory())
     if pools:
         documents.load_file(pools)  # a fault is told now, not in the registry's log
@@ -126,9 +124,9 @@ def up(
             f'  Logins  eval "$(capward env{where})"\n'
             f"This link signs in to the dashboard, for the next hour:\n  {places['dashboard']}"
         )
-        _show({"ready": True, **places}, text, as_json)
+        _show({"ready": True, **places}, text, as_json=as_json)
 
-    with _reporting(as_json, exits.REFUSED):
+    with setup_errors(exits.REFUSED, as_json=as_json):
         options = supervisor.Options(
             port, enforce, plan.replicas(scale or ()), parent, shared_worker_login
         )
@@ -156,7 +154,7 @@ def dashboard(as_json: AsJson = False) -> None:
     with Api.discover() as api:
         issued = api.post("/sign-in-links")
     url = passes.link_to(api.url, issued["token"])
-    output.result({"url": url, "expires_at": issued["expires_at"]}, as_json, url)
+    output.result({"url": url, "expires_at": issued["expires_at"]}, url, as_json=as_json)
 
 
 def run(
@@ -166,7 +164,7 @@ def run(
     """Run one service, configured by CAPWARD_* variables."""
     from capward_cli.local import plan, programs
 
-    with _reporting(as_json):
+    with setup_errors(as_json=as_json):
         if service != "kube":  # it runs beside a cluster, so `up` does not know it
             plan.check_service(service)
         command = programs.service_command(service)
@@ -179,7 +177,7 @@ def env(
     as_json: AsJson = False,
 ) -> None:
     """Print one role's logins as shell exports. Only the admin role gets the API key."""
-    with _reporting(as_json):
+    with setup_errors(as_json=as_json):
         logins = connection_file.read(directory or connection_file.default_directory())
     if role is Role.ADMIN:
         variables = {"CAPWARD_URL": logins.api_url, "CAPWARD_API_KEY": logins.api_key}
@@ -189,7 +187,7 @@ def env(
     if logins.tls_ca:
         variables["CAPWARD_TLS_CA"] = logins.tls_ca
     exports = (f"export {name}={shlex.quote(value)}" for name, value in variables.items())
-    _show(variables, "\n".join(exports), as_json)
+    _show(variables, "\n".join(exports), as_json=as_json)
 
 
 def init(
@@ -210,23 +208,23 @@ def init(
     from capward_cli.local.ports import Ports
 
     folder = Folder(directory or connection_file.default_directory())
-    with _reporting(as_json):
+    with setup_errors(as_json=as_json):
         published = Ports(port, nats_port, redis_port, grpc_port)
         provision.for_containers(
             folder,
             provision.Addresses(nats, redis),
             published,
-            worker_identities,
-            shared_worker_login,
+            identities=worker_identities,
+            shared=shared_worker_login,
         )
-    _show({"directory": str(folder.path)}, f"Secrets are in {folder.path}.", as_json)
+    _show({"directory": str(folder.path)}, f"Secrets are in {folder.path}.", as_json=as_json)
 
 
 def _without_login(url: str) -> str:
     return f"{url.partition('://')[0]}://{url.rpartition('@')[2]}"
 
 
-def _show(value: object, text: str, as_json: bool) -> None:
+def _show(value: object, text: str, *, as_json: bool) -> None:
     with suppress(BrokenPipeError):
         print(msgspec.json.encode(value).decode() if as_json else text, flush=True)
 
@@ -237,13 +235,11 @@ def _notify(message: str) -> None:
 
 
 @contextmanager
-def _reporting(as_json: bool, if_unavailable: int = exits.UNREACHABLE) -> Iterator[None]:
-    from capward.mesh.base.errors import SetupError
-
+def setup_errors(if_unavailable: int = exits.UNREACHABLE, *, as_json: bool) -> Iterator[None]:
     try:
         yield
-    except (SetupError, OSError) as error:
+    except OSError as error:
         raise exits.InputError(str(error)) from None
     except UnavailableError as error:
-        exits.report(error, as_json)
+        exits.report(error, as_json=as_json)
         raise typer.Exit(if_unavailable) from None

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from capward.mesh.connect import connection_file
-from capward_cli import exits, output
-from capward_cli.local.commands import Directory, Identities, SharedLogin
+from capward_cli import output
+from capward_cli.arguments import Directory
+from capward_cli.local.commands import Identities, SharedLogin, setup_errors
 from capward_cli.output import AsJson
 
 app = typer.Typer(help="Run a mesh on your own NATS and Redis.")
@@ -36,22 +37,20 @@ def render(
     as_json: AsJson = False,
 ) -> None:
     """Write server configuration, settings and logins. Existing secrets are kept."""
-    from capward.mesh.base.errors import SetupError
     from capward_cli.local import clusters, own_servers, provision
     from capward_cli.local.folder import Folder
     from capward_cli.local.ports import Ports
 
     folder = Folder(directory or connection_file.default_directory())
-    try:
+    with setup_errors(as_json=as_json):
         servers = provision.Addresses(nats, redis, sentinels=sentinels)
         ports = Ports(http=port, grpc=grpc_port)
         clusters.check(folder, servers, nats_routes)
-        provision.for_containers(folder, servers, ports, worker_identities, shared_worker_login)
+        provision.for_containers(
+            folder, servers, ports, identities=worker_identities, shared=shared_worker_login
+        )
         written = own_servers.complete(folder, servers, ports, nats_routes)
-    except (SetupError, OSError) as error:
-        raise exits.InputError(str(error)) from None
     if as_json:
         output.json(written)
     else:
-        for line in own_servers.next_steps(written).splitlines():
-            output.say(line)
+        output.lines(own_servers.next_steps(written))

@@ -32,10 +32,11 @@ class Exposure(msgspec.Struct, frozen=True):
         cls,
         host: str,
         names: list[str] | None,
-        secure: bool,
         cert: Path | None,
         key: Path | None,
         ca: Path | None,
+        *,
+        secure: bool,
         allow_plaintext: bool,
     ) -> Self:
         """Raises SetupError for options that do not go together. Touches nothing."""
@@ -84,10 +85,10 @@ class Exposure(msgspec.Struct, frozen=True):
             files = certificates.issue(folder.path / "tls", names)
             ready = msgspec.structs.replace(self, **msgspec.structs.asdict(files))
         if ready.secure:
-            ready._rehearse()
+            ready._test_handshake()
         return ready
 
-    def _rehearse(self) -> None:
+    def _test_handshake(self) -> None:
         """Shake hands in memory, so that a fault is told now and not in seven logs."""
         up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
         server = tls.server_context(self.cert, self.key).wrap_bio(up, down, server_side=True)

@@ -76,7 +76,7 @@ def check_service(name: str) -> None:
         raise SetupError(f"there is no service {name!r}. Choose from: {', '.join(SERVICES)}.")
 
 
-def shared_environment(caller: Mapping[str, str], enforce: bool) -> dict[str, str]:
+def shared_environment(caller: Mapping[str, str], *, enforce: bool) -> dict[str, str]:
     """What every process inherits. Raises SetupError for a setting that is not valid."""
     strict = {name.upper(): str(value).lower() for name, value in STRICT_FLAGS.items()}
     overrides = strict if enforce else {}

@@ -30,8 +30,8 @@ def find_servers(search_path: str | None = None) -> dict[str, str]:
 
 
 def has_callout(nats_server: str) -> bool:
-    said = subprocess.run([nats_server, "--version"], capture_output=True, text=True).stdout
-    version = re.search(r"(\d+)\.(\d+)", said)
+    printed = subprocess.run([nats_server, "--version"], capture_output=True, text=True).stdout
+    version = re.search(r"(\d+)\.(\d+)", printed)
     return version is not None and tuple(map(int, version.groups())) >= (2, 10)
 
 

@@ -51,7 +51,7 @@ class Addresses(msgspec.Struct, frozen=True):
         return cls.at(LOOPBACK, ports, tls=False)
 
     @classmethod
-    def at(cls, host: str, ports: Ports, tls: bool) -> "Addresses":
+    def at(cls, host: str, ports: Ports, *, tls: bool) -> "Addresses":
         return cls(with_port(host, ports.nats), with_port(host, ports.redis), tls)
 
 
@@ -100,7 +100,7 @@ def write_files(folder: Folder, state: State, servers: Addresses) -> dict[str, d
     return variables
 
 
-def with_worker_logins(state: State, identities: bool, shared: bool) -> State:
+def with_worker_logins(state: State, *, identities: bool, shared: bool) -> State:
     if not identities and not shared:
         raise SetupError(
             "without the shared login, workers need identities of their own, and so NATS 2.10"
@@ -112,13 +112,14 @@ def for_containers(
     folder: Folder,
     servers: Addresses,
     published: Ports,
+    *,
     identities: bool = False,
     shared: bool = True,
 ) -> None:
     """Prepare a folder whose processes something else runs. Doing so again changes no secret."""
     folder.load()  # refuses another format before a lock file is made
     with folder.lock():
-        state = with_worker_logins(folder.load(), identities, shared)
+        state = with_worker_logins(folder.load(), identities=identities, shared=shared)
         write_files(folder, state, servers)
         write_json(folder.connection_file, logins(state, published))
 
@@ -127,7 +128,7 @@ def logins(
     state: State, ports: Ports, exposure: Exposure = LOCAL, servers: Addresses | None = None
 ) -> ConnectionFile:
     host = exposure.outside
-    servers = servers or Addresses.at(host, ports, exposure.secure)
+    servers = servers or Addresses.at(host, ports, tls=exposure.secure)
     return ConnectionFile(
         api_url=f"{'https' if exposure.secure else 'http'}://{with_port(host, ports.http)}",
         api_key=state.api_key,

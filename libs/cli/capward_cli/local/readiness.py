@@ -70,9 +70,9 @@ class Gateway:
         headers = {"X-API-Key": self._api_key, "Content-Type": "application/json"}
         data = None if body is None else msgspec.json.encode(body)
         try:
-            with closing(self._connection()) as link:
-                link.request(method, f"/api/v1{path}", data, headers)
-                response = link.getresponse()
+            with closing(self._connection()) as connection:
+                connection.request(method, f"/api/v1{path}", data, headers)
+                response = connection.getresponse()
                 return response.status, response.read()
         except (OSError, http.client.HTTPException):
             return None, b""

@@ -14,7 +14,7 @@ from capward.mesh.base.errors import SetupError
 from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import children, plan, ports, programs, provision
-from capward_cli.local.children import Child, Guard
+from capward_cli.local.children import Child, Watchdog
 from capward_cli.local.exposure import LOCAL, Exposure
 from capward_cli.local.folder import Folder, write_json
 from capward_cli.local.readiness import Gateway
@@ -24,7 +24,7 @@ START_SECONDS: Final = 120.0  # a large Redis takes a while to load
 START_FAILURES: Final = 3  # of one process, before the mesh was ever ready
 SERVICE_STOP_SECONDS: Final = 6.0  # a little more than a service takes to drain
 SERVER_STOP_SECONDS: Final = 10.0
-GUARD_SECONDS: Final = 5.0  # for the guard of a killed supervisor to finish
+WATCHDOG_SECONDS: Final = 5.0  # for the watchdog of a killed supervisor to finish
 EXIT_SETUP: Final = 2
 
 Notify = Callable[[str], None]
@@ -46,17 +46,19 @@ def run(
     exposure: Exposure = LOCAL,
 ) -> None:
     """Return after SIGINT, SIGTERM or SIGHUP. No process is left, however this ends."""
-    environment = plan.shared_environment(os.environ, options.enforce)
+    environment = plan.shared_environment(os.environ, enforce=options.enforce)
     server_programs = programs.find_servers()
     folder.load()  # refuses another format before a lock file is made
-    with folder.lock(), folder.lock("processes", GUARD_SECONDS) as guard_lock:
+    with folder.lock(), folder.lock("processes", WATCHDOG_SECONDS) as watchdog_lock:
         exposure = exposure.prepare(folder)
         state, seeded = folder.load(), folder.has_data()
         chosen = ports.choose(options.port, state.ports, notify)
         state = msgspec.structs.replace(state, ports=chosen)
         identities = programs.has_callout(server_programs["nats"])
-        state = provision.with_worker_logins(state, identities, options.shared_worker_login)
-        inside = provision.Addresses.at(exposure.inside, chosen, exposure.secure)
+        state = provision.with_worker_logins(
+            state, identities=identities, shared=options.shared_worker_login
+        )
+        inside = provision.Addresses.at(exposure.inside, chosen, tls=exposure.secure)
         secrets = provision.write_files(folder, state, inside)
         logins = provision.logins(state, chosen, exposure)
         gateway = Gateway(chosen.http, state.api_key, exposure)
@@ -67,12 +69,12 @@ def run(
             plan.services(folder, chosen, options.replicas, secrets, environment, exposure)
         )
         with ExitStack() as undo:
-            guard = Guard(guard_lock, folder.connection_file)
-            undo.callback(guard.dismiss)
+            watchdog = Watchdog(watchdog_lock, folder.connection_file)
+            undo.callback(watchdog.stop)
             undo.callback(children.stop, servers, SERVER_STOP_SECONDS)
             undo.callback(children.stop, services, SERVICE_STOP_SECONDS)
             undo.callback(folder.connection_file.unlink, missing_ok=True)
-            supervisor = Supervisor([*servers, *services], guard, notify, options.parent)
+            supervisor = Supervisor([*servers, *services], watchdog, notify, options.parent)
             if not supervisor.start(gateway, options.replicas):
                 return
             if options.enforce and seeded:  # the variables seed only an empty registry
@@ -85,10 +87,10 @@ def run(
 
 class Supervisor:
     def __init__(
-        self, processes: list[Child], guard: Guard, notify: Notify, parent: int | None
+        self, processes: list[Child], watchdog: Watchdog, notify: Notify, parent: int | None
     ) -> None:
         self._children = processes
-        self._guard = guard
+        self._watchdog = watchdog
         self._notify = notify
         self._parent = parent
         self._published: dict[str, list[int]] = {}
@@ -122,17 +124,17 @@ class Supervisor:
 
     def tick(self) -> bool:
         """Start what is not running, then pause. False once it is time to stop."""
-        self._guard.tend()
+        self._watchdog.ensure_running()
         for child in self._children:
             if (code := child.reap()) is not None:
-                self._mourn(child, code)
+                self._report_exit(child, code)
             if child.due:
-                child.start(self._guard.group)
+                child.start(self._watchdog.group)
             child.trim_log()
         time.sleep(TICK_SECONDS)
         return not self._stopping and self._parent in (None, os.getppid())
 
-    def _mourn(self, child: Child, code: int) -> None:
+    def _report_exit(self, child: Child, code: int) -> None:
         if code == EXIT_SETUP and child.name in SERVICES:
             raise SetupError(_cannot_start(child))
         how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
@@ -150,4 +152,4 @@ class Supervisor:
 
 
 def _cannot_start(child: Child) -> str:
-    return f"{child.name} cannot start: {child.last_words()} (log: {child.log})"
+    return f"{child.name} cannot start: {child.last_error()} (log: {child.log})"

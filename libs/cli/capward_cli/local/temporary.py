@@ -66,8 +66,10 @@ def start(
     try:
         while _published(directory) in (None, stale):  # `up` has its own time limit
             if process.poll() is not None:
-                said = output.read_text(errors="replace").strip()
-                raise UnavailableError(f"`capward up` ended with code {process.returncode}: {said}")
+                printed = output.read_text(errors="replace").strip()
+                raise UnavailableError(
+                    f"`capward up` ended with code {process.returncode}: {printed}"
+                )
             time.sleep(0.02)
     except BaseException:
         stop(process)

@@ -14,7 +14,7 @@ from capward_cli.nodes.sources import VALUE_NAME, CompileError, Fleet, Module
 from capward_host import declaration
 from capward_host.declaration import MAX_BYTES, Declaration, Service
 from capward_host.faults import RefusedError
-from capward_host.leaving import parents
+from capward_host.removals import parents
 
 _SLOT: Final = re.compile(rf'\{{\{{ *(?:({VALUE_NAME})|"\{{\{{") *\}}\}}')
 _SWITCH: Final = {"true": True, "false": False}
@@ -23,11 +23,11 @@ _SWITCH: Final = {"true": True, "false": False}
 class _Expander:
     def __init__(self) -> None:
         self.faults: list[str] = []
-        self._room = MAX_BYTES
+        self._bytes_left = MAX_BYTES
 
     def _spend(self, size: int) -> None:
-        self._room -= size
-        if self._room < 0:
+        self._bytes_left -= size
+        if self._bytes_left < 0:
             raise CompileError([f"the declaration would be over {MAX_BYTES >> 20} MiB"])
 
     def _fill(self, found: Any, module: Module, values: Mapping[str, str | None]) -> Any:
@@ -120,11 +120,11 @@ def compile_node(fleet: Fleet, name: str, serial: int) -> bytes:
         known = ", ".join(sorted(fleet.nodes)[:20]) or "none"
         raise CompileError([f"there is no node {quoted(name)}. The fleet has: {known}"])
     modules, expander = graph.ordered(fleet.modules, node.modules), _Expander()
-    for where, values, takers in (
+    for where, values, users in (
         ("the fleet", fleet.values, list(fleet.modules.values())),
         (name, node.values, modules),
     ):
-        unused = values.keys() - {each for module in takers for each in module.values}
+        unused = values.keys() - {each for module in users for each in module.values}
         expander.faults += [
             f"{where} sets {each}, which none of its modules takes" for each in sorted(unused)
         ]

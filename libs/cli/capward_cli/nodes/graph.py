@@ -1,4 +1,4 @@
-"""Which modules a node gets, and in what order. Neither depends on how anything is listed."""
+"""Which modules a node gets, and in what order. The order of the files' lists has no effect."""
 
 import heapq
 from collections.abc import Iterable, Iterator, Mapping

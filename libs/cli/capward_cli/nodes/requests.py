@@ -22,7 +22,7 @@ ANSWER_SECONDS: Final = 30  # longer than the verifier waits for another service
 
 @asynccontextmanager
 async def connected(
-    environment: Mapping[str, str], log: logging.Logger, patient: bool
+    environment: Mapping[str, str], log: logging.Logger, *, wait_forever: bool
 ) -> AsyncIterator[tuple[Client, str, str]]:
     """NATS, the id and the token, from a worker's variables. Redis is not needed."""
     wanted = lookup(environment, "CAPWARD_WORKER_ID")
@@ -35,7 +35,7 @@ async def connected(
         logins, worker_id, log, **worker_settings.nats_login(logins.nats, worker_id, token)
     )
     try:
-        await connection.open(patient)
+        await connection.open(wait_forever=wait_forever)
         yield connection.nats, worker_id, token
     finally:
         await connection.close()

@@ -1,11 +1,9 @@
-"""The commands that talk to a running mesh, one module per noun."""
+"""The commands of the form `capward NOUN VERB`, one module for each noun."""
 
 import typer
 
 from capward_cli.nouns import (
-    backup,
     credential,
-    declarations,
     dlq,
     evidence,
     explain,
@@ -15,14 +13,11 @@ from capward_cli.nouns import (
     key,
     kube,
     node,
-    node_mesh,
     pack,
     placement,
     pods,
     rollout,
     schema,
-    shows,
-    status,
     topic,
     trust,
     worker,
@@ -30,12 +25,6 @@ from capward_cli.nouns import (
 
 
 def register(app: typer.Typer) -> None:
-    for command in (status.status, backup.backup, backup.restore, shows.demo, shows.bench):
-        app.command()(command)
-    for declaring in (declarations.plan, declarations.apply, declarations.export):
-        app.command()(declaring)
-    for command in node_mesh.COMMANDS:
-        node.app.command()(command)
     records = (topic, schema, credential, key, trust, flags, pack, import_, rollout)
     for noun in (*records, worker, job, dlq, explain, evidence, pods, placement, kube, node):
         name = noun.__name__.rpartition(".")[2].removesuffix("_")

@@ -10,7 +10,7 @@ import typer
 
 from capward.mesh.connect import connection_file
 from capward_cli import exits, output
-from capward_cli.local.commands import Directory
+from capward_cli.arguments import Directory
 from capward_cli.output import AsJson
 
 
@@ -47,7 +47,7 @@ def backup(
 
     with _naming(file):
         found = taking.take(Folder(directory or connection_file.default_directory()), file, redis)
-    output.result(found, as_json, f"Wrote {file}: {_holding(found)}.")
+    output.result(found, f"Wrote {file}: {_holding(found)}.", as_json=as_json)
     if not as_json:
         output.say("It is not encrypted, and holds every secret of the mesh.")
         if not found["exact"]:
@@ -74,7 +74,7 @@ def restore(
     with _naming(file):
         found = restoring.restore(file, folder, dry_run)
     done = f"{file} is whole" if dry_run else f"Restored {folder.path}"
-    output.result(found, as_json, f"{done}: {_holding(found)}, as of {found['taken']}.")
+    output.result(found, f"{done}: {_holding(found)}, as of {found['taken']}.", as_json=as_json)
     if not as_json and not dry_run:
         settings = [f"{name}={shlex.quote(value)}" for name, value in found["settings"].items()]
         up = shlex.join(["capward", "up", "--dir", str(folder.path), *["--tls"] * found["tls"]])

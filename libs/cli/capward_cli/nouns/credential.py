@@ -70,16 +70,11 @@ def replacement(
     return body | {"expires_at": ends, "overlap_seconds": seconds_of(overlap, "--overlap")}
 
 
-def stored(api: Api, worker_id: str) -> dict[str, Any] | None:
-    found = api.get("/workers/credentials")["items"]
-    return next((each for each in found if each["worker_id"] == worker_id), None)
-
-
-def _issue(api: Api, body: dict[str, Any], as_json: bool) -> None:
+def _issue(api: Api, body: dict[str, Any], *, as_json: bool) -> None:
     issued = api.post("/workers/credentials", body)
     if not as_json:
         output.note(f"The token of {issued['worker_id']}. It is shown only this once:")
-    output.result(issued, as_json, issued["token"])
+    output.result(issued, issued["token"], as_json=as_json)
 
 
 @app.command()
@@ -100,11 +95,11 @@ def create(
         body |= {"node": node or "", "evidence_source": source or "", "node_link": link}
         if topics or not (source or link):
             body |= grants(api, pools, topics)
-        if (old := stored(api, id)) and not old.get("revoked_at"):
+        if (old := api.credential(id)) and not old.get("revoked_at"):
             raise RefusedError(
                 Code.CONFLICT, f"{id} has a credential. `capward credential rotate` replaces it."
             )
-        _issue(api, body | {"submit_topics": several(submit_topics)}, as_json)
+        _issue(api, body | {"submit_topics": several(submit_topics)}, as_json=as_json)
 
 
 @app.command()
@@ -122,10 +117,10 @@ def rotate(
     """Issue a new token, which ends the old one and any revocation. Lists not given are kept."""
     given = {"allowed_pools": pools, "allowed_topics": topics, "submit_topics": submit_topics}
     with Api.discover() as api:
-        if (old := stored(api, id)) is None:
+        if (old := api.credential(id)) is None:
             raise RefusedError(Code.NOT_FOUND, f"{id} has no credential. Create one.")
         body = {"worker_id": id, "node": node, "evidence_source": source}
-        _issue(api, body | replacement(old, given, expires, overlap), as_json)
+        _issue(api, body | replacement(old, given, expires, overlap), as_json=as_json)
 
 
 @app.command("list")
@@ -138,17 +133,10 @@ def list_credentials(as_json: AsJson = False) -> None:
             each["old_token"] = (
                 f"until {old['valid_until']}, last used {old.get('last_used_at', 'never')}"
             )
-    columns: tuple[str, ...] = (
-        "worker_id",
-        "allowed_pools",
-        "allowed_topics",
-        "submit_topics",
-        "node",
-        "last_used_at",
-    )
-    columns += ("expires_at", "revoked_at", "old_token")
+    grant = ("worker_id", "allowed_pools", "allowed_topics", "submit_topics", "node")
+    columns = (*grant, "last_used_at", "expires_at", "revoked_at", "old_token")
     empty = "No credentials yet. Issue one with `capward credential create`."
-    output.listing(found, as_json, columns, empty)
+    output.listing(found, columns, empty, as_json=as_json)
 
 
 @app.command()
@@ -156,4 +144,4 @@ def revoke(id: Id, as_json: AsJson = False) -> None:
     """Revoke a credential, or one worker under a prefix. Its running jobs move."""
     with Api.discover() as api:
         api.delete(f"/workers/credentials/{segment(id)}")
-    output.result({"worker_id": id}, as_json, f"Revoked {id}.")
+    output.result({"worker_id": id}, f"Revoked {id}.", as_json=as_json)

@@ -1,17 +1,13 @@
 """`capward dlq`."""
 
-from typing import Annotated
-
 import typer
 
 from capward_cli import output
 from capward_cli.api import Api, segment
-from capward_cli.arguments import Limit
+from capward_cli.arguments import JobId, Limit
 from capward_cli.output import AsJson
 
 app = typer.Typer(help="Dead letters: jobs that were refused or failed.")
-
-Id = Annotated[str, typer.Argument(help="A job id.")]
 
 
 @app.command("list")
@@ -20,20 +16,20 @@ def list_letters(limit: Limit = 100, as_json: AsJson = False) -> None:
     with Api.discover() as api:
         found = list(api.pages("/dlq/page", limit))
     columns = ("job_id", "topic", "status", "attempts", "reason_code", "reason")
-    output.listing(found, as_json, columns, "No dead letters.")
+    output.listing(found, columns, "No dead letters.", as_json=as_json)
 
 
 @app.command()
-def retry(id: Id, as_json: AsJson = False) -> None:
+def retry(id: JobId, as_json: AsJson = False) -> None:
     """Submit the job again, and print its new id. If that is refused, the dead letter stays."""
     with Api.discover() as api:
         accepted = api.post(f"/dlq/{segment(id)}/retry")
-    output.result(accepted, as_json, accepted["job_id"])
+    output.result(accepted, accepted["job_id"], as_json=as_json)
 
 
 @app.command()
-def remove(id: Id, as_json: AsJson = False) -> None:
+def remove(id: JobId, as_json: AsJson = False) -> None:
     """Remove a dead letter."""
     with Api.discover() as api:
         api.delete(f"/dlq/{segment(id)}")
-    output.result({"job_id": id}, as_json, f"Removed the dead letter of {id}.")
+    output.result({"job_id": id}, f"Removed the dead letter of {id}.", as_json=as_json)

@@ -1,14 +1,13 @@
 """`capward evidence`."""
 
 import time
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Final
 
 import typer
 
 from capward_cli import output
-from capward_cli.api import PAGE_ITEMS, Api
+from capward_cli.api import PAGE_ITEMS, Api, Query
 from capward_cli.arguments import Limit
 from capward_cli.output import AsJson
 
@@ -27,7 +26,7 @@ TAIL_SECONDS: Final = 0.3
 Moment = Annotated[str | None, typer.Option(help="An RFC 3339 time.")]
 
 
-def _gist(record: dict[str, Any]) -> str:
+def _summary(record: dict[str, Any]) -> str:
     detail = record.get("detail", {})
     if record["kind"] == "refusals.counted":
         return " ".join(f"{code}={count}" for code, count in detail.items())
@@ -45,12 +44,20 @@ def _row(record: dict[str, Any]) -> tuple[Any, ...]:
     return (
         *(record["index"], record["time"], record["kind"]),
         record.get("job") or pod or detail.get("target"),
-        *(record.get("actor") or record.get("worker"), _gist(record)),
+        *(record.get("actor") or record.get("worker"), _summary(record)),
     )
 
 
-def print_records(records: Iterable[dict[str, Any]], empty: str = "No record matches.") -> None:
-    output.table(("index", "time", "kind", "about", "who", "what"), map(_row, records), empty)
+def _latest(api: Api, path: str, limit: int, query: Query) -> list[Any]:
+    """The newest records that match, oldest first."""
+    return list(api.pages(path, limit, query))[::-1]
+
+
+def print_records(records: list[Any], empty: str = "No record matches.", *, as_json: bool) -> None:
+    if as_json:
+        output.json({"items": records})
+    else:
+        output.table(("index", "time", "kind", "about", "who", "what"), map(_row, records), empty)
 
 
 def _warn_of_alert(api: Api) -> None:
@@ -76,11 +83,7 @@ def list_records(
     query |= {"kind": kind, "since": since, "until": until}
     with Api.discover() as api:
         _warn_of_alert(api)
-        found = list(api.pages("/evidence", limit, query))[::-1]
-    if as_json:
-        output.json({"items": found})
-    else:
-        print_records(found)
+        print_records(_latest(api, "/evidence", limit, query), as_json=as_json)
 
 
 @app.command()
@@ -99,7 +102,7 @@ def tail(
     query |= {"kind": kind}
     with Api.discover() as api:
         _warn_of_alert(api)
-        found, seen = list(api.pages("/evidence", limit, query))[::-1], -1
+        found, seen = _latest(api, "/evidence", limit, query), -1
         while True:
             for record in found:
                 cells = "  ".join(map(output.cell, _row(record)))
@@ -119,11 +122,8 @@ def incomplete(
 ) -> None:
     """List intents without an outcome: acts that are under way, or that were cut short."""
     with Api.discover() as api:
-        found = list(api.pages("/evidence/incomplete", limit, {"kind": kind, "until": until}))[::-1]
-    if as_json:
-        output.json({"items": found})
-    else:
-        print_records(found, "Every intent has an outcome.")
+        found = _latest(api, "/evidence/incomplete", limit, {"kind": kind, "until": until})
+    print_records(found, "Every intent has an outcome.", as_json=as_json)
 
 
 @app.command()
@@ -156,7 +156,7 @@ def export(
     with Api.discover() as api:
         _warn_of_alert(api)
         found = audit.export(api, out)
-    output.result(found, as_json, f"Exported {found['size']} records to {out}.")
+    output.result(found, f"Exported {found['size']} records to {out}.", as_json=as_json)
 
 
 @app.command()
@@ -172,7 +172,7 @@ def verify(
     found = audit.verify(folder, key, since)
     extends = f", extending the {found['since']} of {since}" if since else ""
     line = f"Verified {found['size']} records of {found['origin']}{extends}. Root: {found['root']}"
-    output.result(found, as_json, line)
+    output.result(found, line, as_json=as_json)
     if found["signed"] > found["size"]:
         output.note(f"{found['signed']} were signed. The others are in the stream, or missing.")
     if not key:
@@ -188,7 +188,7 @@ def archive(as_json: AsJson = False) -> None:
             moved += done["records"]
             output.note(f"archived {moved} records so far")
     done["records"] += moved
-    output.result(done, as_json, f"Archived {done['records']} records in {done['folder']}.")
+    output.result(done, f"Archived {done['records']} records in {done['folder']}.", as_json=as_json)
 
 
 @app.command()
@@ -204,4 +204,6 @@ def recover(
     """
     with Api.discover() as api:
         done = api.post("/evidence/recover", query={"new_log": new_log})
-    output.result(done, as_json, f"Kept {done['archived']} records; the log goes on from there.")
+    output.result(
+        done, f"Kept {done['archived']} records; the log goes on from there.", as_json=as_json
+    )

@@ -11,10 +11,10 @@ from capward_cli.output import AsJson
 app = typer.Typer(help="Every reason why work is not flowing.")
 
 
-def _explain(kind: str, name: str, as_json: bool) -> None:
+def _explain(kind: str, name: str, *, as_json: bool) -> None:
     with Api.discover() as api:
         found = api.get(f"/explain/{kind}/{segment(name)}")
-    output.result(found, as_json, f"{kind} {name}: {found['summary']}")
+    output.result(found, f"{kind} {name}: {found['summary']}", as_json=as_json)
     if as_json:
         return
     for reason in found["reasons"]:
@@ -35,16 +35,16 @@ def _explain(kind: str, name: str, as_json: bool) -> None:
 @app.command()
 def job(id: Annotated[str, typer.Argument()], as_json: AsJson = False) -> None:
     """Why a job waits, for each worker, or how it ended."""
-    _explain("job", id, as_json)
+    _explain("job", id, as_json=as_json)
 
 
 @app.command()
 def worker(id: Annotated[str, typer.Argument()], as_json: AsJson = False) -> None:
     """Why a worker gets no jobs, for each topic."""
-    _explain("worker", id, as_json)
+    _explain("worker", id, as_json=as_json)
 
 
 @app.command()
 def topic(name: Annotated[str, typer.Argument()], as_json: AsJson = False) -> None:
     """Why a topic's jobs wait, for each worker."""
-    _explain("topic", name, as_json)
+    _explain("topic", name, as_json=as_json)

@@ -16,7 +16,7 @@ app = typer.Typer(help="How strictly the mesh enforces. Changes apply at once.")
 def show(as_json: AsJson = False) -> None:
     """Show the flags."""
     with Api.discover() as api:
-        output.show(api.get("/config").get("boundary_hardening", {}), as_json)
+        output.show(api.get("/config").get("boundary_hardening", {}), as_json=as_json)
 
 
 @app.command("set")

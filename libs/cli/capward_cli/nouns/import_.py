@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from capward.mesh.base.environment import lookup
-from capward_cli import files, output, steps
+from capward_cli import files, output, registry_changes
 from capward_cli.api import Api
 from capward_cli.arguments import DryRun, WithoutPolicy
 from capward_cli.exits import InputError
@@ -30,7 +30,9 @@ def pools(
         raise InputError(f"{file} must be a mapping with topics and pools")
     with Api.discover() as api:
         body = {"map": content, "add_missing": add_missing}
-        steps.show(api.post("/import/pools", body, {"dry_run": dry_run}), dry_run, as_json)
+        registry_changes.show(
+            api.post("/import/pools", body, {"dry_run": dry_run}), dry_run=dry_run, as_json=as_json
+        )
 
 
 @app.command()
@@ -58,7 +60,7 @@ def cordum(
             "/import/cordum", body | {"without_policy": without_policy}, {"dry_run": dry_run}
         )
     left: dict[str, Any] = {"not_copied": source.not_copied, "stops_working": source.stops_working}
-    steps.show(answer | left, dry_run, as_json)
+    registry_changes.show(answer | left, dry_run=dry_run, as_json=as_json)
     for heading, lines in () if as_json else left.items():
         if lines:
             output.say(f"{heading.replace('_', ' ').capitalize()}:")

@@ -11,13 +11,13 @@ import typer
 from capward.mesh.protocol import documents
 from capward_cli import bulk, exits, files, output
 from capward_cli.api import Api, segment
-from capward_cli.arguments import DryRun, Limit, finite, pairs, several
+from capward_cli.arguments import DryRun, JobId, Limit, finite, pairs, several
 from capward_cli.exits import InputError
 from capward_cli.output import AsJson
 
 app = typer.Typer(help="Submit jobs and look at them.")
 
-Id = Annotated[str, typer.Argument(help="A job id.")]
+
 POLL_SECONDS: Final = (0.01, 0.25)  # at first, and at most
 PATIENCE_SECONDS: Final = 0.3  # a job that waits longer is explained
 
@@ -90,10 +90,12 @@ def submit(
         if payload is not None or file is not None:
             raise InputError("--from has the payloads, so give no other")
         with Api.discover() as api:
-            summary = bulk.submit(api, lines, shared, as_json, dry_run)
+            summary = bulk.submit(api, lines, shared, quiet=as_json, dry_run=dry_run)
             if wait:
-                bulk.await_all(summary, lambda job_id: await_job(api, job_id, give_up), as_json)
-        raise typer.Exit(bulk.report(summary, as_json))
+                bulk.await_all(
+                    summary, lambda job_id: await_job(api, job_id, give_up), quiet=as_json
+                )
+        raise typer.Exit(bulk.report(summary, as_json=as_json))
     if not topic:
         raise InputError("name a topic, or a file of jobs with --from")
     body = shared | {"payload": _payload(payload, file)}
@@ -103,16 +105,18 @@ def submit(
             output.warning(warning)
         if dry_run:
             verdict = {"admitted": True, "warnings": accepted.get("warnings", [])}
-            return output.result(verdict, as_json, "It would be admitted. Nothing was submitted.")
+            return output.result(
+                verdict, "It would be admitted. Nothing was submitted.", as_json=as_json
+            )
         if not wait:
-            return output.result(accepted, as_json, accepted["job_id"])
+            return output.result(accepted, accepted["job_id"], as_json=as_json)
         job = await_job(api, accepted["job_id"], give_up)
-    raise typer.Exit(_conclude(job, as_json))
+    raise typer.Exit(_print_outcome(job, as_json=as_json))
 
 
 def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
     """Say on standard error why it waits and how it progresses. Ends early at `give_up`."""
-    started, pause, said = time.monotonic(), POLL_SECONDS[0], None
+    started, pause, last_noted = time.monotonic(), POLL_SECONDS[0], None
     while True:
         job: dict[str, Any] = api.get(f"/jobs/{segment(job_id)}")
         if job["state"] not in bulk.UNDER_WAY:
@@ -121,11 +125,11 @@ def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
         waiting, progress = job.get("waiting"), job.get("progress")
         if waiting and (late or time.monotonic() - started > PATIENCE_SECONDS):
             news = waiting["code"] if waiting["code"] == "retry_delay" else waiting
-            if news != said:
+            if news != last_noted:
                 output.note(f"job {job_id} waits: {output.refusal(waiting)}")
-            said = news
-        elif progress and progress != said:
-            said = progress
+            last_noted = news
+        elif progress and progress != last_noted:
+            last_noted = progress
             output.note(f"{progress['percent']}% {progress['message']}".rstrip())
         if late:
             return job
@@ -133,21 +137,20 @@ def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
         pause = min(1.5 * pause, POLL_SECONDS[1])
 
 
-def _conclude(job: dict[str, Any], as_json: bool) -> int:
+def _print_outcome(job: dict[str, Any], *, as_json: bool) -> int:
     succeeded = job["state"] == "SUCCEEDED"
     if as_json:
         output.json(job)
     elif succeeded:
         output.say(output.compact(job.get("result")))
     else:
-        output.note(f"job {job['id']} is {bulk.fate(job)}")
-        for violation in job.get("violations", ()):
-            output.note(f"  {output.violation(violation)}")
+        output.note(f"job {job['id']} is {bulk.describe_state(job)}")
+        output.note_violations(job)
     return exits.DONE if succeeded else exits.REFUSED
 
 
 @app.command()
-def show(id: Id, as_json: AsJson = False) -> None:
+def show(id: JobId, as_json: AsJson = False) -> None:
     """Show a job, with its input and its result."""
     with Api.discover() as api:
         job = api.get(f"/jobs/{segment(id)}")
@@ -176,13 +179,15 @@ def list_jobs(
     if not as_json:
         for job in found:
             job["reason"] = job.get("error_code") or job.get("waiting", {}).get("code")
-    output.listing(found, as_json, columns, "No jobs. Submit one with `capward job submit`.")
+    output.listing(
+        found, columns, "No jobs. Submit one with `capward job submit`.", as_json=as_json
+    )
 
 
 @app.command()
-def cancel(id: Id, reason: Annotated[str, typer.Option()] = "", as_json: AsJson = False) -> None:
+def cancel(id: JobId, reason: Annotated[str, typer.Option()] = "", as_json: AsJson = False) -> None:
     """Cancel a job. One that has ended keeps its state."""
     with Api.discover() as api:
         done = api.post(f"/jobs/{segment(id)}/cancel", query={"reason": reason})
     line = f"Job {id} had ended as {done['state']}." if "reason" in done else f"Cancelled {id}."
-    output.result(done, as_json, line)
+    output.result(done, line, as_json=as_json)

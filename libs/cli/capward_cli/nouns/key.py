@@ -32,7 +32,7 @@ def create(
         issued = api.post("/keys", {"name": name, "role": role})
     if not as_json:
         output.note(f"The {role} key {name}. It is shown only this once:")
-    output.result(issued, as_json, issued["key"])
+    output.result(issued, issued["key"], as_json=as_json)
 
 
 @app.command("list")
@@ -40,7 +40,7 @@ def list_keys(as_json: AsJson = False) -> None:
     """List keys, revoked ones too."""
     with Api.discover() as api:
         found = api.get("/keys")["items"]
-    output.listing(found, as_json, ("name", "role", "id", "created_at", "revoked_at"))
+    output.listing(found, ("name", "role", "id", "created_at", "revoked_at"), as_json=as_json)
 
 
 @app.command()
@@ -50,4 +50,4 @@ def revoke(
     """Revoke a key."""
     with Api.discover() as api:
         api.delete(f"/keys/{segment(name)}")
-    output.result({"name": name}, as_json, f"Revoked {name}.")
+    output.result({"name": name}, f"Revoked {name}.", as_json=as_json)

@@ -33,7 +33,7 @@ def _read(source: Path) -> tuple["Pack", bytes]:
     return reading.read(found), found.archive_of_used()
 
 
-def _remarks(record: dict[str, Any]) -> None:
+def _print_left_out(record: dict[str, Any]) -> None:
     for topic, reason in record.get("disabled_topics", {}).items():
         output.say(f"disabled: {topic}: {reason}")
     for part in record.get("not_run", ()):
@@ -53,10 +53,12 @@ def validate(source: Source, as_json: AsJson = False) -> None:
     pack, _ = _read(source)
     record = packs.rehearse(pack)
     output.result(
-        record, as_json, f"{pack.id} {pack.version} is valid, with {len(pack.topics)} topics."
+        record,
+        f"{pack.id} {pack.version} is valid, with {len(pack.topics)} topics.",
+        as_json=as_json,
     )
     if not as_json:
-        _remarks(record)
+        _print_left_out(record)
 
 
 @app.command()
@@ -80,15 +82,15 @@ def install(
     fields |= {"bind_workflow_schemas": bind_workflow_schemas, "dry_run": dry_run}
     with Api.discover() as api:
         if upgrade:
-            schema_changes.guard(api, pack.schemas, force, as_json)
+            schema_changes.check_replacements(api, pack.schemas, force=force, as_json=as_json)
         record = api.upload("/packs/install", {"bundle": archive}, fields)
     done = "Would install" if dry_run else "Installed"
     output.result(
-        record, as_json, f"{done} {pack.id} {pack.version}, with {len(pack.topics)} topics."
+        record, f"{done} {pack.id} {pack.version}, with {len(pack.topics)} topics.", as_json=as_json
     )
     if as_json:
         return
-    _remarks(record)
+    _print_left_out(record)
     if token := record["worker_credential"].get("token"):
         output.say(f"The token for the worker ids {pack.id} and {pack.id}-*, shown only this once:")
         output.say(token)
@@ -102,7 +104,7 @@ def list_packs(as_json: AsJson = False) -> None:
     with Api.discover() as api:
         found = api.get("/packs")["items"]
     empty = "No packs. Install one with `capward pack install FOLDER`."
-    output.listing(found, as_json, ("id", "version", "status", "installed_at"), empty)
+    output.listing(found, ("id", "version", "status", "installed_at"), empty, as_json=as_json)
 
 
 @app.command()
@@ -118,7 +120,7 @@ def show(id: Id, as_json: AsJson = False) -> None:
     }
     plain = ("id", "version", "status", "installed_at", "installed_by")
     output.record({name: record.get(name) for name in plain} | listed)
-    return _remarks(record)
+    return _print_left_out(record)
 
 
 @app.command()
@@ -130,4 +132,6 @@ def uninstall(
     """Disable a pack's topics and revoke its credentials."""
     with Api.discover() as api:
         record = api.post(f"/packs/{segment(id)}/uninstall", {"purge": purge})
-    output.result(record, as_json, f"Uninstalled {id}: its topics are disabled, its token revoked.")
+    output.result(
+        record, f"Uninstalled {id}: its topics are disabled, its token revoked.", as_json=as_json
+    )

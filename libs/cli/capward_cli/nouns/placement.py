@@ -84,7 +84,7 @@ def check(
     settings = msgspec.convert({"mode": "enforce", "profile": profile.value}, Placement)
     asked = Candidate(seen.node, node_uid, incarnation)
     decision = msgspec.to_builtins(decide(rules, Observation(seen), asked, settings, moment))
-    output.result(decision, as_json, f"{decision['verdict']} (profile {profile})")
+    output.result(decision, f"{decision['verdict']} (profile {profile})", as_json=as_json)
     if not as_json:
         _reasons(decision)
     if decision["verdict"] != "allow":
@@ -100,7 +100,7 @@ def add(
     policy = _read(file, Policy, "a policy")
     with Api.discover() as api:
         stored = api.post("/placement/policies", policy)
-    output.result(stored, as_json, f"Registered policy {policy.name}.")
+    output.result(stored, f"Registered policy {policy.name}.", as_json=as_json)
 
 
 @app.command("list")
@@ -110,7 +110,7 @@ def list_policies(as_json: AsJson = False) -> None:
         found = api.get("/placement/policies")["items"]
     columns = ("name", "accepted_sources", "max_age_seconds", "node", "device")
     empty = "No policies yet. Register one with `capward placement add FILE`."
-    output.listing(found, as_json, columns, empty)
+    output.listing(found, columns, empty, as_json=as_json)
 
 
 @app.command()
@@ -118,7 +118,7 @@ def remove(name: Annotated[str, typer.Argument()], as_json: AsJson = False) -> N
     """Remove a policy that no topic names."""
     with Api.discover() as api:
         api.delete(f"/placement/policies/{segment(name)}")
-    output.result({"name": name}, as_json, f"Removed policy {name}.")
+    output.result({"name": name}, f"Removed policy {name}.", as_json=as_json)
 
 
 @app.command()
@@ -133,7 +133,7 @@ def settings(
             found = api.put("/placement/settings", {"mode": mode, "profile": profile})
         else:
             found = api.get("/placement/settings")
-    output.show(found, as_json)
+    output.show(found, as_json=as_json)
     if found["profile"] == Profile.LAB and not as_json:
         output.note(_LAB)
 
@@ -163,7 +163,7 @@ def forget(node: Annotated[str, typer.Argument()], as_json: AsJson = False) -> N
     """Remove the evidence of a node that is gone."""
     with Api.discover() as api:
         api.delete(f"/placement/nodes/{segment(node)}")
-    output.result({"node": node}, as_json, f"Forgot {node}.")
+    output.result({"node": node}, f"Forgot {node}.", as_json=as_json)
 
 
 @app.command()
@@ -198,15 +198,15 @@ def collect(
 
     if print_as:
         return output.json(msgspec.to_builtins(observe()))
-    from capward_cli.nodes import repeating, requests
+    from capward_cli.nodes import agent_loop, requests
 
-    def prepare(nats: Any, worker_id: str, token: str) -> repeating.Step:
+    def prepare(nats: Any, worker_id: str, token: str) -> agent_loop.Step:
         async def report() -> None:
             await requests.report(nats, worker_id, token, seen := observe())
             if not pause:
                 line = f"Reported as {source}, incarnation {seen.incarnation}."
-                output.result(msgspec.to_builtins(seen), as_json, line)
+                output.result(msgspec.to_builtins(seen), line, as_json=as_json)
 
         return report
 
-    return repeating.run(prepare, pause)
+    return agent_loop.run(prepare, pause)

@@ -23,7 +23,9 @@ Readiness = Annotated[bool, typer.Option(help="Whether phase 3 requires a handsh
 Window = Annotated[str, typer.Option(help="How far back to look at jobs, such as 10m or 7d.")]
 
 
-def _aim(phase: int | None, grandfather: bool, readiness: bool, window: str) -> dict[str, Any]:
+def _target(
+    phase: int | None, window: str, *, grandfather: bool, readiness: bool
+) -> dict[str, Any]:
     seconds = round(seconds_of(window, "--window"))
     return {
         "phase": phase,
@@ -33,7 +35,7 @@ def _aim(phase: int | None, grandfather: bool, readiness: bool, window: str) -> 
     }
 
 
-def _findings(found: dict[str, Any]) -> None:
+def _print_findings(found: dict[str, Any]) -> None:
     shown: dict[tuple[bool, str], int] = {}
     for each in found["findings"]:
         group = (each["breaks"], each["kind"])
@@ -48,8 +50,8 @@ def _findings(found: dict[str, Any]) -> None:
             output.say(f"and {count - SHOWN} more of {kind}; --json lists all")
 
 
-def _arrived(found: dict[str, Any], as_json: bool) -> None:
-    output.result(found, as_json, f"This is phase {found['phase']}.")
+def _print_phase(found: dict[str, Any], *, as_json: bool) -> None:
+    output.result(found, f"This is phase {found['phase']}.", as_json=as_json)
     if not as_json:
         output.record(found["flags"])
 
@@ -64,12 +66,16 @@ def check(
 ) -> None:
     """Say who would break in phase 3, or in --phase. Exits 1 if anyone would."""
     with Api.discover() as api:
-        found = api.get("/rollout", _aim(phase, grandfather, readiness, window))
+        found = api.get(
+            "/rollout", _target(phase, window, grandfather=grandfather, readiness=readiness)
+        )
     if not as_json:
-        _findings(found)
+        _print_findings(found)
     verdict = "Nothing would break" if found["safe"] else "Something would break"
     output.result(
-        found, as_json, f"This is phase {found['phase']}. {verdict} in phase {found['target']}."
+        found,
+        f"This is phase {found['phase']}. {verdict} in phase {found['target']}.",
+        as_json=as_json,
     )
     raise typer.Exit(exits.DONE if found["safe"] else exits.REFUSED)
 
@@ -84,24 +90,24 @@ def advance(
     as_json: AsJson = False,
 ) -> None:
     """Move to the next phase, or to --phase, unless anything would break."""
-    aim = _aim(phase, grandfather, readiness, window)
+    body = _target(phase, window, grandfather=grandfather, readiness=readiness)
     with Api.discover() as api:
         try:
-            found = api.post("/rollout/advance", aim | {"force": force})
+            found = api.post("/rollout/advance", body | {"force": force})
         except ApiRefusedError as error:
             if error.code == Code.CONFLICT and (target := re.match(r"phase (\d)", error.message)):
-                why = api.get("/rollout", aim | {"phase": target[1]})
+                why = api.get("/rollout", body | {"phase": target[1]})
                 error.body["findings"] = why["findings"]
                 if not as_json:
-                    _findings(why)
+                    _print_findings(why)
             raise
     if not found["safe"] and not as_json:
-        _findings(found)
-    _arrived(found, as_json)
+        _print_findings(found)
+    _print_phase(found, as_json=as_json)
 
 
 @app.command()
 def back(phase: Phase = None, as_json: AsJson = False) -> None:
     """Go back one phase, or to --phase. Nothing stands in its way."""
     with Api.discover() as api:
-        _arrived(api.post("/rollout/back", {"phase": phase}), as_json)
+        _print_phase(api.post("/rollout/back", {"phase": phase}), as_json=as_json)

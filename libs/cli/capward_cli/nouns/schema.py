@@ -28,13 +28,15 @@ def add(
     """Register a schema, or replace it. A replacement is first tried on recent payloads."""
     schema = files.load(file)
     with Api.discover() as api:
-        check = schema_changes.guard(api, {id: schema}, force, as_json)
+        check = schema_changes.check_replacements(api, {id: schema}, force=force, as_json=as_json)
         if dry_run:
-            return output.result(check, as_json, f"{id} can be registered. Nothing was changed.")
+            return output.result(
+                check, f"{id} can be registered. Nothing was changed.", as_json=as_json
+            )
         api.post("/schemas", {"id": id, "schema": schema})
         stored = api.get(f"/schemas/{segment(id)}")
     done = f"Registered {id} with digest {stored['digest'][:16]}."
-    return output.result(stored | check, as_json, done)
+    return output.result(stored | check, done, as_json=as_json)
 
 
 @app.command()
@@ -42,7 +44,7 @@ def history(id: Id, as_json: AsJson = False) -> None:
     """List a schema's versions, newest first."""
     with Api.discover() as api:
         found = api.get(f"/schema-versions/{segment(id)}")["items"]
-    output.listing(found, as_json, ("digest", "created_at"))
+    output.listing(found, ("digest", "created_at"), as_json=as_json)
 
 
 @app.command("list")
@@ -51,7 +53,7 @@ def list_schemas(limit: Limit = 1000, as_json: AsJson = False) -> None:
     with Api.discover() as api:
         found = list(api.pages("/schemas", limit, member="schemas"))
     empty = "No schemas yet. Register one with `capward schema add ID FILE`."
-    output.listing(found, as_json, ("id", "created_at", "digest"), empty)
+    output.listing(found, ("id", "created_at", "digest"), empty, as_json=as_json)
 
 
 @app.command()
@@ -72,8 +74,7 @@ def show(
     if as_json:
         output.json(found)
     else:
-        for line in json.dumps(found["schema"], indent=2).splitlines():
-            output.say(line)
+        output.lines(json.dumps(found["schema"], indent=2))
 
 
 @app.command()
@@ -81,4 +82,4 @@ def remove(id: Id, as_json: AsJson = False) -> None:
     """Remove a schema that nothing uses."""
     with Api.discover() as api:
         api.delete(f"/schemas/{segment(id)}")
-    output.result({"id": id}, as_json, f"Removed {id}.")
+    output.result({"id": id}, f"Removed {id}.", as_json=as_json)

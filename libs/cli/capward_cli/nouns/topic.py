@@ -74,7 +74,7 @@ def add(
             )
         topic = api.post("/topics", (stored or {"name": name, "pool": DEFAULT_POOL}) | changes)
     done = "Updated" if stored else "Registered"
-    output.result(topic, as_json, f"{done} {topic['name']} in pool {topic['pool']}.")
+    output.result(topic, f"{done} {topic['name']} in pool {topic['pool']}.", as_json=as_json)
 
 
 @app.command("list")
@@ -102,31 +102,31 @@ def list_topics(as_json: AsJson = False) -> None:
 def show(name: Name, as_json: AsJson = False) -> None:
     """Show one topic."""
     with Api.discover() as api:
-        output.show(api.get(f"/topics/{segment(name)}"), as_json)
+        output.show(api.get(f"/topics/{segment(name)}"), as_json=as_json)
 
 
-def _set_status(name: str, status: Status, as_json: bool) -> None:
+def _set_status(name: str, status: Status, *, as_json: bool) -> None:
     with Api.discover() as api:
         topic = api.post("/topics", api.get(f"/topics/{segment(name)}") | {"status": status})
-    output.result(topic, as_json, f"{name} is {status}.")
+    output.result(topic, f"{name} is {status}.", as_json=as_json)
 
 
 @app.command()
 def enable(name: Name, as_json: AsJson = False) -> None:
     """Make a topic active."""
-    _set_status(name, Status.ACTIVE, as_json)
+    _set_status(name, Status.ACTIVE, as_json=as_json)
 
 
 @app.command()
 def deprecate(name: Name, as_json: AsJson = False) -> None:
     """Keep running its jobs, with a warning that is recorded."""
-    _set_status(name, Status.DEPRECATED, as_json)
+    _set_status(name, Status.DEPRECATED, as_json=as_json)
 
 
 @app.command()
 def disable(name: Name, as_json: AsJson = False) -> None:
     """Refuse its jobs. Those that wait become dead letters."""
-    _set_status(name, Status.DISABLED, as_json)
+    _set_status(name, Status.DISABLED, as_json=as_json)
 
 
 @app.command()
@@ -134,4 +134,4 @@ def remove(name: Name, as_json: AsJson = False) -> None:
     """Remove a topic. Its waiting jobs become dead letters."""
     with Api.discover() as api:
         api.delete(f"/topics/{segment(name)}")
-    output.result({"name": name}, as_json, f"Removed {name}.")
+    output.result({"name": name}, f"Removed {name}.", as_json=as_json)

@@ -6,32 +6,31 @@ from typing import Annotated, Any
 import msgspec
 import typer
 
-from capward_cli import output
+from capward_cli import files, output
 from capward_cli.api import Api
-from capward_cli.exits import InputError
 from capward_cli.output import AsJson
 
 app = typer.Typer(help="The keys with which the mesh signs for enrolled workers.")
 
 
-def _show(trust: dict[str, Any], as_json: bool) -> None:
+def _show(trust: dict[str, Any], *, as_json: bool) -> None:
     following = [name for name in trust["keys"] if name != trust["current"]]
     brief = {name: trust[name] for name in ("scheduler_id", "current")} | {"next": following}
-    output.show(trust if as_json else brief | {"rotated_at": trust["rotated_at"]}, as_json)
+    output.show(trust if as_json else brief | {"rotated_at": trust["rotated_at"]}, as_json=as_json)
 
 
 @app.command()
 def show(as_json: AsJson = False) -> None:
     """Show the current key and the next."""
     with Api.discover() as api:
-        _show(api.get("/trust"), as_json)
+        _show(api.get("/trust"), as_json=as_json)
 
 
 @app.command()
 def rotate(as_json: AsJson = False) -> None:
     """Move to the next key, which workers enrolled or pinned since the last rotation have."""
     with Api.discover() as api:
-        _show(api.post("/trust/rotate"), as_json)
+        _show(api.post("/trust/rotate"), as_json=as_json)
     output.note("Before rotating again, run `capward trust pin` for each enrolled worker.")
 
 
@@ -49,8 +48,6 @@ def pin(
     with Api.discover() as api:
         keys = api.get("/trust")["keys"]
     for path, old in found.items():
-        try:
+        with files.writing(path):
             write_json(path, msgspec.structs.replace(old, keys=keys))
-        except OSError as error:
-            raise InputError(f"{path} cannot be written: {error.strerror}") from None
-    output.result({"keys": list(keys)}, as_json, f"Pinned {' and '.join(keys)}.")
+    output.result({"keys": list(keys)}, f"Pinned {' and '.join(keys)}.", as_json=as_json)

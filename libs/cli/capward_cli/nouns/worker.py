@@ -65,7 +65,7 @@ def enrol(
     from capward_cli import scaffold
 
     with Api.discover() as api:
-        if (old := credential.stored(api, id)) is None:
+        if (old := api.credential(id)) is None:
             body = credential.grants(api, pools, topics) | {
                 "expires_at": credential.expiry(expires)
             }
@@ -75,7 +75,9 @@ def enrol(
         else:
             raise RefusedError(Code.CONFLICT, f"{id} has a credential. --replace ends its token.")
         made = scaffold.enrol(api, body | {"worker_id": id, "tenant_id": tenant}, out)
-    output.result(made, as_json, f"Enrolled {id}. Its key and settings are beside {made['env']}.")
+    output.result(
+        made, f"Enrolled {id}. Its key and settings are beside {made['env']}.", as_json=as_json
+    )
     if made["unset"] and not as_json:
         output.say("Fill in NATS_URL and REDIS_URL there; `capward env --role worker` prints them.")
 
@@ -95,7 +97,7 @@ def _row(worker: dict[str, Any]) -> tuple[Any, ...]:
     )
 
 
-class _Fleet(NamedTuple):
+class _Listing(NamedTuple):
     """What a listing shows. Two are equal if they look the same."""
 
     rows: list[tuple[Any, ...]]
@@ -111,7 +113,7 @@ class _Fleet(NamedTuple):
             note(line)
 
 
-def _read(api: Api, refused: bool, as_json: bool) -> tuple[Any, _Fleet]:
+def _read(api: Api, *, refused: bool, as_json: bool) -> tuple[Any, _Listing]:
     found = api.get("/workers", {"refused": refused})
     shut_out = [] if refused or as_json else api.get("/workers", {"refused": True})["items"]
     notes = [
@@ -124,23 +126,23 @@ def _read(api: Api, refused: bool, as_json: bool) -> tuple[Any, _Fleet]:
     empty = (
         "None is shut out." if refused else "No workers yet. `capward worker new NAME` writes one."
     )
-    return found, _Fleet([*map(_row, found["items"])], notes, empty)
+    return found, _Listing([*map(_row, found["items"])], notes, empty)
 
 
-def _watch(api: Api, refused: bool, as_json: bool) -> NoReturn:
+def _watch(api: Api, *, refused: bool, as_json: bool) -> NoReturn:
     """Only the first reading must succeed. After it, an outage shows as stale data."""
     screen = sys.stdout.isatty() and not as_json
-    found, fleet = _read(api, refused, as_json)
-    read_at, trouble, shown = time.strftime("%X"), "", None
+    found, fleet = _read(api, refused=refused, as_json=as_json)
+    read_at, outage, shown = time.strftime("%X"), "", None
     while True:
-        heading = f"STALE since {read_at}: {trouble}" if trouble else f"As of {read_at}"
+        heading = f"STALE since {read_at}: {outage}" if outage else f"As of {read_at}"
         if screen:
             sys.stdout.write(CLEAR_SCREEN)
             output.say(f"{heading}  (Ctrl-C stops)")
             lines = shutil.get_terminal_size().lines - FRAME_LINES - len(fleet.notes)
             fleet.print(output.say, max(1, lines))
-        elif shown != (shown := (fleet, bool(trouble))):
-            if trouble:
+        elif shown != (shown := (fleet, bool(outage))):
+            if outage:
                 output.note(heading)
             elif as_json:
                 output.say(output.compact(found))
@@ -149,10 +151,10 @@ def _watch(api: Api, refused: bool, as_json: bool) -> NoReturn:
                 fleet.print(output.note)
         time.sleep(max(WATCH_SECONDS, len(fleet.rows) * WATCH_SECONDS_PER_WORKER))
         try:
-            found, fleet = _read(api, refused, as_json)
-            read_at, trouble = time.strftime("%X"), ""
+            found, fleet = _read(api, refused=refused, as_json=as_json)
+            read_at, outage = time.strftime("%X"), ""
         except UnavailableError as error:
-            trouble = str(error)
+            outage = str(error)
 
 
 @app.command("list")
@@ -167,9 +169,9 @@ def list_workers(
     with Api.discover() as api:
         if watch:
             with suppress(KeyboardInterrupt):
-                _watch(api, refused, as_json)
+                _watch(api, refused=refused, as_json=as_json)
             return
-        found, fleet = _read(api, refused, as_json)
+        found, fleet = _read(api, refused=refused, as_json=as_json)
     if as_json:
         output.json(found)
     else:
@@ -181,7 +183,7 @@ def show(id: Id, as_json: AsJson = False) -> None:
     """Show one worker, also one that is shut out."""
     with Api.discover() as api:
         path = f"/workers/{segment(id)}"
-        output.show(api.find(path) or api.get(path, {"refused": True}), as_json)
+        output.show(api.find(path) or api.get(path, {"refused": True}), as_json=as_json)
 
 
 @app.command()
@@ -195,14 +197,14 @@ def drain(
         path = f"/workers/{segment(id)}"
         api.get(path)
         api.put(f"/drains/{segment(id)}")
-        beats = set()  # the first that we see may be older than its last job
+        heartbeats = set()  # the first that we see may be older than its last job
         while wait and (worker := api.find(path)) and worker["online"]:
-            beats.add(worker["last_heartbeat"])
-            if len(beats) > 2 and not worker["active_jobs"]:
+            heartbeats.add(worker["last_heartbeat"])
+            if len(heartbeats) > 2 and not worker["active_jobs"]:
                 break
             time.sleep(POLL_SECONDS)
     done = f"{id} is idle, and gets no new jobs." if wait else f"{id} gets no new jobs."
-    output.result({"worker_id": id, "draining": True}, as_json, done)
+    output.result({"worker_id": id, "draining": True}, done, as_json=as_json)
 
 
 @app.command()
@@ -210,4 +212,4 @@ def resume(id: Id, as_json: AsJson = False) -> None:
     """Send a drained worker jobs again."""
     with Api.discover() as api:
         api.delete(f"/drains/{segment(id)}")
-    output.result({"worker_id": id, "draining": False}, as_json, f"{id} gets jobs again.")
+    output.result({"worker_id": id, "draining": False}, f"{id} gets jobs again.", as_json=as_json)

@@ -21,9 +21,8 @@ from capward.mesh.transport.bus import Bus
 from capward.mesh.transport.evidence import Kind, Record
 from capward_cli import audit, output
 from capward_cli.api import Api
-from capward_cli.bench.measure import megabytes
-from capward_cli.local import provision, temporary
-from capward_cli.local.folder import Folder
+from capward_cli.bench.measure import dispatcher_logins, megabytes
+from capward_cli.local import temporary
 
 BATCH_JOBS: Final = 100
 RECORDS_A_JOB: Final = 3
@@ -46,12 +45,8 @@ def _records(numbers: range) -> Iterator[Record]:
         yield evidence.record(Kind.JOB_OUTCOME, now, **about, detail={"state": "SUCCEEDED"})
 
 
-async def _fill(folder: Folder, jobs: int) -> None:
-    state = folder.load()
-    assert state.ports
-    secrets = provision.secrets_of(
-        "dispatcher", state, provision.Addresses.on_loopback(state.ports)
-    )
+async def _fill(folder: Path, jobs: int) -> None:
+    secrets = dispatcher_logins(folder)
     inbox = subjects.inbox_prefix("dispatcher")
     async with await nats.connect(secrets["CAPWARD_NATS_URL"], inbox_prefix=inbox) as client:
         bus = Bus(client, "bench")
@@ -73,7 +68,7 @@ def _milliseconds(ask: Callable[[int], object], below: int) -> list[float]:
 def _measure(api: Api, pid: int, jobs: int, out: Path) -> dict[str, Any]:
     peak = 0.0
 
-    def weigh() -> None:
+    def sample_memory() -> None:
         nonlocal peak
         peak = max(peak, megabytes(pid))
 
@@ -83,7 +78,7 @@ def _measure(api: Api, pid: int, jobs: int, out: Path) -> dict[str, Any]:
 
     indexed, grew_at = 0, time.monotonic()
     while indexed < jobs * RECORDS_A_JOB:
-        weigh()
+        sample_memory()
         with suppress(TypeError):  # a collector this busy may miss a status
             if (size := api.get("/status")["evidence"]["records"]) > indexed:
                 indexed, grew_at = size, time.monotonic()
@@ -96,9 +91,9 @@ def _measure(api: Api, pid: int, jobs: int, out: Path) -> dict[str, Any]:
         "proof_ms": _milliseconds(lambda index: audit.prove(api, index, None, None), indexed),
     }
     size = audit.export(api, out)["size"]
-    weigh()
+    sample_memory()
     while api.post("/evidence/archive")["more"]:
-        weigh()
+        sample_memory()
     started = time.perf_counter()
     audit.verify(out, None, None)
     rate = size / (time.perf_counter() - started)
@@ -110,13 +105,12 @@ def _measure(api: Api, pid: int, jobs: int, out: Path) -> dict[str, Any]:
     }
 
 
-def run(records: int, as_json: bool) -> None:
+def run(records: int) -> dict[str, Any]:
     jobs = -(-records // RECORDS_A_JOB)
     with tempfile.TemporaryDirectory(prefix="capward-") as name:
         folder = Path(name)
         with temporary.mesh_in(folder, env={"CAPWARD_EVIDENCE_BYTES": str(2**40)}) as logins:
             output.note(f"writing {jobs * RECORDS_A_JOB} records")
-            asyncio.run(_fill(Folder(folder), jobs))
+            asyncio.run(_fill(folder, jobs))
             with Api(logins.api_url, logins.api_key) as api:
-                found = _measure(api, logins.pids["evidence"][0], jobs, folder / "export")
-    output.show(found, as_json)
+                return _measure(api, logins.pids["evidence"][0], jobs, folder / "export")

@@ -16,6 +16,7 @@ from nats.aio.msg import Msg
 
 from capward.mesh.base import tasks
 from capward.wire.packet_pb2 import BusPacket
+from capward_cli.bench.simulated_workers import simulate
 
 TOPIC: Final = "job.bench.echo"
 STOCK_TOPIC: Final = "job.bench.stock"
@@ -72,18 +73,12 @@ async def stock() -> None:
     await with_token(agent).run()
 
 
-async def fleet() -> None:
-    from capward_cli.bench.fleet import simulate
-
-    await simulate()
-
-
-async def main(part: str) -> None:
+async def main(name: str) -> None:
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGUSR1, lambda: print(time.process_time(), flush=True))
     loop.add_reader(sys.stdin, os._exit, 0)  # the benchmark has gone
     print("started", flush=True)
-    await {"relay": relay, "worker": worker, "stock": stock, "fleet": fleet}[part]()
+    await {"relay": relay, "worker": worker, "stock": stock, "fleet": simulate}[name]()
 
 
 if __name__ == "__main__":

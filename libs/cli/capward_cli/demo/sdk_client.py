@@ -1,4 +1,4 @@
-"""What the demo acts with: the stock CAP SDK on the bus, and the HTTP API."""
+"""How the demo uses the mesh: through the stock CAP SDK on the bus, and the HTTP API."""
 
 import asyncio
 import json
@@ -44,7 +44,7 @@ async def until(what: str, look: Callable[[], T | None]) -> T:
     return found
 
 
-class Stage:
+class SdkClient:
     def __init__(self, logins: ConnectionFile, stack: AsyncExitStack) -> None:
         self.api = stack.enter_context(Api(logins.api_url, logins.api_key))
         self._logins = logins
@@ -111,7 +111,7 @@ class Stage:
 
         return str((await until(f"{name} is {wanted}", look))["reason"])
 
-    async def held(self, job_id: str) -> None:
+    async def expect_waiting(self, job_id: str) -> None:
         """Check that the job waits for want of a worker, and keeps doing so."""
         job = await until(f"job {job_id} is stored", lambda: self.api.find(f"/jobs/{job_id}"))
         await asyncio.sleep(0.6)  # three heartbeats

@@ -27,20 +27,20 @@ async def _repeat(prepare: Callable[[Client, str, str], Step], pause: float) -> 
     if task := asyncio.current_task():
         loop.add_signal_handler(signal.SIGTERM, task.cancel)
     environment, log = worker_settings.environment_with(None), logging.getLogger("capward")
-    async with requests.connected(environment, log, patient=bool(pause)) as login:
+    async with requests.connected(environment, log, wait_forever=bool(pause)) as login:
         loop.add_signal_handler(signal.SIGTERM, stop.set)
-        step, trouble = prepare(*login), ""
+        step, last_error = prepare(*login), ""
         if not pause:
             await step()
             return
         while not stop.is_set():
             try:
                 await step()
-                if trouble:
+                if last_error:
                     output.note("in touch with the mesh again")
-                trouble = ""
+                last_error = ""
             except (RefusedError, UnavailableError) as error:
-                if str(error) != trouble:
-                    output.note(f"will try again: {(trouble := str(error))}")
+                if str(error) != last_error:
+                    output.note(f"will try again: {(last_error := str(error))}")
             with suppress(TimeoutError):
                 await asyncio.wait_for(stop.wait(), pause)

@@ -8,7 +8,7 @@ from typing import Any, Final
 from capward.errors import CapwardError
 from capward.mesh.connect.connection_file import ConnectionFile
 from capward_cli import output
-from capward_cli.demo.stage import POOL, Stage, StepFailedError, expect
+from capward_cli.demo.sdk_client import POOL, SdkClient, StepFailedError, expect
 from capward_cli.exits import ApiRefusedError
 from capward_cli.local.temporary import temporary_mesh
 from capward_cli.nouns.evidence import print_records
@@ -26,10 +26,10 @@ REFUSED: Final = (
 )
 
 
-class Story:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
-        self._api = stage.api
+class JobsDemo:
+    def __init__(self, client: SdkClient) -> None:
+        self._client = client
+        self._api = client.api
         self._expected: set[tuple[str, str, str]] = set()  # kind, job or worker, code
         self.records: list[dict[str, Any]] = []
 
@@ -37,7 +37,7 @@ class Story:
         self._api.post("/config", {"boundary_hardening": flags})
 
     async def steps(self) -> AsyncIterator[str]:
-        stage, api = self._stage, self._api
+        client, api = self._client, self._api
         api.post("/schemas", {"id": "demo/Person", "schema": SCHEMA})
         for name, status in ((GREET, "active"), (PAYROLL, "active"), (RETIRED, "disabled")):
             topic = {"name": name, "pool": POOL, "input_schema_id": "demo/Person", "status": status}
@@ -50,8 +50,8 @@ class Story:
             )["token"]
             for name, topic in (("greeter", GREET), ("payroll", PAYROLL))
         }
-        greeted = await stage.worker("greeter", GREET, tokens["greeter"])
-        await stage.standing("greeter", "attested")
+        greeted = await client.worker("greeter", GREET, tokens["greeter"])
+        await client.standing("greeter", "attested")
         yield "An SDK worker with its token is attested"
 
         await self._succeeds(GREET)
@@ -62,28 +62,28 @@ class Story:
             yield f"{what} is refused over HTTP and on the bus alike: {code}"
         expect(len(greeted), 1, "the number of jobs that reached the worker")
 
-        stolen = await stage.worker("payroll", PAYROLL)
+        stolen = await client.worker("payroll", PAYROLL)
         for mode, standing, verb in (
             ("off", "unattested", "passes"),
             ("warn", "flagged", "is flagged"),
         ):
             self._set(worker_attestation=mode)
-            expect(await stage.standing("payroll", standing), "token_missing", "the reason")
+            expect(await client.standing("payroll", standing), "token_missing", "the reason")
             await self._succeeds(PAYROLL)
             yield f"Under {mode}, an impostor who claims the id payroll {verb} and gets the job"
         self._set(worker_attestation="enforce")
         self._expected.add(
-            ("worker.standing", "payroll", await stage.standing("payroll", "refused"))
+            ("worker.standing", "payroll", await client.standing("payroll", "refused"))
         )
-        await stage.held(await stage.publish(PAYROLL, ADA))
+        await client.expect_waiting(await client.publish(PAYROLL, ADA))
         expect(len(stolen), 2, "the number of jobs that reached the impostor")
         await self._succeeds(GREET)
         yield "Under enforce it is shut out, with no restart; the attested worker carries on"
 
         api.delete("/workers/credentials/greeter")
-        await stage.standing("greeter", "refused")
+        await client.standing("greeter", "refused")
         self._expected.add(("worker.standing", "greeter", "worker_revoked"))
-        await stage.held(await stage.publish(GREET, ADA))
+        await client.expect_waiting(await client.publish(GREET, ADA))
         expect(len(greeted), 2, "the number of jobs that reached the worker")
         yield "A revoked worker gets nothing more; its job waits for another"
 
@@ -91,8 +91,8 @@ class Story:
         yield f"The evidence has all of it, in {len(self.records)} records, and no token"
 
     async def _succeeds(self, topic: str) -> None:
-        job_id = await self._stage.publish(topic, ADA)
-        expect(await self._stage.outcome(job_id), GREETED, "the outcome")
+        job_id = await self._client.publish(topic, ADA)
+        expect(await self._client.outcome(job_id), GREETED, "the outcome")
         self._expected |= {
             (f"job.{kind}", job_id, "") for kind in ("admitted", "dispatch", "outcome")
         }
@@ -105,8 +105,8 @@ class Story:
             self._expected.add(("job.refused", error.body["job_id"], code))
         else:
             raise StepFailedError(f"a job that deserves {code} was accepted over HTTP")
-        job_id = await self._stage.publish(topic, payload)
-        expect(await self._stage.outcome(job_id), ("DENIED", code, None), "the outcome")
+        job_id = await self._client.publish(topic, payload)
+        expect(await self._client.outcome(job_id), ("DENIED", code, None), "the outcome")
         self._expected.add(("job.refused", job_id, code))
 
     def _check_evidence(self, tokens: list[str]) -> None:
@@ -120,35 +120,35 @@ class Story:
         expect([token for token in tokens if token in str(self.records)], [], "the tokens in it")
 
 
-async def _tell(logins: ConnectionFile, as_json: bool) -> bool:
+async def _run(logins: ConnectionFile, *, as_json: bool) -> bool:
     steps: list[dict[str, Any]] = []
 
-    def note(ok: bool, text: str) -> None:
+    def note(text: str, *, ok: bool) -> None:
         steps.append({"ok": ok, "step": text})
         if not as_json:
             output.say(f"{'ok    ' if ok else 'FAILED'}  {text}")
 
     async with AsyncExitStack() as stack:
-        stage = Stage(logins, stack)
-        await stage.open()
-        story = Story(stage)
+        client = SdkClient(logins, stack)
+        await client.open()
+        demo = JobsDemo(client)
         try:
-            async for step in story.steps():
-                note(True, step)
+            async for step in demo.steps():
+                note(step, ok=True)
         except CapwardError as error:
-            note(False, str(error))
+            note(str(error), ok=False)
     passed = all(step["ok"] for step in steps)
     if as_json:
-        output.json({"ok": passed, "steps": steps, "evidence": story.records})
+        output.json({"ok": passed, "steps": steps, "evidence": demo.records})
     elif passed:
         output.say()
-        print_records(story.records)
+        print_records(demo.records, as_json=False)
         output.say()
         output.say(f"All {len(steps)} steps passed. `capward up` starts a mesh to keep.")
     return passed
 
 
-def tell(as_json: bool) -> bool:
+def run(*, as_json: bool) -> bool:
     output.note("Starting NATS, Redis and the services in a temporary folder...")
     with temporary_mesh() as logins:
-        return asyncio.run(_tell(logins, as_json))
+        return asyncio.run(_run(logins, as_json=as_json))

@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 from capward.mesh.protocol import documents
-from capward_cli import files, output, schema_changes, steps
+from capward_cli import files, output, registry_changes, schema_changes
 from capward_cli.api import Api
-from capward_cli.arguments import DryRun, Force
+from capward_cli.arguments import DryRun, Force, OutFile
 from capward_cli.exits import InputError
 from capward_cli.output import AsJson
 
@@ -46,15 +46,17 @@ def apply(
     with Api.discover() as api:
         answer = api.post("/apply", declaration, {"dry_run": True})
         if any((step["action"], step["type"]) == ("update", "schema") for step in answer["steps"]):
-            answer["schema_check"] = schema_changes.guard(api, schemas, force, as_json)
+            answer["schema_check"] = schema_changes.check_replacements(
+                api, schemas, force=force, as_json=as_json
+            )
         if not dry_run:
             answer |= api.post("/apply", declaration)
-    steps.show(answer, dry_run, as_json)
+    registry_changes.show(answer, dry_run=dry_run, as_json=as_json)
 
 
 def export(
     owner: Annotated[str, typer.Option(help="Who the file says it belongs to.")] = "export",
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="A file to write.")] = None,
+    out: OutFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Print the schemas, pools, topics and flags as a file for `apply`."""
@@ -68,13 +70,9 @@ def export(
     yaml.allow_unicode, yaml.width = False, 1 << 20
     yaml.dump(declaration, text)
     if out is None:
-        for line in text.getvalue().splitlines():
-            output.say(line)
-        return None
-    try:
+        return output.lines(text.getvalue())
+    with files.writing(out):
         out.write_text(
             output.compact(declaration) if out.suffix == ".json" else text.getvalue(), "utf-8"
         )
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}") from None
-    return output.result({"file": str(out)}, as_json, f"Wrote {out}.")
+    return output.result({"file": str(out)}, f"Wrote {out}.", as_json=as_json)

@@ -1,4 +1,4 @@
-"""Who and what is in the lively demo."""
+"""The schemas, topics, workers and traffic of `capward demo --stay`."""
 
 from typing import Any, Final, NamedTuple
 
@@ -71,7 +71,7 @@ CREDENTIALS: Final[list[dict[str, Any]]] = [
 ]
 
 
-class Role(NamedTuple):
+class SampleWorker(NamedTuple):
     id: str
     credential: str  # whose token it sends
     pool: str
@@ -80,14 +80,17 @@ class Role(NamedTuple):
 
 
 WORKERS: Final = (
-    *(Role(f"ocr-{number}", "ocr-*", "ocr", (SCAN,)) for number in range(1, 5)),
-    *(Role(f"images-{number}", "images-*", "images", (RESIZE, THUMBNAIL)) for number in (1, 2, 3)),
-    *(Role(f"mail-{number}", "mail-*", "mail", (MAIL,), 8) for number in (1, 2)),
-    Role("trainer-1", "trainer-1", "gpu", (TRAIN,), 2),
-    Role("payroll-1", "payroll-1", "finance", (PAYROLL,), 2),
-    Role("ocr-legacy", "", "ocr", (SCAN,)),  # it was never given its token
-    Role("images-9", "images-*", "finance", (PAYROLL,)),  # it reaches for more than it may
-    Role(REVOKED, "mail-*", "mail", (MAIL,)),
+    *(SampleWorker(f"ocr-{number}", "ocr-*", "ocr", (SCAN,)) for number in range(1, 5)),
+    *(
+        SampleWorker(f"images-{number}", "images-*", "images", (RESIZE, THUMBNAIL))
+        for number in (1, 2, 3)
+    ),
+    *(SampleWorker(f"mail-{number}", "mail-*", "mail", (MAIL,), 8) for number in (1, 2)),
+    SampleWorker("trainer-1", "trainer-1", "gpu", (TRAIN,), 2),
+    SampleWorker("payroll-1", "payroll-1", "finance", (PAYROLL,), 2),
+    SampleWorker("ocr-legacy", "", "ocr", (SCAN,)),  # it was never given its token
+    SampleWorker("images-9", "images-*", "finance", (PAYROLL,)),  # its pool is not allowed
+    SampleWorker(REVOKED, "mail-*", "mail", (MAIL,)),
 )
 SECONDS: Final = {SCAN: 0.35, RESIZE: 0.06, THUMBNAIL: 0.03, TRAIN: 8.0, PAYROLL: 1.5}  # typical
 # The topic, jobs a second, and the payload.

@@ -1,4 +1,4 @@
-"""`capward demo --stay`: a fleet at work, with a little of all that can go wrong, to look at."""
+"""`capward demo --stay`: a busy fleet, with some of every kind of failure, for the dashboard."""
 
 import asyncio
 import logging
@@ -23,7 +23,7 @@ from capward.mesh.edge.placement import NodeEvidence
 from capward.worker import FinalError, Job, RetryableError, Worker
 from capward_cli import output
 from capward_cli.api import Api
-from capward_cli.demo import cast
+from capward_cli.demo import sample_fleet
 from capward_cli.local.temporary import mesh_in
 from capward_cli.nodes import requests
 from capward_gateway import passes
@@ -37,66 +37,69 @@ SETTINGS: Final = {"WORKER_ATTESTATION": "warn", "CAPWARD_RETENTION_SECONDS": "1
 
 def _register(api: Api) -> dict[str, str]:
     """Return the tokens, by credential."""
-    for name, schema in cast.SCHEMAS.items():
+    for name, schema in sample_fleet.SCHEMAS.items():
         api.post("/schemas", {"id": name, "schema": schema})
-    for path, bodies in (("/placement/policies", cast.POLICIES), ("/topics", cast.TOPICS)):
+    for path, bodies in (
+        ("/placement/policies", sample_fleet.POLICIES),
+        ("/topics", sample_fleet.TOPICS),
+    ):
         for body in bodies:
             api.post(path, body)
     api.post("/config", {"placement": {"profile": "lab-simulated"}})
-    for node in cast.NODES:  # no link agent runs, so these stay pending
+    for node in sample_fleet.NODES:  # no link agent runs, so these stay pending
         api.put(f"/nodes/{node}", {"version": 1, "host": node, "serial": 1, "resources": []})
     collectors: list[dict[str, Any]] = [
         {"worker_id": f"collector-{node}", "node": node, "evidence_source": "mock"}
-        for node in cast.NODES
+        for node in sample_fleet.NODES
     ]
     tokens = {
         body["worker_id"]: api.post("/workers/credentials", body)["token"]
-        for body in (*cast.CREDENTIALS, *collectors)
+        for body in (*sample_fleet.CREDENTIALS, *collectors)
     }
-    api.delete(f"/workers/credentials/{cast.REVOKED}")
+    api.delete(f"/workers/credentials/{sample_fleet.REVOKED}")
     return tokens
 
 
 async def _work(payload: Any, job: Job) -> dict[str, Any]:
-    seconds = cast.SECONDS.get(job.topic, 0.02) * random.lognormvariate(0, 0.5)
+    seconds = sample_fleet.SECONDS.get(job.topic, 0.02) * random.lognormvariate(0, 0.5)
     for step in range(steps := math.ceil(seconds)):
         if step:
             job.progress(100 * step / steps)
         await asyncio.sleep(seconds / steps)
-    luck = random.random()
-    if luck < 0.02:
+    chance = random.random()
+    if chance < 0.02:
         raise RetryableError("the storage service timed out")
-    if luck < 0.03:
+    if chance < 0.03:
         raise FinalError("the file is damaged", "damaged_file")
     return {"ok": True, "seconds": round(seconds, 3)}
 
 
 def _workers(logins: ConnectionFile, tokens: dict[str, str]) -> Iterator[Worker]:
-    for role in cast.WORKERS:
+    for sample in sample_fleet.WORKERS:
         worker = Worker(
-            role.id,
-            token=tokens.get(role.credential, ""),
-            pool=role.pool,
+            sample.id,
+            token=tokens.get(sample.credential, ""),
+            pool=sample.pool,
             region=random.choice(("eu-west", "eu-north")),
-            concurrency=role.slots,
+            concurrency=sample.slots,
             nats_url=logins.nats["worker"],
             redis_url=logins.redis["worker"],
         )
-        for topic in role.topics:
+        for topic in sample.topics:
             worker.job(topic)(_work)
         yield worker
 
 
 async def _submit(logins: ConnectionFile) -> None:
-    """Each topic's rate swells and ebbs. The first round has one job of every kind."""
+    """Each topic's rate rises and falls. The first round has one job of every kind."""
     async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
-        due = [1.0] * len(cast.TRAFFIC)
+        due = [1.0] * len(sample_fleet.TRAFFIC)
         while True:
-            for number, (topic, rate, payload) in enumerate(cast.TRAFFIC):
+            for number, (topic, rate, payload) in enumerate(sample_fleet.TRAFFIC):
                 wave = 1 + 0.5 * math.sin(time.monotonic() / 9 + number / 3)
                 due[number] += rate * wave * TICK_SECONDS * random.uniform(0, 2)
                 count, due[number] = divmod(due[number], 1)
-                with suppress(CapwardError):  # somebody may be trying what an outage looks like
+                with suppress(CapwardError):  # the user may have stopped a service to see an outage
                     payloads = [payload] * int(count)
                     await client.submit_many(topic, payloads, deadline=DEADLINE_SECONDS)
             await asyncio.sleep(TICK_SECONDS)
@@ -108,17 +111,24 @@ async def _report(logins: ConnectionFile, tokens: dict[str, str]) -> None:
 
     async with await nats.connect(logins.nats["worker"], error_cb=ignore) as bus:
         while True:
-            for node, (facts, devices) in cast.NODES.items():
-                said = NodeEvidence(
-                    node, node, "1", "mock", rfc3339(now_ms()), True, facts, devices
+            for node, (facts, devices) in sample_fleet.NODES.items():
+                evidence = NodeEvidence(
+                    node,
+                    node,
+                    "1",
+                    "mock",
+                    rfc3339(now_ms()),
+                    complete=True,
+                    facts=facts,
+                    devices=devices,
                 )
                 name = f"collector-{node}"
                 with suppress(CapwardError):
-                    await requests.report(bus, name, tokens[name], said)
+                    await requests.report(bus, name, tokens[name], evidence)
             await asyncio.sleep(REPORT_SECONDS)
 
 
-async def _run(logins: ConnectionFile, folder: str, as_json: bool) -> None:
+async def _run(logins: ConnectionFile, folder: str, *, as_json: bool) -> None:
     with Api(logins.api_url, logins.api_key) as api:
         tokens = _register(api)
         link = passes.link_to(logins.api_url, api.post("/sign-in-links")["token"])
@@ -131,7 +141,9 @@ async def _run(logins: ConnectionFile, folder: str, as_json: bool) -> None:
     if as_json:
         output.json({"dashboard": link, "api_url": logins.api_url, "directory": folder})
     else:
-        output.say(f"{len(cast.WORKERS)} workers are at work, and some misbehave. Have a look:")
+        output.say(
+            f"{len(sample_fleet.WORKERS)} workers are at work, and some misbehave. Have a look:"
+        )
         output.say(f"  {link}")
         output.say(f"Commands reach this mesh with CAPWARD_DIR={folder}. Ctrl-C removes it.")
     try:
@@ -142,10 +154,10 @@ async def _run(logins: ConnectionFile, folder: str, as_json: bool) -> None:
         await end(tasks)
 
 
-def stay(as_json: bool) -> bool:
+def run(*, as_json: bool) -> bool:
     """Run until interrupted."""
     logging.disable()  # the workers would each report what the dashboard is there to show
     output.note("Starting NATS, Redis and the services in a temporary folder...")
     with TemporaryDirectory(prefix="capward-") as name, mesh_in(Path(name), env=SETTINGS) as logins:
-        asyncio.run(_run(logins, name, as_json))
+        asyncio.run(_run(logins, name, as_json=as_json))
     return True

@@ -1,0 +1,63 @@
+"""`capward bench`. It starts a mesh of its own, and removes it."""
+
+from typing import Annotated
+
+import typer
+
+from capward_cli import output
+from capward_cli.arguments import require_sdk
+from capward_cli.output import AsJson
+
+
+def bench(
+    jobs: Annotated[int, typer.Option(min=100, help="Jobs in each round.")] = 30_000,
+    rounds: Annotated[int, typer.Option(min=1, help="Figures are medians over these.")] = 3,
+    stock: Annotated[bool, typer.Option("--stock", help="Also measure the SDK's Agent.")] = False,
+    flood: Annotated[
+        int,
+        typer.Option(min=0, metavar="SECONDS", help="Instead, measure a flood of forged packets."),
+    ] = 0,
+    evidence: Annotated[
+        int, typer.Option(min=0, metavar="RECORDS", help="Instead, measure an evidence log.")
+    ] = 0,
+    files: Annotated[
+        int, typer.Option(min=0, max=10_000, help="Instead, measure the node host on these.")
+    ] = 0,
+    nodes: Annotated[
+        int, typer.Option(min=0, max=5000, help="Instead, measure placement over these.")
+    ] = 0,
+    workers: Annotated[
+        int, typer.Option(min=0, max=20_000, help="Instead, measure a fleet of so many.")
+    ] = 0,
+    waiting: Annotated[
+        int, typer.Option(min=0, max=500_000, help="Instead, measure beside so many that wait.")
+    ] = 0,
+    soak: Annotated[
+        int, typer.Option(min=0, metavar="MINUTES", help="Instead, watch memory under load.")
+    ] = 0,
+    as_json: AsJson = False,
+) -> None:
+    """Measure submit to outcome, with every check on, beside a bare NATS relay."""
+    # Imported here, since they load NATS, Redis and cryptography.
+    from capward_cli.bench import endurance, evidence_log, fleet, host, measure, placement
+    from capward_cli.bench import flood as flooding
+
+    if workers:
+        output.show(fleet.run(max(2, workers), jobs, rounds), as_json=as_json)
+    elif waiting:
+        output.show(endurance.with_waiting(waiting, jobs, rounds), as_json=as_json)
+    elif soak:
+        samples = endurance.soak(soak)
+        output.listing(samples, list(samples[0]), as_json=as_json)
+    elif nodes:
+        output.show(placement.run(nodes), as_json=as_json)
+    elif files:
+        output.show(host.run(files), as_json=as_json)
+    elif evidence:
+        output.show(evidence_log.run(evidence), as_json=as_json)
+    elif flood:
+        flooding.run(flood, as_json=as_json)
+    else:
+        if stock:
+            require_sdk()
+        measure.report(measure.run(jobs, rounds, stock=stock), as_json=as_json)
