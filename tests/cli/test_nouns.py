@@ -8,6 +8,7 @@ import sys
 from types import SimpleNamespace
 
 import pytest
+import typer
 
 from capward_cli import main
 from capward_cli.local.ports import LOOPBACK, free_port
@@ -255,3 +256,30 @@ def test_status_exits_1_while_a_service_is_missing(capward, mesh):
     finally:
         mesh.kill("projector", signal.SIGCONT)
     mesh.wait_healthy()
+
+
+def test_every_command_takes_json(capsys):
+    def leaves(command, words):
+        for name, each in command.commands.items():
+            yield from (
+                leaves(each, [*words, name]) if hasattr(each, "commands") else [[*words, name]]
+            )
+
+    commands = list(leaves(typer.main.get_command(main.create_app()), []))
+    assert ["node", "link"] in commands
+    for words in commands:
+        assert main.run([*words, "--json", "--no-such-option"]) == 2
+        assert "--no-such-option" in json.loads(capsys.readouterr().out)["error"], words
+
+
+def test_json_as_an_options_value_is_only_text(capward, scene, capsys):
+    job_id = capward(f"job submit {scene.topic}").out.strip()
+    assert main.run(["job", "cancel", job_id, "--reason", "--json"]) == 0
+    assert capsys.readouterr().out == f"Cancelled {job_id}.\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_json_lines_that_are_not_utf8_submit_nothing(capward, scene, tmp_path, encoding):
+    (tmp_path / "jobs.jsonl").write_text('{"n": 1}\n{"n": 2}\n', encoding)
+    assert "Save it as UTF-8" in capward(f"job submit {scene.topic} --from jobs.jsonl", exits=2).err
+    assert capward(f"job list --topic {scene.topic} --json")["items"] == []

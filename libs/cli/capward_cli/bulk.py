@@ -75,12 +75,13 @@ def _body(number: int, line: str | None, shared: dict[str, Any]) -> bytes:
     return msgspec.json.encode(shared | msgspec.json.decode(value, type=dict[str, msgspec.Raw]))
 
 
-def submit(api: Api, path: Path, shared: dict[str, Any], *, quiet: bool, dry_run: bool) -> Summary:
-    summary, batch, size, progress = Summary(dry_run), dict[int, bytes](), 0, output.Progress()
+def submit(api: Api, path: Path, shared: dict[str, Any], *, dry_run: bool) -> Summary:
+    summary, batch, size = Summary(dry_run), dict[int, bytes](), 0
+    progress = output.Progress(first_after=0)
 
     def refuse(entry: Line) -> None:
         summary.refused.append(entry)
-        if not quiet:
+        if not output.wants_json():
             output.note(f"line {entry['line']}: {entry['code']}: {entry['error']}")
             output.note_violations(entry)
 
@@ -111,9 +112,8 @@ def submit(api: Api, path: Path, shared: dict[str, Any], *, quiet: bool, dry_run
                 continue
             except (CapwardError, msgspec.DecodeError) as error:
                 code = getattr(error, "code", Code.PAYLOAD_NOT_JSON)
-                refuse(
-                    {"line": number, "code": code, "error": getattr(error, "message", str(error))}
-                )
+                message = getattr(error, "message", str(error))
+                refuse({"line": number, "code": code, "error": message})
                 continue
             if batch and (len(batch) >= BATCH_LINES or size + len(body) > BATCH_BYTES):
                 send()
@@ -132,20 +132,19 @@ def describe_state(job: dict[str, Any]) -> str:
     return f"{job['state']}: {job.get('error_code')}: {job.get('error_message')}"
 
 
-def await_all(summary: Summary, await_job: Callable[[str], dict[str, Any]], *, quiet: bool) -> None:
+def await_all(summary: Summary, await_job: Callable[[str], dict[str, Any]]) -> None:
     progress = output.Progress()
     for count, entry in enumerate(summary.jobs, 1):
         job = await_job(entry["job_id"])
         entry |= {name: job[name] for name in ("state", "result", "error_code") if name in job}
         if job["state"] != "SUCCEEDED":
             summary.failed.append(entry)
-            if not quiet:
-                output.note(f"line {entry['line']}: job {job['id']} is {describe_state(job)}")
+            output.hint(f"line {entry['line']}: job {job['id']} is {describe_state(job)}")
         progress.note(f"{count} of {len(summary.jobs)} have ended")
 
 
-def report(summary: Summary, *, as_json: bool) -> int:
-    if as_json:
+def report(summary: Summary) -> int:
+    if output.wants_json():
         output.json({"submitted": len(summary.jobs)} | msgspec.structs.asdict(summary))
     else:
         warned = sum("warnings" in entry for entry in summary.jobs)

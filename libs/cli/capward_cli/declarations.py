@@ -11,7 +11,6 @@ from capward_cli import files, output, registry_changes, schema_changes
 from capward_cli.api import Api
 from capward_cli.arguments import DryRun, Force, OutFile
 from capward_cli.exits import InputError
-from capward_cli.output import AsJson
 
 File = Annotated[
     Path,
@@ -33,46 +32,39 @@ def _declaration(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return declaration, schemas
 
 
-def plan(file: File, as_json: AsJson = False) -> None:
+def plan(file: File) -> None:
     """Say what `apply` would do."""
-    apply(file, force=True, dry_run=True, as_json=as_json)
+    apply(file, force=True, dry_run=True)
 
 
-def apply(
-    file: File, force: Force = False, dry_run: DryRun = False, as_json: AsJson = False
-) -> None:
+def apply(file: File, force: Force = False, dry_run: DryRun = False) -> None:
     """Make schemas, pools, topics and flags match a file, whole or not at all."""
     declaration, schemas = _declaration(file)
     with Api.discover() as api:
         answer = api.post("/apply", declaration, {"dry_run": True})
         if any((step["action"], step["type"]) == ("update", "schema") for step in answer["steps"]):
-            answer["schema_check"] = schema_changes.check_replacements(
-                api, schemas, force=force, as_json=as_json
-            )
+            answer["schema_check"] = schema_changes.check_replacements(api, schemas, force=force)
         if not dry_run:
             answer |= api.post("/apply", declaration)
-    registry_changes.show(answer, dry_run=dry_run, as_json=as_json)
+    registry_changes.show(answer, dry_run=dry_run)
 
 
 def export(
     owner: Annotated[str, typer.Option(help="Who the file says it belongs to.")] = "export",
     out: OutFile = None,
-    as_json: AsJson = False,
 ) -> None:
     """Print the schemas, pools, topics and flags as a file for `apply`."""
     from ruamel.yaml import YAML
 
     with Api.discover() as api:
         declaration = api.get("/export", {"owner": owner})
-    if as_json and out is None:
-        return output.json(declaration)
     text, yaml = io.StringIO(), YAML(typ="rt")
     yaml.allow_unicode, yaml.width = False, 1 << 20
     yaml.dump(declaration, text)
     if out is None:
-        return output.lines(text.getvalue())
+        return output.result(declaration, *text.getvalue().splitlines())
     with files.writing(out):
         out.write_text(
             output.compact(declaration) if out.suffix == ".json" else text.getvalue(), "utf-8"
         )
-    return output.result({"file": str(out)}, f"Wrote {out}.", as_json=as_json)
+    return output.result({"file": str(out)}, f"Wrote {out}.")

@@ -24,7 +24,7 @@ class ApiRefusedError(RefusedError):
     body: dict[str, Any]
 
 
-def report(error: CapwardError | typer.TyperException, *, as_json: bool) -> int:
+def report(error: CapwardError | typer.TyperException) -> int:
     """Say what went wrong, with `--json` as an object on standard output. Return the code."""
     code: str
     if isinstance(error, DocumentError):
@@ -37,7 +37,7 @@ def report(error: CapwardError | typer.TyperException, *, as_json: bool) -> int:
         text = error.format_message() if isinstance(error, typer.TyperException) else str(error)
         status, code, message = BAD_USAGE, Code.INVALID_REQUEST, text
     body = error.body if isinstance(error, ApiRefusedError) else {}
-    if as_json:
+    if output.wants_json():
         output.json({**body, "error": message, "code": code, "error_code": code})
     elif message:  # a command without arguments has shown its help already
         output.note(f"{code if status == REFUSED else 'error'}: {message}")

@@ -4,9 +4,10 @@ import os
 import sys
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from capward import __version__
 from capward.errors import CapwardError
@@ -55,14 +56,33 @@ def create_app() -> typer.Typer:
     return app
 
 
+def _add_json_option(root: Any) -> None:
+    """Give `--json` to every command that does not declare it. `output` then obeys it."""
+    template = typer.Typer(add_completion=False)
+
+    @template.command()
+    def only_json(as_json: output.AsJson = False) -> None: ...
+
+    (option,) = typer.main.get_command(template).params
+    option.expose_value = False
+    commands = [root]
+    for command in commands:
+        if isinstance(command, TyperGroup):
+            commands += command.commands.values()
+        elif not any("--json" in each.opts for each in command.params):
+            command.params.append(option)
+
+
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit code."""
-    as_json = "--json" in takewhile(lambda argument: argument != "--", arguments)
+    # Until the parser reaches the option, this decides how a usage error is printed.
+    output.set_json("--json" in takewhile(lambda argument: argument != "--", arguments))
     try:
         command = typer.main.get_command(create_app())
+        _add_json_option(command)
         return int(command.main(arguments, "capward", standalone_mode=False) or exits.DONE)
     except (CapwardError, typer.TyperException) as error:
-        return exits.report(error, as_json=as_json)
+        return exits.report(error)
 
 
 def main() -> None:

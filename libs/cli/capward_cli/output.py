@@ -8,11 +8,27 @@ import json as stdlib_json
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, TextIO
+from contextvars import ContextVar
+from typing import Annotated, Any, Final, TextIO
 
 import typer
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, errors too.")]
+PROGRESS_SECONDS: Final = 0.5
+
+_json_mode: Final = ContextVar("json_mode", default=False)
+
+
+def set_json(wanted: bool) -> bool:
+    _json_mode.set(wanted)
+    return wanted
+
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, errors too.", callback=set_json)]
+
+
+def wants_json() -> bool:
+    """Whether the running command was given `--json`."""
+    return _json_mode.get()
 
 
 def escaped(text: str) -> str:
@@ -22,8 +38,10 @@ def escaped(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def say(line: str = "") -> None:
-    _write(sys.stdout, escaped(line))
+def say(*text: str) -> None:
+    """Print each argument as one line, or an empty line for none."""
+    for line in text or ("",):
+        _write(sys.stdout, escaped(line))
 
 
 def note(line: str) -> None:
@@ -36,26 +54,26 @@ def json(value: Any) -> None:
     _write(sys.stdout, stdlib_json.dumps(value, indent=indent))
 
 
-def result(value: Any, line: str, *, as_json: bool) -> None:
-    if as_json:
+def result(value: Any, *text: str) -> None:
+    """A command's answer: the value with `--json`, and otherwise these lines."""
+    if wants_json():
         json(value)
     else:
-        say(line)
+        say(*text)
 
 
-def show(fields: Mapping[str, Any], *, as_json: bool) -> None:
-    (json if as_json else record)(fields)
+def hint(line: str) -> None:
+    """A remark for a person, left out with `--json`."""
+    if not wants_json():
+        note(line)
 
 
-def lines(text: str) -> None:
-    for line in text.splitlines():
-        say(line)
+def show(fields: Mapping[str, Any]) -> None:
+    (json if wants_json() else record)(fields)
 
 
-def listing(
-    items: Sequence[Mapping[str, Any]], columns: Sequence[str], empty: str = "", *, as_json: bool
-) -> None:
-    if as_json:
+def listing(items: Sequence[Mapping[str, Any]], columns: Sequence[str], empty: str = "") -> None:
+    if wants_json():
         json({"items": items})
     else:
         headings = [name.replace("_", " ") for name in columns]
@@ -74,14 +92,14 @@ def note_violations(value: Mapping[str, Any]) -> None:
 
 
 class Progress:
-    """Notes how far a long task has come, at most twice a second."""
+    """Notes how far a long task has come, at most once in PROGRESS_SECONDS."""
 
-    def __init__(self) -> None:
-        self._noted_at = time.monotonic()
+    def __init__(self, first_after: float = PROGRESS_SECONDS) -> None:
+        self._due = time.monotonic() + first_after
 
     def note(self, line: str) -> None:
-        if time.monotonic() - self._noted_at > 0.5:
-            self._noted_at = time.monotonic()
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + PROGRESS_SECONDS
             note(line)
 
 

@@ -11,12 +11,10 @@ from capward_cli.exits import ApiRefusedError
 FAILURES_SHOWN: Final = 3
 
 
-def check_replacements(
-    api: Api, schemas: Mapping[str, Any], *, force: bool, as_json: bool
-) -> dict[str, Any]:
+def check_replacements(api: Api, schemas: Mapping[str, Any], *, force: bool) -> dict[str, Any]:
     """Report what may break. Without `force`, refuse if a recent payload does."""
     check: dict[str, Any] = api.post("/schema-checks", {"schemas": schemas})
-    if not as_json:
+    if not output.wants_json():
         _report(check)
     if not check["passed"] and not force:
         message = "recent payloads fail the new schema, so nothing was changed. --force goes ahead."

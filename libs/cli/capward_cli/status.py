@@ -6,7 +6,6 @@ import typer
 
 from capward_cli import exits, output
 from capward_cli.api import Api
-from capward_cli.output import AsJson
 
 SHOWN_SHARE: Final = 0.01
 
@@ -33,13 +32,13 @@ def _evidence(log: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def status(as_json: AsJson = False) -> None:
+def status() -> None:
     """Show each service, the flags, waiting jobs, refusals and the evidence budget.
 
     Exits 1 if not healthy."""
     with Api.discover() as api:
         found = api.get("/status")
-    if as_json:
+    if output.wants_json():
         output.json(found)
     else:
         output.say(f"{api.url} is {'healthy' if found['healthy'] else 'NOT healthy'}")

@@ -6,7 +6,6 @@ import typer
 
 from capward_cli import output
 from capward_cli.arguments import require_sdk
-from capward_cli.output import AsJson
 
 
 def bench(
@@ -35,7 +34,6 @@ def bench(
     soak: Annotated[
         int, typer.Option(min=0, metavar="MINUTES", help="Instead, watch memory under load.")
     ] = 0,
-    as_json: AsJson = False,
 ) -> None:
     """Measure submit to outcome, with every check on, beside a bare NATS relay."""
     # Imported here, since they load NATS, Redis and cryptography.
@@ -43,21 +41,21 @@ def bench(
     from capward_cli.bench import flood as flooding
 
     if workers:
-        output.show(fleet.run(max(2, workers), jobs, rounds), as_json=as_json)
+        output.show(fleet.run(max(2, workers), jobs, rounds))
     elif waiting:
-        output.show(endurance.with_waiting(waiting, jobs, rounds), as_json=as_json)
+        output.show(endurance.with_waiting(waiting, jobs, rounds))
     elif soak:
         samples = endurance.soak(soak)
-        output.listing(samples, list(samples[0]), as_json=as_json)
+        output.listing(samples, list(samples[0]))
     elif nodes:
-        output.show(placement.run(nodes), as_json=as_json)
+        output.show(placement.run(nodes))
     elif files:
-        output.show(host.run(files), as_json=as_json)
+        output.show(host.run(files))
     elif evidence:
-        output.show(evidence_log.run(evidence), as_json=as_json)
+        output.show(evidence_log.run(evidence))
     elif flood:
-        flooding.run(flood, as_json=as_json)
+        flooding.run(flood)
     else:
         if stock:
             require_sdk()
-        measure.report(measure.run(jobs, rounds, stock=stock), as_json=as_json)
+        measure.report(measure.run(jobs, rounds, stock=stock))

@@ -103,7 +103,7 @@ async def _measure(logins: ConnectionFile, api: Api, seconds: float) -> dict[str
     }
 
 
-def run(seconds: float, *, as_json: bool) -> None:
+def run(seconds: float) -> None:
     found = {}
     for mode in MODES:
         output.note(f"flooding under {mode} for {seconds:g} s")
@@ -113,7 +113,7 @@ def run(seconds: float, *, as_json: bool) -> None:
             measure.BenchProcess(stack, "worker", measure.enrol(logins))
             api = stack.enter_context(Api(logins.api_url, logins.api_key))
             found[mode] = asyncio.run(_measure(logins, api, seconds))
-    if as_json:
+    if output.wants_json():
         output.json(found)
     else:
         rows = ([name, *(found[mode][name] for mode in MODES)] for name in found[MODES[0]])

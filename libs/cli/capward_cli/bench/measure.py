@@ -235,8 +235,8 @@ def run(jobs: int, rounds: int, *, stock: bool) -> dict[str, float]:
         return tasks.run(_rounds(logins, start_relay(stack), workers, jobs, rounds))
 
 
-def report(figures: dict[str, float], *, as_json: bool) -> None:
-    if as_json:
+def report(figures: dict[str, float]) -> None:
+    if output.wants_json():
         return output.json(figures)
     lines = {
         "bare relay": "{relay_per_second:,.0f} packets/s",

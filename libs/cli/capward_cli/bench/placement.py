@@ -31,16 +31,8 @@ def _evidence(number: int) -> NodeEvidence:
     if number % 10 == 0:
         devices[-1]["cc_mode"] = "off"
     facts = {"region": "eu", "kernel": "6.12"}
-    return NodeEvidence(
-        "",
-        f"uid-{number}",
-        "boot",
-        "",
-        rfc3339(now_ms()),
-        complete=True,
-        facts=facts,
-        devices=devices,
-    )
+    identity = ("", f"uid-{number}", "boot", "", rfc3339(now_ms()))
+    return NodeEvidence(*identity, complete=True, facts=facts, devices=devices)
 
 
 def _policy(version: int) -> dict[str, Any]:

@@ -17,13 +17,12 @@ import nats
 from capward.client import Client
 from capward.errors import CapwardError
 from capward.mesh.base.tasks import end
-from capward.mesh.base.times import now_ms, rfc3339
 from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.edge.placement import NodeEvidence
 from capward.worker import FinalError, Job, RetryableError, Worker
-from capward_cli import output
+from capward_cli import collectors, output
 from capward_cli.api import Api
-from capward_cli.demo import sample_fleet
+from capward_cli.demo import sample
 from capward_cli.local.temporary import mesh_in
 from capward_cli.nodes import requests
 from capward_gateway import passes
@@ -37,31 +36,28 @@ SETTINGS: Final = {"WORKER_ATTESTATION": "warn", "CAPWARD_RETENTION_SECONDS": "1
 
 def _register(api: Api) -> dict[str, str]:
     """Return the tokens, by credential."""
-    for name, schema in sample_fleet.SCHEMAS.items():
+    for name, schema in sample.SCHEMAS.items():
         api.post("/schemas", {"id": name, "schema": schema})
-    for path, bodies in (
-        ("/placement/policies", sample_fleet.POLICIES),
-        ("/topics", sample_fleet.TOPICS),
-    ):
+    for path, bodies in (("/placement/policies", sample.POLICIES), ("/topics", sample.TOPICS)):
         for body in bodies:
             api.post(path, body)
     api.post("/config", {"placement": {"profile": "lab-simulated"}})
-    for node in sample_fleet.NODES:  # no link agent runs, so these stay pending
+    for node in sample.NODES:  # no link agent runs, so these stay pending
         api.put(f"/nodes/{node}", {"version": 1, "host": node, "serial": 1, "resources": []})
-    collectors: list[dict[str, Any]] = [
+    reporters: list[dict[str, Any]] = [
         {"worker_id": f"collector-{node}", "node": node, "evidence_source": "mock"}
-        for node in sample_fleet.NODES
+        for node in sample.NODES
     ]
     tokens = {
         body["worker_id"]: api.post("/workers/credentials", body)["token"]
-        for body in (*sample_fleet.CREDENTIALS, *collectors)
+        for body in (*sample.CREDENTIALS, *reporters)
     }
-    api.delete(f"/workers/credentials/{sample_fleet.REVOKED}")
+    api.delete(f"/workers/credentials/{sample.REVOKED}")
     return tokens
 
 
 async def _work(payload: Any, job: Job) -> dict[str, Any]:
-    seconds = sample_fleet.SECONDS.get(job.topic, 0.02) * random.lognormvariate(0, 0.5)
+    seconds = sample.SECONDS.get(job.topic, 0.02) * random.lognormvariate(0, 0.5)
     for step in range(steps := math.ceil(seconds)):
         if step:
             job.progress(100 * step / steps)
@@ -75,17 +71,17 @@ async def _work(payload: Any, job: Job) -> dict[str, Any]:
 
 
 def _workers(logins: ConnectionFile, tokens: dict[str, str]) -> Iterator[Worker]:
-    for sample in sample_fleet.WORKERS:
+    for spec in sample.WORKERS:
         worker = Worker(
-            sample.id,
-            token=tokens.get(sample.credential, ""),
-            pool=sample.pool,
+            spec.id,
+            token=tokens.get(spec.credential, ""),
+            pool=spec.pool,
             region=random.choice(("eu-west", "eu-north")),
-            concurrency=sample.slots,
+            concurrency=spec.slots,
             nats_url=logins.nats["worker"],
             redis_url=logins.redis["worker"],
         )
-        for topic in sample.topics:
+        for topic in spec.topics:
             worker.job(topic)(_work)
         yield worker
 
@@ -93,9 +89,9 @@ def _workers(logins: ConnectionFile, tokens: dict[str, str]) -> Iterator[Worker]
 async def _submit(logins: ConnectionFile) -> None:
     """Each topic's rate rises and falls. The first round has one job of every kind."""
     async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
-        due = [1.0] * len(sample_fleet.TRAFFIC)
+        due = [1.0] * len(sample.TRAFFIC)
         while True:
-            for number, (topic, rate, payload) in enumerate(sample_fleet.TRAFFIC):
+            for number, (topic, rate, payload) in enumerate(sample.TRAFFIC):
                 wave = 1 + 0.5 * math.sin(time.monotonic() / 9 + number / 3)
                 due[number] += rate * wave * TICK_SECONDS * random.uniform(0, 2)
                 count, due[number] = divmod(due[number], 1)
@@ -111,24 +107,15 @@ async def _report(logins: ConnectionFile, tokens: dict[str, str]) -> None:
 
     async with await nats.connect(logins.nats["worker"], error_cb=ignore) as bus:
         while True:
-            for node, (facts, devices) in sample_fleet.NODES.items():
-                evidence = NodeEvidence(
-                    node,
-                    node,
-                    "1",
-                    "mock",
-                    rfc3339(now_ms()),
-                    complete=True,
-                    facts=facts,
-                    devices=devices,
-                )
+            for node, (facts, devices) in sample.NODES.items():
+                seen = NodeEvidence(node, node, "1", complete=True, facts=facts, devices=devices)
                 name = f"collector-{node}"
                 with suppress(CapwardError):
-                    await requests.report(bus, name, tokens[name], evidence)
+                    await requests.report(bus, name, tokens[name], collectors.mock(seen, {}))
             await asyncio.sleep(REPORT_SECONDS)
 
 
-async def _run(logins: ConnectionFile, folder: str, *, as_json: bool) -> None:
+async def _run(logins: ConnectionFile, folder: str) -> None:
     with Api(logins.api_url, logins.api_key) as api:
         tokens = _register(api)
         link = passes.link_to(logins.api_url, api.post("/sign-in-links")["token"])
@@ -138,12 +125,10 @@ async def _run(logins: ConnectionFile, folder: str, *, as_json: bool) -> None:
     parts: list[Coroutine[Any, Any, Any]] = [each.serve() for each in _workers(logins, tokens)]
     parts += [_submit(logins), _report(logins, tokens), stopped.wait()]
     tasks = [asyncio.create_task(part) for part in parts]
-    if as_json:
+    if output.wants_json():
         output.json({"dashboard": link, "api_url": logins.api_url, "directory": folder})
     else:
-        output.say(
-            f"{len(sample_fleet.WORKERS)} workers are at work, and some misbehave. Have a look:"
-        )
+        output.say(f"{len(sample.WORKERS)} workers are at work, and some misbehave. Have a look:")
         output.say(f"  {link}")
         output.say(f"Commands reach this mesh with CAPWARD_DIR={folder}. Ctrl-C removes it.")
     try:
@@ -154,10 +139,10 @@ async def _run(logins: ConnectionFile, folder: str, *, as_json: bool) -> None:
         await end(tasks)
 
 
-def run(*, as_json: bool) -> bool:
+def run() -> bool:
     """Run until interrupted."""
     logging.disable()  # the workers would each report what the dashboard is there to show
     output.note("Starting NATS, Redis and the services in a temporary folder...")
     with TemporaryDirectory(prefix="capward-") as name, mesh_in(Path(name), env=SETTINGS) as logins:
-        asyncio.run(_run(logins, name, as_json=as_json))
+        asyncio.run(_run(logins, name))
     return True

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
-from capward_cli import exits
+from capward_cli import exits, output
 from capward_cli.arguments import require_sdk
 from capward_cli.exits import InputError
-from capward_cli.output import AsJson
 
 
 class Subject(StrEnum):
@@ -21,23 +20,22 @@ def demo(
     stay: Annotated[
         bool, typer.Option("--stay", help="Instead, run a busy fleet for the dashboard.")
     ] = False,
-    as_json: AsJson = False,
 ) -> None:
-    """Subject the boundary at work, checking each step. Exits 1 if one fails."""
+    """Show the boundary at work, checking each step. Exits 1 if one fails."""
     if show is Subject.KUBERNETES:
         if stay:
             raise InputError("--stay goes with the demo of jobs, not with that of Kubernetes")
         from capward_cli.demo import kubernetes
 
-        passed = kubernetes.tell(as_json=as_json)
+        passed = kubernetes.tell(as_json=output.wants_json())
     elif stay:
         from capward_cli.demo import busy_fleet
 
-        passed = busy_fleet.run(as_json=as_json)
+        passed = busy_fleet.run()
     else:
         require_sdk()
         from capward_cli.demo import jobs
 
-        passed = jobs.run(as_json=as_json)
+        passed = jobs.run()
     if not passed:
         raise typer.Exit(exits.REFUSED)

@@ -120,12 +120,12 @@ class JobsDemo:
         expect([token for token in tokens if token in str(self.records)], [], "the tokens in it")
 
 
-async def _run(logins: ConnectionFile, *, as_json: bool) -> bool:
+async def _run(logins: ConnectionFile) -> bool:
     steps: list[dict[str, Any]] = []
 
     def note(text: str, *, ok: bool) -> None:
         steps.append({"ok": ok, "step": text})
-        if not as_json:
+        if not output.wants_json():
             output.say(f"{'ok    ' if ok else 'FAILED'}  {text}")
 
     async with AsyncExitStack() as stack:
@@ -138,17 +138,17 @@ async def _run(logins: ConnectionFile, *, as_json: bool) -> bool:
         except CapwardError as error:
             note(str(error), ok=False)
     passed = all(step["ok"] for step in steps)
-    if as_json:
+    if output.wants_json():
         output.json({"ok": passed, "steps": steps, "evidence": demo.records})
     elif passed:
         output.say()
-        print_records(demo.records, as_json=False)
+        print_records(demo.records)
         output.say()
         output.say(f"All {len(steps)} steps passed. `capward up` starts a mesh to keep.")
     return passed
 
 
-def run(*, as_json: bool) -> bool:
+def run() -> bool:
     output.note("Starting NATS, Redis and the services in a temporary folder...")
     with temporary_mesh() as logins:
-        return asyncio.run(_run(logins, as_json=as_json))
+        return asyncio.run(_run(logins))

@@ -9,7 +9,6 @@ import typer
 from capward.mesh.connect import connection_file
 from capward_cli import exits, output
 from capward_cli.arguments import Directory
-from capward_cli.output import AsJson
 
 SHOWN: Final = 4  # lines under one check; on open servers there are dozens
 
@@ -22,9 +21,7 @@ Urls = Annotated[
 ]
 
 
-def doctor(
-    directory: Directory = None, nats: Urls = None, redis: Urls = None, as_json: AsJson = False
-) -> None:
+def doctor(directory: Directory = None, nats: Urls = None, redis: Urls = None) -> None:
     """Try, harmlessly, what each login must not be able to do, and say how to fix what works."""
     import asyncio
     import os
@@ -41,7 +38,7 @@ def doctor(
     target = msgspec.structs.replace(target, ca=tls.ca_from(os.environ) or target.ca)
     report = asyncio.run(checks.run_checks(target))
     counts = Counter(check.status for check in report.checks)
-    if as_json:
+    if output.wants_json():
         output.json(msgspec.to_builtins(report))
     else:
         for check in report.checks:

@@ -6,7 +6,7 @@ No server's or library's words are passed on: they may quote a login.
 import asyncio
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
-from typing import Any, Final
+from typing import Any, Final, TypeVar, cast
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -20,6 +20,8 @@ from capward_cli.doctor.targets import Target, address_of, each_url
 
 CONNECT_SECONDS: Final = 8  # longer than a server waits for an auth callout
 ANSWER_SECONDS: Final = 5
+
+U = TypeVar("U", "NatsUser", "RedisUser")
 
 
 class UncheckedError(CapwardError):
@@ -154,18 +156,12 @@ class Connections:
         self._users: dict[tuple[str, str], Any] = {}
 
     async def nats(self, party: str) -> NatsUser:
-        user: NatsUser = await self._login(
-            "NATS", NatsUser(party, self.target.ca), self.target.nats
-        )
-        return user
+        return await self._login("NATS", NatsUser(party, self.target.ca), self.target.nats)
 
     async def redis(self, party: str) -> RedisUser:
-        user: RedisUser = await self._login(
-            "Redis", RedisUser(party, self.target.ca), self.target.redis
-        )
-        return user
+        return await self._login("Redis", RedisUser(party, self.target.ca), self.target.redis)
 
-    async def _login(self, server: str, user: NatsUser | RedisUser, urls: dict[str, str]) -> Any:
+    async def _login(self, server: str, user: U, urls: dict[str, str]) -> U:
         key, option = (server, user.party), f"--{server.lower()} {user.party}=URL"
         if user.party not in urls:
             raise UncheckedError(f"no {server} login is known for {user.party} ({option})")
@@ -182,4 +178,4 @@ class Connections:
                     )
         if isinstance(found := self._users[key], UncheckedError):
             raise found
-        return found
+        return cast(U, found)

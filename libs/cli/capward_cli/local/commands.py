@@ -19,7 +19,6 @@ from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.protocol import documents
 from capward_cli import exits, output
 from capward_cli.arguments import Directory
-from capward_cli.output import AsJson
 
 if TYPE_CHECKING:
     from capward_cli.local.folder import Folder
@@ -87,7 +86,6 @@ def up(
     tied: Annotated[
         bool, typer.Option("--tied", help="Stop when the process that started this one ends.")
     ] = False,
-    as_json: AsJson = False,
 ) -> None:
     """Run NATS, Redis and every service on this machine, until interrupted."""
     parent = os.getppid() if tied else None
@@ -124,9 +122,9 @@ def up(
             f'  Logins  eval "$(capward env{where})"\n'
             f"This link signs in to the dashboard, for the next hour:\n  {places['dashboard']}"
         )
-        _show({"ready": True, **places}, text, as_json=as_json)
+        _show({"ready": True, **places}, text)
 
-    with setup_errors(exits.REFUSED, as_json=as_json):
+    with setup_errors(exits.REFUSED):
         options = supervisor.Options(
             port, enforce, plan.replicas(scale or ()), parent, shared_worker_login
         )
@@ -146,7 +144,7 @@ def _sign_in_link(folder: "Folder", logins: ConnectionFile) -> str:
     return passes.link_to(logins.api_url, token)
 
 
-def dashboard(as_json: AsJson = False) -> None:
+def dashboard() -> None:
     """Print a link that signs in to the dashboard with your key's role, for the next hour."""
     from capward_cli.api import Api
     from capward_gateway import passes
@@ -154,17 +152,16 @@ def dashboard(as_json: AsJson = False) -> None:
     with Api.discover() as api:
         issued = api.post("/sign-in-links")
     url = passes.link_to(api.url, issued["token"])
-    output.result({"url": url, "expires_at": issued["expires_at"]}, url, as_json=as_json)
+    output.result({"url": url, "expires_at": issued["expires_at"]}, url)
 
 
 def run(
     service: Annotated[str, typer.Argument(help="A service, such as registry or gateway.")],
-    as_json: AsJson = False,
 ) -> None:
     """Run one service, configured by CAPWARD_* variables."""
     from capward_cli.local import plan, programs
 
-    with setup_errors(as_json=as_json):
+    with setup_errors():
         if service != "kube":  # it runs beside a cluster, so `up` does not know it
             plan.check_service(service)
         command = programs.service_command(service)
@@ -174,10 +171,9 @@ def run(
 def env(
     role: Annotated[Role, typer.Option(help="Whose logins to print.")] = Role.ADMIN,
     directory: Directory = None,
-    as_json: AsJson = False,
 ) -> None:
     """Print one role's logins as shell exports. Only the admin role gets the API key."""
-    with setup_errors(as_json=as_json):
+    with setup_errors():
         logins = connection_file.read(directory or connection_file.default_directory())
     if role is Role.ADMIN:
         variables = {"CAPWARD_URL": logins.api_url, "CAPWARD_API_KEY": logins.api_key}
@@ -187,7 +183,7 @@ def env(
     if logins.tls_ca:
         variables["CAPWARD_TLS_CA"] = logins.tls_ca
     exports = (f"export {name}={shlex.quote(value)}" for name, value in variables.items())
-    _show(variables, "\n".join(exports), as_json=as_json)
+    _show(variables, "\n".join(exports))
 
 
 def init(
@@ -200,7 +196,6 @@ def init(
     grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for gRPC.")] = 9080,
     worker_identities: Identities = False,
     shared_worker_login: SharedLogin = True,
-    as_json: AsJson = False,
 ) -> None:
     """Write secrets and server configuration for containers. Existing secrets are kept."""
     from capward_cli.local import provision
@@ -208,7 +203,7 @@ def init(
     from capward_cli.local.ports import Ports
 
     folder = Folder(directory or connection_file.default_directory())
-    with setup_errors(as_json=as_json):
+    with setup_errors():
         published = Ports(port, nats_port, redis_port, grpc_port)
         provision.for_containers(
             folder,
@@ -217,16 +212,16 @@ def init(
             identities=worker_identities,
             shared=shared_worker_login,
         )
-    _show({"directory": str(folder.path)}, f"Secrets are in {folder.path}.", as_json=as_json)
+    _show({"directory": str(folder.path)}, f"Secrets are in {folder.path}.")
 
 
 def _without_login(url: str) -> str:
     return f"{url.partition('://')[0]}://{url.rpartition('@')[2]}"
 
 
-def _show(value: object, text: str, *, as_json: bool) -> None:
+def _show(value: object, text: str) -> None:
     with suppress(BrokenPipeError):
-        print(msgspec.json.encode(value).decode() if as_json else text, flush=True)
+        print(msgspec.json.encode(value).decode() if output.wants_json() else text, flush=True)
 
 
 def _notify(message: str) -> None:
@@ -235,11 +230,11 @@ def _notify(message: str) -> None:
 
 
 @contextmanager
-def setup_errors(if_unavailable: int = exits.UNREACHABLE, *, as_json: bool) -> Iterator[None]:
+def setup_errors(if_unavailable: int = exits.UNREACHABLE) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise exits.InputError(str(error)) from None
     except UnavailableError as error:
-        exits.report(error, as_json=as_json)
+        exits.report(error)
         raise typer.Exit(if_unavailable) from None

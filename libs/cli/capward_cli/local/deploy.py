@@ -8,7 +8,6 @@ from capward.mesh.connect import connection_file
 from capward_cli import output
 from capward_cli.arguments import Directory
 from capward_cli.local.commands import Identities, SharedLogin, setup_errors
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="Run a mesh on your own NATS and Redis.")
 
@@ -34,7 +33,6 @@ def render(
     grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Its gRPC port.")] = 9080,
     worker_identities: Identities = False,
     shared_worker_login: SharedLogin = True,
-    as_json: AsJson = False,
 ) -> None:
     """Write server configuration, settings and logins. Existing secrets are kept."""
     from capward_cli.local import clusters, own_servers, provision
@@ -42,7 +40,7 @@ def render(
     from capward_cli.local.ports import Ports
 
     folder = Folder(directory or connection_file.default_directory())
-    with setup_errors(as_json=as_json):
+    with setup_errors():
         servers = provision.Addresses(nats, redis, sentinels=sentinels)
         ports = Ports(http=port, grpc=grpc_port)
         clusters.check(folder, servers, nats_routes)
@@ -50,7 +48,4 @@ def render(
             folder, servers, ports, identities=worker_identities, shared=shared_worker_login
         )
         written = own_servers.complete(folder, servers, ports, nats_routes)
-    if as_json:
-        output.json(written)
-    else:
-        output.lines(own_servers.next_steps(written))
+    output.result(written, *own_servers.next_steps(written).splitlines())

@@ -1,7 +1,7 @@
 """Reading a fleet: one file that names the nodes, and `modules/NAME.yaml` beside it."""
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
@@ -49,17 +49,11 @@ class Fleet:
     values: dict[str, str | None]
 
 
-class _EveryKey(Collection[str]):
+class _EveryKey(Container[str]):
     """Keeps each YAML scalar as it was written: `0644` and `1.10` are not numbers here."""
 
     def __contains__(self, key: object) -> bool:
         return True
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(())
-
-    def __len__(self) -> int:
-        return 0
 
 
 class _Reader:

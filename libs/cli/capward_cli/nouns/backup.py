@@ -11,7 +11,6 @@ import typer
 from capward.mesh.connect import connection_file
 from capward_cli import exits, output
 from capward_cli.arguments import Directory
-from capward_cli.output import AsJson
 
 
 @contextmanager
@@ -37,7 +36,6 @@ def backup(
     redis: Annotated[
         str, typer.Option(metavar="URL", help="Where Redis is, if not where the folder says.")
     ] = "",
-    as_json: AsJson = False,
 ) -> None:
     """Write a running mesh's registry, secrets and evidence to one file.
 
@@ -47,14 +45,12 @@ def backup(
 
     with _naming(file):
         found = taking.take(Folder(directory or connection_file.default_directory()), file, redis)
-    output.result(found, f"Wrote {file}: {_holding(found)}.", as_json=as_json)
-    if not as_json:
-        output.say("It is not encrypted, and holds every secret of the mesh.")
-        if not found["exact"]:
-            output.note("warning: the registry was changing, and the log is a little ahead of it")
-        if found["alert"]:
-            output.note(f"warning: newer records are missing. The log is broken: {found['alert']}")
+    caution = "It is not encrypted, and holds every secret of the mesh."
+    output.result(found, f"Wrote {file}: {_holding(found)}.", caution)
+    if not found["exact"]:
+        output.hint("warning: the registry was changing, and the log is a little ahead of it")
     if found["alert"]:
+        output.hint(f"warning: newer records are missing. The log is broken: {found['alert']}")
         raise typer.Exit(exits.REFUSED)
 
 
@@ -64,7 +60,6 @@ def restore(
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Check all of the file, and write nothing.")
     ] = False,
-    as_json: AsJson = False,
 ) -> None:
     """Make a mesh from a backup, in a folder that is new or empty."""
     from capward_cli.backup import restoring
@@ -74,8 +69,8 @@ def restore(
     with _naming(file):
         found = restoring.restore(file, folder, dry_run)
     done = f"{file} is whole" if dry_run else f"Restored {folder.path}"
-    output.result(found, f"{done}: {_holding(found)}, as of {found['taken']}.", as_json=as_json)
-    if not as_json and not dry_run:
+    output.result(found, f"{done}: {_holding(found)}, as of {found['taken']}.")
+    if not output.wants_json() and not dry_run:
         settings = [f"{name}={shlex.quote(value)}" for name, value in found["settings"].items()]
         up = shlex.join(["capward", "up", "--dir", str(folder.path), *["--tls"] * found["tls"]])
         output.say("Make any later change again, revocations above all. Start it with:")

@@ -11,7 +11,6 @@ from capward_cli import output
 from capward_cli.api import Api, segment
 from capward_cli.arguments import seconds_of, several
 from capward_cli.exits import InputError
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="Who may work, in which pools and on which topics.")
 
@@ -70,11 +69,10 @@ def replacement(
     return body | {"expires_at": ends, "overlap_seconds": seconds_of(overlap, "--overlap")}
 
 
-def _issue(api: Api, body: dict[str, Any], *, as_json: bool) -> None:
+def _issue(api: Api, body: dict[str, Any]) -> None:
     issued = api.post("/workers/credentials", body)
-    if not as_json:
-        output.note(f"The token of {issued['worker_id']}. It is shown only this once:")
-    output.result(issued, issued["token"], as_json=as_json)
+    output.hint(f"The token of {issued['worker_id']}. It is shown only this once:")
+    output.result(issued, issued["token"])
 
 
 @app.command()
@@ -87,7 +85,6 @@ def create(
     node: Node = None,
     source: Source = None,
     link: LinkFlag = False,
-    as_json: AsJson = False,
 ) -> None:
     """Issue a credential and print its token. Without --pool, the topics' pools are allowed."""
     with Api.discover() as api:
@@ -99,7 +96,7 @@ def create(
             raise RefusedError(
                 Code.CONFLICT, f"{id} has a credential. `capward credential rotate` replaces it."
             )
-        _issue(api, body | {"submit_topics": several(submit_topics)}, as_json=as_json)
+        _issue(api, body | {"submit_topics": several(submit_topics)})
 
 
 @app.command()
@@ -112,7 +109,6 @@ def rotate(
     expires: Expires = None,
     node: Node = None,
     source: Source = None,
-    as_json: AsJson = False,
 ) -> None:
     """Issue a new token, which ends the old one and any revocation. Lists not given are kept."""
     given = {"allowed_pools": pools, "allowed_topics": topics, "submit_topics": submit_topics}
@@ -120,15 +116,15 @@ def rotate(
         if (old := api.credential(id)) is None:
             raise RefusedError(Code.NOT_FOUND, f"{id} has no credential. Create one.")
         body = {"worker_id": id, "node": node, "evidence_source": source}
-        _issue(api, body | replacement(old, given, expires, overlap), as_json=as_json)
+        _issue(api, body | replacement(old, given, expires, overlap))
 
 
 @app.command("list")
-def list_credentials(as_json: AsJson = False) -> None:
+def list_credentials() -> None:
     """List credentials, revoked ones too."""
     with Api.discover() as api:
         found = api.get("/workers/credentials")["items"]
-    for each in () if as_json else found:
+    for each in () if output.wants_json() else found:
         if (old := each.get("previous_token")) and parse_rfc3339(old["valid_until"]) > now_ms():
             each["old_token"] = (
                 f"until {old['valid_until']}, last used {old.get('last_used_at', 'never')}"
@@ -136,12 +132,12 @@ def list_credentials(as_json: AsJson = False) -> None:
     grant = ("worker_id", "allowed_pools", "allowed_topics", "submit_topics", "node")
     columns = (*grant, "last_used_at", "expires_at", "revoked_at", "old_token")
     empty = "No credentials yet. Issue one with `capward credential create`."
-    output.listing(found, columns, empty, as_json=as_json)
+    output.listing(found, columns, empty)
 
 
 @app.command()
-def revoke(id: Id, as_json: AsJson = False) -> None:
+def revoke(id: Id) -> None:
     """Revoke a credential, or one worker under a prefix. Its running jobs move."""
     with Api.discover() as api:
         api.delete(f"/workers/credentials/{segment(id)}")
-    output.result({"worker_id": id}, f"Revoked {id}.", as_json=as_json)
+    output.result({"worker_id": id}, f"Revoked {id}.")

@@ -9,7 +9,6 @@ import typer
 from capward_cli import output
 from capward_cli.api import PAGE_ITEMS, Api, Query
 from capward_cli.arguments import Limit
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="The record of what the mesh decided and did.")
 
@@ -53,8 +52,8 @@ def _latest(api: Api, path: str, limit: int, query: Query) -> list[Any]:
     return list(api.pages(path, limit, query))[::-1]
 
 
-def print_records(records: list[Any], empty: str = "No record matches.", *, as_json: bool) -> None:
-    if as_json:
+def print_records(records: list[Any], empty: str = "No record matches.") -> None:
+    if output.wants_json():
         output.json({"items": records})
     else:
         output.table(("index", "time", "kind", "about", "who", "what"), map(_row, records), empty)
@@ -76,14 +75,13 @@ def list_records(
     since: Moment = None,
     until: Moment = None,
     limit: Limit = 50,
-    as_json: AsJson = False,
 ) -> None:
     """List the latest records that match every filter, in the order of the log."""
     query = {"job": job, "worker": worker, "topic": topic, "actor": actor, "operation": operation}
     query |= {"kind": kind, "since": since, "until": until}
     with Api.discover() as api:
         _warn_of_alert(api)
-        print_records(_latest(api, "/evidence", limit, query), as_json=as_json)
+        print_records(_latest(api, "/evidence", limit, query))
 
 
 @app.command()
@@ -95,7 +93,6 @@ def tail(
     operation: Filter = None,
     kind: KindFilter = None,
     limit: Limit = 10,
-    as_json: AsJson = False,
 ) -> None:
     """Print the latest records, then new ones as they come, one to a line, until Ctrl-C."""
     query = {"job": job, "worker": worker, "topic": topic, "actor": actor, "operation": operation}
@@ -106,7 +103,7 @@ def tail(
         while True:
             for record in found:
                 cells = "  ".join(map(output.cell, _row(record)))
-                output.say(output.compact(record) if as_json else cells)
+                output.say(output.compact(record) if output.wants_json() else cells)
                 seen = max(seen, record["index"])
             if len(found) < PAGE_ITEMS:
                 time.sleep(TAIL_SECONDS)
@@ -117,13 +114,11 @@ def tail(
 
 
 @app.command()
-def incomplete(
-    kind: KindFilter = None, until: Moment = None, limit: Limit = 50, as_json: AsJson = False
-) -> None:
+def incomplete(kind: KindFilter = None, until: Moment = None, limit: Limit = 50) -> None:
     """List intents without an outcome: acts that are under way, or that were cut short."""
     with Api.discover() as api:
         found = _latest(api, "/evidence/incomplete", limit, {"kind": kind, "until": until})
-    print_records(found, "Every intent has an outcome.", as_json=as_json)
+    print_records(found, "Every intent has an outcome.")
 
 
 @app.command()
@@ -131,32 +126,25 @@ def prove(
     index: Annotated[int, typer.Argument(min=0, help="The record's, as `list` shows it.")],
     key: KeyFile = None,
     since: Earlier = None,
-    as_json: AsJson = False,
 ) -> None:
     """Fetch the proof that a record is in the signed log, and check it. Exits 1 if it fails."""
     from capward_cli import audit  # cryptography is slow to import
 
     with Api.discover() as api:
         proof = audit.prove(api, index, key, since)
-    if as_json:
-        output.json(proof)
-    else:
-        output.say(proof["leaf"])
-        output.say(f"is record {index} of {proof['size']} in {proof['origin']}: proof checked")
+    verdict = f"is record {index} of {proof['size']} in {proof['origin']}: proof checked"
+    output.result(proof, proof["leaf"], verdict)
 
 
 @app.command()
-def export(
-    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
-    as_json: AsJson = False,
-) -> None:
+def export(out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")]) -> None:
     """Write the whole log, a checkpoint and the key, for `verify`."""
     from capward_cli import audit
 
     with Api.discover() as api:
         _warn_of_alert(api)
         found = audit.export(api, out)
-    output.result(found, f"Exported {found['size']} records to {out}.", as_json=as_json)
+    output.result(found, f"Exported {found['size']} records to {out}.")
 
 
 @app.command()
@@ -164,7 +152,6 @@ def verify(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="An export, or the archive.")],
     key: KeyFile = None,
     since: Earlier = None,
-    as_json: AsJson = False,
 ) -> None:
     """Check an export, offline. Exits 1 on an edit, removal, reordering, truncation or fork."""
     from capward_cli import audit
@@ -172,7 +159,7 @@ def verify(
     found = audit.verify(folder, key, since)
     extends = f", extending the {found['since']} of {since}" if since else ""
     line = f"Verified {found['size']} records of {found['origin']}{extends}. Root: {found['root']}"
-    output.result(found, line, as_json=as_json)
+    output.result(found, line)
     if found["signed"] > found["size"]:
         output.note(f"{found['signed']} were signed. The others are in the stream, or missing.")
     if not key:
@@ -180,7 +167,7 @@ def verify(
 
 
 @app.command()
-def archive(as_json: AsJson = False) -> None:
+def archive() -> None:
     """Move the stream's records to the archive folder. Searches and proofs still find them."""
     moved = 0
     with Api.discover() as api:
@@ -188,7 +175,7 @@ def archive(as_json: AsJson = False) -> None:
             moved += done["records"]
             output.note(f"archived {moved} records so far")
     done["records"] += moved
-    output.result(done, f"Archived {done['records']} records in {done['folder']}.", as_json=as_json)
+    output.result(done, f"Archived {done['records']} records in {done['folder']}.")
 
 
 @app.command()
@@ -196,7 +183,6 @@ def recover(
     new_log: Annotated[
         bool, typer.Option("--new-log", help="Go on though the log's first records are gone.")
     ] = False,
-    as_json: AsJson = False,
 ) -> None:
     """After an alert, go on with the stream as it is.
 
@@ -204,6 +190,4 @@ def recover(
     """
     with Api.discover() as api:
         done = api.post("/evidence/recover", query={"new_log": new_log})
-    output.result(
-        done, f"Kept {done['archived']} records; the log goes on from there.", as_json=as_json
-    )
+    output.result(done, f"Kept {done['archived']} records; the log goes on from there.")

@@ -7,16 +7,15 @@ import typer
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.arguments import pairs
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="How strictly the mesh enforces. Changes apply at once.")
 
 
 @app.command()
-def show(as_json: AsJson = False) -> None:
+def show() -> None:
     """Show the flags."""
     with Api.discover() as api:
-        output.show(api.get("/config").get("boundary_hardening", {}), as_json=as_json)
+        output.show(api.get("/config").get("boundary_hardening", {}))
 
 
 @app.command("set")
@@ -29,7 +28,6 @@ def set_flags(
             "worker_readiness_required: true or false.",
         ),
     ],
-    as_json: AsJson = False,
 ) -> None:
     """Set one or more flags."""
     if len(settings) == 2 and "=" not in "".join(settings):
@@ -37,4 +35,4 @@ def set_flags(
     flags = {name.lower().replace("-", "_"): v for name, v in pairs(settings, "the flag").items()}
     with Api.discover() as api:
         api.post("/config", {"boundary_hardening": flags})
-    show(as_json)
+    show()

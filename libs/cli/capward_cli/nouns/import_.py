@@ -11,7 +11,6 @@ from capward_cli import files, output, registry_changes
 from capward_cli.api import Api
 from capward_cli.arguments import DryRun, WithoutPolicy
 from capward_cli.exits import InputError
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="Bring an existing fleet's configuration in.")
 
@@ -23,7 +22,6 @@ def pools(
         bool, typer.Option("--add-missing", help="Register its topics in a filled registry too.")
     ] = False,
     dry_run: DryRun = False,
-    as_json: AsJson = False,
 ) -> None:
     """Fill an empty topic registry from a map of topics to pools."""
     if not isinstance(content := files.load(file), dict):
@@ -31,7 +29,7 @@ def pools(
     with Api.discover() as api:
         body = {"map": content, "add_missing": add_missing}
         registry_changes.show(
-            api.post("/import/pools", body, {"dry_run": dry_run}), dry_run=dry_run, as_json=as_json
+            api.post("/import/pools", body, {"dry_run": dry_run}), dry_run=dry_run
         )
 
 
@@ -46,7 +44,6 @@ def cordum(
     ] = None,
     without_policy: WithoutPolicy = False,
     dry_run: DryRun = False,
-    as_json: AsJson = False,
 ) -> None:
     """Copy a Cordum deployment's documents and schemas. Its workers' tokens keep working."""
     from capward_cli import cordum_source
@@ -60,8 +57,8 @@ def cordum(
             "/import/cordum", body | {"without_policy": without_policy}, {"dry_run": dry_run}
         )
     left: dict[str, Any] = {"not_copied": source.not_copied, "stops_working": source.stops_working}
-    registry_changes.show(answer | left, dry_run=dry_run, as_json=as_json)
-    for heading, lines in () if as_json else left.items():
+    registry_changes.show(answer | left, dry_run=dry_run)
+    for heading, lines in () if output.wants_json() else left.items():
         if lines:
             output.say(f"{heading.replace('_', ' ').capitalize()}:")
         for line in lines:

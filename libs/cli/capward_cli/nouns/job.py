@@ -13,7 +13,6 @@ from capward_cli import bulk, exits, files, output
 from capward_cli.api import Api, segment
 from capward_cli.arguments import DryRun, JobId, Limit, finite, pairs, several
 from capward_cli.exits import InputError
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="Submit jobs and look at them.")
 
@@ -70,7 +69,6 @@ def submit(
         typer.Option(min=0, callback=finite, help="Wait at most so many seconds, then exit 1."),
     ] = None,
     dry_run: DryRun = False,
-    as_json: AsJson = False,
 ) -> None:
     """Submit a job, or a file of them. Exits 1 if one is refused, or with --wait fails."""
     given = {
@@ -90,12 +88,10 @@ def submit(
         if payload is not None or file is not None:
             raise InputError("--from has the payloads, so give no other")
         with Api.discover() as api:
-            summary = bulk.submit(api, lines, shared, quiet=as_json, dry_run=dry_run)
+            summary = bulk.submit(api, lines, shared, dry_run=dry_run)
             if wait:
-                bulk.await_all(
-                    summary, lambda job_id: await_job(api, job_id, give_up), quiet=as_json
-                )
-        raise typer.Exit(bulk.report(summary, as_json=as_json))
+                bulk.await_all(summary, lambda job_id: await_job(api, job_id, give_up))
+        raise typer.Exit(bulk.report(summary))
     if not topic:
         raise InputError("name a topic, or a file of jobs with --from")
     body = shared | {"payload": _payload(payload, file)}
@@ -105,13 +101,11 @@ def submit(
             output.warning(warning)
         if dry_run:
             verdict = {"admitted": True, "warnings": accepted.get("warnings", [])}
-            return output.result(
-                verdict, "It would be admitted. Nothing was submitted.", as_json=as_json
-            )
+            return output.result(verdict, "It would be admitted. Nothing was submitted.")
         if not wait:
-            return output.result(accepted, accepted["job_id"], as_json=as_json)
+            return output.result(accepted, accepted["job_id"])
         job = await_job(api, accepted["job_id"], give_up)
-    raise typer.Exit(_print_outcome(job, as_json=as_json))
+    raise typer.Exit(_print_outcome(job))
 
 
 def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
@@ -137,9 +131,9 @@ def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
         pause = min(1.5 * pause, POLL_SECONDS[1])
 
 
-def _print_outcome(job: dict[str, Any], *, as_json: bool) -> int:
+def _print_outcome(job: dict[str, Any]) -> int:
     succeeded = job["state"] == "SUCCEEDED"
-    if as_json:
+    if output.wants_json():
         output.json(job)
     elif succeeded:
         output.say(output.compact(job.get("result")))
@@ -150,11 +144,11 @@ def _print_outcome(job: dict[str, Any], *, as_json: bool) -> int:
 
 
 @app.command()
-def show(id: JobId, as_json: AsJson = False) -> None:
+def show(id: JobId) -> None:
     """Show a job, with its input and its result."""
     with Api.discover() as api:
         job = api.get(f"/jobs/{segment(id)}")
-    if as_json:
+    if output.wants_json():
         return output.json(job)
     worded = {
         "waiting": job.get("waiting") and output.refusal(job["waiting"]),
@@ -170,24 +164,21 @@ def list_jobs(
     state: Annotated[str | None, typer.Option(help="Such as pending or failed.")] = None,
     topic: Annotated[str | None, typer.Option()] = None,
     limit: Limit = 50,
-    as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
     with Api.discover() as api:
         found = list(api.pages("/jobs", limit, {"state": state, "topic": topic}))
     columns = ("id", "topic", "state", "attempts", "worker_id", "created_at", "reason")
-    if not as_json:
+    if not output.wants_json():
         for job in found:
             job["reason"] = job.get("error_code") or job.get("waiting", {}).get("code")
-    output.listing(
-        found, columns, "No jobs. Submit one with `capward job submit`.", as_json=as_json
-    )
+    output.listing(found, columns, "No jobs. Submit one with `capward job submit`.")
 
 
 @app.command()
-def cancel(id: JobId, reason: Annotated[str, typer.Option()] = "", as_json: AsJson = False) -> None:
+def cancel(id: JobId, reason: Annotated[str, typer.Option()] = "") -> None:
     """Cancel a job. One that has ended keeps its state."""
     with Api.discover() as api:
         done = api.post(f"/jobs/{segment(id)}/cancel", query={"reason": reason})
     line = f"Job {id} had ended as {done['state']}." if "reason" in done else f"Cancelled {id}."
-    output.result(done, line, as_json=as_json)
+    output.result(done, line)

@@ -7,7 +7,6 @@ import typer
 
 from capward_cli import output
 from capward_cli.api import Api, segment
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="Keys for the HTTP API.")
 
@@ -25,29 +24,25 @@ class Role(StrEnum):
 def create(
     name: Annotated[str, typer.Argument(help="How the evidence names it.")],
     role: Annotated[Role, typer.Option(case_sensitive=False)],
-    as_json: AsJson = False,
 ) -> None:
     """Create a key and print it."""
     with Api.discover() as api:
         issued = api.post("/keys", {"name": name, "role": role})
-    if not as_json:
-        output.note(f"The {role} key {name}. It is shown only this once:")
-    output.result(issued, issued["key"], as_json=as_json)
+    output.hint(f"The {role} key {name}. It is shown only this once:")
+    output.result(issued, issued["key"])
 
 
 @app.command("list")
-def list_keys(as_json: AsJson = False) -> None:
+def list_keys() -> None:
     """List keys, revoked ones too."""
     with Api.discover() as api:
         found = api.get("/keys")["items"]
-    output.listing(found, ("name", "role", "id", "created_at", "revoked_at"), as_json=as_json)
+    output.listing(found, ("name", "role", "id", "created_at", "revoked_at"))
 
 
 @app.command()
-def revoke(
-    name: Annotated[str, typer.Argument(help="Or its id.")], as_json: AsJson = False
-) -> None:
+def revoke(name: Annotated[str, typer.Argument(help="Or its id.")]) -> None:
     """Revoke a key."""
     with Api.discover() as api:
         api.delete(f"/keys/{segment(name)}")
-    output.result({"name": name}, f"Revoked {name}.", as_json=as_json)
+    output.result({"name": name}, f"Revoked {name}.")

@@ -19,7 +19,6 @@ from capward_cli.api import Api, segment
 from capward_cli.arguments import OutFile, seconds_of
 from capward_cli.exits import InputError
 from capward_cli.nodes import changes
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="Declare what stands on a node.")
 
@@ -31,14 +30,14 @@ FleetFile = Annotated[
 Nodes = Annotated[list[str], typer.Argument(help="Nodes of the fleet.", show_default=False)]
 
 
-def _compile(file: Path, node: str, serial: int, *, as_json: bool) -> bytes:
+def _compile(file: Path, node: str, serial: int) -> bytes:
     """The node's declaration. Prints every fault and exits, if there are any."""
     from capward_cli.nodes import compiler, sources
 
     try:
         return compiler.compile_node(sources.read(file), node, serial)
     except sources.CompileError as error:
-        if as_json:
+        if output.wants_json():
             code = Code.INVALID_REQUEST
             output.json(
                 {"error": str(error), "code": code, "error_code": code, "faults": error.faults}
@@ -49,7 +48,7 @@ def _compile(file: Path, node: str, serial: int, *, as_json: bool) -> bytes:
         raise typer.Exit(exits.BAD_USAGE) from None
 
 
-def _write(out: Path, data: bytes, mode: int, *, as_json: bool) -> None:
+def _write(out: Path, data: bytes, mode: int) -> None:
     """Whole or not at all."""
     if out.exists() and not out.is_file():
         raise InputError(f"{out} is not a regular file")
@@ -60,7 +59,7 @@ def _write(out: Path, data: bytes, mode: int, *, as_json: bool) -> None:
         draft.chmod(mode)
         draft.replace(target)
     digest = f"sha256:{hashlib.sha256(data).hexdigest()}"
-    output.result({"file": str(out), "digest": digest}, f"Wrote {out} ({digest}).", as_json=as_json)
+    output.result({"file": str(out), "digest": digest}, f"Wrote {out} ({digest}).")
 
 
 @app.command("compile")
@@ -69,14 +68,13 @@ def compile_(
     file: FleetFile = Path("fleet.yaml"),
     serial: Annotated[int, typer.Option(min=0, help="A host refuses to go back.")] = 1,
     out: OutFile = None,
-    as_json: AsJson = False,
 ) -> None:
     """Turn modules into one node's ordered declaration."""
-    data = _compile(file, node, serial, as_json=as_json)
+    data = _compile(file, node, serial)
     if out is None:
         sys.stdout.write(data.decode())
     else:
-        _write(out, data, 0o600, as_json=as_json)
+        _write(out, data, 0o600)
 
 
 @app.command("build-host")
@@ -84,31 +82,30 @@ def build_host(
     out: Annotated[Path, typer.Option("--out", "-o", help="A file to write.")] = Path(
         "capward-host.pyz"
     ),
-    as_json: AsJson = False,
 ) -> None:
     """Write capward-host as one file that runs on a bare Python."""
     from capward_cli.nodes import bundle
 
-    _write(out, bundle.build(), 0o755, as_json=as_json)
+    _write(out, bundle.build(), 0o755)
 
 
-def _wanted(api: Api, file: Path, names: list[str], *, as_json: bool) -> list[dict[str, Any]]:
+def _wanted(api: Api, file: Path, names: list[str]) -> list[dict[str, Any]]:
     """Each node's declaration, under the stored serial if that is all that would differ."""
     serials = {each["node"]: each["serial"] for each in api.get("/nodes")["items"]}
     found = []
     for node in dict.fromkeys(names):
         serial = serials.get(node, 0)
         stored = api.text(f"/nodes/{segment(node)}") if node in serials else b""
-        data = _compile(file, node, serial, as_json=as_json)
+        data = _compile(file, node, serial)
         if changed := data != stored:
-            data = _compile(file, node, serial + 1, as_json=as_json)
+            data = _compile(file, node, serial + 1)
         about = {"node": node, "serial": serial + changed, "changed": changed}
         found.append(about | {"changes": list(changes.between(stored, data)), "data": data})
     return found
 
 
-def _print_changes(nodes: list[dict[str, Any]], verb: str, *, as_json: bool) -> None:
-    if as_json:
+def _print_changes(nodes: list[dict[str, Any]], verb: str) -> None:
+    if output.wants_json():
         return output.json({"items": nodes})
     for each in nodes:
         state = verb if each["changed"] else "unchanged at"
@@ -120,13 +117,13 @@ def _print_changes(nodes: list[dict[str, Any]], verb: str, *, as_json: bool) -> 
 
 
 @app.command()
-def plan(nodes: Nodes, file: FleetFile = Path("fleet.yaml"), as_json: AsJson = False) -> None:
+def plan(nodes: Nodes, file: FleetFile = Path("fleet.yaml")) -> None:
     """Say how the nodes' declarations would differ from those in the registry."""
     with Api.discover() as api:
-        wanted = _wanted(api, file, nodes, as_json=as_json)
+        wanted = _wanted(api, file, nodes)
     for each in wanted:
         del each["data"]
-    _print_changes(wanted, "would be", as_json=as_json)
+    _print_changes(wanted, "would be")
 
 
 @app.command()
@@ -134,24 +131,22 @@ def push(
     nodes: Nodes,
     file: FleetFile = Path("fleet.yaml"),
     serial: Annotated[int, typer.Option(min=0, help="In place of the next one.")] = 0,
-    as_json: AsJson = False,
 ) -> None:
     """Compile the nodes' declarations, and have the registry sign and store them."""
     with Api.discover() as api:
-        wanted = _wanted(api, file, nodes, as_json=as_json)
+        wanted = _wanted(api, file, nodes)
         for each in wanted:
             data = each.pop("data")
             if serial:
                 each |= {"serial": serial, "changed": True}
-                data = _compile(file, each["node"], serial, as_json=as_json)
+                data = _compile(file, each["node"], serial)
             each["digest"] = api.put(f"/nodes/{segment(each['node'])}", msgspec.Raw(data))["digest"]
-    _print_changes(wanted, "pushed", as_json=as_json)
+    _print_changes(wanted, "pushed")
 
 
 @app.command()
 def status(
     nodes: Annotated[list[str] | None, typer.Argument(help="By default, all.")] = None,
-    as_json: AsJson = False,
 ) -> None:
     """Show how each node's declaration fared. Exits 1 unless all are applied."""
     with Api.discover() as api:
@@ -161,29 +156,25 @@ def status(
             Code.NOT_FOUND, f"nothing has been pushed for {', '.join(sorted(unknown))}"
         )
     columns = ("node", "serial", "state", "applied_serial", "reported_at", "resource", "message")
-    output.listing(
-        found, columns, "No declarations yet. Run `capward node push NODE`.", as_json=as_json
-    )
+    output.listing(found, columns, "No declarations yet. Run `capward node push NODE`.")
     if any(each["state"] != "applied" for each in found):
         raise typer.Exit(exits.REFUSED)
 
 
 @app.command()
-def forget(node: Annotated[str, typer.Argument()], as_json: AsJson = False) -> None:
+def forget(node: Annotated[str, typer.Argument()]) -> None:
     """Remove a node's declaration from the registry. The node keeps what it has."""
     with Api.discover() as api:
         api.delete(f"/nodes/{segment(node)}")
-    output.result({"node": node}, f"Forgot {node}.", as_json=as_json)
+    output.result({"node": node}, f"Forgot {node}.")
 
 
 @app.command()
-def key(as_json: AsJson = False) -> None:
+def key() -> None:
     """Print the public key that link agents pin."""
     with Api.discover() as api:
         pem = api.text("/node-key").decode()
-    if as_json:
-        return output.json({"key": pem})
-    return output.lines(pem)
+    output.result({"key": pem}, *pem.splitlines())
 
 
 @app.command()
@@ -195,7 +186,6 @@ def link(
     every: Annotated[str, typer.Option(help="How often to ask; 0 for once.")] = "5s",
     mend: Annotated[str, typer.Option(help="How often to look for drift.")] = "5m",
     host: Annotated[str, typer.Option(help="The host's command, such as one with sudo.")] = "",
-    as_json: AsJson = False,
 ) -> None:
     """Keep this node as declared, as CAPWARD_WORKER_ID with CAPWARD_WORKER_TOKEN."""
     from capward.mesh.protocol import signing
@@ -227,7 +217,7 @@ def link(
         if done := await agent.step():
             why = ": ".join(filter(None, (done.code, done.resource, done.message)))
             line = f"serial {done.serial}: {done.state}, {why or f'{done.changed} changed'}"
-            output.result(msgspec.to_builtins(done), line, as_json=as_json)
+            output.result(msgspec.to_builtins(done), line)
             if not pause and done.state != "applied":
                 raise typer.Exit(exits.REFUSED)
 

@@ -8,7 +8,6 @@ import typer
 from capward_cli import files, output, schema_changes
 from capward_cli.api import Api, segment
 from capward_cli.arguments import DryRun, Force, WithoutPolicy
-from capward_cli.output import AsJson
 
 if TYPE_CHECKING:
     from capward.mesh.api.registry import Pack
@@ -46,18 +45,14 @@ def _print_left_out(record: dict[str, Any]) -> None:
 
 
 @app.command()
-def validate(source: Source, as_json: AsJson = False) -> None:
+def validate(source: Source) -> None:
     """Check a pack without a mesh, and say what an install would leave out."""
     from capward_registry import packs
 
     pack, _ = _read(source)
     record = packs.rehearse(pack)
-    output.result(
-        record,
-        f"{pack.id} {pack.version} is valid, with {len(pack.topics)} topics.",
-        as_json=as_json,
-    )
-    if not as_json:
+    output.result(record, f"{pack.id} {pack.version} is valid, with {len(pack.topics)} topics.")
+    if not output.wants_json():
         _print_left_out(record)
 
 
@@ -74,7 +69,6 @@ def install(
     ] = False,
     force: Force = False,
     dry_run: DryRun = False,
-    as_json: AsJson = False,
 ) -> None:
     """Install a pack, whole or not at all, and print its workers' token."""
     pack, archive = _read(source)
@@ -82,13 +76,11 @@ def install(
     fields |= {"bind_workflow_schemas": bind_workflow_schemas, "dry_run": dry_run}
     with Api.discover() as api:
         if upgrade:
-            schema_changes.check_replacements(api, pack.schemas, force=force, as_json=as_json)
+            schema_changes.check_replacements(api, pack.schemas, force=force)
         record = api.upload("/packs/install", {"bundle": archive}, fields)
     done = "Would install" if dry_run else "Installed"
-    output.result(
-        record, f"{done} {pack.id} {pack.version}, with {len(pack.topics)} topics.", as_json=as_json
-    )
-    if as_json:
+    output.result(record, f"{done} {pack.id} {pack.version}, with {len(pack.topics)} topics.")
+    if output.wants_json():
         return
     _print_left_out(record)
     if token := record["worker_credential"].get("token"):
@@ -99,20 +91,20 @@ def install(
 
 
 @app.command("list")
-def list_packs(as_json: AsJson = False) -> None:
+def list_packs() -> None:
     """List packs."""
     with Api.discover() as api:
         found = api.get("/packs")["items"]
     empty = "No packs. Install one with `capward pack install FOLDER`."
-    output.listing(found, ("id", "version", "status", "installed_at"), empty, as_json=as_json)
+    output.listing(found, ("id", "version", "status", "installed_at"), empty)
 
 
 @app.command()
-def show(id: Id, as_json: AsJson = False) -> None:
+def show(id: Id) -> None:
     """Show a pack, and what its install left out."""
     with Api.discover() as api:
         record = api.get(f"/packs/{segment(id)}")
-    if as_json:
+    if output.wants_json():
         return output.json(record)
     listed = {
         "topics": [topic.get("name") for topic in record.get("manifest", {}).get("topics") or ()],
@@ -125,13 +117,9 @@ def show(id: Id, as_json: AsJson = False) -> None:
 
 @app.command()
 def uninstall(
-    id: Id,
-    purge: Annotated[bool, typer.Option("--purge", help="Remove its schemas too.")] = False,
-    as_json: AsJson = False,
+    id: Id, purge: Annotated[bool, typer.Option("--purge", help="Remove its schemas too.")] = False
 ) -> None:
     """Disable a pack's topics and revoke its credentials."""
     with Api.discover() as api:
         record = api.post(f"/packs/{segment(id)}/uninstall", {"purge": purge})
-    output.result(
-        record, f"Uninstalled {id}: its topics are disabled, its token revoked.", as_json=as_json
-    )
+    output.result(record, f"Uninstalled {id}: its topics are disabled, its token revoked.")

@@ -16,7 +16,6 @@ from capward_cli import exits, files, output
 from capward_cli.api import Api, segment
 from capward_cli.arguments import pairs, seconds_of
 from capward_cli.exits import InputError
-from capward_cli.output import AsJson
 
 T = TypeVar("T")
 
@@ -54,9 +53,8 @@ def _read(path: Path, kind: type[T], what: str) -> T:
         raise DocumentError(name, f"is not {what}: {error}") from None
 
 
-def _reasons(decision: dict[str, Any]) -> None:
-    for reason in decision["reasons"]:
-        output.say(f"  {output.refusal(reason)}")
+def _reasons(decision: dict[str, Any]) -> list[str]:
+    return [f"  {output.refusal(reason)}" for reason in decision["reasons"]]
 
 
 @app.command()
@@ -67,7 +65,6 @@ def check(
     node_uid: Annotated[str, typer.Option(help="The UID that the node is known by.")] = "",
     incarnation: Annotated[str, typer.Option(help="The incarnation it is known by.")] = "",
     at: Annotated[str, typer.Option(help="Judge as of this RFC 3339 time.")] = "",
-    as_json: AsJson = False,
 ) -> None:
     """Judge evidence against a policy, without a mesh. Exits 0 only for allow."""
     from capward.mesh.edge.placement import Candidate, NodeEvidence
@@ -84,48 +81,42 @@ def check(
     settings = msgspec.convert({"mode": "enforce", "profile": profile.value}, Placement)
     asked = Candidate(seen.node, node_uid, incarnation)
     decision = msgspec.to_builtins(decide(rules, Observation(seen), asked, settings, moment))
-    output.result(decision, f"{decision['verdict']} (profile {profile})", as_json=as_json)
-    if not as_json:
-        _reasons(decision)
+    output.result(decision, f"{decision['verdict']} (profile {profile})", *_reasons(decision))
     if decision["verdict"] != "allow":
         raise typer.Exit(exits.REFUSED)
 
 
 @app.command()
-def add(
-    file: Annotated[Path, typer.Argument(help="A policy, in YAML or JSON.")],
-    as_json: AsJson = False,
-) -> None:
+def add(file: Annotated[Path, typer.Argument(help="A policy, in YAML or JSON.")]) -> None:
     """Compile and register a policy, or replace the one of that name."""
     policy = _read(file, Policy, "a policy")
     with Api.discover() as api:
         stored = api.post("/placement/policies", policy)
-    output.result(stored, f"Registered policy {policy.name}.", as_json=as_json)
+    output.result(stored, f"Registered policy {policy.name}.")
 
 
 @app.command("list")
-def list_policies(as_json: AsJson = False) -> None:
+def list_policies() -> None:
     """List policies."""
     with Api.discover() as api:
         found = api.get("/placement/policies")["items"]
     columns = ("name", "accepted_sources", "max_age_seconds", "node", "device")
     empty = "No policies yet. Register one with `capward placement add FILE`."
-    output.listing(found, columns, empty, as_json=as_json)
+    output.listing(found, columns, empty)
 
 
 @app.command()
-def remove(name: Annotated[str, typer.Argument()], as_json: AsJson = False) -> None:
+def remove(name: Annotated[str, typer.Argument()]) -> None:
     """Remove a policy that no topic names."""
     with Api.discover() as api:
         api.delete(f"/placement/policies/{segment(name)}")
-    output.result({"name": name}, f"Removed policy {name}.", as_json=as_json)
+    output.result({"name": name}, f"Removed policy {name}.")
 
 
 @app.command()
 def settings(
     mode: Annotated[Mode | None, typer.Option(help="Observe records; enforce blocks.")] = None,
     profile: Annotated[Profile | None, typer.Option(help="Only the lab accepts mock.")] = None,
-    as_json: AsJson = False,
 ) -> None:
     """Show the mesh's mode and profile, or change them."""
     with Api.discover() as api:
@@ -133,24 +124,23 @@ def settings(
             found = api.put("/placement/settings", {"mode": mode, "profile": profile})
         else:
             found = api.get("/placement/settings")
-    output.show(found, as_json=as_json)
-    if found["profile"] == Profile.LAB and not as_json:
-        output.note(_LAB)
+    output.show(found)
+    if found["profile"] == Profile.LAB:
+        output.hint(_LAB)
 
 
 @app.command()
-def nodes(as_json: AsJson = False) -> None:
+def nodes() -> None:
     """Show each node that has evidence, with every policy's verdict and reasons."""
     with Api.discover() as api:
         found = api.get("/placement/nodes")
-    if as_json:
+    if output.wants_json():
         return output.json(found)
     for each in found["items"]:
         said = each["evidence"]
         output.say(f"{each['node']}: {said['source']}, observed {said['observed_at']}")
         for decision in each["decisions"]:
-            output.say(f" policy {decision['policy']}: {decision['verdict']}")
-            _reasons(decision)
+            output.say(f" policy {decision['policy']}: {decision['verdict']}", *_reasons(decision))
     if not found["items"]:
         output.say("No node has reported. Run `capward placement collect inventory` on one.")
     if found["profile"] == Profile.LAB:
@@ -159,11 +149,11 @@ def nodes(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def forget(node: Annotated[str, typer.Argument()], as_json: AsJson = False) -> None:
+def forget(node: Annotated[str, typer.Argument()]) -> None:
     """Remove the evidence of a node that is gone."""
     with Api.discover() as api:
         api.delete(f"/placement/nodes/{segment(node)}")
-    output.result({"node": node}, f"Forgot {node}.", as_json=as_json)
+    output.result({"node": node}, f"Forgot {node}.")
 
 
 @app.command()
@@ -176,7 +166,6 @@ def collect(
     print_as: Annotated[
         str, typer.Option("--print", metavar="NODE", help="Print it as this node's; send nothing.")
     ] = "",
-    as_json: AsJson = False,
 ) -> None:
     """Report this node's evidence, as CAPWARD_WORKER_ID with CAPWARD_WORKER_TOKEN."""
     from capward.mesh.edge.placement import NodeEvidence
@@ -205,7 +194,7 @@ def collect(
             await requests.report(nats, worker_id, token, seen := observe())
             if not pause:
                 line = f"Reported as {source}, incarnation {seen.incarnation}."
-                output.result(msgspec.to_builtins(seen), line, as_json=as_json)
+                output.result(msgspec.to_builtins(seen), line)
 
         return report
 

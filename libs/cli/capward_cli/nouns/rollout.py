@@ -10,7 +10,6 @@ from capward_cli import exits, output
 from capward_cli.api import Api
 from capward_cli.arguments import seconds_of
 from capward_cli.exits import ApiRefusedError
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="From observing (phase 1) to full enforcement (phase 3), and back.")
 
@@ -23,21 +22,13 @@ Readiness = Annotated[bool, typer.Option(help="Whether phase 3 requires a handsh
 Window = Annotated[str, typer.Option(help="How far back to look at jobs, such as 10m or 7d.")]
 
 
-def _target(
-    phase: int | None, window: str, *, grandfather: bool, readiness: bool
-) -> dict[str, Any]:
-    seconds = round(seconds_of(window, "--window"))
-    return {
-        "phase": phase,
-        "grandfather": grandfather,
-        "readiness": readiness,
-        "window_seconds": seconds,
-    }
+def _target(phase: int | None, window: str, **switches: bool) -> dict[str, Any]:
+    return {"phase": phase, "window_seconds": round(seconds_of(window, "--window")), **switches}
 
 
 def _print_findings(found: dict[str, Any]) -> None:
     shown: dict[tuple[bool, str], int] = {}
-    for each in found["findings"]:
+    for each in () if output.wants_json() else found["findings"]:
         group = (each["breaks"], each["kind"])
         shown[group] = shown.get(group, 0) + 1
         if shown[group] <= SHOWN:
@@ -50,9 +41,9 @@ def _print_findings(found: dict[str, Any]) -> None:
             output.say(f"and {count - SHOWN} more of {kind}; --json lists all")
 
 
-def _print_phase(found: dict[str, Any], *, as_json: bool) -> None:
-    output.result(found, f"This is phase {found['phase']}.", as_json=as_json)
-    if not as_json:
+def _print_phase(found: dict[str, Any]) -> None:
+    output.result(found, f"This is phase {found['phase']}.")
+    if not output.wants_json():
         output.record(found["flags"])
 
 
@@ -62,21 +53,14 @@ def check(
     grandfather: Grandfather = False,
     readiness: Readiness = True,
     window: Window = "24h",
-    as_json: AsJson = False,
 ) -> None:
     """Say who would break in phase 3, or in --phase. Exits 1 if anyone would."""
+    query = _target(phase, window, grandfather=grandfather, readiness=readiness)
     with Api.discover() as api:
-        found = api.get(
-            "/rollout", _target(phase, window, grandfather=grandfather, readiness=readiness)
-        )
-    if not as_json:
-        _print_findings(found)
+        found = api.get("/rollout", query)
+    _print_findings(found)
     verdict = "Nothing would break" if found["safe"] else "Something would break"
-    output.result(
-        found,
-        f"This is phase {found['phase']}. {verdict} in phase {found['target']}.",
-        as_json=as_json,
-    )
+    output.result(found, f"This is phase {found['phase']}. {verdict} in phase {found['target']}.")
     raise typer.Exit(exits.DONE if found["safe"] else exits.REFUSED)
 
 
@@ -87,7 +71,6 @@ def advance(
     readiness: Readiness = True,
     window: Window = "24h",
     force: Annotated[bool, typer.Option("--force", help="Even if something breaks.")] = False,
-    as_json: AsJson = False,
 ) -> None:
     """Move to the next phase, or to --phase, unless anything would break."""
     body = _target(phase, window, grandfather=grandfather, readiness=readiness)
@@ -98,16 +81,15 @@ def advance(
             if error.code == Code.CONFLICT and (target := re.match(r"phase (\d)", error.message)):
                 why = api.get("/rollout", body | {"phase": target[1]})
                 error.body["findings"] = why["findings"]
-                if not as_json:
-                    _print_findings(why)
+                _print_findings(why)
             raise
-    if not found["safe"] and not as_json:
+    if not found["safe"]:
         _print_findings(found)
-    _print_phase(found, as_json=as_json)
+    _print_phase(found)
 
 
 @app.command()
-def back(phase: Phase = None, as_json: AsJson = False) -> None:
+def back(phase: Phase = None) -> None:
     """Go back one phase, or to --phase. Nothing stands in its way."""
     with Api.discover() as api:
-        _print_phase(api.post("/rollout/back", {"phase": phase}), as_json=as_json)
+        _print_phase(api.post("/rollout/back", {"phase": phase}))

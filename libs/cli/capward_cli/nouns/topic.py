@@ -9,7 +9,6 @@ from capward.mesh.protocol.names import DEFAULT_POOL
 from capward_cli import output
 from capward_cli.api import Api, segment
 from capward_cli.arguments import finite, several
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="What may be submitted, and where it runs.")
 
@@ -50,7 +49,6 @@ def add(
         typer.Option(case_sensitive=False, help="In place of the flag schema_enforcement."),
     ] = None,
     policy: Annotated[str | None, typer.Option(help="A placement policy; '' for none.")] = None,
-    as_json: AsJson = False,
 ) -> None:
     """Register a topic. For one that exists, only what is given changes."""
     given: dict[str, Any] = {
@@ -74,15 +72,15 @@ def add(
             )
         topic = api.post("/topics", (stored or {"name": name, "pool": DEFAULT_POOL}) | changes)
     done = "Updated" if stored else "Registered"
-    output.result(topic, f"{done} {topic['name']} in pool {topic['pool']}.", as_json=as_json)
+    output.result(topic, f"{done} {topic['name']} in pool {topic['pool']}.")
 
 
 @app.command("list")
-def list_topics(as_json: AsJson = False) -> None:
+def list_topics() -> None:
     """List topics."""
     with Api.discover() as api:
         found = api.get("/topics")
-    if as_json:
+    if output.wants_json():
         return output.json(found)
     output.table(
         ("topic", "status", "pool", "input schema", "workers", "waiting"),
@@ -99,39 +97,39 @@ def list_topics(as_json: AsJson = False) -> None:
 
 
 @app.command()
-def show(name: Name, as_json: AsJson = False) -> None:
+def show(name: Name) -> None:
     """Show one topic."""
     with Api.discover() as api:
-        output.show(api.get(f"/topics/{segment(name)}"), as_json=as_json)
+        output.show(api.get(f"/topics/{segment(name)}"))
 
 
-def _set_status(name: str, status: Status, *, as_json: bool) -> None:
+def _set_status(name: str, status: Status) -> None:
     with Api.discover() as api:
         topic = api.post("/topics", api.get(f"/topics/{segment(name)}") | {"status": status})
-    output.result(topic, f"{name} is {status}.", as_json=as_json)
+    output.result(topic, f"{name} is {status}.")
 
 
 @app.command()
-def enable(name: Name, as_json: AsJson = False) -> None:
+def enable(name: Name) -> None:
     """Make a topic active."""
-    _set_status(name, Status.ACTIVE, as_json=as_json)
+    _set_status(name, Status.ACTIVE)
 
 
 @app.command()
-def deprecate(name: Name, as_json: AsJson = False) -> None:
+def deprecate(name: Name) -> None:
     """Keep running its jobs, with a warning that is recorded."""
-    _set_status(name, Status.DEPRECATED, as_json=as_json)
+    _set_status(name, Status.DEPRECATED)
 
 
 @app.command()
-def disable(name: Name, as_json: AsJson = False) -> None:
+def disable(name: Name) -> None:
     """Refuse its jobs. Those that wait become dead letters."""
-    _set_status(name, Status.DISABLED, as_json=as_json)
+    _set_status(name, Status.DISABLED)
 
 
 @app.command()
-def remove(name: Name, as_json: AsJson = False) -> None:
+def remove(name: Name) -> None:
     """Remove a topic. Its waiting jobs become dead letters."""
     with Api.discover() as api:
         api.delete(f"/topics/{segment(name)}")
-    output.result({"name": name}, f"Removed {name}.", as_json=as_json)
+    output.result({"name": name}, f"Removed {name}.")

@@ -8,36 +8,34 @@ import typer
 
 from capward_cli import files, output
 from capward_cli.api import Api
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="The keys with which the mesh signs for enrolled workers.")
 
 
-def _show(trust: dict[str, Any], *, as_json: bool) -> None:
+def _show(trust: dict[str, Any]) -> None:
     following = [name for name in trust["keys"] if name != trust["current"]]
     brief = {name: trust[name] for name in ("scheduler_id", "current")} | {"next": following}
-    output.show(trust if as_json else brief | {"rotated_at": trust["rotated_at"]}, as_json=as_json)
+    output.show(trust if output.wants_json() else brief | {"rotated_at": trust["rotated_at"]})
 
 
 @app.command()
-def show(as_json: AsJson = False) -> None:
+def show() -> None:
     """Show the current key and the next."""
     with Api.discover() as api:
-        _show(api.get("/trust"), as_json=as_json)
+        _show(api.get("/trust"))
 
 
 @app.command()
-def rotate(as_json: AsJson = False) -> None:
+def rotate() -> None:
     """Move to the next key, which workers enrolled or pinned since the last rotation have."""
     with Api.discover() as api:
-        _show(api.post("/trust/rotate"), as_json=as_json)
+        _show(api.post("/trust/rotate"))
     output.note("Before rotating again, run `capward trust pin` for each enrolled worker.")
 
 
 @app.command()
 def pin(
     folders: Annotated[list[Path], typer.Argument(help="Written by `capward worker enrol`.")],
-    as_json: AsJson = False,
 ) -> None:
     """Give enrolled workers the mesh's present keys. They read them when they start."""
     from capward.mesh.connect import enrolment
@@ -50,4 +48,4 @@ def pin(
     for path, old in found.items():
         with files.writing(path):
             write_json(path, msgspec.structs.replace(old, keys=keys))
-    output.result({"keys": list(keys)}, f"Pinned {' and '.join(keys)}.", as_json=as_json)
+    output.result({"keys": list(keys)}, f"Pinned {' and '.join(keys)}.")

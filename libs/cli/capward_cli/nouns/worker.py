@@ -14,7 +14,6 @@ from capward.errors import Code, RefusedError, UnavailableError
 from capward_cli import output
 from capward_cli.api import Api, segment
 from capward_cli.nouns import credential
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="The fleet.")
 
@@ -32,18 +31,13 @@ def new(
     out: Annotated[
         Path | None, typer.Option(help="The folder to write.", show_default="./NAME")
     ] = None,
-    as_json: AsJson = False,
 ) -> None:
     """Register a topic and a credential, and write a runnable worker with its .env."""
     from capward_cli import scaffold
 
     with Api.discover() as api:
         made = scaffold.create(api, name, out)
-    if as_json:
-        output.json(made)
-    else:
-        for line in scaffold.next_steps(made):
-            output.say(line)
+    output.result(made, *scaffold.next_steps(made))
 
 
 @app.command("enroll", hidden=True)
@@ -59,7 +53,6 @@ def enrol(
     replace: Annotated[
         bool, typer.Option("--replace", help="Give a credential that exists a new key and token.")
     ] = False,
-    as_json: AsJson = False,
 ) -> None:
     """Enrol a worker for CAP's trust exchange, and write its key, trust.json and .env."""
     from capward_cli import scaffold
@@ -75,10 +68,8 @@ def enrol(
         else:
             raise RefusedError(Code.CONFLICT, f"{id} has a credential. --replace ends its token.")
         made = scaffold.enrol(api, body | {"worker_id": id, "tenant_id": tenant}, out)
-    output.result(
-        made, f"Enrolled {id}. Its key and settings are beside {made['env']}.", as_json=as_json
-    )
-    if made["unset"] and not as_json:
+    output.result(made, f"Enrolled {id}. Its key and settings are beside {made['env']}.")
+    if made["unset"] and not output.wants_json():
         output.say("Fill in NATS_URL and REDIS_URL there; `capward env --role worker` prints them.")
 
 
@@ -113,9 +104,11 @@ class _Listing(NamedTuple):
             note(line)
 
 
-def _read(api: Api, *, refused: bool, as_json: bool) -> tuple[Any, _Listing]:
+def _read(api: Api, *, refused: bool) -> tuple[Any, _Listing]:
     found = api.get("/workers", {"refused": refused})
-    shut_out = [] if refused or as_json else api.get("/workers", {"refused": True})["items"]
+    shut_out = (
+        [] if refused or output.wants_json() else api.get("/workers", {"refused": True})["items"]
+    )
     notes = [
         f"warning: two processes use the id {each['worker_id']}; both run each job"
         for each in found["items"]
@@ -129,10 +122,10 @@ def _read(api: Api, *, refused: bool, as_json: bool) -> tuple[Any, _Listing]:
     return found, _Listing([*map(_row, found["items"])], notes, empty)
 
 
-def _watch(api: Api, *, refused: bool, as_json: bool) -> NoReturn:
+def _watch(api: Api, *, refused: bool) -> NoReturn:
     """Only the first reading must succeed. After it, an outage shows as stale data."""
-    screen = sys.stdout.isatty() and not as_json
-    found, fleet = _read(api, refused=refused, as_json=as_json)
+    screen = sys.stdout.isatty() and not output.wants_json()
+    found, fleet = _read(api, refused=refused)
     read_at, outage, shown = time.strftime("%X"), "", None
     while True:
         heading = f"STALE since {read_at}: {outage}" if outage else f"As of {read_at}"
@@ -144,14 +137,14 @@ def _watch(api: Api, *, refused: bool, as_json: bool) -> NoReturn:
         elif shown != (shown := (fleet, bool(outage))):
             if outage:
                 output.note(heading)
-            elif as_json:
+            elif output.wants_json():
                 output.say(output.compact(found))
             else:
                 output.say(heading)
                 fleet.print(output.note)
         time.sleep(max(WATCH_SECONDS, len(fleet.rows) * WATCH_SECONDS_PER_WORKER))
         try:
-            found, fleet = _read(api, refused=refused, as_json=as_json)
+            found, fleet = _read(api, refused=refused)
             read_at, outage = time.strftime("%X"), ""
         except UnavailableError as error:
             outage = str(error)
@@ -163,34 +156,31 @@ def list_workers(
     watch: Annotated[
         bool, typer.Option("--watch", help="Keep the list current, until interrupted.")
     ] = False,
-    as_json: AsJson = False,
 ) -> None:
     """List workers, with their standing and the topics that they can really get."""
     with Api.discover() as api:
         if watch:
             with suppress(KeyboardInterrupt):
-                _watch(api, refused=refused, as_json=as_json)
+                _watch(api, refused=refused)
             return
-        found, fleet = _read(api, refused=refused, as_json=as_json)
-    if as_json:
+        found, fleet = _read(api, refused=refused)
+    if output.wants_json():
         output.json(found)
     else:
         fleet.print(output.note)
 
 
 @app.command()
-def show(id: Id, as_json: AsJson = False) -> None:
+def show(id: Id) -> None:
     """Show one worker, also one that is shut out."""
     with Api.discover() as api:
         path = f"/workers/{segment(id)}"
-        output.show(api.find(path) or api.get(path, {"refused": True}), as_json=as_json)
+        output.show(api.find(path) or api.get(path, {"refused": True}))
 
 
 @app.command()
 def drain(
-    id: Id,
-    wait: Annotated[bool, typer.Option("--wait", help="Return once it is idle.")] = False,
-    as_json: AsJson = False,
+    id: Id, wait: Annotated[bool, typer.Option("--wait", help="Return once it is idle.")] = False
 ) -> None:
     """Send a worker no new jobs until `worker resume`. Those that it runs go on."""
     with Api.discover() as api:
@@ -204,12 +194,12 @@ def drain(
                 break
             time.sleep(POLL_SECONDS)
     done = f"{id} is idle, and gets no new jobs." if wait else f"{id} gets no new jobs."
-    output.result({"worker_id": id, "draining": True}, done, as_json=as_json)
+    output.result({"worker_id": id, "draining": True}, done)
 
 
 @app.command()
-def resume(id: Id, as_json: AsJson = False) -> None:
+def resume(id: Id) -> None:
     """Send a drained worker jobs again."""
     with Api.discover() as api:
         api.delete(f"/drains/{segment(id)}")
-    output.result({"worker_id": id, "draining": False}, f"{id} gets jobs again.", as_json=as_json)
+    output.result({"worker_id": id, "draining": False}, f"{id} gets jobs again.")

@@ -8,7 +8,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any, Final
 
@@ -68,7 +68,7 @@ def _unfenced(data: bytes) -> bytes:
     return fenced[1] + fenced[2] if (fenced := _FENCED.fullmatch(data)) else data
 
 
-def load(data: bytes, name: str, verbatim: Collection[str] = ()) -> Any:
+def load(data: bytes, name: str, verbatim: Container[str] = ()) -> Any:
     """JSON or YAML 1.2. Under the keys in `verbatim`, a YAML number stays as it was written."""
     data = _unfenced(data)
     if not name.lower().endswith((".yaml", ".yml")) and (
@@ -102,7 +102,7 @@ class _CommentStripper(json.JSONDecoder):
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def decode(self, text: str, *_: Any) -> str:  # type: ignore[override]
+    def decode(self, text: str, *_: Any) -> str:
         text.encode()  # `json.loads` lets half of a surrogate pair through
         text = text.replace("\r\n", "\n").replace("\r", "\n")
         try:
@@ -161,7 +161,7 @@ def _duplicate_key(name: str, key: str, line: int) -> DocumentError:
     return DocumentError(name, f"duplicate key {quoted(key)}. Keep one of the two.", line)
 
 
-def _yaml(data: bytes, name: str, verbatim: Collection[str]) -> Any:
+def _yaml(data: bytes, name: str, verbatim: Container[str]) -> Any:
     from ruamel.yaml import YAML  # slow to import
     from ruamel.yaml.error import YAMLError
     from ruamel.yaml.reader import ReaderError
@@ -180,8 +180,8 @@ def _yaml(data: bytes, name: str, verbatim: Collection[str]) -> Any:
         cause = "this is not UTF-8 text, or it holds a control character. Save it as UTF-8."
         raise DocumentError(name, cause, data.count(b"\n", 0, error.position) + 1) from None
     except YAMLError as error:
-        mark, cause = getattr(error, "problem_mark", None), getattr(error, "problem", None)
-        cause = cause or "it cannot be parsed"
+        mark = getattr(error, "problem_mark", None)
+        cause = getattr(error, "problem", None) or "it cannot be parsed"
         if "'\\t'" in cause:
             cause = "a tab is used for indentation; use spaces"
         line = mark.line + 1 if mark else 0
@@ -203,7 +203,7 @@ def _text(node: Any) -> str:
 class _YamlConverter:
     """YAML nodes as JSON values: keys and dates stay text, and no tag runs anything."""
 
-    def __init__(self, name: str, verbatim: Collection[str]) -> None:
+    def __init__(self, name: str, verbatim: Container[str]) -> None:
         self._name = name
         self._verbatim = verbatim
         self._values_left = YAML_VALUES

@@ -71,7 +71,7 @@ CREDENTIALS: Final[list[dict[str, Any]]] = [
 ]
 
 
-class SampleWorker(NamedTuple):
+class WorkerSpec(NamedTuple):
     id: str
     credential: str  # whose token it sends
     pool: str
@@ -80,17 +80,17 @@ class SampleWorker(NamedTuple):
 
 
 WORKERS: Final = (
-    *(SampleWorker(f"ocr-{number}", "ocr-*", "ocr", (SCAN,)) for number in range(1, 5)),
+    *(WorkerSpec(f"ocr-{number}", "ocr-*", "ocr", (SCAN,)) for number in range(1, 5)),
     *(
-        SampleWorker(f"images-{number}", "images-*", "images", (RESIZE, THUMBNAIL))
+        WorkerSpec(f"images-{number}", "images-*", "images", (RESIZE, THUMBNAIL))
         for number in (1, 2, 3)
     ),
-    *(SampleWorker(f"mail-{number}", "mail-*", "mail", (MAIL,), 8) for number in (1, 2)),
-    SampleWorker("trainer-1", "trainer-1", "gpu", (TRAIN,), 2),
-    SampleWorker("payroll-1", "payroll-1", "finance", (PAYROLL,), 2),
-    SampleWorker("ocr-legacy", "", "ocr", (SCAN,)),  # it was never given its token
-    SampleWorker("images-9", "images-*", "finance", (PAYROLL,)),  # its pool is not allowed
-    SampleWorker(REVOKED, "mail-*", "mail", (MAIL,)),
+    *(WorkerSpec(f"mail-{number}", "mail-*", "mail", (MAIL,), 8) for number in (1, 2)),
+    WorkerSpec("trainer-1", "trainer-1", "gpu", (TRAIN,), 2),
+    WorkerSpec("payroll-1", "payroll-1", "finance", (PAYROLL,), 2),
+    WorkerSpec("ocr-legacy", "", "ocr", (SCAN,)),  # it was never given its token
+    WorkerSpec("images-9", "images-*", "finance", (PAYROLL,)),  # its pool is not allowed
+    WorkerSpec(REVOKED, "mail-*", "mail", (MAIL,)),
 )
 SECONDS: Final = {SCAN: 0.35, RESIZE: 0.06, THUMBNAIL: 0.03, TRAIN: 8.0, PAYROLL: 1.5}  # typical
 # The topic, jobs a second, and the payload.
