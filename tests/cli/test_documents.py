@@ -45,6 +45,17 @@ def test_a_file_reads_the_same_whatever_saved_it(name, encoding, newline):
     assert documents.load(saved, "standard input") == VALUE
 
 
+@pytest.mark.parametrize("text", ["Zoë", "Zoe\u0308", "Зоя", "東海", "😀", "a\xa0b"])
+def test_text_stays_as_it_was_typed(text, tmp_path):
+    for name in WRITTEN:
+        assert documents.load(f'{{"a":\r\n"{text}",\r"b": 1\n}}'.encode(), name) == {
+            "a": text,
+            "b": 1,
+        }
+    (tmp_path / ".env").write_text(f"\ufeffA={text}\x1a", "utf-8-sig")
+    assert documents.load_env(tmp_path / ".env") == {"A": text}
+
+
 @pytest.mark.parametrize("text", WRITTEN.values())
 def test_a_pasted_markdown_fence_is_not_part_of_the_file(text):
     assert documents.load(f"```text\n{text}```\n".encode(), "standard input") == VALUE

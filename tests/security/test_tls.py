@@ -107,9 +107,12 @@ def test_no_port_answers_in_plain_text(mesh):
         redis.ping()
     url = urlsplit(logins.nats["publisher"])
     login = json.dumps({"user": url.username, "pass": url.password})
-    with socket.create_connection((HOST, url.port), 15) as link, link.makefile("rb") as answers:
+    with (
+        socket.create_connection((HOST, url.port), 15) as connection,
+        connection.makefile("rb") as answers,
+    ):
         assert json.loads(answers.readline().removeprefix(b"INFO"))["tls_required"]
-        link.sendall(f"CONNECT {login}\r\nPING\r\n".encode())
+        connection.sendall(f"CONNECT {login}\r\nPING\r\n".encode())
         assert not answers.readline().startswith((b"+OK", b"PONG"))
 
 

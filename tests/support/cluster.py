@@ -269,8 +269,11 @@ class Cluster:
     def _views(self):
         for sentinel in self.sentinels:
             if sentinel.running and not sentinel.paused:
-                with self.as_sentinel(sentinel) as link:
-                    yield link.sentinel_master(PRIMARY_NAME), link.sentinel_slaves(PRIMARY_NAME)
+                with self.as_sentinel(sentinel) as connection:
+                    yield (
+                        connection.sentinel_master(PRIMARY_NAME),
+                        connection.sentinel_slaves(PRIMARY_NAME),
+                    )
 
     def primary(self):
         """The Redis that most Sentinels name."""

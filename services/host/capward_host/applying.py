@@ -204,9 +204,8 @@ class ApplyRun:
         found = self._tree.look(entry.place)
         if found is None or found.type != entry.type:
             self._store.record(drop=entry.place, owe=self._restarts_for("", entry.place))
-            return self._add_step(
-                "forget", f"a {found.type} took its place" if found else "it is gone"
-            )
+            why = f"a {found.type} took its place" if found else "it is gone"
+            return self._add_step("forget", why)
         if entry.type == DIRECTORY and (names := self._tree.names(entry.place)):
             more = f" and {len(names) - 1} more" if len(names) > 1 else ""
             return self._add_step("keep", f"it holds {quoted(min(names))}{more}")

@@ -51,7 +51,7 @@ def _verifies(hashed: str, token: str) -> bool:
 
 
 class Unchecked(Exception):
-    """This token has to go through Argon2 before anything can be said."""
+    """Only an Argon2 check can tell whether this token is right."""
 
     def __init__(self, hashed: str, token: str) -> None:
         super().__init__()

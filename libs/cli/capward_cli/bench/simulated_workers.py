@@ -29,9 +29,9 @@ def token_of(number: int) -> str:
 
 def heartbeat(number: int, **labels: str) -> bytes:
     packet = packets.envelope(name_of(number), "fleet")
-    packet.auth_token, said = token_of(number), packet.heartbeat
-    said.worker_id, said.pool, said.max_parallel_jobs = packet.sender_id, POOL, 4
-    said.labels.update(labels)
+    packet.auth_token, body = token_of(number), packet.heartbeat
+    body.worker_id, body.pool, body.max_parallel_jobs = packet.sender_id, POOL, 4
+    body.labels.update(labels)
     return packet.SerializeToString()
 
 

@@ -137,8 +137,8 @@ def nodes() -> None:
     if output.wants_json():
         return output.json(found)
     for each in found["items"]:
-        said = each["evidence"]
-        output.say(f"{each['node']}: {said['source']}, observed {said['observed_at']}")
+        evidence = each["evidence"]
+        output.say(f"{each['node']}: {evidence['source']}, observed {evidence['observed_at']}")
         for decision in each["decisions"]:
             output.say(f" policy {decision['policy']}: {decision['verdict']}", *_reasons(decision))
     if not found["items"]:

@@ -60,7 +60,7 @@ class Runtime:
             from capward.worker import _session  # cryptography is slow to import
 
             self._session = _session.Session(trust, self._connection, self._announcer)
-            self._announcer.serialize = self._children.serialize = self._session.serialize
+            self._announcer.serialize = self._children.serialize = self._session.sign
             self._announcer.token = ""  # the long-lived token is only for the NATS login
         self._threads = ThreadPoolExecutor(config.concurrency, "capward-job")
         self._jobs: dict[str, Job] = {}  # by attempt, until the result is on its way

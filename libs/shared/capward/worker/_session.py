@@ -32,7 +32,7 @@ class Session:
         self._announcer = announcer
         self._renew_at = self._expires_at = 0.0  # monotonic
 
-    def serialize(self, packet: BusPacket) -> bytes:
+    def sign(self, packet: BusPacket) -> bytes:
         return signing.signed(packet, self._trust.key)
 
     def is_from_mesh(self, packet: BusPacket, data: bytes) -> bool:
@@ -67,7 +67,7 @@ class Session:
 
     async def _ask(self, subject: str, packet: BusPacket) -> BusPacket:
         data = (
-            await self._connection.nats.request(subject, self.serialize(packet), ANSWER_SECONDS)
+            await self._connection.nats.request(subject, self.sign(packet), ANSWER_SECONDS)
         ).data
         if not self.is_from_mesh(answer := packets.parse(data), data):
             message = (

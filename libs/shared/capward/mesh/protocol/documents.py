@@ -23,6 +23,7 @@ YAML_VALUES: Final = 500_000  # with aliases expanded
 
 NOT_UTF8: Final = "this is not UTF-8 text. Save it as UTF-8."
 
+_FILE_MARKS: Final = "\ufeff\x1a"  # a second byte order mark; DOS's end of file
 _STRING: Final = r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"'
 _COMMENTS: Final = re.compile(rf"({_STRING})|//[^\n]*|#[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
 _LAST_COMMAS: Final = re.compile(rf"({_STRING})|(?<![\[{{,]),(?=\s*[\]}}])")
@@ -56,7 +57,7 @@ def text_of(data: bytes, name: str) -> str:
         raise DocumentError(name, NOT_UTF8, data.count(b"\n", 0, error.start) + 1) from None
     if "\0" in text:  # valid UTF-8, but only binary files and UTF-16 hold it
         raise DocumentError(name, NOT_UTF8)
-    return text
+    return text.strip(_FILE_MARKS)
 
 
 def read_text(path: Path) -> str:
@@ -104,7 +105,7 @@ class _CommentStripper(json.JSONDecoder):
 
     def decode(self, text: str, *_: Any) -> str:
         text.encode()  # `json.loads` lets half of a surrogate pair through
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
+        text = text.strip(_FILE_MARKS).replace("\r\n", "\n").replace("\r", "\n")
         try:
             _check_json(text, self._name)
         except DocumentError:
