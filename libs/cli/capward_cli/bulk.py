@@ -3,7 +3,6 @@
 import io
 import json
 import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -24,7 +23,6 @@ UNDER_WAY: Final = ("PENDING", "DISPATCHED", "RUNNING")
 BATCH_LINES: Final = 250
 BATCH_BYTES: Final = MIB // 2
 LINE_CHARS: Final = PAYLOAD_BYTES + MIB // 4
-PROGRESS_SECONDS: Final = 0.5
 _NOT_LINES: Final = (
     "this is one JSON document, not JSON Lines. Write one job to a line (`jq -c '.[]'` does), "
     "or submit it as one payload with --file."
@@ -41,38 +39,33 @@ class Summary(msgspec.Struct):
 
 
 def _lines(path: Path, files: ExitStack) -> Iterator[tuple[int, str | None]]:
-    """None for a line that is too long."""
+    """Each job's line with its number, or None in place of a line that is too long."""
     try:
         raw = sys.stdin.buffer if str(path) == "-" else files.enter_context(path.open("rb"))
     except OSError as error:
         raise DocumentError(str(path), f"cannot be read ({error.strerror})") from None
-    assert isinstance(raw, io.BufferedReader)
-    encoding = documents.encoding_of(raw.peek(4)[:4])
-    errors = "surrogateescape" if encoding.startswith("utf-8") else "strict"
-    text, number, first = io.TextIOWrapper(raw, encoding, errors), 0, True
-    try:
-        while line := text.readline(LINE_CHARS):
-            number += 1
-            whole = len(line) < LINE_CHARS
-            while not whole and line and not line.endswith("\n"):
-                line = text.readline(LINE_CHARS)
-            line = line.strip().strip("\ufeff\x1a")
-            if not whole or (line and not line.startswith(("#", "//", "```"))):
-                if first and line in ("[", "{", "[{"):  # some of its lines would pass for jobs
-                    raise DocumentError(str(path), _NOT_LINES, number)
-                first = False
-                yield number, line if whole else None
-    except UnicodeError:
-        raise DocumentError(str(path), f"this is not {encoding} text", number + 1) from None
+    text = io.TextIOWrapper(raw, "utf-8-sig", "surrogateescape")  # a bad byte fails only its line
+    number, first = 0, True
+    while line := text.readline(LINE_CHARS):
+        number += 1
+        whole = len(line) < LINE_CHARS
+        while not whole and line and not line.endswith("\n"):
+            line = text.readline(LINE_CHARS)
+        line = line.strip().strip("\ufeff\x1a")
+        if not whole or (line and not line.startswith(("#", "//", "```"))):
+            if first and line in ("[", "{", "[{"):  # some of its lines would pass for jobs
+                raise DocumentError(str(path), _NOT_LINES, number)
+            if first and "\0" in line:  # one error for a UTF-16 file, not one for each line
+                raise DocumentError(str(path), documents.NOT_UTF8)
+            first = False
+            yield number, line if whole else None
 
 
 def _body(number: int, line: str | None, shared: dict[str, Any]) -> bytes:
     if line is None:
         raise payloads.too_large(LINE_CHARS)
-    try:
-        value = documents.strict_json(line.removesuffix(","), "the line").encode()
-    except UnicodeError:
-        raise DocumentError("", "this is not UTF-8 text. Save it as UTF-8.") from None
+    data = line.removesuffix(",").encode(errors="surrogateescape")
+    value = documents.strict_json(data, "the line").encode()
     if key := shared.get("idempotency_key"):
         shared = shared | {"idempotency_key": f"{key}-{number}"}
     if "topic" in shared:
@@ -82,18 +75,18 @@ def _body(number: int, line: str | None, shared: dict[str, Any]) -> bytes:
     return msgspec.json.encode(shared | msgspec.json.decode(value, type=dict[str, msgspec.Raw]))
 
 
-def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool, dry_run: bool) -> Summary:
-    summary, batch, size, shown_at = Summary(dry_run), dict[int, bytes](), 0, 0.0
+def submit(api: Api, path: Path, shared: dict[str, Any], *, dry_run: bool) -> Summary:
+    summary, batch, size = Summary(dry_run), dict[int, bytes](), 0
+    progress = output.Progress(first_after=0)
 
     def refuse(entry: Line) -> None:
         summary.refused.append(entry)
-        if not quiet:
+        if not output.wants_json():
             output.note(f"line {entry['line']}: {entry['code']}: {entry['error']}")
-            for violation in entry.get("violations", ()):
-                output.note(f"  {output.violation(violation)}")
+            output.note_violations(entry)
 
     def send() -> None:
-        nonlocal size, shown_at
+        nonlocal size
         try:
             answers = api.post(
                 "/jobs/batch",
@@ -106,9 +99,7 @@ def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool, dry_run: b
             raise
         for number, answer in zip(batch, answers["items"], strict=True):
             (refuse if "error" in answer else summary.jobs.append)({"line": number} | answer)
-        if time.monotonic() - shown_at > PROGRESS_SECONDS:
-            shown_at = time.monotonic()
-            output.note(f"{len(summary.jobs)} submitted so far")
+        progress.note(f"{len(summary.jobs)} submitted so far")
         batch.clear()
         size = 0
 
@@ -121,9 +112,8 @@ def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool, dry_run: b
                 continue
             except (CapwardError, msgspec.DecodeError) as error:
                 code = getattr(error, "code", Code.PAYLOAD_NOT_JSON)
-                refuse(
-                    {"line": number, "code": code, "error": getattr(error, "message", str(error))}
-                )
+                message = getattr(error, "message", str(error))
+                refuse({"line": number, "code": code, "error": message})
                 continue
             if batch and (len(batch) >= BATCH_LINES or size + len(body) > BATCH_BYTES):
                 send()
@@ -136,28 +126,25 @@ def submit(api: Api, path: Path, shared: dict[str, Any], quiet: bool, dry_run: b
     return summary
 
 
-def fate(job: dict[str, Any]) -> str:
+def describe_state(job: dict[str, Any]) -> str:
     if job["state"] in UNDER_WAY:
         return f"still {job['state']}"
     return f"{job['state']}: {job.get('error_code')}: {job.get('error_message')}"
 
 
-def await_all(summary: Summary, await_job: Callable[[str], dict[str, Any]], quiet: bool) -> None:
-    shown_at = time.monotonic()
+def await_all(summary: Summary, await_job: Callable[[str], dict[str, Any]]) -> None:
+    progress = output.Progress()
     for count, entry in enumerate(summary.jobs, 1):
         job = await_job(entry["job_id"])
         entry |= {name: job[name] for name in ("state", "result", "error_code") if name in job}
         if job["state"] != "SUCCEEDED":
             summary.failed.append(entry)
-            if not quiet:
-                output.note(f"line {entry['line']}: job {job['id']} is {fate(job)}")
-        if time.monotonic() - shown_at > PROGRESS_SECONDS:
-            shown_at = time.monotonic()
-            output.note(f"{count} of {len(summary.jobs)} have ended")
+            output.hint(f"line {entry['line']}: job {job['id']} is {describe_state(job)}")
+        progress.note(f"{count} of {len(summary.jobs)} have ended")
 
 
-def report(summary: Summary, as_json: bool) -> int:
-    if as_json:
+def report(summary: Summary) -> int:
+    if output.wants_json():
         output.json({"submitted": len(summary.jobs)} | msgspec.structs.asdict(summary))
     else:
         warned = sum("warnings" in entry for entry in summary.jobs)

@@ -4,16 +4,20 @@ import os
 import sys
 from collections.abc import Sequence
 from itertools import takewhile
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from capward import __version__
 from capward.errors import CapwardError
-from capward_cli import exits, nouns, output
+from capward_cli import declarations, exits, nouns, output, status
+from capward_cli.bench.command import bench
+from capward_cli.demo.command import demo
 from capward_cli.doctor import command as doctor
 from capward_cli.local import commands as local
 from capward_cli.local import deploy
+from capward_cli.nouns import backup
 
 
 def _version(wanted: bool) -> None:
@@ -44,18 +48,41 @@ def create_app() -> typer.Typer:
     local.register(app)
     app.add_typer(deploy.app, name="deploy", no_args_is_help=True)
     app.command()(doctor.doctor)
+    for command in (status.status, backup.backup, backup.restore, demo, bench):
+        app.command()(command)
+    for declaring in (declarations.plan, declarations.apply, declarations.export):
+        app.command()(declaring)
     nouns.register(app)
     return app
 
 
+def _add_json_option(root: Any) -> None:
+    """Give `--json` to every command that does not declare it. `output` then obeys it."""
+    template = typer.Typer(add_completion=False)
+
+    @template.command()
+    def only_json(as_json: output.AsJson = False) -> None: ...
+
+    (option,) = typer.main.get_command(template).params
+    option.expose_value = False
+    commands = [root]
+    for command in commands:
+        if isinstance(command, TyperGroup):
+            commands += command.commands.values()
+        elif not any("--json" in each.opts for each in command.params):
+            command.params.append(option)
+
+
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit code."""
-    as_json = "--json" in takewhile(lambda argument: argument != "--", arguments)
+    # Until the parser reaches the option, this decides how a usage error is printed.
+    output.set_json("--json" in takewhile(lambda argument: argument != "--", arguments))
     try:
         command = typer.main.get_command(create_app())
+        _add_json_option(command)
         return int(command.main(arguments, "capward", standalone_mode=False) or exits.DONE)
     except (CapwardError, typer.TyperException) as error:
-        return exits.report(error, as_json)
+        return exits.report(error)
 
 
 def main() -> None:

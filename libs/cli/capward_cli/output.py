@@ -6,50 +6,74 @@ read, and a character that a terminal would act on is shown as its escape.
 
 import json as stdlib_json
 import sys
+import time
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Annotated, Any, TextIO
+from contextvars import ContextVar
+from typing import Annotated, Any, Final, TextIO
 
 import typer
 
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, errors too.")]
+PROGRESS_SECONDS: Final = 0.5
+
+_json_mode: Final = ContextVar("json_mode", default=False)
 
 
-def inert(text: str) -> str:
+def set_json(wanted: bool) -> bool:
+    _json_mode.set(wanted)
+    return wanted
+
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, errors too.", callback=set_json)]
+
+
+def wants_json() -> bool:
+    """Whether the running command was given `--json`."""
+    return _json_mode.get()
+
+
+def escaped(text: str) -> str:
     """One line, without control characters."""
     if text.isprintable():
         return text
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def say(line: str = "") -> None:
-    _write(sys.stdout, inert(line))
+def say(*text: str) -> None:
+    """Print each argument as one line, or an empty line for none."""
+    for line in text or ("",):
+        _write(sys.stdout, escaped(line))
 
 
 def note(line: str) -> None:
-    _write(sys.stderr, inert(line))
+    _write(sys.stderr, escaped(line))
 
 
 def json(value: Any) -> None:
-    """In ASCII, so that it is inert and reads the same in every locale."""
+    """In ASCII, so that it holds no control character and reads the same in every locale."""
     indent = 2 if sys.stdout.isatty() else None
     _write(sys.stdout, stdlib_json.dumps(value, indent=indent))
 
 
-def result(value: Any, as_json: bool, line: str) -> None:
-    if as_json:
+def result(value: Any, *text: str) -> None:
+    """A command's answer: the value with `--json`, and otherwise these lines."""
+    if wants_json():
         json(value)
     else:
-        say(line)
+        say(*text)
 
 
-def show(fields: Mapping[str, Any], as_json: bool) -> None:
-    (json if as_json else record)(fields)
+def hint(line: str) -> None:
+    """A remark for a person, left out with `--json`."""
+    if not wants_json():
+        note(line)
 
 
-def listing(
-    items: Sequence[Mapping[str, Any]], as_json: bool, columns: Sequence[str], empty: str = ""
-) -> None:
-    if as_json:
+def show(fields: Mapping[str, Any]) -> None:
+    (json if wants_json() else record)(fields)
+
+
+def listing(items: Sequence[Mapping[str, Any]], columns: Sequence[str], empty: str = "") -> None:
+    if wants_json():
         json({"items": items})
     else:
         headings = [name.replace("_", " ") for name in columns]
@@ -59,19 +83,35 @@ def listing(
 def warning(value: Mapping[str, Any]) -> None:
     would = "" if value["code"] == "topic_deprecated" else "enforce would reject this: "
     note(f"warning: {would}{refusal(value)}")
+    note_violations(value)
+
+
+def note_violations(value: Mapping[str, Any]) -> None:
     for each in value.get("violations", ()):
         note(f"  {violation(each)}")
 
 
+class Progress:
+    """Notes how far a long task has come, at most once in PROGRESS_SECONDS."""
+
+    def __init__(self, first_after: float = PROGRESS_SECONDS) -> None:
+        self._due = time.monotonic() + first_after
+
+    def note(self, line: str) -> None:
+        if time.monotonic() >= self._due:
+            self._due = time.monotonic() + PROGRESS_SECONDS
+            note(line)
+
+
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], empty: str = "") -> None:
     """One line per row, never wrapped or cut, so that ids can be copied and searched for."""
-    lines = [[inert(cell(value)) for value in row] for row in rows]
-    if not lines:
+    cells = [[escaped(cell(value)) for value in row] for row in rows]
+    if not cells:
         say(empty)
         return
-    lines.insert(0, [heading.upper() for heading in headings])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
+    cells.insert(0, [heading.upper() for heading in headings])
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
         say("  ".join(text.ljust(width) for text, width in zip(line, widths, strict=True)).rstrip())
 
 
@@ -92,7 +132,7 @@ def cell(value: Any) -> str:
 
 
 def compact(value: Any) -> str:
-    """JSON on one line. It is still JSON after `inert`."""
+    """JSON on one line. It is still JSON after `escaped`."""
     text = stdlib_json.dumps(value, ensure_ascii=False)
     return text if text.isprintable() else stdlib_json.dumps(value)
 

@@ -6,7 +6,7 @@ No server's or library's words are passed on: they may quote a login.
 import asyncio
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
-from typing import Any, Final
+from typing import Any, Final, TypeVar, cast
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
@@ -20,6 +20,8 @@ from capward_cli.doctor.targets import Target, address_of, each_url
 
 CONNECT_SECONDS: Final = 8  # longer than a server waits for an auth callout
 ANSWER_SECONDS: Final = 5
+
+U = TypeVar("U", "NatsUser", "RedisUser")
 
 
 class UncheckedError(CapwardError):
@@ -69,7 +71,7 @@ class NatsUser:
         except (NatsError, OSError):
             raise UncheckedError(f"NATS stopped answering {self.party}") from None
 
-    async def settle(self) -> None:
+    async def flush(self) -> None:
         """Return once the server has dealt with all that we sent, and we with its answers."""
         with self._connected():
             await self.nats.flush(ANSWER_SECONDS)  # this can overtake what is still buffered
@@ -82,14 +84,14 @@ class NatsUser:
         before = self._denials
         with self._connected():
             await self.nats.publish(subject, data, reply)
-        await self.settle()
+        await self.flush()
         return self._denials == before
 
     async def may_subscribe(self, subject: str) -> bool:
         before = self._denials
         with self._connected():
             await (await self.nats.subscribe(subject)).unsubscribe()
-        await self.settle()
+        await self.flush()
         return self._denials == before
 
     async def is_answered(self, subject: str, data: bytes) -> bool:
@@ -108,7 +110,7 @@ class NatsUser:
 
         with self._connected():
             await self.nats.subscribe(subject, cb=receive)
-        await self.settle()
+        await self.flush()
         return heard if self._denials == before else None
 
 
@@ -145,7 +147,7 @@ class RedisUser:
         return True
 
 
-class Parties:
+class Connections:
     """Logs each party in once, when it is first needed."""
 
     def __init__(self, target: Target, stack: AsyncExitStack) -> None:
@@ -154,18 +156,12 @@ class Parties:
         self._users: dict[tuple[str, str], Any] = {}
 
     async def nats(self, party: str) -> NatsUser:
-        user: NatsUser = await self._login(
-            "NATS", NatsUser(party, self.target.ca), self.target.nats
-        )
-        return user
+        return await self._login("NATS", NatsUser(party, self.target.ca), self.target.nats)
 
     async def redis(self, party: str) -> RedisUser:
-        user: RedisUser = await self._login(
-            "Redis", RedisUser(party, self.target.ca), self.target.redis
-        )
-        return user
+        return await self._login("Redis", RedisUser(party, self.target.ca), self.target.redis)
 
-    async def _login(self, server: str, user: NatsUser | RedisUser, urls: dict[str, str]) -> Any:
+    async def _login(self, server: str, user: U, urls: dict[str, str]) -> U:
         key, option = (server, user.party), f"--{server.lower()} {user.party}=URL"
         if user.party not in urls:
             raise UncheckedError(f"no {server} login is known for {user.party} ({option})")
@@ -182,4 +178,4 @@ class Parties:
                     )
         if isinstance(found := self._users[key], UncheckedError):
             raise found
-        return found
+        return cast(U, found)

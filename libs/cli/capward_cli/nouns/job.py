@@ -11,13 +11,12 @@ import typer
 from capward.mesh.protocol import documents
 from capward_cli import bulk, exits, files, output
 from capward_cli.api import Api, segment
-from capward_cli.arguments import DryRun, Limit, finite, pairs, several
+from capward_cli.arguments import DryRun, JobId, Limit, finite, pairs, several
 from capward_cli.exits import InputError
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="Submit jobs and look at them.")
 
-Id = Annotated[str, typer.Argument(help="A job id.")]
+
 POLL_SECONDS: Final = (0.01, 0.25)  # at first, and at most
 PATIENCE_SECONDS: Final = 0.3  # a job that waits longer is explained
 
@@ -33,14 +32,11 @@ def _payload(text: str | None, file: Path | None) -> Any:
         raise InputError("give the payload as an argument or with --file, not both")
     if text == "-" or (text and text.startswith("@")):
         file = Path(text.removeprefix("@"))
-    if file is None:
-        strict = documents.strict_json("{}" if text is None else text, "the payload")
-    elif file.suffix.lower() in (".yaml", ".yml"):
+    if file and file.suffix.lower() in (".yaml", ".yml"):
         return files.load(file)
-    else:
-        data, name = files.read(file)
-        strict = documents.strict_json(documents.decode(data, name), name)
-    return msgspec.Raw(strict.encode(errors="surrogateescape"))
+    argument = ("{}" if text is None else text).encode(errors="surrogateescape")
+    data, name = files.read(file) if file else (argument, "the payload")
+    return msgspec.Raw(documents.strict_json(data, name))
 
 
 @app.command()
@@ -73,7 +69,6 @@ def submit(
         typer.Option(min=0, callback=finite, help="Wait at most so many seconds, then exit 1."),
     ] = None,
     dry_run: DryRun = False,
-    as_json: AsJson = False,
 ) -> None:
     """Submit a job, or a file of them. Exits 1 if one is refused, or with --wait fails."""
     given = {
@@ -93,10 +88,10 @@ def submit(
         if payload is not None or file is not None:
             raise InputError("--from has the payloads, so give no other")
         with Api.discover() as api:
-            summary = bulk.submit(api, lines, shared, as_json, dry_run)
+            summary = bulk.submit(api, lines, shared, dry_run=dry_run)
             if wait:
-                bulk.await_all(summary, lambda job_id: await_job(api, job_id, give_up), as_json)
-        raise typer.Exit(bulk.report(summary, as_json))
+                bulk.await_all(summary, lambda job_id: await_job(api, job_id, give_up))
+        raise typer.Exit(bulk.report(summary))
     if not topic:
         raise InputError("name a topic, or a file of jobs with --from")
     body = shared | {"payload": _payload(payload, file)}
@@ -106,16 +101,16 @@ def submit(
             output.warning(warning)
         if dry_run:
             verdict = {"admitted": True, "warnings": accepted.get("warnings", [])}
-            return output.result(verdict, as_json, "It would be admitted. Nothing was submitted.")
+            return output.result(verdict, "It would be admitted. Nothing was submitted.")
         if not wait:
-            return output.result(accepted, as_json, accepted["job_id"])
+            return output.result(accepted, accepted["job_id"])
         job = await_job(api, accepted["job_id"], give_up)
-    raise typer.Exit(_conclude(job, as_json))
+    raise typer.Exit(_print_outcome(job))
 
 
 def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
     """Say on standard error why it waits and how it progresses. Ends early at `give_up`."""
-    started, pause, said = time.monotonic(), POLL_SECONDS[0], None
+    started, pause, last_noted = time.monotonic(), POLL_SECONDS[0], None
     while True:
         job: dict[str, Any] = api.get(f"/jobs/{segment(job_id)}")
         if job["state"] not in bulk.UNDER_WAY:
@@ -124,11 +119,11 @@ def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
         waiting, progress = job.get("waiting"), job.get("progress")
         if waiting and (late or time.monotonic() - started > PATIENCE_SECONDS):
             news = waiting["code"] if waiting["code"] == "retry_delay" else waiting
-            if news != said:
+            if news != last_noted:
                 output.note(f"job {job_id} waits: {output.refusal(waiting)}")
-            said = news
-        elif progress and progress != said:
-            said = progress
+            last_noted = news
+        elif progress and progress != last_noted:
+            last_noted = progress
             output.note(f"{progress['percent']}% {progress['message']}".rstrip())
         if late:
             return job
@@ -136,25 +131,24 @@ def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
         pause = min(1.5 * pause, POLL_SECONDS[1])
 
 
-def _conclude(job: dict[str, Any], as_json: bool) -> int:
+def _print_outcome(job: dict[str, Any]) -> int:
     succeeded = job["state"] == "SUCCEEDED"
-    if as_json:
+    if output.wants_json():
         output.json(job)
     elif succeeded:
         output.say(output.compact(job.get("result")))
     else:
-        output.note(f"job {job['id']} is {bulk.fate(job)}")
-        for violation in job.get("violations", ()):
-            output.note(f"  {output.violation(violation)}")
+        output.note(f"job {job['id']} is {bulk.describe_state(job)}")
+        output.note_violations(job)
     return exits.DONE if succeeded else exits.REFUSED
 
 
 @app.command()
-def show(id: Id, as_json: AsJson = False) -> None:
+def show(id: JobId) -> None:
     """Show a job, with its input and its result."""
     with Api.discover() as api:
         job = api.get(f"/jobs/{segment(id)}")
-    if as_json:
+    if output.wants_json():
         return output.json(job)
     worded = {
         "waiting": job.get("waiting") and output.refusal(job["waiting"]),
@@ -170,22 +164,21 @@ def list_jobs(
     state: Annotated[str | None, typer.Option(help="Such as pending or failed.")] = None,
     topic: Annotated[str | None, typer.Option()] = None,
     limit: Limit = 50,
-    as_json: AsJson = False,
 ) -> None:
     """List jobs, newest first."""
     with Api.discover() as api:
         found = list(api.pages("/jobs", limit, {"state": state, "topic": topic}))
     columns = ("id", "topic", "state", "attempts", "worker_id", "created_at", "reason")
-    if not as_json:
+    if not output.wants_json():
         for job in found:
             job["reason"] = job.get("error_code") or job.get("waiting", {}).get("code")
-    output.listing(found, as_json, columns, "No jobs. Submit one with `capward job submit`.")
+    output.listing(found, columns, "No jobs. Submit one with `capward job submit`.")
 
 
 @app.command()
-def cancel(id: Id, reason: Annotated[str, typer.Option()] = "", as_json: AsJson = False) -> None:
+def cancel(id: JobId, reason: Annotated[str, typer.Option()] = "") -> None:
     """Cancel a job. One that has ended keeps its state."""
     with Api.discover() as api:
         done = api.post(f"/jobs/{segment(id)}/cancel", query={"reason": reason})
     line = f"Job {id} had ended as {done['state']}." if "reason" in done else f"Cancelled {id}."
-    output.result(done, as_json, line)
+    output.result(done, line)

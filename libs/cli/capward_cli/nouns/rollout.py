@@ -10,7 +10,6 @@ from capward_cli import exits, output
 from capward_cli.api import Api
 from capward_cli.arguments import seconds_of
 from capward_cli.exits import ApiRefusedError
-from capward_cli.output import AsJson
 
 app = typer.Typer(help="From observing (phase 1) to full enforcement (phase 3), and back.")
 
@@ -23,19 +22,13 @@ Readiness = Annotated[bool, typer.Option(help="Whether phase 3 requires a handsh
 Window = Annotated[str, typer.Option(help="How far back to look at jobs, such as 10m or 7d.")]
 
 
-def _aim(phase: int | None, grandfather: bool, readiness: bool, window: str) -> dict[str, Any]:
-    seconds = round(seconds_of(window, "--window"))
-    return {
-        "phase": phase,
-        "grandfather": grandfather,
-        "readiness": readiness,
-        "window_seconds": seconds,
-    }
+def _target(phase: int | None, window: str, **switches: bool) -> dict[str, Any]:
+    return {"phase": phase, "window_seconds": round(seconds_of(window, "--window")), **switches}
 
 
-def _findings(found: dict[str, Any]) -> None:
+def _print_findings(found: dict[str, Any]) -> None:
     shown: dict[tuple[bool, str], int] = {}
-    for each in found["findings"]:
+    for each in () if output.wants_json() else found["findings"]:
         group = (each["breaks"], each["kind"])
         shown[group] = shown.get(group, 0) + 1
         if shown[group] <= SHOWN:
@@ -48,9 +41,9 @@ def _findings(found: dict[str, Any]) -> None:
             output.say(f"and {count - SHOWN} more of {kind}; --json lists all")
 
 
-def _arrived(found: dict[str, Any], as_json: bool) -> None:
-    output.result(found, as_json, f"This is phase {found['phase']}.")
-    if not as_json:
+def _print_phase(found: dict[str, Any]) -> None:
+    output.result(found, f"This is phase {found['phase']}.")
+    if not output.wants_json():
         output.record(found["flags"])
 
 
@@ -60,17 +53,14 @@ def check(
     grandfather: Grandfather = False,
     readiness: Readiness = True,
     window: Window = "24h",
-    as_json: AsJson = False,
 ) -> None:
     """Say who would break in phase 3, or in --phase. Exits 1 if anyone would."""
+    query = _target(phase, window, grandfather=grandfather, readiness=readiness)
     with Api.discover() as api:
-        found = api.get("/rollout", _aim(phase, grandfather, readiness, window))
-    if not as_json:
-        _findings(found)
+        found = api.get("/rollout", query)
+    _print_findings(found)
     verdict = "Nothing would break" if found["safe"] else "Something would break"
-    output.result(
-        found, as_json, f"This is phase {found['phase']}. {verdict} in phase {found['target']}."
-    )
+    output.result(found, f"This is phase {found['phase']}. {verdict} in phase {found['target']}.")
     raise typer.Exit(exits.DONE if found["safe"] else exits.REFUSED)
 
 
@@ -81,27 +71,25 @@ def advance(
     readiness: Readiness = True,
     window: Window = "24h",
     force: Annotated[bool, typer.Option("--force", help="Even if something breaks.")] = False,
-    as_json: AsJson = False,
 ) -> None:
     """Move to the next phase, or to --phase, unless anything would break."""
-    aim = _aim(phase, grandfather, readiness, window)
+    body = _target(phase, window, grandfather=grandfather, readiness=readiness)
     with Api.discover() as api:
         try:
-            found = api.post("/rollout/advance", aim | {"force": force})
+            found = api.post("/rollout/advance", body | {"force": force})
         except ApiRefusedError as error:
             if error.code == Code.CONFLICT and (target := re.match(r"phase (\d)", error.message)):
-                why = api.get("/rollout", aim | {"phase": target[1]})
+                why = api.get("/rollout", body | {"phase": target[1]})
                 error.body["findings"] = why["findings"]
-                if not as_json:
-                    _findings(why)
+                _print_findings(why)
             raise
-    if not found["safe"] and not as_json:
-        _findings(found)
-    _arrived(found, as_json)
+    if not found["safe"]:
+        _print_findings(found)
+    _print_phase(found)
 
 
 @app.command()
-def back(phase: Phase = None, as_json: AsJson = False) -> None:
+def back(phase: Phase = None) -> None:
     """Go back one phase, or to --phase. Nothing stands in its way."""
     with Api.discover() as api:
-        _arrived(api.post("/rollout/back", {"phase": phase}), as_json)
+        _print_phase(api.post("/rollout/back", {"phase": phase}))

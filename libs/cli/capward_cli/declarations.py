@@ -7,11 +7,10 @@ from typing import Annotated, Any
 import typer
 
 from capward.mesh.protocol import documents
-from capward_cli import files, output, schema_changes, steps
+from capward_cli import files, output, registry_changes, schema_changes
 from capward_cli.api import Api
-from capward_cli.arguments import DryRun, Force
+from capward_cli.arguments import DryRun, Force, OutFile
 from capward_cli.exits import InputError
-from capward_cli.output import AsJson
 
 File = Annotated[
     Path,
@@ -33,48 +32,39 @@ def _declaration(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
     return declaration, schemas
 
 
-def plan(file: File, as_json: AsJson = False) -> None:
+def plan(file: File) -> None:
     """Say what `apply` would do."""
-    apply(file, force=True, dry_run=True, as_json=as_json)
+    apply(file, force=True, dry_run=True)
 
 
-def apply(
-    file: File, force: Force = False, dry_run: DryRun = False, as_json: AsJson = False
-) -> None:
+def apply(file: File, force: Force = False, dry_run: DryRun = False) -> None:
     """Make schemas, pools, topics and flags match a file, whole or not at all."""
     declaration, schemas = _declaration(file)
     with Api.discover() as api:
         answer = api.post("/apply", declaration, {"dry_run": True})
         if any((step["action"], step["type"]) == ("update", "schema") for step in answer["steps"]):
-            answer["schema_check"] = schema_changes.guard(api, schemas, force, as_json)
+            answer["schema_check"] = schema_changes.check_replacements(api, schemas, force=force)
         if not dry_run:
             answer |= api.post("/apply", declaration)
-    steps.show(answer, dry_run, as_json)
+    registry_changes.show(answer, dry_run=dry_run)
 
 
 def export(
     owner: Annotated[str, typer.Option(help="Who the file says it belongs to.")] = "export",
-    out: Annotated[Path | None, typer.Option("--out", "-o", help="A file to write.")] = None,
-    as_json: AsJson = False,
+    out: OutFile = None,
 ) -> None:
     """Print the schemas, pools, topics and flags as a file for `apply`."""
     from ruamel.yaml import YAML
 
     with Api.discover() as api:
         declaration = api.get("/export", {"owner": owner})
-    if as_json and out is None:
-        return output.json(declaration)
     text, yaml = io.StringIO(), YAML(typ="rt")
     yaml.allow_unicode, yaml.width = False, 1 << 20
     yaml.dump(declaration, text)
     if out is None:
-        for line in text.getvalue().splitlines():
-            output.say(line)
-        return None
-    try:
+        return output.result(declaration, *text.getvalue().splitlines())
+    with files.writing(out):
         out.write_text(
             output.compact(declaration) if out.suffix == ".json" else text.getvalue(), "utf-8"
         )
-    except OSError as error:
-        raise InputError(f"{out} cannot be written: {error.strerror}") from None
-    return output.result({"file": str(out)}, as_json, f"Wrote {out}.")
+    return output.result({"file": str(out)}, f"Wrote {out}.")
