@@ -7,6 +7,16 @@ import pytest
 from tests.support.actors import Scene
 from tests.support.mesh import Mesh, PlainServers
 
+SERVER_FIXTURES = {"mesh", "new_mesh", "plain_servers"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test that starts a mesh without these fixtures has to say so itself."""
+    for item in items:
+        if SERVER_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.mesh)
+
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):

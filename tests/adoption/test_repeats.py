@@ -10,10 +10,18 @@ from capward.mesh.packs import reading
 from capward.mesh.packs.files import PackFiles
 from capward.mesh.packs.policy import Traits, stops
 from capward.mesh.policy.records import Flags
-from capward_registry import catalog, declarations, importing, migration, packs, rollout, topics
-from capward_registry.compatibility import incompatibilities
-from capward_registry.draft import Draft
-from capward_registry.state import TOPICS_KEY, WORKERS_KEY, State
+from capward_registry.rules import (
+    catalog,
+    declarations,
+    importing,
+    packs,
+    pool_map,
+    rollout,
+    topics,
+)
+from capward_registry.rules.compatibility import incompatibilities
+from capward_registry.rules.draft import Draft
+from capward_registry.rules.state import TOPICS_KEY, WORKERS_KEY, State
 
 NOW = "2026-05-01T00:00:00Z"
 WORKER = {"credential_hash": "$argon2id$v=19$m=65536,t=3,p=1$c2FsdA$a2V5"}
@@ -66,7 +74,7 @@ class Registry(Draft):
 
     def read_map(self, **pools):
         given = {"topics": {"job.a": "old"}} | pools
-        steps = self.run(migration.import_pools(self.state, given, add_missing=False, now=NOW))
+        steps = self.run(pool_map.import_pools(self.state, given, NOW, add_missing=False))
         return {step.name: step.action for step in steps}
 
 

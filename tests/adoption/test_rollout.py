@@ -7,7 +7,7 @@ import pytest
 
 from capward.mesh.api.evidence import Tally
 from capward.mesh.policy.authority import Authority, Change
-from capward_registry.rollout import topic_findings
+from capward_registry.rules.rollout import topic_findings
 from tests.support.actors import unique
 from tests.support.mesh import eventually
 

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from capward_registry.compatibility import incompatibilities
+from capward_registry.rules.compatibility import incompatibilities
 
 
 async def test_a_replacement_is_tried_on_recent_payloads_and_earlier_versions_stay(

@@ -18,21 +18,23 @@ from capward_gateway.events.chart_points import KEPT_SECONDS, ChartHistory, perc
 from capward_gateway.events.subscriber import BACKLOG_BYTES, Subscriber
 from capward_gateway.events.worker_changes import TELEMETRY_PER_TICK, WorkerChanges
 from capward_gateway.origins import allowed_origins, check_origin
-from capward_gateway.passes import LIFE_SECONDS, Seal
+from capward_gateway.sign_in import LIFE_SECONDS, TokenSigner
 
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=100)
-SIGNER = Seal("nats://gateway:one@a:1", "redis://gateway:two@b:2")
+SIGNER = TokenSigner("nats://gateway:one@a:1", "redis://gateway:two@b:2")
 NOW = 1_800_000_000
 
 
 def test_a_token_holds_on_every_replica_for_its_own_key_until_it_expires():
     token, end = SIGNER.issue("link", "hash", NOW), NOW + LIFE_SECONDS["link"]
-    replica = Seal("tls://gateway:one@c:3,tls://gateway:one@d:3", "rediss://gateway:two@e:4")
+    replica = TokenSigner("tls://gateway:one@c:3,tls://gateway:one@d:3", "rediss://gateway:two@e:4")
     assert replica.verify(token, "hash", end - 1)
     assert not SIGNER.verify(token, "hash", end)
     assert not SIGNER.verify(token, "other", NOW)
     assert not SIGNER.verify(token.replace("link", "session"), "hash", NOW)
-    assert not Seal("nats://gateway:new@a:1", "redis://gateway:two@b:2").verify(token, "hash", NOW)
+    assert not TokenSigner("nats://gateway:new@a:1", "redis://gateway:two@b:2").verify(
+        token, "hash", NOW
+    )
 
 
 @QUICK

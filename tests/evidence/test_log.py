@@ -80,7 +80,7 @@ def test_a_rewritten_log_is_caught_by_the_key_or_by_an_earlier_checkpoint(mesh, 
 
 def test_a_kept_checkpoint_may_have_been_through_an_editor(export, tmp_path):
     kept = tmp_path / "kept"
-    kept.write_text((export / "checkpoint").read_text().strip(), "utf-16", newline="\r\n")
+    kept.write_text((export / "checkpoint").read_text().strip(), "utf-8-sig", newline="\r\n")
     found = audit.verify(export, None, kept)
     assert found["since"] == found["size"]
 

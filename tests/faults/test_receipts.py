@@ -5,12 +5,18 @@ import asyncio
 from capward.client import Client
 from capward.mesh.protocol import subjects
 from capward.worker import Worker
+from capward.worker._announcer import Announcer
 from capward.worker._receipts import Receipts
 from tests.support.mesh import eventually
 
 
 async def test_a_result_that_vanishes_is_sent_again_and_fails_no_job(scene, monkeypatch):
     send, sent = Receipts._send, []
+    on_notice, announcers = Announcer.on_notice, []
+
+    def remember(announcer, notice):
+        on_notice(announcer, notice)
+        announcers.append(announcer)
 
     async def lose_the_first(receipts, inbox, data):
         sent.append(receipts)
@@ -18,19 +24,20 @@ async def test_a_result_that_vanishes_is_sent_again_and_fails_no_job(scene, monk
             await send(receipts, inbox, data)
         else:  # a fresh handshake puts the attempt in doubt, as an election does
             again = await scene.connect("worker")
-            await again.publish(subjects.HANDSHAKE, runtimes[0]._presence.handshake())
+            await again.publish(subjects.HANDSHAKE, announcers[0].handshake())
 
+    monkeypatch.setattr(Announcer, "on_notice", remember)
     monkeypatch.setattr(Receipts, "needed", True)
     monkeypatch.setattr(Receipts, "_send", lose_the_first)
     scene.put_topic(max_retries=0)
-    logins, runtimes = scene.logins, []
+    logins, attempts = scene.logins, []
     urls = {"nats_url": logins.nats["worker"], "redis_url": logins.redis["worker"]}
     worker = Worker(pool=scene.pool, heartbeat_seconds=0.1, **urls)
 
     @worker.job(scene.topic)
     async def echo(payload, job):
-        runtimes.append(job._runtime)
-        await eventually(lambda: job._runtime._presence.heard)
+        attempts.append(job.attempt)
+        await eventually(lambda: announcers)
         return payload
 
     serving = asyncio.create_task(worker.serve())
@@ -41,7 +48,7 @@ async def test_a_result_that_vanishes_is_sent_again_and_fails_no_job(scene, monk
     finally:
         worker.stop()
         await serving
-    assert len(runtimes) == 1 < len(sent)
+    assert len(attempts) == 1 < len(sent)
 
 
 async def test_a_receipt_goes_only_to_a_plain_worker_inbox(scene):

@@ -1,12 +1,15 @@
 """One slow result, large refusal, removed topic or wrong clock holds up nothing else."""
 
 import asyncio
+import json
 import signal
 
 import pytest
 from redis import Redis
 
 from capward.client import Client
+from capward.mesh.protocol import packets
+from capward.wire.packet_pb2 import BusPacket
 from tests.support.actors import Scene, stays, unique
 from tests.support.mesh import eventually
 
@@ -109,3 +112,74 @@ async def test_a_dispatcher_whose_clock_is_ahead_neither_stops_nor_hastens_timeo
             await asyncio.to_thread(mesh.kill, "dispatcher")
             assert await scene.outcome(job_id, 30) == ("TIMEOUT", "timeout")
             await eventually(lambda: scene.seen(worker.id).get("online"))
+
+
+# Each level is tried both ways, so a deep list uses up all the time that a payload may take.
+COSTLY = {"allOf": [{"items": {"$ref": "#"}}, {"items": {"$ref": "#"}}]}
+DEEP = json.loads("[" * 60 + "]" * 60)
+
+
+async def test_a_payload_that_is_slow_to_validate_holds_up_no_other(scene, mesh):
+    scene.flags(schema_enforcement="enforce")
+    costly = other_topic(scene, input_schema_id=scene.put_schema(COSTLY))
+    worker = await scene.worker()
+    mesh.kill("validator", signal.SIGSTOP)  # so that they share a batch
+    try:
+        slow, valid = [await scene.submit(each, topic=costly) for each in (DEEP, [[1]])]
+        quick = await scene.submit()
+        await scene.bus.flush()
+    finally:
+        mesh.kill("validator", signal.SIGCONT)
+    assert await scene.outcome(slow) == ("DENIED", "schema_validation_failed")
+    assert {await worker.work(), await worker.work()} == {quick, valid}
+    assert scene.evidence(job=quick)[0]["index"] < scene.evidence(job=slow)[0]["index"]
+    async with Client(scene.logins.nats["publisher"], scene.logins.redis["publisher"]) as client:
+        before, refused, after = await client.submit_many(costly, [[], DEEP, [[]]])
+    assert refused.violations[0].rule == "cost"
+    assert {await worker.work(), await worker.work()} == {before.id, after.id}
+
+
+async def test_a_result_that_is_slow_to_validate_holds_up_no_other(scene):
+    scene.flags(schema_enforcement="enforce")
+    scene.put_topic(output_schema_id=scene.put_schema(COSTLY))
+    worker = await scene.worker(max_parallel_jobs=2)
+    slow = await scene.submit()
+    first = await worker.take()
+    quick = await scene.submit()
+    second = await worker.take()
+    await worker.finish(first, output=DEEP)
+    await worker.finish(second, output=[1])
+    assert await scene.outcome(slow) == ("FAILED", "schema_validation_failed")
+    assert await scene.output(quick) == [1]
+    assert scene.evidence(job=quick)[-1]["index"] < scene.evidence(job=slow)[-1]["index"]
+
+
+async def test_a_bad_result_does_not_drop_those_in_the_same_packet(scene):
+    worker = await scene.worker()
+    job_id = await scene.submit()
+    job = await worker.take()
+    bad = {"job_id": "no id", "worker_id": worker.id, "status": "JOB_STATUS_FAILED"}
+    good = bad | {"job_id": job_id, "dispatch": {"dispatch_id": job.trace_id}}
+    packet = packets.envelope(worker.id, job.trace_id)
+    packet.MergeFrom(BusPacket(job_result=bad, mesh={"results": {"items": [good]}}))
+    await worker.bus.publish("sys.job.result", packet.SerializeToString())
+    assert await scene.outcome(job_id) == ("FAILED", "worker_failed")
+    await eventually(lambda: scene.refusals("invalid_id"))
+
+
+@pytest.mark.slow
+async def test_a_flood_of_plain_publishes_costs_another_topic_no_job(new_mesh):
+    small = new_mesh(env={"CAPWARD_MAX_INTAKE": 20})
+    async with Scene(small) as scene:
+        other = other_topic(scene)
+        await asyncio.to_thread(small.kill, "validator", signal.SIGSTOP)
+        try:
+            flood = [await scene.submit() for _ in range(100)]
+            lone = await scene.submit(topic=other)
+            flood += [await scene.submit() for _ in range(1000)]
+            await scene.bus.flush()
+        finally:
+            small.kill("validator")  # its successor finds them all in the stream
+        await eventually(lambda: scene.job(lone).get("state"), 30)
+        assert scene.job(lone)["state"] == "PENDING"
+        assert await scene.outcome(flood[600], 30) == ("DENIED", "overloaded")

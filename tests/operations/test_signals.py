@@ -26,7 +26,7 @@ from capward.wire.packet_pb2 import BusPacket
 from capward_cli.local.ports import LOOPBACK, free_port
 from capward_cli.local.temporary import own_environment
 from capward_gateway.app import create_app
-from capward_gateway.routing import Gateway
+from capward_gateway.calls import Gateway
 from tests.operations.scraping import Scrape, scrape
 from tests.support.actors import Scene, packet
 from tests.support.mesh import CAPWARD, eventually, listens, until
@@ -160,7 +160,7 @@ def configure(capsys):
         ServiceSettings.from_environment({f"CAPWARD_LOG_{k.upper()}": v for k, v in names.items()})
     )
     structlog.reset_defaults()
-    logging.captureWarnings(False)
+    logging.captureWarnings(capture=False)
     logging.root.handlers[:], logging.root.level = handlers, level
 
 

@@ -20,7 +20,7 @@ from capward.wire.mesh_pb2 import FleetUpdate
 from capward_dispatcher.ticker import Watermark
 from capward_projector.duplicate_ids import DuplicateIdDetector
 from capward_validator import requests
-from capward_verifier import reading
+from capward_verifier import worker_packets
 from tests.support.actors import packet
 
 seeded = settings(derandomize=True, max_examples=200, deadline=None, database=None)
@@ -116,7 +116,10 @@ def test_a_damaged_packet_is_read_or_refused(data):
         whole[-place] = data.draw(st.integers(0, 255))
     arrival = Arrival(subjects.HEARTBEAT, bytes(whole), 0)
     for read, valid in (
-        (lambda: reading.beat(reading.read(arrival), Proof()).worker_id, names.is_worker_id),
+        (
+            lambda: worker_packets.heartbeat(worker_packets.read(arrival), Proof()).worker_id,
+            names.is_worker_id,
+        ),
         (lambda: requests.from_packet(arrival).fields["id"], names.is_id),
     ):
         try:

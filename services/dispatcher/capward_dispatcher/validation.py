@@ -1,7 +1,7 @@
 """Showing results to the validator, apart from all other work, so that only they wait for it."""
 
 from capward.errors import Code, Refusal
-from capward.mesh.api.validator import JudgeOutputs, OutputVerdict
+from capward.mesh.api.validator import OutputVerdict, ValidateOutputs
 from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
 from capward.mesh.runtime.service import Service
 from capward_dispatcher.engine import Engine
@@ -31,7 +31,7 @@ class OutputValidation:
                 self._taken.add(each)
 
     async def _validate(self, batch: list[Validation]) -> None:
-        verdicts = await self._bus.ask(JudgeOutputs([(each.id, each.topic) for each in batch]))
+        verdicts = await self._bus.ask(ValidateOutputs([(each.id, each.topic) for each in batch]))
         found = dict(zip(batch, verdicts, strict=True))
         await self._apply({each: verdict for each, verdict in found.items() if verdict})
         for each, verdict in found.items():
@@ -40,7 +40,7 @@ class OutputValidation:
 
     async def _validate_slowly(self, batch: list[Validation]) -> None:
         for each in filter(self._taken.__contains__, batch):
-            (verdict,) = await self._bus.ask(JudgeOutputs([(each.id, each.topic)], patient=True))
+            (verdict,) = await self._bus.ask(ValidateOutputs([(each.id, each.topic)], patient=True))
             assert verdict
             await self._apply({each: verdict})
 

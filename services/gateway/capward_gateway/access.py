@@ -9,7 +9,7 @@ from capward.errors import Code, RefusedError
 from capward.mesh.policy.authority import KEYS, Change, hash_api_key
 from capward.mesh.policy.records import ApiKey, Role
 from capward.mesh.runtime.registry_copy import RegistryCopy
-from capward_gateway import passes
+from capward_gateway import sign_in
 
 Roles = tuple[Role, ...]
 
@@ -27,7 +27,7 @@ _SESSION_WRITES: Final = re.compile(r"/(jobs|dlq|drains|rollout)(/.*)?")
 class Authenticator:
     """Finds the API key behind a request, which sends the key itself or a sign-in token."""
 
-    def __init__(self, registry: RegistryCopy, signer: passes.Seal) -> None:
+    def __init__(self, registry: RegistryCopy, signer: sign_in.TokenSigner) -> None:
         self.signer = signer
         self._registry = registry
         self._by_hash: dict[str, ApiKey] = {}
@@ -39,12 +39,14 @@ class Authenticator:
         if changes is None or any(change.section == KEYS for change in changes):
             keys = self._registry.authority.keys.values()
             self._by_hash = {key.key_hash: key for key in keys if not key.revoked_at}
-            self._by_tag = {passes.key_tag_of(digest): key for digest, key in self._by_hash.items()}
+            self._by_tag = {
+                sign_in.key_tag_of(digest): key for digest, key in self._by_hash.items()
+            }
 
     def find(self, headers: Mapping[str, str]) -> ApiKey | None:
         """Look in this replica's copy of the registry, without checking that it is current."""
         token = _token_in(headers)
-        if (claims := passes.read(token)) is None:
+        if (claims := sign_in.read(token)) is None:
             return self._by_hash.get(hash_api_key(token))
         key = self._by_tag.get(claims.key_tag)
         return key if key and self.signer.verify(token, key.key_hash, time.time()) else None
@@ -54,10 +56,10 @@ class Authenticator:
         headers: Mapping[str, str],
         *,
         stale_ok: bool = False,
-        kinds: tuple[passes.Kind, ...] = (),
+        kinds: tuple[sign_in.Kind, ...] = (),
     ) -> ApiKey:
         """Raise RefusedError, or UnavailableError if the registry's copy may be out of date."""
-        claims = passes.read(_token_in(headers))
+        claims = sign_in.read(_token_in(headers))
         if not stale_ok:
             await self._registry.current()
         if (key := self.find(headers)) is None:
@@ -79,7 +81,7 @@ class Authenticator:
         return key
 
 
-def token_kinds_for(method: str, path: str, roles: Roles) -> tuple[passes.Kind, ...]:
+def token_kinds_for(method: str, path: str, roles: Roles) -> tuple[sign_in.Kind, ...]:
     """The sign-in tokens that a route accepts. No such route gives out a key or a credential."""
     if path == "/sessions":
         return ("link",)

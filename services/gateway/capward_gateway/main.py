@@ -16,9 +16,9 @@ from capward_gateway.app import create_app
 from capward_gateway.calls import Gateway
 from capward_gateway.events.broadcaster import EventBroadcaster
 from capward_gateway.origins import allowed_origins
-from capward_gateway.passes import Seal
 from capward_gateway.routes.status import read_status
 from capward_gateway.settings import Settings
+from capward_gateway.sign_in import TokenSigner
 
 # Longer than clients keep an idle connection, so that they never send into one that is closing.
 KEEP_ALIVE_SECONDS: Final = 75
@@ -31,7 +31,7 @@ async def wire(service: Service[Settings]) -> None:
     origins = allowed_origins(service.settings.cors_origins)
     registry = await RegistryCopy.start(service)
     authenticator = Authenticator(
-        registry, Seal(service.settings.nats_url, service.settings.redis_url)
+        registry, TokenSigner(service.settings.nats_url, service.settings.redis_url)
     )
     gateway = Gateway(
         service, registry, service.redis(), authenticator, EventBroadcaster(service, registry)

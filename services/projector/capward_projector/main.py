@@ -63,7 +63,7 @@ class Projector:
         self.publisher.wake_if_urgent()
 
     async def on_seen(self, seen: WorkersSeen) -> None:
-        for beat in seen.beats:
+        for beat in seen.heartbeats:
             self.table.on_heartbeat(beat)
         for worker_id, attested, count in seen.reports:
             self.table.note_reports(worker_id, count, attested=attested)
@@ -74,14 +74,14 @@ class Projector:
 
     async def store_handshakes(self, command: StoreHandshakes) -> None:
         await self._registry.current()
-        kept = [handshake for handshake in command.hellos if self.table.on_handshake(handshake)]
+        kept = [handshake for handshake in command.handshakes if self.table.on_handshake(handshake)]
         await self._storage.save_handshakes(kept)
         self.publisher.wake_if_urgent()
         for group in packets.split_by_bytes(kept, _size):
             await self._bus.announce(HandshakesStored(group))
 
     async def on_handshakes(self, stored: HandshakesStored) -> None:
-        for handshake in stored.hellos:
+        for handshake in stored.handshakes:
             self.table.on_handshake(handshake)
         self.publisher.wake_if_urgent()
 

@@ -13,7 +13,7 @@ from nats.aio.msg import Msg
 from capward.errors import Code, Refusal, RefusedError, UnavailableError
 from capward.mesh.api import receipts
 from capward.mesh.api.dispatcher import AdmitJobs
-from capward.mesh.api.validator import JudgeOutputs, Receipt, SubmitJobs, TrySchema
+from capward.mesh.api.validator import Receipt, SubmitJobs, TrySchema, ValidateOutputs
 from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
 from capward.mesh.base.times import now_ms
 from capward.mesh.protocol import packets, subjects
@@ -227,7 +227,7 @@ async def wire(service: Service[Settings]) -> None:
         await RegistryCopy.start(service), Rules(service.bus), store, service.report_bug
     )
     validator = Validator(service, validation)
-    await service.answer(JudgeOutputs, validation.outputs)
+    await service.answer(ValidateOutputs, validation.outputs)
     await service.answer(TrySchema, validation.try_schema)
     await service.answer(SubmitJobs, validator.submit)
     await service.serve(subjects.SUBMIT_REQUEST, validator.on_request)

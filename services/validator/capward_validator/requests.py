@@ -85,7 +85,7 @@ def candidate(
             raise RefusedError(
                 Code.INVALID_ID, f"a trace id is 1 to {ID_CHARS} printable characters"
             )
-        _check(request, bool(inline or sealed or "original" in fields), len(data))
+        _check(request, len(data), has_payload=bool(inline or sealed or "original" in fields))
         _describe(request, fields, at_ms)
     except RefusedError as error:
         return Candidate(fields, topic, "", error.refusal, inline)
@@ -96,7 +96,7 @@ def _invalid(message: str) -> RefusedError:
     return RefusedError(Code.INVALID_REQUEST, message)
 
 
-def _check(request: cap_pb2.JobRequest, has_payload: bool, size: int) -> None:
+def _check(request: cap_pb2.JobRequest, size: int, *, has_payload: bool) -> None:
     if size > REQUEST_BYTES:
         raise RefusedError(
             Code.PACKET_TOO_LARGE,

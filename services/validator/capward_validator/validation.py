@@ -11,10 +11,10 @@ from typing import Any, Final, TypeVar
 
 from capward.errors import Code, Refusal, RefusedError
 from capward.mesh.api.dispatcher import Admission
-from capward.mesh.api.validator import JudgeOutputs, OutputVerdict, Trial, TrySchema
+from capward.mesh.api.validator import OutputVerdict, Trial, TrySchema, ValidateOutputs
 from capward.mesh.policy.authority import Authority
 from capward.mesh.protocol import payloads
-from capward.mesh.protocol.payloads import sealed_key
+from capward.mesh.protocol.payloads import copy_key
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.schemas.compiler import compile_schema
 from capward_validator.payload_store import PayloadStore
@@ -77,7 +77,7 @@ class _Batch:
                 warnings += (breach,)
             else:
                 fault = fault or breach
-        key, digest = sealed_key(payloads.INPUT, fields["id"], data)
+        key, digest = copy_key(payloads.INPUT, fields["id"], data)
         if kept := not fault or candidate.inline:  # a dead letter needs its payload for a retry
             self.copies[key] = data
         return Admission(
@@ -95,7 +95,7 @@ class _Batch:
             fault: Refusal | None = data
         elif found := self._faults(rule, data, "the result"):
             fault = found[0] or found[1]
-            key, digest = sealed_key(payloads.OUTPUT, job_id, data)
+            key, digest = copy_key(payloads.OUTPUT, job_id, data)
         else:
             return None
         if fault and rule.mode == "enforce":
@@ -149,7 +149,7 @@ class Validation:
 
         return await self._with_current_registry(validate)
 
-    async def outputs(self, command: JudgeOutputs) -> list[OutputVerdict | None]:
+    async def outputs(self, command: ValidateOutputs) -> list[OutputVerdict | None]:
         jobs = command.jobs
 
         async def validate(authority: Authority) -> list[OutputVerdict | None]:

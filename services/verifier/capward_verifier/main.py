@@ -33,16 +33,16 @@ from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport import streams
 from capward.mesh.transport.intake import Arrival, Intake
-from capward_verifier import reading
+from capward_verifier import worker_packets
 from capward_verifier.auth_callout import AuthCallout
-from capward_verifier.children import Children
-from capward_verifier.exchange import Exchange
-from capward_verifier.nodes import Nodes
-from capward_verifier.proofs import Proofs
-from capward_verifier.reading import Claim
-from capward_verifier.sessions import Session, Sessions
+from capward_verifier.authenticator import Authenticator
+from capward_verifier.child_jobs import ChildJobs
+from capward_verifier.exchange import TrustExchange
+from capward_verifier.nodes import NodeRequests
+from capward_verifier.sessions import Session, SessionStore
 from capward_verifier.settings import Settings
-from capward_verifier.tokens import Tokens, Unchecked
+from capward_verifier.tokens import TokenChecker, Unchecked
+from capward_verifier.worker_packets import Claim
 
 MARKER: Final = Arrival("", b"", 0)
 USES_SECONDS: Final = 5.0
@@ -51,11 +51,11 @@ REPORTERS: Final = 1000  # counted between two markers, for the rollout's sake
 _PLAIN_SUBJECT: Final = re.compile(r"[\w-]{1,64}(\.[\w-]{1,64}){1,8}", re.ASCII)
 
 
-class Sorted(msgspec.Struct):
+class BatchResult(msgspec.Struct):
     """What one batch came to."""
 
-    beats: list[Heartbeat] = []
-    hellos: list[Handshake] = []
+    heartbeats: list[Heartbeat] = []
+    handshakes: list[Handshake] = []
     reports: list[Report] = []
     unchecked: list[tuple[Arrival, Unchecked]] = []
     refusals: Counter[str] = msgspec.field(default_factory=Counter)
@@ -64,10 +64,12 @@ class Sorted(msgspec.Struct):
 
 
 class Verifier:
-    def __init__(self, service: Service[Settings], registry: RegistryCopy, proofs: Proofs) -> None:
+    def __init__(
+        self, service: Service[Settings], registry: RegistryCopy, authenticator: Authenticator
+    ) -> None:
         self._service = service
         self._registry = registry
-        self._proofs = proofs
+        self._authenticator = authenticator
         self._reporters: Counter[tuple[str, bool]] = Counter()  # since the last marker
 
     async def on_stream(self, intake: Intake, arrivals: list[Arrival]) -> None:
@@ -93,62 +95,64 @@ class Verifier:
         for arrival in arrivals:
             try:
                 if arrival is not MARKER:
-                    claims.append(reading.read(arrival))
+                    claims.append(worker_packets.read(arrival))
             except RefusedError as error:
                 faults[error.code] += 1
         authority = await self._registry.current()
-        await self._proofs.load_sessions(authority, claims)
-        batch = self._sort(authority, claims)
+        await self._authenticator.load_sessions(authority, claims)
+        batch = self._check(authority, claims)
         if batch.doubtful or batch.unchecked:
             authority = await self._registry.confirmed()
-            await self._proofs.recall(authority, claims)
-            batch = self._sort(authority, claims)
+            await self._authenticator.prefetch(authority, claims)
+            batch = self._check(authority, claims)
         await self._pass_on(batch, marker=len(claims) + faults.total() < len(arrivals))
         self._service.refusals.update(faults + batch.refusals)
         parked: list[Arrival] = []
         dropped: list[Arrival] = []
         for arrival, unchecked in batch.unchecked:
-            waits = self._proofs.tokens.check_later(unchecked, partial(backlog.put, arrival))
+            waits = self._authenticator.tokens.check_later(unchecked, partial(backlog.put, arrival))
             (parked if waits else dropped).append(arrival)
         if dropped:
             self._service.refuse(Code.OVERLOADED, len(dropped))
         return parked, dropped
 
-    def _sort(self, authority: Authority, claims: list[Claim]) -> Sorted:
-        batch = Sorted()
+    def _check(self, authority: Authority, claims: list[Claim]) -> BatchResult:
+        batch = BatchResult()
         for claim in claims:
             try:
                 if claim.arrival.subject == subjects.PUBLISHER_CANCEL:
-                    batch.reports += reading.reports(claim, False)
+                    batch.reports += worker_packets.reports(claim, batch.refusals, attested=False)
                 else:
-                    proof = self._proofs.of(authority, claim)
+                    proof = self._authenticator.proof_of(authority, claim)
                     batch.doubtful |= proof.offered and not proof.credential
-                    _file(batch, authority, claim, proof, self._proofs.session_of(claim))
+                    _add(batch, authority, claim, proof, self._authenticator.session_of(claim))
             except RefusedError as error:
                 batch.refusals[error.code] += 1
             except Unchecked as unchecked:
                 batch.unchecked.append((claim.arrival, unchecked))
         return batch
 
-    async def _pass_on(self, batch: Sorted, marker: bool) -> None:
+    async def _pass_on(self, batch: BatchResult, *, marker: bool) -> None:
         bus, counts = self._service.bus, self._service.counts
-        fits = len(msgspec.json.encode(batch.beats)) < PAGE_BYTES
-        for beats in (
-            [batch.beats] if fits and batch.beats else packets.split_by_bytes(batch.beats, _size)
+        fits = len(msgspec.json.encode(batch.heartbeats)) < PAGE_BYTES
+        for heartbeats in (
+            [batch.heartbeats]
+            if fits and batch.heartbeats
+            else packets.split_by_bytes(batch.heartbeats, _size)
         ):
-            await bus.announce(WorkersSeen(beats))
+            await bus.announce(WorkersSeen(heartbeats))
         if marker:
             reports = [(*who, count) for who, count in self._reporters.most_common(REPORTERS)]
             self._reporters.clear()
             await bus.announce(WorkersSeen(marker=True, reports=reports))
-        if batch.hellos:
-            await bus.ask(StoreHandshakes(batch.hellos))
+        if batch.handshakes:
+            await bus.ask(StoreHandshakes(batch.handshakes))
         for start in range(0, len(batch.reports), 2 * BATCH_ITEMS):
             await bus.ask(ApplyReports(batch.reports[start : start + 2 * BATCH_ITEMS]))
         if len(self._reporters) < REPORTERS:
             self._reporters.update(batch.reporters)
-        counts["heartbeats"] += len(batch.beats)
-        counts["handshakes"] += len(batch.hellos)
+        counts["heartbeats"] += len(batch.heartbeats)
+        counts["handshakes"] += len(batch.handshakes)
         counts["reports"] += len(batch.reports)
 
 
@@ -156,20 +160,20 @@ def _size(beat: Heartbeat) -> int:
     return len(msgspec.json.encode(beat)) + 1
 
 
-def _file(
-    batch: Sorted, authority: Authority, claim: Claim, proof: Proof, session: Session | None
+def _add(
+    batch: BatchResult, authority: Authority, claim: Claim, proof: Proof, session: Session | None
 ) -> None:
     """Refused heartbeats and handshakes go on too, so that operators see who is shut out."""
     subject, pool = claim.arrival.subject, None
     if subject == subjects.HEARTBEAT:
-        batch.beats.append(reading.beat(claim, proof))
-        pool = batch.beats[-1].pool
+        batch.heartbeats.append(worker_packets.heartbeat(claim, proof))
+        pool = batch.heartbeats[-1].pool
     elif subject == subjects.HANDSHAKE:
-        hello = reading.hello(claim, proof)
+        hello = worker_packets.handshake(claim, proof)
         # What was agreed in the exchange cannot be widened by a broadcast.
         agreed = session.ready_topics if session else ()
         narrowed = tuple(name for name in hello.ready_topics if name in agreed) or agreed
-        batch.hellos.append(replace(hello, ready_topics=narrowed) if agreed else hello)
+        batch.handshakes.append(replace(hello, ready_topics=narrowed) if agreed else hello)
     judgement = attestation.judge(authority, claim.sender, proof, claim.arrival.at_ms, pool)
     about_a_job = subject not in (subjects.HEARTBEAT, subjects.HANDSHAKE)
     if about_a_job:
@@ -178,27 +182,31 @@ def _file(
         batch.refusals[judgement.reason] += 1
         batch.doubtful |= about_a_job
     elif about_a_job:
-        batch.reports += reading.reports(claim, bool(proof.credential))
+        batch.reports += worker_packets.reports(
+            claim, batch.refusals, attested=bool(proof.credential)
+        )
 
 
 async def wire(service: Service[Settings]) -> None:
     redis = service.redis()
-    tokens, sessions = Tokens(service, redis), Sessions(redis)
+    tokens, sessions = TokenChecker(service, redis), SessionStore(redis)
     await service.answer(PrimeToken, tokens.prime)
     await service.answer(ReadLastUses, tokens.last_uses)
     service.repeat(tokens.store_uses, USES_SECONDS)
-    registry, proofs = await RegistryCopy.start(service), Proofs(tokens, sessions)
-    verifier = Verifier(service, registry, proofs)
-    await service.serve(subjects.CHILD_SUBMIT, Children(service, registry, proofs).on_request)
-    await Nodes(service, registry, proofs).open()
-    exchange = Exchange(service, registry, sessions, redis)
+    registry, authenticator = await RegistryCopy.start(service), Authenticator(tokens, sessions)
+    verifier = Verifier(service, registry, authenticator)
+    await service.serve(
+        subjects.CHILD_SUBMIT, ChildJobs(service, registry, authenticator).on_request
+    )
+    await NodeRequests(service, registry, authenticator).open()
+    exchange = TrustExchange(service, registry, sessions, redis)
     for subject in (subjects.CHALLENGE, subjects.AUTHENTICATE):
         await service.serve(subject, exchange.on_message)
     if service.settings.callout_key:
         await AuthCallout(
             service,
             registry,
-            proofs,
+            authenticator,
             await process.connect_system_account(service, service.settings.system_url),
         ).start()
 

@@ -1,6 +1,7 @@
 """Parsing a worker's packet: its shape, its ids and its numbers. No token is passed on."""
 
 import math
+from collections import Counter
 from typing import Final
 
 import msgspec
@@ -120,7 +121,8 @@ def handshake(claim: Claim, proof: Proof) -> Handshake:
     return Handshake(claim.sender, claim.arrival.at_ms, proof, topics, dict(body.capabilities))
 
 
-def reports(claim: Claim, *, attested: bool) -> list[Report]:
+def reports(claim: Claim, refusals: Counter[str], *, attested: bool) -> list[Report]:
+    """A bad result among several is counted in `refusals`, and costs only itself."""
     packet = claim.packet
     if claim.arrival.subject != subjects.RESULT:
         return [_report(claim, attested=attested)]
@@ -128,7 +130,13 @@ def reports(claim: Claim, *, attested: bool) -> list[Report]:
         return [_result(claim, packet.job_result, attested=attested)]
     if len(further := packet.mesh.results.items) >= BATCH_ITEMS:
         raise RefusedError(Code.PACKET_TOO_LARGE, f"a packet holds up to {BATCH_ITEMS} results")
-    return [_result(claim, body, attested=attested) for body in (packet.job_result, *further)]
+    found = []
+    for body in (packet.job_result, *further):
+        try:
+            found.append(_result(claim, body, attested=attested))
+        except RefusedError as error:
+            refusals[error.code] += 1
+    return found
 
 
 def _report(claim: Claim, *, attested: bool) -> Report:

@@ -61,7 +61,7 @@ def intent(service):
 def stored_before_reply(service):
     """The removal of a topic is acknowledged first, and made later."""
     if service == "registry":
-        from capward_registry.writer import Writer
+        from capward_registry.store.writer import Writer
 
         async def write(writer, action, *arguments):
             if action != "topic.delete":
@@ -78,7 +78,7 @@ def outage_clock(service):
 
         async def send_marker(projector):
             projector.table.advance(main.MARKER_SECONDS)
-            projector.publisher.nudge()
+            projector.publisher.wake_if_urgent()
 
         _replace(main.Projector, "send_marker", send_marker)
     elif service == "dispatcher":

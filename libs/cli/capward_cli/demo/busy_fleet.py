@@ -25,7 +25,7 @@ from capward_cli.api import Api
 from capward_cli.demo import sample
 from capward_cli.local.temporary import mesh_in
 from capward_cli.nodes import requests
-from capward_gateway import passes
+from capward_gateway import sign_in
 
 TICK_SECONDS: Final = 0.2
 REPORT_SECONDS: Final = 10.0
@@ -118,7 +118,7 @@ async def _report(logins: ConnectionFile, tokens: dict[str, str]) -> None:
 async def _run(logins: ConnectionFile, folder: str) -> None:
     with Api(logins.api_url, logins.api_key) as api:
         tokens = _register(api)
-        link = passes.link_to(logins.api_url, api.post("/sign-in-links")["token"])
+        link = sign_in.link_to(logins.api_url, api.post("/sign-in-links")["token"])
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)

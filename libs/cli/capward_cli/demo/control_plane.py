@@ -63,8 +63,8 @@ class ControlPlane(ExitStack):
         users = f"{self.token},admin,1,system:masters\n{self.tenant_token},{TENANT},2\n"
         write_secret(self.folder / tokens, users)
         held = self.enter_context((self.folder / tokens).open())
-        self._guard = children.Guard(held.fileno(), self.folder / tokens)
-        self.callback(self._guard.dismiss)
+        self._watchdog = children.Watchdog(held.fileno(), self.folder / tokens)
+        self.callback(self._watchdog.stop)
         self.callback(children.stop, self._children, 0)  # they hold nothing worth a clean stop
         first = free_port([self.port])
         store, peer = (f"http://{LOOPBACK}:{n}" for n in (first, free_port([self.port, first])))
@@ -91,7 +91,7 @@ class ControlPlane(ExitStack):
         log = self.folder / f"{name}.log"
         child = children.Child(name, command, environment or {}, log, self.folder)
         self._children.append(child)
-        child.start(self._guard.group)
+        child.start(self._watchdog.group)
         return child
 
     def end(self, child: children.Child) -> None:
@@ -103,7 +103,7 @@ class ControlPlane(ExitStack):
         while time.monotonic() < deadline:
             for child in self._children:
                 if child.process and child.process.poll() is not None:
-                    raise UnavailableError(f"{child.name} ended: {child.last_words()}")
+                    raise UnavailableError(f"{child.name} ended: {child.last_error()}")
             with suppress(httpx.TransportError):
                 if found := check():
                     return found

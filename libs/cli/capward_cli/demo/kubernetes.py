@@ -201,7 +201,7 @@ class Demo:
         self._plane.wait(f"the evidence has each {kind}", complete)
 
 
-def tell(as_json: bool) -> bool:
+def tell(*, as_json: bool) -> bool:
     for program in ("etcd", "kube-apiserver", "kube-scheduler"):
         find(program)
     output.note("Starting a mesh and a Kubernetes control plane in a temporary folder...")

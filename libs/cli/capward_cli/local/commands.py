@@ -135,23 +135,23 @@ def _sign_in_link(folder: "Folder", logins: ConnectionFile) -> str:
     """Made here, since the supervisor must not wait for a gateway."""
     from capward.mesh.policy.authority import hash_api_key
     from capward_cli.local import provision
-    from capward_gateway import passes
+    from capward_gateway import sign_in
 
     anywhere = provision.Addresses("nats:1", "redis:1")  # only the passwords count
     own = provision.secrets_of("gateway", folder.load(), anywhere)
-    seal = passes.Seal(own["CAPWARD_NATS_URL"], own["CAPWARD_REDIS_URL"])
-    token = seal.issue("link", hash_api_key(logins.api_key), time.time())
-    return passes.link_to(logins.api_url, token)
+    signer = sign_in.TokenSigner(own["CAPWARD_NATS_URL"], own["CAPWARD_REDIS_URL"])
+    token = signer.issue("link", hash_api_key(logins.api_key), time.time())
+    return sign_in.link_to(logins.api_url, token)
 
 
 def dashboard() -> None:
     """Print a link that signs in to the dashboard with your key's role, for the next hour."""
     from capward_cli.api import Api
-    from capward_gateway import passes
+    from capward_gateway import sign_in
 
     with Api.discover() as api:
         issued = api.post("/sign-in-links")
-    url = passes.link_to(api.url, issued["token"])
+    url = sign_in.link_to(api.url, issued["token"])
     output.result({"url": url, "expires_at": issued["expires_at"]}, url)
 
 

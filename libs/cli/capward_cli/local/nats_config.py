@@ -27,7 +27,7 @@ from capward.mesh.api.registry import (
     ReadSchemaBundle,
     ReadSigningKey,
 )
-from capward.mesh.api.validator import JudgeOutputs, SubmitJobs
+from capward.mesh.api.validator import SubmitJobs, ValidateOutputs
 from capward.mesh.api.verifier import MarkerSent, PrimeToken, WorkersSeen
 from capward.mesh.base.units import MIB
 from capward.mesh.edge import nodes, placement
@@ -61,7 +61,7 @@ _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
     StoreHandshakes: ("verifier",),
     ReadSigningKey: ("verifier", "dispatcher"),
     PrimeToken: ("registry",),
-    JudgeOutputs: ("dispatcher",),
+    ValidateOutputs: ("dispatcher",),
     ListWorkers: ("gateway", "dispatcher"),
     PreviewWorkers: ("registry",),
     TallyFaults: ("registry",),

@@ -12,8 +12,8 @@ from capward_cli.local import nats_config, redis_config
 from capward_cli.local.exposure import LOCAL, Exposure, with_port
 from capward_cli.local.folder import (
     DATA_OWNERS,
-    DOORMAN,
     ROLES,
+    SYSTEM_USER,
     Folder,
     State,
     make_private,
@@ -67,7 +67,7 @@ def secrets_of(service: str, state: State, servers: Addresses) -> dict[str, str]
     if service == "verifier":
         values["CAPWARD_TOKEN_KEY"] = state.token_key
         values["CAPWARD_CALLOUT_KEY"] = state.callout_key if state.worker_identities else ""
-        values["CAPWARD_SYSTEM_URL"] = _nats_url(DOORMAN, state, servers)
+        values["CAPWARD_SYSTEM_URL"] = _nats_url(SYSTEM_USER, state, servers)
     return values
 
 
@@ -87,7 +87,7 @@ def write_files(folder: Folder, state: State, servers: Addresses) -> dict[str, d
             state.stream_key,
             store("nats"),
             state.callout_key if state.worker_identities else "",
-            state.shared_worker_login,
+            shared_worker=state.shared_worker_login,
         ),
     )
     write_secret(folder.redis_config, redis_config.render(state.redis, store("redis")))

@@ -67,7 +67,7 @@ def restore(
 
     folder = Folder(directory or connection_file.default_directory())
     with _naming(file):
-        found = restoring.restore(file, folder, dry_run)
+        found = restoring.restore(file, folder, dry_run=dry_run)
     done = f"{file} is whole" if dry_run else f"Restored {folder.path}"
     output.result(found, f"{done}: {_holding(found)}, as of {found['taken']}.")
     if not output.wants_json() and not dry_run:

@@ -47,7 +47,7 @@ def _print_left_out(record: dict[str, Any]) -> None:
 @app.command()
 def validate(source: Source) -> None:
     """Check a pack without a mesh, and say what an install would leave out."""
-    from capward_registry import packs
+    from capward_registry.rules import packs
 
     pack, _ = _read(source)
     record = packs.rehearse(pack)

@@ -68,7 +68,7 @@ def check(
 ) -> None:
     """Judge evidence against a policy, without a mesh. Exits 0 only for allow."""
     from capward.mesh.edge.placement import Candidate, NodeEvidence
-    from capward_evaluator.judging import Observation, decide, moment_of
+    from capward_evaluator.decisions import Observation, decide, moment_of
     from capward_evaluator.rules import compiled
 
     written, seen = _read(policy, Policy, "a policy"), _read(evidence, NodeEvidence, "evidence")

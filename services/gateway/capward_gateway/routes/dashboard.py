@@ -10,7 +10,7 @@ from capward.errors import Code, RefusedError
 from capward.mesh.base.times import rfc3339
 from capward.mesh.policy.records import Role
 from capward.mesh.protocol.names import quoted
-from capward_gateway import passes
+from capward_gateway import sign_in
 from capward_gateway.access import VIEWERS
 from capward_gateway.calls import Call
 from capward_gateway.events.broadcaster import KINDS
@@ -42,10 +42,10 @@ async def issue_session(call: Call) -> IssuedToken:
     return _issue(call, "session")
 
 
-def _issue(call: Call, kind: passes.Kind) -> IssuedToken:
+def _issue(call: Call, kind: sign_in.Kind) -> IssuedToken:
     now = int(time.time())
     token = call.gateway.authenticator.signer.issue(kind, call.key.key_hash, now)
-    expires_at = rfc3339(1000 * (now + passes.LIFE_SECONDS[kind]))
+    expires_at = rfc3339(1000 * (now + sign_in.LIFE_SECONDS[kind]))
     return IssuedToken(token, expires_at, call.key.name, call.key.role)
 
 

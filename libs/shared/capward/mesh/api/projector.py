@@ -18,11 +18,11 @@ class ToProjector(Command[R], frozen=True):
 
 class StoreHandshakes(ToProjector[None], frozen=True):
     holds_work: ClassVar[bool] = True
-    hellos: list[Handshake]
+    handshakes: list[Handshake]
 
 
 class HandshakesStored(Event, frozen=True):
-    hellos: list[Handshake]
+    handshakes: list[Handshake]
 
 
 class ListWorkers(ToProjector[list[WorkerSnapshot]], frozen=True):

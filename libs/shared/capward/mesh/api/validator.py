@@ -51,7 +51,7 @@ class OutputVerdict(Value, frozen=True):
     warning: Refusal | None = None
 
 
-class JudgeOutputs(ToValidator[list[OutputVerdict | None]], frozen=True):
+class ValidateOutputs(ToValidator[list[OutputVerdict | None]], frozen=True):
     """Unless `patient`, a result that is slow to check gets no verdict."""
 
     holds_work: ClassVar[bool] = True

@@ -51,6 +51,6 @@ class Handshake(Value, frozen=True, array_like=True):
 
 
 class WorkersSeen(Event, frozen=True):
-    beats: list[Heartbeat] = []
+    heartbeats: list[Heartbeat] = []
     marker: bool = False
     reports: list[tuple[str, bool, int]] = []  # worker, whether attested, how many

@@ -14,6 +14,7 @@ from typing import Any, Final, Literal, TypedDict
 import msgspec
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
+from redis.exceptions import RedisError
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
 from capward.mesh.base.backlog import Backlog
@@ -30,6 +31,7 @@ ATTEMPT_SECONDS: Final = 10.0
 REPEAT_SECONDS: Final = 2.0  # a request is lost without an error if its receiver crashes
 SMALL_BYTES: Final = 64 * KIB  # a larger payload goes through Redis
 STORED_SECONDS: Final = 3600  # it waits there this long to be admitted
+_UNSTORED: Final = (Code.OVERLOADED, Code.DUPLICATE_JOB_ID)
 
 Item = mesh_pb2.Submissions.Item
 
@@ -181,13 +183,32 @@ class Submitter:
             if may_use_redis and each.size > SMALL_BYTES:
                 await self._store(each.item)
             packet.mesh.submissions.items.append(each.item)
-        mesh = await request(self._connection, self._subject, self.serialize(packet), self._seconds)
-        for each, receipt in zip(group, mesh.receipts.items, strict=True):
+        try:
+            mesh = await request(
+                self._connection, self._subject, self.serialize(packet), self._seconds
+            )
+        except RefusedError:
+            await self._discard(each.item for each in group)
+            raise
+        answered = list(zip(group, mesh.receipts.items, strict=True))
+        await self._discard(
+            each.item
+            for each, receipt in answered
+            if each.size > SMALL_BYTES
+            and (receipt.refusal.code in _UNSTORED or receipt.job_id != each.item.request.job_id)
+        )
+        for each, receipt in answered:
             if not each.receipt.done():
                 each.receipt.set_result(receipt)
 
+    async def _discard(self, items: Iterable[Item]) -> None:
+        """Delete the payloads that were stored for jobs which the mesh has not kept."""
+        if keys := [key for item in items if (key := payloads.key_of(item.request.context_ptr))]:
+            with suppress(RedisError):  # they expire anyway
+                await self._connection.redis.unlink(*keys)
+
     async def _store(self, item: Item) -> None:
-        key = payloads.CONTEXT + payloads.sealed_key("", item.request.job_id, item.payload)[0]
+        key = payloads.CONTEXT + payloads.copy_key("", item.request.job_id, item.payload)[0]
         redis, payload = self._connection.redis, item.payload
         try:
             async with asyncio.timeout(self._seconds):

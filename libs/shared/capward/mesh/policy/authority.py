@@ -47,7 +47,7 @@ DRAINED: Final = "drained_workers"  # worker id to the time when it was drained
 PLACEMENT: Final = "placement"
 KEYRING: Final = "signing_keys"  # the one entry of TRUST
 SCHEDULER_ID: Final = "capward"  # the sender of all that the mesh signs
-STRICTEST: Final = Flags("enforce", "enforce", True)
+STRICTEST: Final = Flags("enforce", "enforce", worker_readiness_required=True)
 
 
 class Change(msgspec.Struct, frozen=True, array_like=True):

@@ -29,7 +29,7 @@ def key_of(ptr: str) -> str:
     return ptr[len(SCHEME) :] if ptr.startswith(SCHEME) else ""
 
 
-def sealed_key(prefix: str, job_id: str, data: bytes) -> tuple[str, str]:
+def copy_key(prefix: str, job_id: str, data: bytes) -> tuple[str, str]:
     """The key for these bytes, and their SHA-256."""
     digest = hashlib.sha256(data).hexdigest()
     return f"{prefix}{job_id}:{digest[:32]}", digest

@@ -112,7 +112,7 @@ class Service(StatusTracker, Generic[S]):
             self.log.warning("holding work", cause=str(error) or type(error).__name__)
 
     async def alert(
-        self, code: str, message: str, critical: bool, details: Mapping[str, str] | None = None
+        self, code: str, message: str, *, critical: bool, details: Mapping[str, str] | None = None
     ) -> None:
         """Tell whoever listens on `sys.alert`, at most once."""
         packet = packets.envelope(self.bus.sender, self.id)
@@ -216,7 +216,7 @@ class Service(StatusTracker, Generic[S]):
         self.repeat(intake.read_stranded, 1)
 
     async def subscribe(
-        self, subject: str, receive: Callable[[Msg], Awaitable[None]], shared: bool = True
+        self, subject: str, receive: Callable[[Msg], Awaitable[None]], *, shared: bool = True
     ) -> None:
         """Listen until the service starts to drain. Replicas share the messages by default."""
         queue = self.name if shared else ""
@@ -224,7 +224,7 @@ class Service(StatusTracker, Generic[S]):
         self.subjects.append(subject)
 
     async def serve(
-        self, subject: str, respond: Callable[[Msg], Awaitable[Mesh | None]], shared: bool = True
+        self, subject: str, respond: Callable[[Msg], Awaitable[Mesh | None]], *, shared: bool = True
     ) -> None:
         """Answer requests, several at once. `respond` returns None if it has replied itself."""
 
@@ -249,7 +249,7 @@ class Service(StatusTracker, Generic[S]):
             self._requests.add(task)
             task.add_done_callback(self._requests.discard)
 
-        await self.subscribe(subject, receive, shared)
+        await self.subscribe(subject, receive, shared=shared)
 
     def _refusal_for(self, error: Exception, request: Msg) -> Refusal:
         if isinstance(error, RefusedError):

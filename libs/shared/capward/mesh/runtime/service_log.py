@@ -45,7 +45,7 @@ def configure(settings: ProcessSettings) -> None:
         )
     )
     logging.basicConfig(handlers=[handler], level=max(level, logging.WARNING), force=True)
-    logging.captureWarnings(True)
+    logging.captureWarnings(capture=True)
 
 
 def _inert(_: Any, __: str, event: EventDict) -> EventDict:

@@ -70,29 +70,37 @@ class CompiledSchema:
         self._metered = metering.needed
         self._name_patterns = metering.name_patterns
 
-    def is_valid(self, value: Any) -> bool:
+    def is_valid(self, value: Any, seconds: float = cost.CPU_SECONDS) -> bool:
         if not self._metered:
             return self._validator.is_valid(value)
-        meter.start()
+        meter.start(seconds)
         if self._name_patterns:
             cost.try_names(self._name_patterns, value)
         return not meter.spent and self._validator.is_valid(value) and not meter.spent
 
-    def violations(self, value: Any) -> tuple[Violation, ...]:
-        """Empty if, and only if, the value is valid."""
-        if self.is_valid(value):
+    def violations(self, value: Any, *, patient: bool = True) -> tuple[Violation, ...]:
+        """Empty if, and only if, the value is valid.
+
+        Unless `patient`, raise TimeoutError where that takes longer than a moment to tell.
+        """
+        seconds = cost.CPU_SECONDS if patient else cost.QUICK_SECONDS
+        if self.is_valid(value, seconds):
             return ()
         if self._metered and meter.spent:
-            return (_TOO_COSTLY,)
-        meter.start(EXPLAINING_STEPS)
-        errors = self._errors(value)
-        # Once the meter is spent, errors may come from the checks that were left out.
-        return (not meter.spent and tuple(map(_violation, errors))) or (_UNEXPLAINED,)
+            found: tuple[Violation, ...] = (_TOO_COSTLY,)
+        else:
+            meter.start(seconds, EXPLAINING_STEPS)
+            errors = self._errors(value, seconds)
+            # Once the meter is spent, errors may come from the checks that were left out.
+            found = (not meter.spent and tuple(map(_violation, errors))) or (_UNEXPLAINED,)
+        if meter.spent and not patient:
+            raise TimeoutError
+        return found
 
-    def _errors(self, value: Any) -> list[jsonschema_rs.ValidationError]:
+    def _errors(self, value: Any, seconds: float) -> list[jsonschema_rs.ValidationError]:
         if _SORTED.encode(value).count(b",") < LISTED_VALUES:
             return list(islice(self._validator.iter_errors(value), VIOLATIONS))
-        meter.start()
+        meter.start(seconds)
         try:
             self._validator.validate(value)
         except jsonschema_rs.ValidationError as error:

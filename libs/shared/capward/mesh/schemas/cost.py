@@ -16,6 +16,7 @@ import jsonschema_rs
 from capward.mesh.schemas.references import DRAFTS, Linked, Node, Subschema, invalid
 
 CPU_SECONDS: Final = 1.0  # for one payload
+QUICK_SECONDS: Final = 0.01  # for one that shares its time with others
 UNMETERED_SUBSCHEMAS: Final = 2000  # counted with references expanded
 CHAIN_LENGTH: Final = 100  # subschemas applied to one value inside each other; bounds the stack
 BACKTRACKS: Final = 1_000_000
@@ -34,8 +35,8 @@ class Meter(threading.local):
     steps = 0
     spent = False
 
-    def start(self, steps: int = 1 << 62) -> None:
-        self.deadline, self.steps, self.spent = time.thread_time() + CPU_SECONDS, steps, False
+    def start(self, seconds: float, steps: int = 1 << 62) -> None:
+        self.deadline, self.steps, self.spent = time.thread_time() + seconds, steps, False
 
     def step(self, *, check_clock: bool = False) -> bool:
         self.steps = steps = self.steps - 1

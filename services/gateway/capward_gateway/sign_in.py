@@ -43,7 +43,7 @@ def link_to(api_url: str, token: str) -> str:
     return f"{api_url}/#sign-in={token}"
 
 
-class Seal:
+class TokenSigner:
     def __init__(self, nats_url: str, redis_url: str) -> None:
         passwords = [urlsplit(url.split(",")[0]).password for url in (nats_url, redis_url)]
         self._secret = msgspec.json.encode(passwords)
