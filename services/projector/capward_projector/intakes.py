@@ -71,4 +71,4 @@ class IntakeWatch:
         )
         self._service.log.warning("an intake is filling", cause=message)
         details = {"stream": name, "reader": fill.reader, "share": str(fill.share)}
-        await self._service.alert(ALERT_CODE, message, critical, details)
+        await self._service.alert(ALERT_CODE, message, critical=critical, details=details)
