@@ -7,6 +7,8 @@ import venv
 import zipfile
 from pathlib import Path
 
+import pytest
+
 from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.protocol import subjects
 from capward.mesh.runtime.settings import SERVICES
@@ -23,6 +25,7 @@ def run(*command, cwd):
     return done.stdout
 
 
+@pytest.mark.mesh
 async def test_the_wheel_runs_a_job_outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.chdir(tmp_path)

@@ -150,7 +150,7 @@ class Run:
         stack.push_async_callback(admin.http.aclose)
         for connection in (public, inside):
             stack.push_async_callback(connection.close)
-            await connection.open(patient=True)
+            await connection.open(wait_forever=True)
         client = await stack.enter_async_context(Client(publisher.nats, publisher.redis))
         crew = self._crew = Crew(logins, admin, history, diary, self._spawn)
         stack.callback(crew.stop)

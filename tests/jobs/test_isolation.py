@@ -1,7 +1,6 @@
 """One slow result, large refusal, removed topic or wrong clock holds up nothing else."""
 
 import asyncio
-import json
 import signal
 
 import pytest
@@ -9,6 +8,7 @@ from redis import Redis
 
 from capward.client import Client
 from capward.mesh.protocol import packets
+from capward.mesh.transport.intake import PULL_SECONDS
 from capward.wire.packet_pb2 import BusPacket
 from tests.support.actors import Scene, stays, unique
 from tests.support.mesh import eventually
@@ -114,9 +114,9 @@ async def test_a_dispatcher_whose_clock_is_ahead_neither_stops_nor_hastens_timeo
             await eventually(lambda: scene.seen(worker.id).get("online"))
 
 
-# Each level is tried both ways, so a deep list uses up all the time that a payload may take.
-COSTLY = {"allOf": [{"items": {"$ref": "#"}}, {"items": {"$ref": "#"}}]}
-DEEP = json.loads("[" * 60 + "]" * 60)
+# Each string takes some milliseconds, and together they use up the second that a payload may take.
+COSTLY = {"items": {"not": {"pattern": r"^(a|aa)+\1$"}}}
+SLOW = ["a" * 20 + "!"] * 2000
 
 
 async def test_a_payload_that_is_slow_to_validate_holds_up_no_other(scene, mesh):
@@ -125,7 +125,7 @@ async def test_a_payload_that_is_slow_to_validate_holds_up_no_other(scene, mesh)
     worker = await scene.worker()
     mesh.kill("validator", signal.SIGSTOP)  # so that they share a batch
     try:
-        slow, valid = [await scene.submit(each, topic=costly) for each in (DEEP, [[1]])]
+        slow, valid = [await scene.submit(each, topic=costly) for each in (SLOW, ["b"])]
         quick = await scene.submit()
         await scene.bus.flush()
     finally:
@@ -134,7 +134,7 @@ async def test_a_payload_that_is_slow_to_validate_holds_up_no_other(scene, mesh)
     assert {await worker.work(), await worker.work()} == {quick, valid}
     assert scene.evidence(job=quick)[0]["index"] < scene.evidence(job=slow)[0]["index"]
     async with Client(scene.logins.nats["publisher"], scene.logins.redis["publisher"]) as client:
-        before, refused, after = await client.submit_many(costly, [[], DEEP, [[]]])
+        before, refused, after = await client.submit_many(costly, [[], SLOW, ["b"]])
     assert refused.violations[0].rule == "cost"
     assert {await worker.work(), await worker.work()} == {before.id, after.id}
 
@@ -147,10 +147,10 @@ async def test_a_result_that_is_slow_to_validate_holds_up_no_other(scene):
     first = await worker.take()
     quick = await scene.submit()
     second = await worker.take()
-    await worker.finish(first, output=DEEP)
-    await worker.finish(second, output=[1])
+    await worker.finish(first, output=SLOW)
+    await worker.finish(second, output=["b"])
     assert await scene.outcome(slow) == ("FAILED", "schema_validation_failed")
-    assert await scene.output(quick) == [1]
+    assert await scene.output(quick) == ["b"]
     assert scene.evidence(job=quick)[-1]["index"] < scene.evidence(job=slow)[-1]["index"]
 
 
@@ -172,14 +172,15 @@ async def test_a_flood_of_plain_publishes_costs_another_topic_no_job(new_mesh):
     small = new_mesh(env={"CAPWARD_MAX_INTAKE": 20})
     async with Scene(small) as scene:
         other = other_topic(scene)
-        await asyncio.to_thread(small.kill, "validator", signal.SIGSTOP)
+        small.kill("validator", signal.SIGSTOP)
         try:
+            await asyncio.sleep(PULL_SECONDS + 0.5)  # so that they wait in the stream
             flood = [await scene.submit() for _ in range(100)]
             lone = await scene.submit(topic=other)
-            flood += [await scene.submit() for _ in range(1000)]
+            flood += [await scene.submit() for _ in range(500)]
             await scene.bus.flush()
         finally:
-            small.kill("validator")  # its successor finds them all in the stream
-        await eventually(lambda: scene.job(lone).get("state"), 30)
+            small.kill("validator", signal.SIGCONT)
+        assert await scene.outcome(flood[100], 30) == ("DENIED", "overloaded")
+        await eventually(lambda: scene.job(lone).get("state"))
         assert scene.job(lone)["state"] == "PENDING"
-        assert await scene.outcome(flood[600], 30) == ("DENIED", "overloaded")

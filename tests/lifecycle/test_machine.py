@@ -51,7 +51,9 @@ def test_the_machine_fails_without_a_clean_up(redis_url, clean_up):
     def without(source):
         last = "\nreturn lifecycle\n"
         assert source.count(last) == 1
-        return source.replace(last, f"\nassert({clean_up}); {clean_up} = function() end{last}")
+        return source.replace(
+            last, f"\nassert({clean_up}); {clean_up} = function() return false end{last}"
+        )
 
     with pytest.raises(AssertionError) as caught:
         explore(redis_url, 400, without, [Phase.generate])

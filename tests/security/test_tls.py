@@ -295,6 +295,7 @@ def test_generated_certificates_pass_strict_verification(mesh):
     assert httpx.get(url, verify=context, trust_env=False).status_code == 401
 
 
+@pytest.mark.mesh
 def test_up_beyond_loopback_needs_tls_or_the_flag(tmp_path):
     (tmp_path / "state.json").write_text("the second fault")
     up = ("up", "--dir", tmp_path, "--host", "0.0.0.0")

@@ -118,7 +118,14 @@ class JobStore:
         """Lua wraps each packed job as a string, though it is no text."""
         if not data:
             return None
-        at_ms, kinds, texts, codes = _ENTRY.decode(data)
+        try:
+            at_ms, kinds, texts, codes = _ENTRY.decode(data)
+        except (
+            msgspec.DecodeError,
+            UnicodeError,
+        ):  # else it would stand before the others for ever
+            self._report_bug()
+            return None
         views = [memoryview(text) for text in texts]
         jobs = [self._job(view[_STRING_HEADS.get(view[0], 1) :]) for view in views]
         events = zip(kinds, jobs, codes, strict=True)
