@@ -119,6 +119,7 @@ class Engine:
 
 
 @pytest.mark.slow
+@pytest.mark.mesh
 async def test_its_commands_and_variables_run_a_job_as_plain_processes(
     containers, published, tmp_path
 ):

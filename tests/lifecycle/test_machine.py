@@ -9,6 +9,8 @@ from capward_dispatcher import script
 from capward_dispatcher.lifecycle import STATES
 from tests.lifecycle.machine import Lifecycle
 
+NOTHING = "function() return false end"
+
 
 def explore(url, examples, change=lambda source: source, phases=tuple(Phase)):
     """Returns the states that jobs were seen in."""
@@ -51,9 +53,7 @@ def test_the_machine_fails_without_a_clean_up(redis_url, clean_up):
     def without(source):
         last = "\nreturn lifecycle\n"
         assert source.count(last) == 1
-        return source.replace(
-            last, f"\nassert({clean_up}); {clean_up} = function() return false end{last}"
-        )
+        return source.replace(last, f"\nassert({clean_up}); {clean_up} = {NOTHING}{last}")
 
     with pytest.raises(AssertionError) as caught:
         explore(redis_url, 400, without, [Phase.generate])

@@ -123,7 +123,7 @@ class JobStore:
         except (
             msgspec.DecodeError,
             UnicodeError,
-        ):  # else it would stand before the others for ever
+        ):  # or it would hold up the others for ever
             self._report_bug()
             return None
         views = [memoryview(text) for text in texts]
