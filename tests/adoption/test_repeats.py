@@ -5,7 +5,7 @@ import json
 import pytest
 
 from capward.errors import RefusedError
-from capward.mesh.api.registry import ImportCordum, InstallPack
+from capward.mesh.api.registry import ImportCordum, InstallPack, UninstallPack
 from capward.mesh.packs import reading
 from capward.mesh.packs.files import PackFiles
 from capward.mesh.packs.policy import Traits, stops
@@ -122,9 +122,9 @@ def test_a_pack_cannot_change_the_pool_of_one_whose_id_begins_alike(registry):
 
 def test_uninstalling_again_leaves_what_was_set_up_since(registry):
     registry.install("git")
-    registry.run(packs.uninstall(registry.state, "git", purge=False, actor="", now=NOW))
+    registry.run(packs.uninstall(registry.state, UninstallPack("git", actor=""), NOW))
     registry.merge("pools", {"pools": {"git": {"requires": ["gpu"]}}})
-    registry.run(packs.uninstall(registry.state, "git", purge=True, actor="", now=NOW))
+    registry.run(packs.uninstall(registry.state, UninstallPack("git", purge=True, actor=""), NOW))
     assert registry.section("pools", "pools") == {"git": {"requires": ["gpu"]}}
 
 

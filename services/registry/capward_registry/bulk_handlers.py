@@ -1,34 +1,15 @@
 """The registry's answers to the commands that change much at once, or preview a change."""
 
 import asyncio
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from capward.errors import Code, RefusedError, UnavailableError
+from capward.mesh.api import registry as api
 from capward.mesh.api.evidence import TallyFaults
 from capward.mesh.api.projector import PreviewWorkers
-from capward.mesh.api.registry import (
-    AdvanceRollout,
-    ApplyDeclaration,
-    Binding,
-    CheckRollout,
-    ExportDeclaration,
-    ImportCordum,
-    ImportPools,
-    Incompatibility,
-    InstallPack,
-    PreviewSchemas,
-    ReadSchemaVersions,
-    ReverseRollout,
-    Rollout,
-    SchemaBundle,
-    SchemaPreview,
-    SchemaVersion,
-    Target,
-    UninstallPack,
-)
+from capward.mesh.api.registry import Binding, Rollout, SchemaBundle, SchemaVersion
 from capward.mesh.base.errors import SetupError
 from capward.mesh.base.times import now_ms, rfc3339
 from capward.mesh.policy.authority import Authority
@@ -37,118 +18,85 @@ from capward.mesh.protocol import documents
 from capward.mesh.runtime.service import Service
 from capward_registry.rules import catalog, declarations, importing, packs, pool_map, rollout
 from capward_registry.rules.compatibility import incompatibilities
-from capward_registry.rules.state import IMPORTS_KEY, OWNERS_KEY, PACKS_KEY, Plan, State
+from capward_registry.rules.state import (
+    DEFAULT_KEY,
+    IMPORTS_KEY,
+    OWNERS_KEY,
+    PACKS_KEY,
+    Plan,
+    State,
+)
 from capward_registry.settings import Settings
-from capward_registry.store.access import RegistryAccess, now
+from capward_registry.store.access import RegistryAccess, now, retry_if_stale
 
 
 class BulkHandlers:
     def __init__(self, service: Service[Settings], registry: RegistryAccess) -> None:
         self._service = service
         self._registry = registry
-
-    def handlers(self) -> dict[type[Any], Callable[[Any], Any]]:
-        return {
-            InstallPack: self.install,
-            UninstallPack: self.uninstall,
-            ImportCordum: self.import_cordum,
-            ImportPools: self.import_pools,
-            ApplyDeclaration: self.apply,
-            ExportDeclaration: self.export,
-            PreviewSchemas: self.preview_schemas,
-            ReadSchemaVersions: self.schema_versions,
-            CheckRollout: self.check_rollout,
-            AdvanceRollout: self.advance,
-            ReverseRollout: self.reverse,
-        }
+        self._write = registry.write
 
     async def fill_from_pool_map(self) -> None:
         path = self._service.settings.pools_path
         try:
             file = documents.load_file(Path(path)) if path else None
             rule = partial(pool_map.at_start, file=file, now=now())
-            steps = await self._registry.write(
-                "topics.migrate", self._service.name, rule, [PACKS_KEY]
-            )
+            steps = await self._write("topics.migrate", self._service.name, rule, [PACKS_KEY])
         except RefusedError as error:
             raise SetupError(f"CAPWARD_POOLS_PATH: {error.message}") from None
         for step in steps:
             if step.note:
                 self._service.log.warning("not migrated", topic=step.name, cause=step.note)
 
-    async def install(self, command: InstallPack) -> Any:
-        registry, token = self._registry, packs.NO_TOKEN if command.dry_run else None
-
-        async def rule_for(schemas: catalog.Checked) -> Callable[[State], Plan]:
-            nonlocal token
-            if token is None and packs.needs_token(await registry.state(), command.pack.id):
-                token = await registry.new_token()
-            return partial(packs.install, command=command, schemas=schemas, token=token, now=now())
-
-        return await registry.write_with_schemas(
-            "pack.install",
-            command.actor,
-            command.pack.schemas,
-            rule_for,
-            [PACKS_KEY],
-            dry_run=command.dry_run,
+    @retry_if_stale
+    async def install(self, command: api.InstallPack) -> Any:
+        schemas = await self._registry.check(command.pack.schemas)
+        token = packs.NO_TOKEN if command.dry_run else None
+        if token is None and packs.needs_token(await self._registry.state(), command.pack.id):
+            token = await self._registry.new_token()
+        rule = partial(packs.install, command=command, schemas=schemas, token=token, now=now())
+        return await self._write(
+            "pack.install", command.actor, rule, [PACKS_KEY], dry_run=command.dry_run
         )
 
-    async def uninstall(self, command: UninstallPack) -> Any:
-        actor, at = command.actor, now()
-        return await self._registry.write(
-            "pack.uninstall",
-            actor,
-            lambda state: packs.uninstall(state, command.id, actor, at, purge=command.purge),
-            [PACKS_KEY],
-        )
+    async def uninstall(self, command: api.UninstallPack) -> Any:
+        rule = partial(packs.uninstall, command=command, now=now())
+        return await self._write("pack.uninstall", command.actor, rule, [PACKS_KEY])
 
-    async def import_cordum(self, command: ImportCordum) -> Any:
+    @retry_if_stale
+    async def import_cordum(self, command: api.ImportCordum) -> Any:
         policies = await asyncio.to_thread(importing.policies, command)
+        schemas, at = await self._registry.check(command.schemas, lenient=True), now()
 
-        async def rule_for(schemas: catalog.Checked) -> Callable[[State], Plan]:
-            at = now()
-            return lambda state: importing.Importer(state, command, policies, at).plan(schemas)
+        def rule(state: State) -> Plan:
+            return importing.Importer(state, command, policies, at).plan(schemas)
 
-        read = [PACKS_KEY, IMPORTS_KEY, *importing.other_keys(command)]
-        return await self._registry.write_with_schemas(
-            "import.cordum",
-            command.actor,
-            command.schemas,
-            rule_for,
-            read,
-            dry_run=command.dry_run,
-            lenient=True,
+        keys = [PACKS_KEY, IMPORTS_KEY, *importing.other_keys(command)]
+        return await self._write(
+            "import.cordum", command.actor, rule, keys, dry_run=command.dry_run
         )
 
-    async def import_pools(self, command: ImportPools) -> Any:
+    async def import_pools(self, command: api.ImportPools) -> Any:
         rule = partial(
             pool_map.import_pools, pools=command.pools, add_missing=command.add_missing, now=now()
         )
-        return await self._registry.write(
+        return await self._write(
             "import.pools", command.actor, rule, [PACKS_KEY], dry_run=command.dry_run
         )
 
-    async def apply(self, command: ApplyDeclaration) -> Any:
+    @retry_if_stale
+    async def apply(self, command: api.ApplyDeclaration) -> Any:
         declaration = declarations.parse(command.declaration)
-
-        async def rule_for(schemas: catalog.Checked) -> Callable[[State], Plan]:
-            return partial(declarations.apply, declaration=declaration, schemas=schemas, now=now())
-
-        return await self._registry.write_with_schemas(
-            "apply",
-            command.actor,
-            declaration.schemas,
-            rule_for,
-            [OWNERS_KEY],
-            dry_run=command.dry_run,
-            lenient=True,
+        schemas = await self._registry.check(declaration.schemas, lenient=True)
+        rule = partial(declarations.apply, declaration=declaration, schemas=schemas, now=now())
+        return await self._write(
+            "apply", command.actor, rule, [OWNERS_KEY], dry_run=command.dry_run
         )
 
-    async def export(self, command: ExportDeclaration) -> dict[str, Any]:
+    async def export(self, command: api.ExportDeclaration) -> dict[str, Any]:
         return declarations.export(await self._registry.state([OWNERS_KEY]), command.owner)
 
-    async def preview_schemas(self, command: PreviewSchemas) -> SchemaPreview:
+    async def preview_schemas(self, command: api.PreviewSchemas) -> api.SchemaPreview:
         state = await self._registry.state()
         offered = (await self._registry.check(command.schemas)).schemas
         old = {name: state.schemas[name] for name in offered.keys() & state.schemas}
@@ -156,25 +104,25 @@ class BulkHandlers:
         after, bindings = {**state.schemas, **offered}, []
         bundles: dict[str, SchemaBundle] = {}
         for topic in Authority(state.entries()).topics.values():
-            for side, schema_id in (
-                ("input", topic.input_schema_id),
-                ("output", topic.output_schema_id),
-            ):
+            sides = {"input": topic.input_schema_id, "output": topic.output_schema_id}
+            for side, schema_id in sides.items():
                 if schema_id in after and replaced:
                     bundles[schema_id] = bundles.get(schema_id) or catalog.bundle(after, schema_id)
                     if replaced & bundles[schema_id].digests.keys():
                         bindings.append(Binding(topic.name, side, schema_id))
         found = [
-            Incompatibility(name, *each)
+            api.Incompatibility(name, *each)
             for name in sorted(replaced)
             if catalog.compiles(state.schemas, name)
             for each in incompatibilities(
                 catalog.value_of(old[name]), catalog.value_of(offered[name])
             )
         ]
-        return SchemaPreview(found, bindings, {b.schema_id: bundles[b.schema_id] for b in bindings})
+        return api.SchemaPreview(
+            found, bindings, {b.schema_id: bundles[b.schema_id] for b in bindings}
+        )
 
-    async def schema_versions(self, command: ReadSchemaVersions) -> list[SchemaVersion]:
+    async def schema_versions(self, command: api.ReadSchemaVersions) -> list[SchemaVersion]:
         earlier = await self._registry.storage.earlier_versions(command.id)
         current = (await self._registry.state()).schemas.get(command.id)
         if current is None:
@@ -182,11 +130,11 @@ class BulkHandlers:
         newest = SchemaVersion(current.digest, current.created_at, catalog.value_of(current))
         return [newest, *(each for each in earlier if each.digest != current.digest)]
 
-    async def _assess(self, target: Target, phase: int | None) -> tuple[Rollout, Flags]:
+    async def _assess(self, target: api.Target, phase: int | None) -> tuple[Rollout, Flags]:
         ask, entries = self._service.bus.ask, (await self._registry.state()).entries()
         current, then = Authority(entries), Authority(entries)
         flags, reached = current.flags, rollout.phase_of(current.flags)
-        phase = phase or min(reached + 1, rollout.LAST_PHASE)
+        phase = phase or rollout.next_phase(flags)
         if target.grandfather and phase != 2:
             raise RefusedError(Code.INVALID_REQUEST, "only phase 2 grandfathers workers")
         seen = await ask(PreviewWorkers(flags)) if target.grandfather else []
@@ -203,24 +151,23 @@ class BulkHandlers:
         findings = [f for each in previews for f in rollout.worker_findings(then, each)]
         findings += rollout.topic_findings(current, then, tallies)
         findings.sort(key=lambda each: (not each.breaks, each.kind, each.subject))
-        return Rollout(
-            reached, phase, flags, not any(f.breaks for f in findings), findings
-        ), then.flags
+        safe = not any(each.breaks for each in findings)
+        return Rollout(reached, phase, flags, safe, findings), then.flags
 
-    async def check_rollout(self, command: CheckRollout) -> Rollout:
+    async def check_rollout(self, command: api.CheckRollout) -> Rollout:
         target = command.target
         phase = target.phase or (2 if target.grandfather else rollout.LAST_PHASE)
         return (await self._assess(target, phase))[0]
 
-    async def advance(self, command: AdvanceRollout) -> Rollout:
+    async def advance(self, command: api.AdvanceRollout) -> Rollout:
         target = command.target
         try:
             found, then = await self._assess(target, target.phase)
         except UnavailableError:
             if not command.force or target.grandfather:
                 raise
-            flags = Authority((await self._registry.state()).entries()).flags
-            phase = target.phase or min(rollout.phase_of(flags) + 1, rollout.LAST_PHASE)
+            flags = (await self._registry.state()).authority(DEFAULT_KEY).flags
+            phase = target.phase or rollout.next_phase(flags)
             found = Rollout(rollout.phase_of(flags), phase, flags, safe=False, findings=[])
             then = rollout.flags_for(phase, flags, target)
         if found.target < found.phase:
@@ -229,20 +176,17 @@ class BulkHandlers:
             return found
 
         def rule(state: State) -> Plan:
-            if Authority(state.entries()).flags != found.flags:
+            if state.authority(DEFAULT_KEY).flags != found.flags:
                 raise RefusedError(Code.CONFLICT, "the flags changed meanwhile. Check again.")
             return rollout.advance(state, found.flags, then)
 
-        await self._registry.write(
-            "rollout.advance" if found.safe else "rollout.force", command.actor, rule
-        )
+        await self._write("rollout.advance" if found.safe else "rollout.force", command.actor, rule)
         return Rollout(rollout.phase_of(then), found.target, then, found.safe, found.findings)
 
-    async def reverse(self, command: ReverseRollout) -> Rollout:
+    async def reverse(self, command: api.ReverseRollout) -> Rollout:
         def rule(state: State) -> Plan:
-            return rollout.reverse(state, Authority(state.entries()).flags, command.phase)
+            return rollout.reverse(state, state.authority(DEFAULT_KEY).flags, command.phase)
 
-        flags = await self._registry.write("rollout.back", command.actor, rule)
-        return Rollout(
-            rollout.phase_of(flags), rollout.phase_of(flags), flags, safe=True, findings=[]
-        )
+        flags = await self._write("rollout.back", command.actor, rule)
+        phase = rollout.phase_of(flags)
+        return Rollout(phase, phase, flags, safe=True, findings=[])

@@ -1,30 +1,12 @@
 """The registry's wiring, and its answer to each plain command."""
 
+import inspect
 import secrets
 from functools import partial
-from typing import Any, Final
+from typing import Any, Final, get_type_hints
 
-from capward.mesh.api.registry import (
-    AuthorityCopy,
-    DeleteSchema,
-    DeleteTopic,
-    IssueCredential,
-    IssueKey,
-    KeyIssued,
-    PatchConfig,
-    PutSchema,
-    PutTopic,
-    ReadAuthority,
-    ReadConfig,
-    ReadRevision,
-    ReadSchemaBundle,
-    ReadSchemas,
-    ReadSigningKey,
-    RevokeCredential,
-    RevokeKey,
-    RotateSigningKey,
-    SchemaBundle,
-)
+from capward.mesh.api import registry as api
+from capward.mesh.api.registry import KeyIssued
 from capward.mesh.edge import placement
 from capward.mesh.policy.authority import Revision
 from capward.mesh.policy.records import Role
@@ -42,9 +24,9 @@ from capward_registry.rules import (
     topics,
     trust,
 )
-from capward_registry.rules.state import DEFAULT_KEY, PACKS_KEY, Plan, Rule, State
+from capward_registry.rules.state import DEFAULT_KEY, PACKS_KEY, Plan, State
 from capward_registry.settings import Settings
-from capward_registry.store.access import RegistryAccess, deadline, now
+from capward_registry.store.access import RegistryAccess, deadline, now, retry_if_stale
 from capward_registry.store.live_copy import LiveCopy
 from capward_registry.store.storage import Storage
 from capward_registry.store.write_stream import WriteStream
@@ -65,25 +47,25 @@ class Handlers:
         self._write = registry.write
         self._live_copy = live_copy
 
-    async def read_revision(self, command: ReadRevision) -> Revision:
+    async def read_revision(self, command: api.ReadRevision) -> Revision:
         return (await self._live_copy.current()).head.revision
 
-    async def read_authority(self, command: ReadAuthority) -> AuthorityCopy:
+    async def read_authority(self, command: api.ReadAuthority) -> api.AuthorityCopy:
         copy = await self._live_copy.current()
-        return AuthorityCopy(copy.head.revision, copy.state.entries())
+        return api.AuthorityCopy(copy.head.revision, copy.state.entries())
 
-    async def read_bundle(self, command: ReadSchemaBundle) -> SchemaBundle:
+    async def read_bundle(self, command: api.ReadSchemaBundle) -> api.SchemaBundle:
         return catalog.bundle((await self._registry.state()).schemas, command.id)
 
-    async def read_schemas(self, command: ReadSchemas) -> dict[str, Any]:
+    async def read_schemas(self, command: api.ReadSchemas) -> dict[str, Any]:
         schemas = (await self._registry.state()).schemas
         return {name: catalog.value_of(schemas[name]) for name in command.ids if name in schemas}
 
-    async def read_config(self, command: ReadConfig) -> dict[str, Any]:
+    async def read_config(self, command: api.ReadConfig) -> dict[str, Any]:
         key = config.key_of(command.scope, command.scope_id)
         return config.read(await self._registry.state([key]), key)
 
-    async def patch_config(self, command: PatchConfig) -> None:
+    async def patch_config(self, command: api.PatchConfig) -> None:
         key, at = config.key_of(command.scope, command.scope_id), now()
         maps_pools = key == DEFAULT_KEY and "pools" in command.data
 
@@ -93,20 +75,18 @@ class Handlers:
 
         await self._write("config.patch", command.actor, rule, [PACKS_KEY if maps_pools else key])
 
-    async def put_schema(self, command: PutSchema) -> None:
-        async def rule_for(checked: catalog.Checked) -> Rule:
-            return partial(catalog.put, checked=checked)
+    @retry_if_stale
+    async def put_schema(self, command: api.PutSchema) -> None:
+        checked = await self._registry.check({command.id: command.schema})
+        await self._write("schema.put", command.actor, lambda s: catalog.put(s, checked))
 
-        given = {command.id: command.schema}
-        await self._registry.write_with_schemas("schema.put", command.actor, given, rule_for)
-
-    async def delete_schema(self, command: DeleteSchema) -> None:
+    async def delete_schema(self, command: api.DeleteSchema) -> None:
         await self._write("schema.delete", command.actor, lambda s: catalog.delete(s, command.id))
 
-    async def put_topic(self, command: PutTopic) -> Any:
+    async def put_topic(self, command: api.PutTopic) -> Any:
         return await self._write("topic.put", command.actor, lambda s: topics.put(s, command.topic))
 
-    async def delete_topic(self, command: DeleteTopic) -> None:
+    async def delete_topic(self, command: api.DeleteTopic) -> None:
         await self._write("topic.delete", command.actor, lambda s: topics.delete(s, command.name))
 
     async def put_policy(self, command: placement.PutPolicy) -> Any:
@@ -116,37 +96,43 @@ class Handlers:
         return await self._write("policy.put", command.actor, rule, until=until)
 
     async def delete_policy(self, command: placement.DeletePolicy) -> None:
-        await self._write(
-            "policy.delete", command.actor, partial(policies.delete, name=command.name)
-        )
+        rule = partial(policies.delete, name=command.name)
+        await self._write("policy.delete", command.actor, rule)
 
-    async def issue_credential(self, command: IssueCredential) -> Any:
-        credentials.requested(command, {})
+    async def issue_credential(self, command: api.IssueCredential) -> Any:
+        credentials.requested(command, {})  # refuses bad input before the slow hash
         until = deadline()
         token, hashed = await self._registry.new_token(until)
         rule = partial(credentials.issue, command=command, token=token, hashed=hashed, now=now())
         return await self._write("credential.issue", command.actor, rule, until=until)
 
-    async def revoke_credential(self, command: RevokeCredential) -> None:
+    async def revoke_credential(self, command: api.RevokeCredential) -> None:
         worker_id, actor, at = command.worker_id, command.actor, now()
         await self._write(
             "credential.revoke", actor, lambda s: credentials.revoke(s, worker_id, actor, at)
         )
 
-    async def read_signing_key(self, command: ReadSigningKey) -> tuple[str, str]:
+    async def read_signing_key(self, command: api.ReadSigningKey) -> tuple[str, str]:
         return trust.current(await self._registry.state([trust.PRIVATE_KEY]))
 
-    async def rotate_signing_key(self, command: RotateSigningKey) -> None:
+    async def rotate_signing_key(self, command: api.RotateSigningKey) -> None:
         rule = partial(trust.rotate, now=now())
         await self._write("trust.rotate", command.actor, rule, [trust.PRIVATE_KEY])
 
-    async def issue_key(self, command: IssueKey) -> Any:
+    async def issue_key(self, command: api.IssueKey) -> Any:
         issued = _new_key(command.name, command.role, secrets.token_hex(TOKEN_BYTES))
         return await self._write("key.issue", command.actor, lambda s: api_keys.issue(s, issued))
 
-    async def revoke_key(self, command: RevokeKey) -> None:
+    async def revoke_key(self, command: api.RevokeKey) -> None:
         at = now()
         await self._write("key.revoke", command.actor, lambda s: api_keys.revoke(s, command.id, at))
+
+
+async def _serve(service: Service[Settings], handlers: object) -> None:
+    """Each method with a parameter named `command` answers the commands of that type."""
+    for _, method in inspect.getmembers(handlers, inspect.ismethod):
+        if kind := get_type_hints(method).get("command"):
+            await service.answer(kind, method)
 
 
 async def wire(service: Service[Settings]) -> None:
@@ -167,29 +153,7 @@ async def wire(service: Service[Settings]) -> None:
     await service.retry_outages(
         lambda: registry.write("trust.seed", service.name, first_keys, [trust.PRIVATE_KEY])
     )
-    handlers: dict[type[Any], Any] = {
-        ReadRevision: basic.read_revision,
-        ReadAuthority: basic.read_authority,
-        ReadSchemaBundle: basic.read_bundle,
-        ReadSchemas: basic.read_schemas,
-        ReadConfig: basic.read_config,
-        PatchConfig: basic.patch_config,
-        PutSchema: basic.put_schema,
-        DeleteSchema: basic.delete_schema,
-        PutTopic: basic.put_topic,
-        DeleteTopic: basic.delete_topic,
-        placement.PutPolicy: basic.put_policy,
-        placement.DeletePolicy: basic.delete_policy,
-        IssueCredential: basic.issue_credential,
-        RevokeCredential: basic.revoke_credential,
-        ReadSigningKey: basic.read_signing_key,
-        RotateSigningKey: basic.rotate_signing_key,
-        IssueKey: basic.issue_key,
-        RevokeKey: basic.revoke_key,
-    }
-    handlers |= bulk.handlers() | NodeHandlers(service, registry, redis).handlers()
-
-    for kind, handler in handlers.items():
-        await service.answer(kind, handler)
+    for handlers in (basic, bulk, NodeHandlers(service, registry, redis)):
+        await _serve(service, handlers)
     service.repeat(live_copy.announce, ANNOUNCE_SECONDS)
     service.ready_when("redis", lambda: live_copy.is_confirmed)

@@ -1,7 +1,6 @@
 """Nodes' declarations: storing them signed, handing them out, and what nodes report back."""
 
 import base64
-from collections.abc import Callable
 from typing import Any, Final
 
 import msgspec
@@ -16,7 +15,8 @@ from capward.mesh.protocol.names import quoted
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport import evidence
 from capward.mesh.transport.evidence import Kind
-from capward_registry.rules.state import NODES_KEY, Edit, Plan, State, invalid
+from capward_registry.rules.checks import invalid
+from capward_registry.rules.state import NODES_KEY, Edit, Plan, State
 from capward_registry.store.access import RegistryAccess, now
 from capward_registry.store.storage import REPORTS_KEY
 
@@ -65,16 +65,6 @@ class NodeHandlers:
         self._registry = registry
         self._redis: Any = redis
 
-    def handlers(self) -> dict[type[Any], Callable[[Any], Any]]:
-        return {
-            nodes.PushDeclaration: self.push,
-            nodes.RemoveDeclaration: self.remove,
-            nodes.ReadDeclaration: self.read,
-            nodes.ReadDeclaringKey: self.public_key,
-            nodes.NoteNodeReport: self.note,
-            nodes.ListDeclared: self.statuses,
-        }
-
     async def _key(self) -> signing.PrivateKey:
         """Made on first use. It signs nothing else, and never leaves the registry."""
         pem = await self._registry.write("node.key", "registry", _first_key, [_KEY])
@@ -82,7 +72,7 @@ class NodeHandlers:
             raise RefusedError(Code.INTERNAL_ERROR, f"{_KEY} is damaged. Restore a backup.")
         return key
 
-    async def public_key(self, _: nodes.ReadDeclaringKey) -> str:
+    async def public_key(self, command: nodes.ReadDeclaringKey) -> str:
         return signing.public_pem((await self._key()).public_key())
 
     async def push(self, command: nodes.PushDeclaration) -> Any:
@@ -131,7 +121,7 @@ class NodeHandlers:
         reported = _LastReport(msgspec.structs.replace(report, steps=()), at, applied)
         await self._redis.hset(REPORTS_KEY, node, msgspec.json.encode(reported))
 
-    async def statuses(self, _: nodes.ListDeclared) -> list[NodeStatus]:
+    async def statuses(self, command: nodes.ListDeclared) -> list[NodeStatus]:
         pushed = (await self._registry.state()).data(NODES_KEY)
         reports = await self._redis.hgetall(REPORTS_KEY)
         return [

@@ -3,9 +3,7 @@
 import msgspec
 
 from capward.mesh.policy.records import Flags, Mode
-from capward.mesh.runtime.settings import (
-    ServiceSettings,
-)
+from capward.mesh.runtime.settings import ServiceSettings
 
 
 class SeedFlags(msgspec.Struct, frozen=True):

@@ -7,18 +7,18 @@ import msgspec
 
 from capward.errors import Code, RefusedError
 from capward.mesh.api.registry import KeyIssued
-from capward.mesh.policy.authority import KEYS, Authority, Change, hash_api_key
+from capward.mesh.policy.authority import hash_api_key
 from capward.mesh.policy.records import ApiKey
 from capward.mesh.protocol.names import quoted
-from capward_registry.rules.state import KEYS_KEY, Edit, Plan, State, invalid
+from capward_registry.rules.checks import invalid
+from capward_registry.rules.state import KEYS_KEY, Edit, Plan, State
 
 ADMIN: Final = "admin"  # the name of the first key, and the role that manages keys
 _NAME: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@+-]{0,63}")
 
 
 def in_force(state: State) -> list[ApiKey]:
-    keys = Authority(Change(KEYS, *entry) for entry in state.data(KEYS_KEY).items()).keys
-    return [key for key in keys.values() if not key.revoked_at]
+    return [key for key in state.authority(KEYS_KEY).keys.values() if not key.revoked_at]
 
 
 def _edit(key: ApiKey, record: dict[str, Any]) -> Edit:

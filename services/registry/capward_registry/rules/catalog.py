@@ -6,7 +6,7 @@ that were compiled, and the write goes through only if none of those has changed
 
 import hashlib
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, Final
 
 import msgspec
@@ -18,22 +18,9 @@ from capward.mesh.protocol import names
 from capward.mesh.protocol.limits import SCHEMA_BYTES
 from capward.mesh.protocol.names import quoted
 from capward.mesh.protocol.payloads import parse_json
-from capward.mesh.schemas.compiler import (
-    compile_schema,
-    digest_of,
-    fits_draft,
-    json_pointer,
-    shortened,
-)
-from capward.mesh.schemas.references import (
-    Outline,
-    Reference,
-    draft_of,
-    index_by_url,
-    invalid,
-    outline_of,
-    targets,
-)
+from capward.mesh.schemas import compiler, references
+from capward.mesh.schemas.compiler import compile_schema, digest_of, shortened
+from capward.mesh.schemas.references import Outline, Reference, invalid
 from capward_registry.rules import topics
 from capward_registry.rules.state import SCHEMA_INDEX, Edit, Plan, State, StoredSchema
 
@@ -55,12 +42,10 @@ def _some(items: list[str]) -> str:
 def found(schema_id: str, text: bytes, created_at: int) -> StoredSchema:
     """A schema as Redis has it. One that cannot be used is refused when it is compiled."""
     digest, outline = hashlib.sha256(text).hexdigest(), Outline()
-    try:
+    with suppress(RefusedError):
         schema = parse_json(text)
         digest = digest_of(schema)
-        outline = outline_of(schema_id, schema)
-    except RefusedError:
-        pass
+        outline = references.outline_of(schema_id, schema)
     return StoredSchema(text, digest, outline, created_at)
 
 
@@ -89,13 +74,15 @@ def offered(schema_id: str, schema: Any, created_at: int) -> StoredSchema:
     except RefusedError as error:
         raise RefusedError(Code.SCHEMA_INVALID, error.message) from None
     _check_against_draft(schema_id, schema)
-    return StoredSchema(text, digest_of(schema), outline_of(schema_id, schema), created_at)
+    return StoredSchema(
+        text, digest_of(schema), references.outline_of(schema_id, schema), created_at
+    )
 
 
 def _check_against_draft(schema_id: str, schema: Any) -> None:
     # `jsonschema` explains a fault better, but takes seconds for a large schema and runs out of
     # stack within the depth limit. So it sees only those that the fast validator turns down.
-    if fits_draft(schema, draft := draft_of(schema_id, schema)):
+    if compiler.fits_draft(schema, draft := references.draft_of(schema_id, schema)):
         return
     import jsonschema  # slow to import, and seldom needed
     from referencing import Registry
@@ -114,16 +101,16 @@ def _check_against_draft(schema_id: str, schema: Any) -> None:
         raise invalid(schema_id, "is not valid, and nests too deeply to say where") from None
     if first is not None:
         error = jsonschema.exceptions.best_match([first])
-        where = shortened(json_pointer(error.absolute_path))
+        where = shortened(compiler.json_pointer(error.absolute_path))
         raise invalid(schema_id, f"is not valid at {where}: {shortened(error.message)}")
 
 
 def _links(schemas: Schemas) -> Links:
-    by_url = index_by_url({name: schema.outline.url for name, schema in schemas.items()})
+    by_url = references.index_by_url({name: schema.outline.url for name, schema in schemas.items()})
     return {
-        name: {ref: sorted(targets(name, ref, schemas, by_url)) for ref in references}
+        name: {ref: sorted(references.targets(name, ref, schemas, by_url)) for ref in refs}
         for name, schema in schemas.items()
-        if (references := schema.outline.references)
+        if (refs := schema.outline.references)
     }
 
 
@@ -164,8 +151,8 @@ def _affected(schemas: Schemas, new: Schemas) -> tuple[set[str], Schemas]:
         return set(), {}
     after = {**schemas, **new}
     links = _links(after)
-    for owner, references in _links(schemas).items():
-        for reference, meant in references.items():
+    for owner, refs in _links(schemas).items():
+        for reference, meant in refs.items():
             if owner not in new and len(meant) == 1 and links[owner][reference] != meant:
                 raise RefusedError(
                     Code.SCHEMA_IN_USE,

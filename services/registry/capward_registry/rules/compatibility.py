@@ -25,7 +25,7 @@ _OPAQUE: Final = (
 )
 # Taking these away hands what they covered to another keyword, which may be stricter.
 # Up to draft 7, `$ref` hides the keywords beside it.
-_SHIELDS: Final = ("patternProperties", "prefixItems", "$ref", "$schema")
+_UNSAFE_TO_REMOVE: Final = ("patternProperties", "prefixItems", "$ref", "$schema")
 _TYPES: Final = frozenset({"null", "boolean", "object", "array", "number", "integer", "string"})
 
 
@@ -50,7 +50,7 @@ def _compare(old: Any, new: Any, at: Path) -> Found:
         if "items" in new:
             yield from _compare(old.get("items", True), new["items"], (*at, "items"))
         for keyword in _OPAQUE:
-            relevant = new.get(keyword, False) is not False or keyword in new or keyword in _SHIELDS
+            relevant = keyword in new or keyword in _UNSAFE_TO_REMOVE
             if relevant and not same(old.get(keyword), new.get(keyword)):
                 verb = "was added" if keyword not in old else "differs"
                 kind = "pattern_changed" if keyword == "pattern" else "changed"

@@ -14,11 +14,11 @@ from capward.mesh.protocol.limits import NAME_CHARS
 from capward.mesh.protocol.names import quoted
 from capward.mesh.protocol.payloads import parse_json
 from capward_registry.rules import api_keys, credentials, defaults, topics
+from capward_registry.rules.checks import TEXT_RULE, invalid, is_text
 from capward_registry.rules.state import (
     DEFAULT_KEY,
     KEYS_KEY,
     OWN_KEYS,
-    TEXT_RULE,
     TOPICS_KEY,
     WORKERS_KEY,
     Edit,
@@ -26,8 +26,6 @@ from capward_registry.rules.state import (
     State,
     blank,
     config_key,
-    invalid,
-    is_text,
     same,
 )
 

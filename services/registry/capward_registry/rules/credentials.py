@@ -11,23 +11,20 @@ from msgspec.structs import replace
 from capward.errors import Code, RefusedError
 from capward.mesh.api.registry import CredentialIssued, IssueCredential
 from capward.mesh.base.times import parse_rfc3339, rfc3339
-from capward.mesh.policy.authority import WORKERS, Authority, Change, fingerprint
+from capward.mesh.policy.authority import fingerprint
 from capward.mesh.policy.records import WorkerCredential
 from capward.mesh.protocol import names, signing
 from capward.mesh.protocol.names import quoted
 from capward_registry.rules.api_keys import ADMIN
-from capward_registry.rules.state import (
+from capward_registry.rules.checks import (
     TEXT_RULE,
-    WORKERS_KEY,
-    Edit,
-    Plan,
-    State,
     invalid,
     is_text,
     normalized_list,
     parsed,
     unknown_fields,
 )
+from capward_registry.rules.state import WORKERS_KEY, Edit, Plan, State
 
 CREATORS: Final = ("pack-install", "admin", "api")
 SECRET_FIELDS: Final = frozenset({"credential_hash", "previous", "key_hash"})
@@ -97,20 +94,20 @@ def _place(credential: WorkerCredential, what: str) -> dict[str, Any]:
 def _record(credential: WorkerCredential) -> dict[str, Any]:
     _check_id(credential.worker_id)
     what = f"credential {quoted(credential.worker_id)}"
-    pools, topics = credential.allowed_pools, credential.allowed_topics
-    children = normalized_list(
-        credential.submit_topics, f"submit_topics of {what}", names.is_topic_pattern, _PATTERN_RULE
-    )
-    added = {"submit_topics": children} | _enrolment(credential, what) | _place(credential, what)
+
+    def patterns(field: str) -> list[str]:
+        listed = getattr(credential, field)
+        return normalized_list(listed, f"{field} of {what}", names.is_topic_pattern, _PATTERN_RULE)
+
+    added = {"submit_topics": patterns("submit_topics")}
+    added |= _enrolment(credential, what) | _place(credential, what)
     return {
         "worker_id": credential.worker_id,
         "credential_hash": credential.credential_hash or None,
         "allowed_pools": normalized_list(
-            pools, f"allowed_pools of {what}", names.is_pool, names.POOL_RULE
+            credential.allowed_pools, f"allowed_pools of {what}", names.is_pool, names.POOL_RULE
         ),
-        "allowed_topics": normalized_list(
-            topics, f"allowed_topics of {what}", names.is_topic_pattern, _PATTERN_RULE
-        ),
+        "allowed_topics": patterns("allowed_topics"),
         "pack_id": credential.pack_id or None,
         "created_by": credential.created_by,
         "created_at": credential.created_at,
@@ -150,14 +147,10 @@ def requested(command: IssueCredential, stored: dict[str, Any]) -> dict[str, Any
         raise invalid(f"the overlap must be from 0 to {OVERLAP_SECONDS // 86400} days")
     # A revoked key is not carried over, and neither is the id of a key that is replaced.
     stale = stored.get("revoked_at") or command.proof_public_key is not None
-    kept: dict[str, Any] = {
-        name: stored.get(name) for name in (*(ENROLMENT[2:] if stale else ENROLMENT), *PLACE)
-    }
-    given = {
-        name: value
-        for name in (*ENROLMENT, *PLACE)
-        if (value := getattr(command, name)) is not None
-    }
+    fields: dict[str, Any] = {name: getattr(command, name) for name in (*ENROLMENT, *PLACE)}
+    for name in (*(ENROLMENT[2:] if stale else ENROLMENT), *PLACE):
+        if fields[name] is None:
+            fields[name] = stored.get(name)
     return _record(
         WorkerCredential(
             command.worker_id,
@@ -166,7 +159,7 @@ def requested(command: IssueCredential, stored: dict[str, Any]) -> dict[str, Any
             submit_topics=command.submit_topics,
             created_by=_creator(command.actor),
             expires_at=command.expires_at,
-            **kept | given,
+            **fields,
         )
     )
 
@@ -188,22 +181,18 @@ def for_pack(state: State, wanted: WorkerCredential, hashed: str | None, now: st
     """Without a new hash, only the allow-lists change."""
     stored, record = _stored(state, wanted.worker_id), _record(wanted)
     if hashed:
-        return _edit(
-            wanted.worker_id, _replacing(stored, record | {"credential_hash": hashed}, now)
-        )
-    lists = {name: record[name] for name in ("allowed_pools", "allowed_topics")}
-    return _edit(wanted.worker_id, stored | lists)
+        record = _replacing(stored, record | {"credential_hash": hashed}, now)
+    else:
+        record = stored | {name: record[name] for name in ("allowed_pools", "allowed_topics")}
+    return _edit(wanted.worker_id, record)
 
 
 def revoke(state: State, worker_id: str, actor: str, now: str) -> Plan:
-    records = state.data(WORKERS_KEY)
     if stored := _stored(state, worker_id):
         revoked_at = stored.get("revoked_at") or now
         return state.plan([_edit(worker_id, stored | {"revoked_at": revoked_at})])
     _check_id(worker_id)
-    if not Authority(Change(WORKERS, *entry) for entry in records.items()).credential_for(
-        worker_id
-    ):
+    if not state.authority(WORKERS_KEY).credential_for(worker_id):
         raise RefusedError(Code.NOT_FOUND, f"no credential covers the worker {quoted(worker_id)}")
     exact = WorkerCredential(worker_id, created_by=_creator(actor), created_at=now, revoked_at=now)
     return Plan([_edit(worker_id, _record(exact))])

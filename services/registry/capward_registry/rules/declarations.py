@@ -17,19 +17,16 @@ from capward.mesh.policy.records import TopicRegistration
 from capward.mesh.protocol.names import quoted
 from capward_registry.rules import catalog, defaults, pool_map, topics
 from capward_registry.rules.catalog import Checked
+from capward_registry.rules.checks import TEXT_RULE, in_lower_case, invalid, is_text
 from capward_registry.rules.draft import Draft
 from capward_registry.rules.state import (
     DEFAULT_KEY,
     OWNERS_KEY,
     SCHEMA_INDEX,
-    TEXT_RULE,
     TOPICS_KEY,
     Edit,
     Plan,
     State,
-    in_lower_case,
-    invalid,
-    is_text,
     same,
 )
 
@@ -110,16 +107,12 @@ def parse(value: Any) -> Declaration:
         faults += [f"resource {label}: {fault}" for fault in _faults(entry, taken)]
     if faults:
         raise invalid(f"nothing was applied: {'; '.join(faults[:FAULTS_SHOWN])}")
-    resources = [
-        Resource(
-            e["id"],
-            e["type"],
-            e.get("name", FLAGS),
-            {k: e[k] for k in _FIELDS[e["type"]] if k in e},
-        )
-        for e in entries
-    ]
-    return Declaration(str(owner), resources)
+    return Declaration(str(owner), [_resource(entry) for entry in entries])
+
+
+def _resource(entry: dict[str, Any]) -> Resource:
+    fields = {name: entry[name] for name in _FIELDS[entry["type"]] if name in entry}
+    return Resource(entry["id"], entry["type"], entry.get("name", FLAGS), fields)
 
 
 def _stored(draft: Draft, kind: str, name: str) -> Any:
@@ -152,13 +145,6 @@ def _put(draft: Draft, resource: Resource, schemas: Checked) -> bool:
     return not unchanged and draft.add([Edit(SCHEMA_INDEX, name, schema)])
 
 
-def _remove(draft: Draft, kind: str, name: str) -> None:
-    if kind == "pool":
-        draft.merge("pools", {"pools": {name: None}})
-    else:
-        draft.add(topics.delete(draft.state, name).edits)
-
-
 def _difference(before: Any, after: Any) -> str:
     if not isinstance(before, dict) or not isinstance(after, dict):
         return ""
@@ -173,15 +159,13 @@ def _difference(before: Any, after: Any) -> str:
 def apply(state: State, declaration: Declaration, schemas: Checked, now: str) -> Plan:
     catalog.put(state, schemas)  # raises if what they were checked with has changed
     draft, owner = Draft(state), declaration.owner
-    footprints = {name: member(each, "resources") for name, each in state.data(OWNERS_KEY).items()}
-    earlier, footprint = footprints.pop(owner, {}), {}
+    others = {name: member(each, "resources") for name, each in state.data(OWNERS_KEY).items()}
+    earlier, owned = others.pop(owner, {}), {}
     steps, faults = [], []
     for resource in declaration.resources:
         kind, name = resource.type, resource.name
         key, before = f"{kind} {name}", _stored(draft, kind, name)
-        other = next(
-            (n for n, held in footprints.items() if held.get(key, {}).get("created")), None
-        )
+        other = next((n for n, held in others.items() if held.get(key, {}).get("created")), None)
         try:
             changed = _put(draft, resource, schemas)
             if changed and other and before is not None:
@@ -190,7 +174,7 @@ def apply(state: State, declaration: Declaration, schemas: Checked, now: str) ->
             faults.append((error.code, f"resource {quoted(resource.id)}: {error.message}"))
             continue
         created = kind != "flags" and (before is None or earlier.get(key, {}).get("created", False))
-        footprint[key] = {"id": resource.id, "created": created}
+        owned[key] = {"id": resource.id, "created": created}
         action = "create" if before is None else "update" if changed else "unchanged"
         steps.append(
             Step(action, kind, name, resource.id, _difference(before, _stored(draft, kind, name)))
@@ -199,17 +183,19 @@ def apply(state: State, declaration: Declaration, schemas: Checked, now: str) ->
     dropped = [] if faults else reversed(earlier.items())
     for key, held in sorted(dropped, key=lambda each: not each[0].startswith("topic ")):
         kind, _, name = key.partition(" ")
-        if key in footprint or _stored(draft, kind, name) is None:
+        if key in owned or _stored(draft, kind, name) is None:
             continue
-        if not held["created"] or any(key in each for each in footprints.values()):
+        if not held["created"] or any(key in each for each in others.values()):
             steps.append(
                 Step("keep", kind, name, held["id"], "it is not this owner's alone to remove")
             )
             continue
         if kind == "schema":
             purged.append(name)
+        elif kind == "pool":
+            draft.merge("pools", {"pools": {name: None}})
         else:
-            _remove(draft, kind, name)
+            draft.add(topics.delete(draft.state, name).edits)
         steps.append(Step("remove", kind, name, held["id"]))
     try:  # together, since they may refer to each other
         draft.add(catalog.delete(draft.state, *purged).edits if purged else ())
@@ -220,16 +206,14 @@ def apply(state: State, declaration: Declaration, schemas: Checked, now: str) ->
         raise RefusedError(faults[0][0], f"nothing was applied: {listed}")
     if any(resource.type == "topic" for resource in declaration.resources):
         pool_map.close(draft, now)
-    draft.add([Edit(OWNERS_KEY, owner, {"resources": footprint} if footprint else None)])
+    draft.add([Edit(OWNERS_KEY, owner, {"resources": owned} if owned else None)])
     return draft.plan(steps)
 
 
 def export(state: State, owner: str) -> dict[str, Any]:
     """Everything that a declaration can hold, in an order that applies to an empty registry."""
-    ids = {
-        key: held["id"]
-        for key, held in member(state.data(OWNERS_KEY).get(owner), "resources").items()
-    }
+    owned = member(state.data(OWNERS_KEY).get(owner), "resources")
+    ids = {key: held["id"] for key, held in owned.items()}
 
     def resource(kind: str, name: str, fields: Any) -> dict[str, Any]:
         known = {f: fields[f] for f in _FIELDS[kind] if fields.get(f) not in (None, "", [])}

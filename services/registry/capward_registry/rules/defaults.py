@@ -9,15 +9,8 @@ from capward.mesh.policy.authority import DEFAULT, DRAINED, FLAGS, PLACEMENT, Au
 from capward.mesh.policy.records import Flags, Mode, Placement, Pool, TopicLimits
 from capward.mesh.protocol import names
 from capward.mesh.protocol.names import quoted
-from capward_registry.rules.state import (
-    DEFAULT_KEY,
-    Edit,
-    State,
-    invalid,
-    normalized_list,
-    parsed,
-    same,
-)
+from capward_registry.rules.checks import invalid, normalized_list, parsed
+from capward_registry.rules.state import DEFAULT_KEY, Edit, State, same
 from capward_registry.rules.topics import check_limits
 
 MODES: Final = get_args(Mode)

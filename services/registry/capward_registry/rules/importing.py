@@ -54,9 +54,8 @@ def other_keys(command: ImportCordum) -> Iterator[str]:
 def policies(command: ImportCordum) -> list[Any]:
     """Slow. One that cannot be parsed is None, which stops every topic."""
     found = []
-    for name, bundle in member(
-        member(command.documents.get(POLICY_KEY), "data"), "bundles"
-    ).items():
+    document = member(command.documents.get(POLICY_KEY), "data")
+    for name, bundle in member(document, "bundles").items():
         fields = bundle if isinstance(bundle, dict) else {"content": bundle}
         text = fields.get("content") or fields.get("policy")
         if text and str(fields.get("enabled", True)).lower() != "false":
@@ -88,8 +87,11 @@ class Importer:
     def _source(self, key: str) -> dict[str, Any]:
         return member(self._command.documents.get(key), "data")
 
+    def _step(self, action: str, kind: str, name: str, note: str) -> None:
+        self._steps.append(Step(action, kind, name, note=note))
+
     def _wanted(self, kind: str, name: str, new: Any, here: Any, note: str = "") -> bool:
-        """Whether to write it."""
+        """Record the step for an entry, and say whether to write it."""
         mark, digest = f"{kind} {name}", _digest(new)
         last, local = self._last.get(mark), None if here is None else _digest(here)
         if digest == local:
@@ -101,14 +103,14 @@ class Importer:
             action, note = "keep", f"it differs here, and was not changed last by an import{lost}"
         if action != "keep":
             self._last[mark] = digest
-        self._steps.append(Step(action, kind, name, note=note))
+        self._step(action, kind, name, note)
         return action in ("create", "update")
 
     def _copy(self, kind: str, name: str, make: Callable[[], Edit], note: str = "") -> None:
         try:
             edit = make()
         except RefusedError as error:
-            self._steps.append(Step("skip", kind, name, note=error.message))
+            self._step("skip", kind, name, error.message)
             return
         if self._wanted(kind, name, edit.value, self._draft.state.value_before(edit), note):
             self._draft.add([edit])
@@ -154,7 +156,7 @@ class Importer:
         try:
             Draft(State()).merge(name, {section: {key: entry}})
         except RefusedError as error:
-            self._steps.append(Step("skip", kind, key, note=error.message))
+            self._step("skip", kind, key, error.message)
             return False
         return self._wanted(kind, key, entry, self._draft.section(name, section).get(key))
 
@@ -168,7 +170,7 @@ class Importer:
         for name, record in records.items():
             if name.startswith("tenant:"):
                 note = "topics of one tenant are not supported"
-                self._steps.append(Step("skip", "topic", name, note=note))
+                self._step("skip", "topic", name, note)
                 continue
             if isinstance(record, dict):
                 record = self._topic(name, record, mapping.get(name), owners.get(name, ("", {}))[1])
@@ -184,11 +186,8 @@ class Importer:
         if pools and record.get("pool", pools[0]) in pools:
             record["pools"] = pools
         tags = pool_map.pools_of(record.get("risk_tags") or manifest.get("riskTags"))
-        capability, pack_id = (
-            str(manifest.get("capability") or ""),
-            str(record.get("pack_id") or ""),
-        )
-        traits = policy.Traits(name, tags, capability, pack_id)
+        capability = str(manifest.get("capability") or "")
+        traits = policy.Traits(name, tags, capability, str(record.get("pack_id") or ""))
         reason = next(filter(None, (policy.stops(each, traits) for each in self._policies)), "")
         for field in topics.BINDINGS:
             if record.get(field) and str(record[field]) not in self._draft.state.schemas:
@@ -227,9 +226,7 @@ class Importer:
                     record["allowed_topics"] = listed if len(listed) <= LIST_ITEMS else ["job.>"]
                     notes.append("its empty allowed_topics now covers its pools' topics")
             if name.endswith("*"):
-                self._steps.append(
-                    Step("skip", "credential", name, note="here it would be a prefix")
-                )
+                self._step("skip", "credential", name, "here it would be a prefix")
                 continue
             make = partial(
                 credentials.patched, draft.state, name, record, actor, self._now, imported=True
@@ -257,15 +254,15 @@ class Importer:
                 continue
             if kind == "credential":  # a revocation cannot be undone, so none is guessed
                 if not here.get("revoked_at"):
-                    self._steps.append(Step("keep", kind, name, note=f"{GONE}; revoke it here"))
+                    self._step("keep", kind, name, f"{GONE}; revoke it here")
             elif _digest(here) != digest:
-                self._steps.append(Step("keep", kind, name, note=f"{GONE}, but it differs here"))
+                self._step("keep", kind, name, f"{GONE}, but it differs here")
             elif here.get("status") != "disabled":
                 closed = here | {"status": "disabled", "status_reason": GONE}
                 edit = topics.patched(self._draft.state, name, closed)
                 self._draft.add([edit])
                 self._last[mark] = _digest(edit.value)
-                self._steps.append(Step("update", kind, name, note=f"disabled: {GONE}"))
+                self._step("update", kind, name, f"disabled: {GONE}")
 
     def _documents(self) -> None:
         draft, plain = self._draft, set(other_keys(self._command))
@@ -277,9 +274,7 @@ class Importer:
                 draft.add([Edit(PACKS_KEY, "installed", installed | {pack_id: record})])
         for key, document in self._command.documents.items():
             if key not in plain and key not in _BY_RULES:
-                self._steps.append(
-                    Step("skip", "document", key, note="its key is no scope's, or ours")
-                )
+                self._step("skip", "document", key, "its key is no scope's, or ours")
                 continue
             meta = member(document, "meta").items()
             draft.add(Edit(key, name, value, meta=True) for name, value in meta)

@@ -6,7 +6,7 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError
-from capward.mesh.api.registry import Binding, InstallPack, Pack, PackTopic
+from capward.mesh.api.registry import Binding, InstallPack, Pack, PackTopic, UninstallPack
 from capward.mesh.policy.authority import member
 from capward.mesh.policy.records import TopicRegistration, WorkerCredential
 from capward.mesh.protocol.limits import LIST_ITEMS
@@ -19,7 +19,8 @@ from capward_registry.rules.state import PACKS_KEY, TOPICS_KEY, WORKERS_KEY, Edi
 
 UNINSTALLED: Final = "DISABLED"  # Cordum's word for it
 BY_HAND: Final = "it was disabled by hand, and stays so"
-NO_TOKEN: Final = ("", "unissued")  # stands in for one, and its hash, where nothing is stored
+Token = tuple[str, str]  # a new worker token and its hash
+NO_TOKEN: Final = ("", "unissued")  # for a dry run, which stores nothing
 
 
 def _conflict(message: str) -> RefusedError:
@@ -37,14 +38,9 @@ def _overlays(record: Any) -> list[dict[str, Any]]:
 
 
 def _store(draft: Draft, record: dict[str, Any]) -> None:
-    shown = {
-        "pack": record["id"],
-        "version": str(record.get("version")),
-        "status": record["status"],
-    }
-    draft.add(
-        [Edit(PACKS_KEY, "installed", _installed(draft.state) | {record["id"]: record}, shown)]
-    )
+    pack_id, version = record["id"], str(record.get("version"))
+    shown = {"pack": pack_id, "version": version, "status": record["status"]}
+    draft.add([Edit(PACKS_KEY, "installed", _installed(draft.state) | {pack_id: record}, shown)])
 
 
 def _owned(state: State, key: str, pack_id: str) -> dict[str, dict[str, Any]]:
@@ -60,7 +56,7 @@ def needs_token(state: State, pack_id: str) -> bool:
     return not stored or bool(stored.get("revoked_at"))
 
 
-def _check_room(state: State, command: InstallPack, schemas: Checked, digest: str) -> None:
+def _check_conflicts(state: State, command: InstallPack, schemas: Checked, digest: str) -> None:
     pack, old = command.pack, _installed(state).get(command.pack.id)
     for other_id, other in _installed(state).items():
         aliases = pool_map.pools_of(member(member(other, "manifest"), "metadata").get("aliases"))
@@ -91,15 +87,9 @@ def _withdraw_overlays(draft: Draft, record: dict[str, Any]) -> None:
         key, patch = overlay.get("key"), overlay.get("patch")
         if key in ("pools", "timeouts"):
             mine = {name for name in member(patch, "pools") if name.startswith(record["id"])}
-            removals = {
-                "topics": dict.fromkeys(
-                    member(patch, "topics").keys() & draft.section(key, "topics")
-                ),
-                "pools": dict.fromkeys(
-                    (mine - _pools_in_use(draft, record["id"])) & draft.section(key, "pools").keys()
-                ),
-            }
-            draft.merge(key, removals)
+            pools = (mine - _pools_in_use(draft, record["id"])) & draft.section(key, "pools").keys()
+            mapped = member(patch, "topics").keys() & draft.section(key, "topics")
+            draft.merge(key, {"topics": dict.fromkeys(mapped), "pools": dict.fromkeys(pools)})
 
 
 def _pools_in_use(draft: Draft, but_by: str) -> set[str]:
@@ -129,8 +119,7 @@ def _apply_overlays(draft: Draft, pack: Pack) -> None:
     for overlay in pack.overlays:
         patch = overlay["patch"]
         pools = pool_map.pools_in(patch)
-        mapped = member(patch, "topics").values() if overlay["key"] == "pools" else ()
-        for pool in (*pools, *(name for each in mapped for name in pool_map.pools_of(each))):
+        for pool in (*pools, *pool_map.mapped_pools(overlay)):
             if _pool_owner(draft.state, pack, pool) == pack.id:
                 continue
             if pool not in existing:
@@ -210,11 +199,7 @@ def _disable(draft: Draft, pack_id: str, but: set[str], reason: str, unbind: set
 
 
 def _credential(
-    draft: Draft,
-    pack: Pack,
-    registered: list[TopicRegistration],
-    token: tuple[str, str] | None,
-    now: str,
+    draft: Draft, pack: Pack, registered: list[TopicRegistration], token: Token | None, now: str
 ) -> dict[str, Any]:
     allowed = [topic.name for topic in registered]
     if len(allowed) > LIST_ITEMS:
@@ -227,24 +212,24 @@ def _credential(
         created_by="pack-install",
         created_at=now,
     )
-    fresh = needs_token(draft.state, pack.id)
-    if fresh and token is None:
+    if not needs_token(draft.state, pack.id):
+        token = None
+    elif token is None:
         raise catalog.StaleCheckError
-    edit = credentials.for_pack(draft.state, wanted, token[1] if fresh and token else None, now)
+    secret, hashed = token or ("", None)
+    edit = credentials.for_pack(draft.state, wanted, hashed, now)
     draft.add([edit])
-    shown = {
-        name: value for name, value in credentials.redacted(edit.value).items() if value is not None
-    }
-    return shown | ({"token": token[0]} if fresh and token and token[0] else {})
+    shown = credentials.redacted(edit.value) | {"token": secret or None}
+    return {name: value for name, value in shown.items() if value is not None}
 
 
 def install(
-    state: State, command: InstallPack, schemas: Checked, token: tuple[str, str] | None, now: str
+    state: State, command: InstallPack, schemas: Checked, token: Token | None, now: str
 ) -> Plan:
-    """`token` is a new one with its hash, if the pack was seen to need that."""
+    """`token` is None if `needs_token` was false when the command arrived."""
     pack, draft = command.pack, Draft(state)
     digest = digest_of(msgspec.to_builtins(pack))
-    _check_room(state, command, schemas, digest)
+    _check_conflicts(state, command, schemas, digest)
     pool_map.fill(draft, now)
     pool_map.close(draft, now)
     draft.add(catalog.put(state, schemas).edits)
@@ -300,16 +285,16 @@ def install(
     return draft.plan(old | record | {"worker_credential": credential})
 
 
-def uninstall(state: State, pack_id: str, actor: str, now: str, *, purge: bool) -> Plan:
+def uninstall(state: State, command: UninstallPack, now: str) -> Plan:
+    pack_id = command.id
     if not isinstance(record := _installed(state).get(pack_id), dict):
         raise RefusedError(Code.NOT_FOUND, f"no pack is called {quoted(pack_id)}")
     draft, record = Draft(state), record | {"id": pack_id, "status": UNINSTALLED}
-    purged = (
-        member(member(record, "resources"), "schemas").keys() & state.schemas if purge else set()
-    )
+    shipped = member(member(record, "resources"), "schemas")
+    purged = shipped.keys() & state.schemas if command.purge else set()
     _disable(draft, pack_id, set(), "its pack was uninstalled", set(purged))
     for worker_id in _owned(state, WORKERS_KEY, pack_id):
-        draft.add(credentials.revoke(draft.state, worker_id, actor, now).edits)
+        draft.add(credentials.revoke(draft.state, worker_id, command.actor, now).edits)
     if _installed(state)[pack_id].get("status") != UNINSTALLED:
         _withdraw_overlays(draft, record)
     draft.add(catalog.delete(draft.state, *purged).edits)
@@ -322,10 +307,8 @@ def rehearse(pack: Pack) -> dict[str, Any]:
     """The record that an install would make where only the pools that it borrows exist."""
     draft = Draft(State())
     for overlay in pack.overlays:
-        mapped = member(overlay["patch"], "topics").values() if overlay["key"] == "pools" else ()
-        used = (pool for each in mapped for pool in pool_map.pools_of(each))
         defined = member(overlay["patch"], "pools")
-        borrowed = (pool for pool in used if pool not in defined)
+        borrowed = (pool for pool in pool_map.mapped_pools(overlay) if pool not in defined)
         draft.merge("pools", {"pools": {pool: {} for pool in borrowed}})
     schemas = catalog.check({}, pack.schemas, 0, lenient=False)
     record = install(draft.state, InstallPack(pack, actor=""), schemas, NO_TOKEN, "").answer

@@ -8,17 +8,9 @@ from capward.mesh.api.registry import Step
 from capward.mesh.policy.authority import member
 from capward.mesh.policy.records import TopicRegistration
 from capward_registry.rules import topics
+from capward_registry.rules.checks import in_lower_case, invalid
 from capward_registry.rules.draft import Draft
-from capward_registry.rules.state import (
-    PACKS_KEY,
-    TOPICS_KEY,
-    Edit,
-    Plan,
-    State,
-    in_lower_case,
-    invalid,
-    same,
-)
+from capward_registry.rules.state import PACKS_KEY, TOPICS_KEY, Edit, Plan, State, same
 
 MARK: Final = "legacy_map_read_at"  # in the `meta` of the topics document
 
@@ -33,6 +25,12 @@ def pools_in(document: Any) -> dict[str, Any]:
         name: in_lower_case(fields) if isinstance(fields, dict) else fields or {}
         for name, fields in member(document, "pools").items()
     }
+
+
+def mapped_pools(overlay: dict[str, Any]) -> list[str]:
+    """The pools to which a pack's overlay maps topics."""
+    mapped = member(overlay["patch"], "topics").values() if overlay["key"] == "pools" else ()
+    return [pool for each in mapped for pool in pools_of(each)]
 
 
 def pack_topics(packs: Mapping[str, Any]) -> dict[str, tuple[str, dict[str, Any]]]:

@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Final
 
 import msgspec
@@ -33,6 +34,10 @@ def phase_of(flags: Flags) -> int:
     return 3 if flags.schema_enforcement == "enforce" and not flags.grandfathered else 2
 
 
+def next_phase(flags: Flags) -> int:
+    return min(phase_of(flags) + 1, LAST_PHASE)
+
+
 def flags_for(phase: int, now: Flags, target: Target, seen: Iterable[str] = ()) -> Flags:
     """Going forward loosens nothing. `seen` are the workers without a credential."""
     if phase >= LAST_PHASE:
@@ -44,17 +49,16 @@ def flags_for(phase: int, now: Flags, target: Target, seen: Iterable[str] = ()) 
     return replace(flags, worker_attestation="enforce", grandfathered=now.grandfathered | added)
 
 
-def _set(draft: Draft, flags: Flags) -> None:
-    draft.merge(FLAGS, msgspec.to_builtins(flags) | {"grandfathered": sorted(flags.grandfathered)})
+def _stored(flags: Flags) -> dict[str, Any]:
+    return msgspec.structs.asdict(flags) | {"grandfathered": sorted(flags.grandfathered)}
 
 
 def advance(state: State, now: Flags, then: Flags) -> Plan:
     draft = Draft(state)
     if phase_of(then) > phase_of(now):
-        left = msgspec.to_builtins(now) | {"grandfathered": sorted(now.grandfathered)}
-        history = member(state.data(DEFAULT_KEY), HISTORY) | {str(phase_of(now)): left}
+        history = member(state.data(DEFAULT_KEY), HISTORY) | {str(phase_of(now)): _stored(now)}
         draft.add([Edit(DEFAULT_KEY, HISTORY, history)])
-    _set(draft, then)
+    draft.merge(FLAGS, _stored(then))
     return draft.plan()
 
 
@@ -64,11 +68,9 @@ def reverse(state: State, now: Flags, phase: int | None) -> Plan:
     phase = max(1, min(phase or LAST_PHASE, current - 1))
     flags = Flags("warn", "enforce") if phase == 2 else Flags()
     saved: Any = member(state.data(DEFAULT_KEY), HISTORY).get(str(phase))
-    try:
+    with suppress(msgspec.ValidationError):
         if current > phase and phase_of(earlier := load(Flags, saved)) == phase:
             flags = earlier
-    except msgspec.ValidationError:
-        pass
     # What has been loosened since stays so: going back must break nobody.
     flags = Flags(
         min(flags.schema_enforcement, now.schema_enforcement, key=MODES.index),
@@ -77,7 +79,7 @@ def reverse(state: State, now: Flags, phase: int | None) -> Plan:
         flags.grandfathered | (now.grandfathered if phase == 2 else frozenset()),
     )
     draft = Draft(state)
-    _set(draft, flags)
+    draft.merge(FLAGS, _stored(flags))
     return draft.plan(flags)
 
 
@@ -102,12 +104,8 @@ def worker_findings(then: Authority, preview: WorkerPreview) -> Iterator[Finding
     if later.reason in attestation.TOKEN_FAULTS:
         breaks = later.standing == Standing.REFUSED
         effect = "would be refused" if breaks else "would still be let in"
-        yield finding(
-            "unattested_worker",
-            f"{later.reason}: it {effect}.",
-            fix_for(later.reason),
-            breaks=breaks,
-        )
+        message = f"{later.reason}: it {effect}."
+        yield finding("unattested_worker", message, fix_for(later.reason), breaks=breaks)
     elif preview.heartbeat_token_only:
         yield finding(
             "token_only_in_heartbeats",

@@ -10,21 +10,8 @@ from typing import Any, Final
 import msgspec
 from msgspec.structs import replace
 
-from capward.errors import Code, RefusedError
-from capward.mesh.policy.authority import (
-    DEFAULT,
-    KEYS,
-    NODES,
-    POLICIES,
-    SCHEMAS,
-    TOPICS,
-    TRUST,
-    WORKERS,
-    Change,
-)
-from capward.mesh.policy.records import R, load
-from capward.mesh.protocol.limits import LIST_ITEMS, NAME_CHARS
-from capward.mesh.protocol.names import quoted
+from capward.mesh.policy import authority
+from capward.mesh.policy.authority import Authority, Change
 from capward.mesh.schemas.references import Outline
 
 SYSTEM: Final = "system"
@@ -35,33 +22,26 @@ def config_key(scope: str, scope_id: str) -> str:
     return f"cfg:{scope}:{scope_id}"
 
 
-TOPICS_KEY: Final = config_key(SYSTEM, TOPICS)
-WORKERS_KEY: Final = config_key(SYSTEM, WORKERS)
-DEFAULT_KEY: Final = config_key(SYSTEM, DEFAULT)
-KEYS_KEY: Final = config_key(SYSTEM, KEYS)
-TRUST_KEY: Final = config_key(SYSTEM, TRUST)
-POLICIES_KEY: Final = config_key(SYSTEM, POLICIES)
-NODES_KEY: Final = config_key(SYSTEM, NODES)
+TOPICS_KEY: Final = config_key(SYSTEM, authority.TOPICS)
+WORKERS_KEY: Final = config_key(SYSTEM, authority.WORKERS)
+DEFAULT_KEY: Final = config_key(SYSTEM, authority.DEFAULT)
+KEYS_KEY: Final = config_key(SYSTEM, authority.KEYS)
+TRUST_KEY: Final = config_key(SYSTEM, authority.TRUST)
+POLICIES_KEY: Final = config_key(SYSTEM, authority.POLICIES)
+NODES_KEY: Final = config_key(SYSTEM, authority.NODES)
 PACKS_KEY: Final = config_key(SYSTEM, "packs")
 OWNERS_KEY: Final = config_key(SYSTEM, "owners")  # what each declaration has made
 IMPORTS_KEY: Final = config_key(SYSTEM, "imports")
-OWN_KEYS: Final = (
-    KEYS_KEY,
-    TRUST_KEY,
-    POLICIES_KEY,
-    NODES_KEY,
-    PACKS_KEY,
-    OWNERS_KEY,
-    IMPORTS_KEY,
-)  # no patch may change these
+# No patch may change these.
+OWN_KEYS: Final = (KEYS_KEY, TRUST_KEY, POLICIES_KEY, NODES_KEY, PACKS_KEY, OWNERS_KEY, IMPORTS_KEY)
 SECTIONS: Final = {
-    TOPICS_KEY: TOPICS,
-    WORKERS_KEY: WORKERS,
-    DEFAULT_KEY: DEFAULT,
-    KEYS_KEY: KEYS,
-    TRUST_KEY: TRUST,
-    POLICIES_KEY: POLICIES,
-    NODES_KEY: NODES,
+    TOPICS_KEY: authority.TOPICS,
+    WORKERS_KEY: authority.WORKERS,
+    DEFAULT_KEY: authority.DEFAULT,
+    KEYS_KEY: authority.KEYS,
+    TRUST_KEY: authority.TRUST,
+    POLICIES_KEY: authority.POLICIES,
+    NODES_KEY: authority.NODES,
 }
 
 
@@ -133,6 +113,10 @@ class State(msgspec.Struct, frozen=True):
             for name, value in self.data(key).items()
         ] + [_schema_change(name, schema) for name, schema in self.schemas.items()]
 
+    def authority(self, key: str) -> Authority:
+        """One document of `SECTIONS`, parsed as the other services parse it."""
+        return Authority(Change(SECTIONS[key], *entry) for entry in self.data(key).items())
+
 
 Rule = Callable[[State], Plan]
 
@@ -151,7 +135,7 @@ def same(one: Any, other: Any) -> bool:
 
 def _schema_change(name: str, schema: StoredSchema | None) -> Change:
     entry = schema and {"digest": schema.digest, "created_at": schema.created_at}
-    return Change(SCHEMAS, name, entry)
+    return Change(authority.SCHEMAS, name, entry)
 
 
 def changes_of(edits: Iterable[Edit]) -> Iterator[Change]:
@@ -161,46 +145,3 @@ def changes_of(edits: Iterable[Edit]) -> Iterator[Change]:
             yield _schema_change(edit.name, edit.value)
         elif edit.key in SECTIONS and not edit.meta:
             yield Change(SECTIONS[edit.key], edit.name, edit.value)
-
-
-def invalid(message: str) -> RefusedError:
-    return RefusedError(Code.INVALID_REQUEST, message)
-
-
-def parsed(kind: type[R], fields: Any, what: str) -> R:
-    try:
-        return load(kind, fields)
-    except msgspec.ValidationError as error:
-        raise invalid(f"{what} is not valid: {str(error)[:200]}") from None
-
-
-def in_lower_case(fields: dict[str, Any]) -> dict[str, Any]:
-    """People write `Enforce` and `Active`."""
-    words = {name: fields.get(name) for name in ("status", "schema_enforcement")}
-    return fields | {name: w.strip().lower() for name, w in words.items() if isinstance(w, str)}
-
-
-def is_text(text: str) -> bool:
-    return 0 < len(text) <= NAME_CHARS and text.isprintable()
-
-
-TEXT_RULE: Final = f"1 to {NAME_CHARS} printable characters"
-
-
-def normalized_list(
-    items: Iterable[str], what: str, fits: Callable[[str], bool] = is_text, rule: str = TEXT_RULE
-) -> list[str]:
-    """A list as it is stored: trimmed, unique and sorted."""
-    kept = sorted({item.strip() for item in items} - {""})
-    if len(kept) > LIST_ITEMS:
-        raise invalid(f"{what} has {len(kept)} entries; the limit is {LIST_ITEMS}")
-    for item in kept:
-        if not fits(item):
-            raise invalid(f"{what} has the entry {quoted(item)}. Use {rule}.")
-    return kept
-
-
-def unknown_fields(kind: type[msgspec.Struct], record: Any) -> dict[str, Any]:
-    """What another writer put in a record, which a replacement keeps."""
-    fields = record if isinstance(record, dict) else {}
-    return {name: value for name, value in fields.items() if name not in kind.__struct_fields__}

@@ -9,13 +9,8 @@ from capward.mesh.api.registry import TopicStored
 from capward.mesh.policy.records import TopicRegistration, load
 from capward.mesh.protocol import names
 from capward.mesh.protocol.names import quoted
-from capward_registry.rules.state import (
-    POLICIES_KEY,
+from capward_registry.rules.checks import (
     TEXT_RULE,
-    TOPICS_KEY,
-    Edit,
-    Plan,
-    State,
     in_lower_case,
     invalid,
     is_text,
@@ -23,6 +18,7 @@ from capward_registry.rules.state import (
     parsed,
     unknown_fields,
 )
+from capward_registry.rules.state import POLICIES_KEY, TOPICS_KEY, Edit, Plan, State
 
 TIMEOUT_SECONDS: Final = (0.001, 30 * 86400)  # deadlines are kept in milliseconds
 MAX_RETRIES: Final = 100

@@ -3,7 +3,7 @@
 import asyncio
 import hashlib
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -19,7 +19,8 @@ from capward.mesh.runtime.service import Service
 from capward.mesh.transport.bus import REQUEST_SECONDS
 from capward_registry.rules import catalog
 from capward_registry.rules.catalog import Checked
-from capward_registry.rules.state import Rule, State, invalid
+from capward_registry.rules.checks import invalid
+from capward_registry.rules.state import Rule, State
 from capward_registry.store.live_copy import LiveCopy
 from capward_registry.store.storage import Storage
 from capward_registry.store.writer import Writer
@@ -27,6 +28,9 @@ from capward_registry.worker_tokens import TokenIssuer
 
 WRITE_SECONDS: Final = REQUEST_SECONDS - 0.5  # a write that has not begun by then never does
 PRIME_SECONDS: Final = 0.5
+
+# For a handler that calls `check` and then writes: it starts again if what it checked has changed.
+retry_if_stale: Final = retry(retry=retry_if_exception_type(catalog.StaleCheckError))
 
 
 def now() -> str:
@@ -73,29 +77,10 @@ class RegistryAccess:
         return await self._writer.write(action, actor, rule, until, documents)
 
     async def check(self, schemas: Mapping[str, Any], *, lenient: bool = False) -> Checked:
+        """Compile the schemas in a thread."""
         stored = (await self.state()).schemas
         check = partial(catalog.check, stored, schemas, now_ms() // 1000, lenient=lenient)
         return await asyncio.get_running_loop().run_in_executor(self._compiler, check)
-
-    async def write_with_schemas(
-        self,
-        action: str,
-        actor: str,
-        schemas: Mapping[str, Any],
-        rule_for: Callable[[Checked], Awaitable[Rule]],
-        documents: Collection[str] = (),
-        *,
-        dry_run: bool = False,
-        lenient: bool = False,
-    ) -> Any:
-        """Compile the schemas, then write. Start again if a schema that they use has changed."""
-
-        @retry(retry=retry_if_exception_type(catalog.StaleCheckError))
-        async def check_and_write() -> Any:
-            rule = await rule_for(await self.check(schemas, lenient=lenient))
-            return await self.write(action, actor, rule, documents, dry_run=dry_run)
-
-        return await check_and_write()
 
     async def new_token(self, until: float = 0) -> tuple[str, str]:
         """A token and its hash."""

@@ -11,6 +11,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -136,7 +137,7 @@ class LiveCopy:
     async def _refresh(self) -> Copy:
         while True:
             found = await self._storage.read(self._copy, everything=self._needs_new_epoch)
-            end = await self._stream_end(found.head)  # asked second, so it is not behind by chance
+            end = await self._stream_end(found.head)  # after Redis, so it is at least as new
             if not self._needs_new_epoch and not found.head.follows(self._copy.head):
                 self._report_loss(found.head)
                 self._needs_new_epoch = True
@@ -175,25 +176,22 @@ class LiveCopy:
         await evidence.append(self._service.bus, intents)
         head = found.head.in_new_epoch(self._copy.head).after(write_id, {e.key for e in edits})
         head = replace(head, format=formats.current(MIGRATIONS), logged=end)
-        outcome_of = partial(write_evidence.outcome, time=now, result="unknown")
+        ending: dict[str, Any] = {"result": "unknown"}
         try:
-            logged = await self._append_to_stream(
-                head, Write(write_id, edits, first=not found.raw_head)
-            )
+            write = Write(write_id, edits, first=not found.raw_head)
+            logged = await self._append_to_stream(head, write)
             stored = await self._storage.swap(found, logged, edits, now) if logged else "conflict"
-            if isinstance(stored, str):
-                if logged and self._stream:  # another replica has stored it for us
-                    outcome_of = partial(outcome_of, result="applied")
-                else:
-                    outcome_of = partial(outcome_of, result="failed", code="conflict")
-                return None
-            outcome_of = partial(
-                outcome_of, result="applied", epoch=head.epoch, revision=head.number
-            )
-            return stored
+            if not isinstance(stored, str):
+                ending = {"result": "applied", "epoch": head.epoch, "revision": head.number}
+                return stored
+            if logged and self._stream:  # another replica has stored it for us
+                ending = {"result": "applied"}
+            else:
+                ending = {"result": "failed", "code": "conflict"}
+            return None
         finally:
-            if intents:
-                self._service.spawn(self._record([outcome_of(intent) for intent in intents]))
+            if outcomes := [write_evidence.outcome(intent, now, **ending) for intent in intents]:
+                self._service.spawn(self._record(outcomes))
 
     async def _record(self, outcomes: list[evidence.Record]) -> None:
         batch_id = f"{outcomes[0].operation}-outcome"

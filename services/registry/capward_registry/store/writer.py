@@ -10,6 +10,7 @@ import random
 import secrets
 import time
 from collections.abc import Collection
+from functools import partial
 from typing import Any, Final
 
 import msgspec
@@ -50,6 +51,10 @@ class RuleResult(msgspec.Struct, frozen=True):
     error: Exception | None = None
 
 
+Stored = tuple[list[RuleResult], Head | None]  # a batch's results, and any head that stored them
+Sent = dict[str, Stored]  # by write id: what Redis may have taken
+
+
 class FinishedBatch(msgspec.Struct, frozen=True):
     results: list[RuleResult]
     outcomes: list[Record]
@@ -77,19 +82,15 @@ def _outcomes(result: RuleResult, head: Head | None, now: str, *, in_doubt: bool
     applied = {intent.detail["target"] for intent in result.intents}
     outcomes = []
     for target, intent in result.write.intents.items():
+        outcome = partial(write_evidence.outcome, intent, now)
         if head and target in applied:
-            done = write_evidence.outcome(
-                intent, now, "applied", epoch=head.epoch, revision=head.number
-            )
+            outcomes.append(outcome("applied", epoch=head.epoch, revision=head.number))
         elif isinstance(result.error, RefusedError):
-            done = write_evidence.outcome(intent, now, "refused", result.error.code)
+            outcomes.append(outcome("refused", result.error.code))
         elif result.error:
-            done = write_evidence.outcome(
-                intent, now, "unknown" if in_doubt else "failed", Code.UNAVAILABLE
-            )
+            outcomes.append(outcome("unknown" if in_doubt else "failed", Code.UNAVAILABLE))
         else:
-            done = write_evidence.outcome(intent, now, "unchanged")
-        outcomes.append(done)
+            outcomes.append(outcome("unchanged"))
     return outcomes
 
 
@@ -116,9 +117,7 @@ class Writer:
             raise UnavailableError("the registry cannot confirm the change. Try again.") from None
 
     async def _run(self, writes: list[PendingWrite]) -> None:
-        sent: dict[
-            str, tuple[list[RuleResult], Head]
-        ] = {}  # by write id: what Redis may have taken
+        sent: Sent = {}
         in_doubt = False  # a write was sent, and no answer came
 
         @retry(
@@ -127,7 +126,7 @@ class Writer:
             wait=wait_fixed(PAUSE_SECONDS),
             reraise=True,
         )
-        async def store() -> tuple[list[RuleResult], Head | None]:
+        async def store() -> Stored:
             nonlocal in_doubt
             try:
                 while not (done := await self._attempt(writes, sent)):  # another replica came first
@@ -149,10 +148,8 @@ class Writer:
         while outcomes and not self._finished.put(finished):
             await asyncio.sleep(PAUSE_SECONDS)
 
-    async def _attempt(
-        self, writes: list[PendingWrite], sent: dict[str, tuple[list[RuleResult], Head]]
-    ) -> tuple[list[RuleResult], Head | None] | None:
-        """The results, and the head that stored them if any; None after a conflict."""
+    async def _attempt(self, writes: list[PendingWrite], sent: Sent) -> Stored | None:
+        """None after a conflict."""
         base = await self._live_copy.current({key for write in writes for key in write.documents})
         for write_id in sent.keys() & base.head.writes:
             await self._live_copy.announce()

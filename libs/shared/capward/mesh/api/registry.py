@@ -25,7 +25,7 @@ class AuthorityAnnounced(Event, frozen=True):
     """Sent after each write and twice a second.
 
     `changes` lead from the revision before to this one. They are None when there is no
-    news or too much for one packet; a replica that differs then reads everything again.
+    change, or too many for one packet. A service whose copy is out of date then reloads it.
     """
 
     revision: Revision
@@ -100,9 +100,8 @@ class IssueCredential(Write[CredentialIssued], frozen=True):
     submit_topics: tuple[str, ...] = ()
     expires_at: str | None = None
     overlap_seconds: float = 0  # for which the token before still counts
-    proof_public_key: str | None = (
-        None  # from here on, fields stay as they are unless given; "" clears
-    )
+    # The fields from here on stay as they are unless given. "" clears one.
+    proof_public_key: str | None = None
     proof_key_id: str | None = None
     agent_id: str | None = None
     tenant_id: str | None = None
@@ -116,7 +115,7 @@ class RevokeCredential(Write[None], frozen=True):
 
 
 class ReadSigningKey(ToRegistry[tuple[str, str]], frozen=True):
-    """The current one's id and private PEM."""
+    """Answered with the id and the private PEM of the key that signs now."""
 
     holds_work: ClassVar[bool] = True
 
