@@ -20,7 +20,7 @@ RECORDERS: Final[Roles] = ("admin", "recorder")
 READERS: Final[Roles] = ("admin", "publisher", "viewer")  # of jobs, topics and schemas
 
 
-# What the dashboard changes. A session may also read all that a viewer may, and nothing else.
+# The paths to which a dashboard session may write. It may also read what a viewer may.
 _SESSION_WRITES: Final = re.compile(r"/(jobs|dlq|drains|rollout)(/.*)?")
 
 

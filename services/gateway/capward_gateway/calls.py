@@ -11,6 +11,7 @@ from redis.asyncio import Redis
 
 from capward.errors import UnavailableError
 from capward.mesh.api.commands import Command
+from capward.mesh.base.units import MIB
 from capward.mesh.policy.records import ApiKey
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
@@ -21,7 +22,9 @@ from capward_gateway.settings import Settings
 
 R = TypeVar("R")
 
-LARGE_SECONDS: Final = 60.0  # for a change that may hold thousands of records
+# For a change that may hold thousands of records.
+LARGE_SECONDS: Final = 60.0
+LARGE_BYTES: Final = 32 * MIB
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""Common query parameters, and JSON bodies as typed values or as a refusal that names the fault."""
+"""Common query parameters, and bodies as typed values or as a refusal that names the fault."""
 
 import codecs
 import difflib
@@ -13,6 +13,7 @@ from litestar.handlers import BaseRouteHandler
 from litestar.params import QueryParameter
 
 from capward.errors import Code, RefusedError
+from capward.mesh.api.commands import Listing
 from capward.mesh.protocol.limits import JSON_DEPTH, PACKET_BYTES, PAYLOAD_BYTES
 from capward.mesh.protocol.names import quoted
 
@@ -35,6 +36,15 @@ Cursor = Annotated[
     ),
 ]
 Filter = Annotated[str, QueryParameter(max_length=FILTER_CHARS)]
+
+
+def invalid(message: str) -> RefusedError:
+    return RefusedError(Code.INVALID_REQUEST, message)
+
+
+def next_cursor(page: Listing[Any]) -> str | None:
+    """As an answer gives it: text, which a client passes back as `Cursor`."""
+    return None if page.next_cursor is None else str(page.next_cursor)
 
 
 class StrictJsonRequest(Request[Any, Any, Any]):
@@ -64,10 +74,7 @@ def parse_body(data: bytes, kind: type[T], not_json: Code = Code.INVALID_REQUEST
     try:
         return msgspec.json.decode(data, type=kind)
     except msgspec.ValidationError as error:
-        if found := re.fullmatch(r"Object contains unknown field `(.*)`", str(error), re.DOTALL):
-            raise _unknown_field("the body", found[1], kind.__struct_fields__) from None  # type: ignore[attr-defined]
-        fault = str(error)[:FAULT_CHARS]
-        raise RefusedError(Code.INVALID_REQUEST, f"the body is not valid: {fault}") from None
+        raise _does_not_fit("the body", error, kind) from None
     except msgspec.DecodeError as error:
         raise RefusedError(not_json, f"the body is not JSON ({error})") from None
     except UnicodeError:
@@ -76,6 +83,12 @@ def parse_body(data: bytes, kind: type[T], not_json: Code = Code.INVALID_REQUEST
         raise RefusedError(
             Code.PAYLOAD_TOO_DEEP, f"the body nests deeper than {JSON_DEPTH} levels"
         ) from None
+
+
+def _does_not_fit(where: str, error: msgspec.ValidationError, kind: Any) -> RefusedError:
+    if found := re.fullmatch(r"Object contains unknown field `(.*)`", str(error), re.DOTALL):
+        return _unknown_field(where, found[1], kind.__struct_fields__)
+    return invalid(f"{where} is not valid: {str(error)[:FAULT_CHARS]}")
 
 
 async def known_parameters_only(

@@ -11,7 +11,7 @@ from capward.mesh.base.units import KIB, MIB
 from capward.mesh.protocol.limits import PAYLOAD_BYTES
 from capward.mesh.protocol.names import quoted
 from capward.mesh.runtime.service import Service
-from capward_gateway.parsing import BODY_BYTES, FAULT_CHARS
+from capward_gateway.parsing import BODY_BYTES, FAULT_CHARS, invalid
 
 RETRY_AFTER_SECONDS: Final = 1
 
@@ -95,8 +95,7 @@ def from_litestar(request: Request[Any, Any, Any], error: Exception) -> Exceptio
             # `key` is the Python name, which differs where Litestar reserves one, such as `state`.
             field = request.route_handler.parsed_fn_signature.parameters.get(key)
             name = field and getattr(field.kwarg_definition, "name", None)
-            fault = f"`{name or key}` is not valid: {message}"
-            return RefusedError(Code.INVALID_REQUEST, fault[:FAULT_CHARS])
+            return invalid(f"`{name or key}` is not valid: {message}"[:FAULT_CHARS])
         case HTTPException(status_code=404 | 405):
             path, advice = quoted(request.scope["path"]), "The routes are in /api/v1/openapi.json."
             if error.status_code == 404:
@@ -112,8 +111,7 @@ def from_litestar(request: Request[Any, Any, Any], error: Exception) -> Exceptio
         case ImproperlyConfiguredException():  # our bug, such as an answer that is not JSON
             return error
         case HTTPException():  # also a body that the client broke off
-            fault = f"the request is not valid: {error.detail}"
-            return RefusedError(Code.INVALID_REQUEST, fault[:FAULT_CHARS])
+            return invalid(f"the request is not valid: {error.detail}"[:FAULT_CHARS])
     # Litestar lets these through from decoding a form's field: bad bytes, or an unknown charset.
     undecodable = type(error) in (UnicodeDecodeError, LookupError)
     if undecodable and request.content_type[0] == "multipart/form-data":

@@ -8,6 +8,7 @@ from capward.errors import Code, RefusedError
 from capward.mesh.protocol import payloads
 from capward.mesh.protocol.packets import PRIORITIES
 from capward.wire import cap_pb2
+from capward_gateway.parsing import invalid
 
 DEFAULT_TOPIC: Final = "job.default"
 DEFAULT_PRIORITY: Final = "interactive"
@@ -64,15 +65,11 @@ class StrictJobBody(JobBody, frozen=True, forbid_unknown_fields=True):
 
 def check_shape(body: JobBody) -> None:
     if body.payload and (body.prompt is not None or body.context):
-        raise _invalid("the job has `payload` beside `prompt` or `context`. Send only one form.")
+        raise invalid("the job has `payload` beside `prompt` or `context`. Send only one form.")
     if body.payload and not body.topic:
-        raise _invalid("the job has no `topic`. Name the topic that the payload is for.")
+        raise invalid("the job has no `topic`. Name the topic that the payload is for.")
     if not body.payload and not body.prompt:
-        raise _invalid("the job has no input. Send `payload`, or `prompt` with any `context`.")
-
-
-def _invalid(message: str) -> RefusedError:
-    return RefusedError(Code.INVALID_REQUEST, message)
+        raise invalid("the job has no input. Send `payload`, or `prompt` with any `context`.")
 
 
 def with_headers(body: JobBody, tenant: str, idempotency_key: str) -> JobBody:

@@ -10,7 +10,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Final
 
-import msgspec
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
@@ -220,22 +219,18 @@ class EventBroadcaster:
                 self._set_state("refused", {"items": items})
 
 
-class _Outcome(msgspec.Struct, frozen=True):
-    job_id: str
-    topic: str
-    state: str
-    error_code: str
-    worker_id: str
-    attempts: int
-    time: str
-
-
-def _outcome(data: bytes) -> _Outcome | None:
+def _outcome(data: bytes) -> dict[str, Any] | None:
     try:
         packet = packets.parse(data)
     except RefusedError:
         return None
     result, outcome = packet.job_result, packet.mesh.outcome
-    state, at = packets.STATE_OF.get(result.status, ""), packet.created_at.ToMilliseconds()
-    ran = (outcome.worker_id, outcome.attempts, rfc3339(at))
-    return _Outcome(result.job_id, outcome.topic, state, result.error_code, *ran)
+    return {
+        "job_id": result.job_id,
+        "topic": outcome.topic,
+        "state": packets.STATE_OF.get(result.status, ""),
+        "error_code": result.error_code,
+        "worker_id": outcome.worker_id,
+        "attempts": outcome.attempts,
+        "time": rfc3339(packet.created_at.ToMilliseconds()),
+    }

@@ -1,7 +1,7 @@
 """The charts' last hour: how much the replicas' counters grew between surveys. No I/O."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Final
 
 import msgspec
@@ -37,10 +37,6 @@ def percentile(bounds: Sequence[float], counts: Sequence[int], share: float) -> 
     return bounds[-1]
 
 
-def _increase(now: Mapping[str, int], before: Mapping[str, int]) -> Counter[str]:
-    return Counter(now) - Counter(before)
-
-
 class ChartHistory:
     def __init__(self) -> None:
         self.points: deque[Point] = deque()
@@ -62,9 +58,9 @@ class ChartHistory:
                 if parse_rfc3339(now.started) < self._at_ms - 60_000:
                     continue  # it counted for a long time before we first saw it
                 before = ReplicaStatus(now.service, now.id, now.version, now.started, [], {}, {})
-            admitted += _increase(now.counts, before.counts)["admitted"]
-            outcomes += _increase(now.outcomes, before.outcomes)
-            refusals += _increase(now.refusals, before.refusals)
+            admitted += (Counter(now.counts) - Counter(before.counts))["admitted"]
+            outcomes += Counter(now.outcomes) - Counter(before.outcomes)
+            refusals += Counter(now.refusals) - Counter(before.refusals)
             if now.job_seconds:
                 bounds = now.job_seconds.bounds
                 buckets.update(dict(enumerate(now.job_seconds.counts)))

@@ -4,18 +4,13 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Final
 
-import msgspec
+from msgspec.structs import replace
 
 from capward.mesh.protocol.workers import WorkerSnapshot
 
 TELEMETRY_PER_TICK: Final = 250  # workers of which only the load or heartbeat time is new
-_TELEMETRY: Final = dict.fromkeys(
-    (
-        *("active_jobs", "cpu_load", "memory_load", "gpu_utilization"),
-        *("last_heartbeat_ms", "idle_before_ms"),
-    ),
-    0,
-)
+_LOADS: Final = ("active_jobs", "cpu_load", "memory_load", "gpu_utilization")
+_TELEMETRY: Final = dict.fromkeys((*_LOADS, "last_heartbeat_ms", "idle_before_ms"), 0)
 
 
 class WorkerChanges:
@@ -44,9 +39,7 @@ class WorkerChanges:
                 self._telemetry_queue.pop(name, None)
                 removed.append(name)
                 self._sent.pop(name, None)
-            elif (
-                without_telemetry := msgspec.structs.replace(worker, **_TELEMETRY)
-            ) != self._sent.get(name):
+            elif (without_telemetry := replace(worker, **_TELEMETRY)) != self._sent.get(name):
                 self._telemetry_queue.pop(name, None)
                 self._sent[name] = without_telemetry
                 changed.append(worker)

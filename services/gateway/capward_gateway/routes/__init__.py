@@ -1,4 +1,4 @@
-"""Every route under /api/v1: the Litestar handlers of the modules here, one module per noun.
+"""Every route under /api/v1: the Litestar handlers of all modules here, one module per noun.
 
 Beside Litestar's own arguments, a handler's decorator takes these, which arrive in its `opt`:
 
@@ -10,6 +10,8 @@ not_json       The code for a body that is not JSON, in place of `invalid_reques
 too_large      The code for a body over the limit, in place of `payload_too_large`.
 """
 
+from importlib import import_module
+from pkgutil import iter_modules
 from types import ModuleType
 from typing import Any, Final
 
@@ -20,34 +22,10 @@ from litestar.types import Guard
 
 from capward_gateway.calls import AuthenticatedCall
 from capward_gateway.parsing import BODY_BYTES, StrictJsonRequest
-from capward_gateway.routes import (
-    config,
-    credentials,
-    dashboard,
-    declarations,
-    dlq,
-    evidence,
-    jobs,
-    keys,
-    memory,
-    metrics,
-    nodes,
-    packs,
-    placement,
-    rollout,
-    schemas,
-    status,
-    topics,
-    trust,
-    workers,
-)
 
 PREFIX: Final = "/api/v1"
 
-_MODULES: Final = (
-    *(status, topics, schemas, credentials, workers, config, jobs, dlq, evidence, keys, trust),
-    *(memory, packs, declarations, rollout, placement, nodes, dashboard, metrics),
-)
+_MODULES: Final = [import_module(f"{__name__}.{each.name}") for each in iter_modules(__path__)]
 
 
 def handlers_in(module: ModuleType) -> list[HTTPRouteHandler]:

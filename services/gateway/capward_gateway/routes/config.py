@@ -5,12 +5,7 @@ from typing import Annotated, Any, Final, Literal
 
 import msgspec
 from litestar import get, post, put
-from litestar.params import (
-    FromQuery,
-    JSONBody,
-    QueryParameter,
-    RawBody,
-)
+from litestar.params import FromQuery, JSONBody, QueryParameter, RawBody
 
 from capward.errors import Code, RefusedError
 from capward.mesh.api.registry import PatchConfig, ReadConfig

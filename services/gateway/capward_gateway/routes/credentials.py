@@ -4,10 +4,7 @@ from typing import Final
 
 import msgspec
 from litestar import Response, delete, get, post
-from litestar.params import (
-    FromPath,
-    JSONBody,
-)
+from litestar.params import FromPath, JSONBody
 
 from capward.mesh.api.registry import IssueCredential, RevokeCredential
 from capward.mesh.api.verifier import ReadLastUses

@@ -6,7 +6,6 @@ import msgspec
 from litestar import get, post
 from litestar.response import Stream
 
-from capward.errors import Code, RefusedError
 from capward.mesh.base.times import rfc3339
 from capward.mesh.policy.records import Role
 from capward.mesh.protocol.names import quoted
@@ -14,7 +13,7 @@ from capward_gateway import sign_in
 from capward_gateway.access import VIEWERS
 from capward_gateway.calls import Call
 from capward_gateway.events.broadcaster import KINDS
-from capward_gateway.parsing import Filter, known_parameters_only
+from capward_gateway.parsing import Filter, invalid, known_parameters_only
 
 
 class IssuedToken(msgspec.Struct, frozen=True):
@@ -65,10 +64,8 @@ async def stream_events(call: Call, *, kinds: Filter) -> Stream:
     """
     wanted = frozenset(kind.strip() for kind in kinds.split(","))
     if unknown := wanted.difference(KINDS):
-        raise RefusedError(
-            Code.INVALID_REQUEST,
-            f"{quoted(min(unknown))} is not a kind of event. Choose from {', '.join(KINDS)}.",
-        )
+        advice = f"Choose from {', '.join(KINDS)}."
+        raise invalid(f"{quoted(min(unknown))} is not a kind of event. {advice}")
     authenticator = call.gateway.authenticator
     frames = call.gateway.events.watch(wanted, lambda: bool(authenticator.find(call.headers)))
     return Stream(frames, headers={"X-Accel-Buffering": "no"})  # or nginx holds events back

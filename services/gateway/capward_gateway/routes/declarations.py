@@ -1,27 +1,16 @@
 """The registry as code, and imports. Each is one write; `dry_run` says what it would do."""
 
-from typing import Any, Final
+from typing import Any
 
 import msgspec
 from litestar import get, post
-from litestar.params import (
-    FromQuery,
-    JSONBody,
-)
+from litestar.params import FromQuery, JSONBody
 
-from capward.mesh.api.registry import (
-    ApplyDeclaration,
-    ExportDeclaration,
-    ImportCordum,
-    ImportPools,
-    Step,
-)
-from capward.mesh.base.units import MIB
+from capward.mesh.api import registry
+from capward.mesh.api.registry import Step
 from capward_gateway.access import ADMINS, VIEWERS
-from capward_gateway.calls import LARGE_SECONDS, Call
+from capward_gateway.calls import LARGE_BYTES, LARGE_SECONDS, Call
 from capward_gateway.parsing import Filter
-
-LARGE_BYTES: Final = 32 * MIB
 
 
 class Steps(msgspec.Struct, frozen=True):
@@ -50,13 +39,14 @@ async def apply_declaration(
     call: Call, data: JSONBody[dict[str, Any]], *, dry_run: FromQuery[bool] = False
 ) -> Steps:
     """Apply a declaration, whole or not at all."""
-    return Steps(await call.ask(ApplyDeclaration(data, dry_run, actor=call.actor), LARGE_SECONDS))
+    command = registry.ApplyDeclaration(data, dry_run, actor=call.actor)
+    return Steps(await call.ask(command, LARGE_SECONDS))
 
 
 @get("/export", roles=VIEWERS)
 async def export_declaration(call: Call, *, owner: Filter = "export") -> dict[str, Any]:
     """Read the schemas, pools, topics and flags as a declaration."""
-    return await call.ask(ExportDeclaration(owner))
+    return await call.ask(registry.ExportDeclaration(owner))
 
 
 @post(
@@ -67,7 +57,7 @@ async def import_cordum(
 ) -> Steps:
     """Copy a Cordum deployment's documents and schemas."""
     parts = (data.documents, data.schemas, data.without_policy, dry_run)
-    return Steps(await call.ask(ImportCordum(*parts, actor=call.actor), LARGE_SECONDS))
+    return Steps(await call.ask(registry.ImportCordum(*parts, actor=call.actor), LARGE_SECONDS))
 
 
 @post("/import/pools", roles=ADMINS, status_code=200, errors=[409])
@@ -75,5 +65,5 @@ async def import_pools(
     call: Call, data: JSONBody[PoolsBody], *, dry_run: FromQuery[bool] = False
 ) -> Steps:
     """Store a legacy map of topics to pools. It fills the topic registry only if that is empty."""
-    command = ImportPools(data.map, data.add_missing, dry_run, actor=call.actor)
+    command = registry.ImportPools(data.map, data.add_missing, dry_run, actor=call.actor)
     return Steps(await call.ask(command, LARGE_SECONDS))

@@ -2,19 +2,13 @@
 
 import msgspec
 from litestar import delete, get, post
-from litestar.params import (
-    FromPath,
-)
+from litestar.params import FromPath
 
-from capward.mesh.api.dispatcher import (
-    DeadLetter,
-    DeleteDeadLetter,
-    ListDeadLetters,
-    RetryDeadLetter,
-)
+from capward.mesh.api import dispatcher
+from capward.mesh.api.dispatcher import DeadLetter, ListDeadLetters
 from capward_gateway.access import ADMINS, VIEWERS
 from capward_gateway.calls import Call
-from capward_gateway.parsing import Cursor, Limit
+from capward_gateway.parsing import Cursor, Limit, next_cursor
 from capward_gateway.routes.jobs import Accepted, accepted, known_id
 
 
@@ -37,16 +31,16 @@ async def page_dead_letters(
 ) -> DeadLetterList:
     """List dead letters in pages, newest first."""
     page = await call.ask(ListDeadLetters(limit, cursor))
-    return DeadLetterList(page.items, None if page.next_cursor is None else str(page.next_cursor))
+    return DeadLetterList(page.items, next_cursor(page))
 
 
 @post("/dlq/{job_id:str}/retry", roles=ADMINS, status_code=200, errors=[404, 409, 413, 429])
 async def retry_dead_letter(call: Call, job_id: FromPath[str]) -> Accepted:
     """Submit the job again under a new id. If that is refused, the dead letter stays."""
-    return accepted(await call.ask(RetryDeadLetter(known_id(job_id), call.actor)))
+    return accepted(await call.ask(dispatcher.RetryDeadLetter(known_id(job_id), call.actor)))
 
 
 @delete("/dlq/{job_id:str}", roles=ADMINS, errors=[404])
 async def delete_dead_letter(call: Call, job_id: FromPath[str]) -> None:
     """Remove a dead letter."""
-    await call.ask(DeleteDeadLetter(known_id(job_id), call.actor))
+    await call.ask(dispatcher.DeleteDeadLetter(known_id(job_id), call.actor))

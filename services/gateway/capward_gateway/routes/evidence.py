@@ -1,34 +1,17 @@
 """The evidence: searches, checkpoints, proofs, receipts, batches for backups, and the archive."""
 
+from dataclasses import asdict, dataclass, replace
 from typing import Annotated, Any, Final
 
 import msgspec
 from litestar import get, post
 from litestar.di import NamedDependency, Provide
-from litestar.params import (
-    FromQuery,
-    JSONBody,
-    QueryParameter,
-    SkipValidation,
-)
+from litestar.params import FromQuery, JSONBody, QueryParameter, SkipValidation
 
-from capward.mesh.api.evidence import (
-    Archived,
-    ArchiveLog,
-    Consistency,
-    EventReceipt,
-    Inclusion,
-    ProveConsistency,
-    ProveInclusion,
-    ReadBatches,
-    ReadCheckpoint,
-    ReadLeaves,
-    ReadLogKey,
-    RecoverLog,
-    SearchEvidence,
-    StoreEvent,
-)
+from capward.mesh.api import evidence
+from capward.mesh.api.evidence import Archived, Consistency, EventReceipt, Inclusion
 from capward.mesh.base.units import KIB
+from capward_gateway import parsing
 from capward_gateway.access import ADMINS, RECORDERS, VIEWERS
 from capward_gateway.calls import LARGE_SECONDS, Call
 from capward_gateway.parsing import NOT_NEGATIVE, Cursor, Filter, Limit, known_parameters_only
@@ -39,7 +22,6 @@ Position = Annotated[int, QueryParameter(ge=0, le=_LAST_INDEX)]
 OptionalPosition = Annotated[
     int | None, QueryParameter(ge=0, le=_LAST_INDEX, schema_extra=NOT_NEGATIVE)
 ]
-Search = NamedDependency[SkipValidation[SearchEvidence]]
 
 
 class BatchList(msgspec.Struct, frozen=True):
@@ -62,36 +44,23 @@ class EvidenceList(msgspec.Struct, frozen=True):
     alert: str | None
 
 
-async def _search_from_query(
-    *,
-    job: Filter = "",
-    worker: Filter = "",
-    topic: Filter = "",
-    actor: Filter = "",
-    operation: Filter = "",
-    kind: Filter = "",
-    since: Filter = "",
-    until: Filter = "",
-    limit: Limit = 100,
-    cursor: Cursor = None,
-    after: Annotated[int | None, QueryParameter(ge=-1, le=_LAST_INDEX)] = None,
-) -> SearchEvidence:
-    return SearchEvidence(
-        job=job,
-        worker=worker,
-        topic=topic,
-        actor=actor,
-        operation=operation,
-        kind=kind,
-        since=since,
-        until=until,
-        limit=limit,
-        cursor=cursor,
-        after=after,
-    )
+@dataclass(frozen=True)
+class SearchQuery:
+    job: Filter = ""
+    worker: Filter = ""
+    topic: Filter = ""
+    actor: Filter = ""
+    operation: Filter = ""
+    kind: Filter = ""
+    since: Filter = ""
+    until: Filter = ""
+    limit: Limit = 100
+    cursor: Cursor = None
+    after: Annotated[int | None, QueryParameter(ge=-1, le=_LAST_INDEX)] = None
 
 
-_SEARCH: Final = {"search": Provide(_search_from_query)}
+Search = NamedDependency[SkipValidation[SearchQuery]]
+_SEARCH: Final = {"search": Provide(SearchQuery, sync_to_thread=False)}
 
 
 @get("/evidence", roles=VIEWERS, guards=[known_parameters_only], dependencies=_SEARCH)
@@ -101,7 +70,7 @@ async def search_evidence(call: Call, search: Search) -> EvidenceList:
     `kind` is one kind, or a family such as `job`. `since` and `until` are RFC 3339 times.
     With `after`, the list runs forwards from that index, and has no cursor.
     """
-    return await _search(call, search)
+    return await _search(call, search, incomplete=False)
 
 
 @get(
@@ -113,32 +82,30 @@ async def search_evidence(call: Call, search: Search) -> EvidenceList:
 async def list_incomplete(call: Call, search: Search) -> EvidenceList:
     """List the intents that have no outcome. A recorder sees only those about Pods."""
     kind = "pod" if call.key.role == "recorder" else search.kind
-    return await _search(call, msgspec.structs.replace(search, kind=kind, incomplete=True))
+    return await _search(call, replace(search, kind=kind), incomplete=True)
 
 
-async def _search(call: Call, search: SearchEvidence) -> EvidenceList:
-    page = await call.ask(search)
-    return EvidenceList(
-        page.items, None if page.next_cursor is None else str(page.next_cursor), page.alert
-    )
+async def _search(call: Call, search: SearchQuery, *, incomplete: bool) -> EvidenceList:
+    page = await call.ask(evidence.SearchEvidence(**asdict(search), incomplete=incomplete))
+    return EvidenceList(page.items, parsing.next_cursor(page), page.alert)
 
 
 @get("/evidence/checkpoint", roles=VIEWERS)
 async def get_checkpoint(call: Call) -> bytes:
     """Sign the log as it stands, as a C2SP note. During an alert, give the last one signed."""
-    return (await call.ask(ReadCheckpoint())).encode()
+    return (await call.ask(evidence.ReadCheckpoint())).encode()
 
 
 @get("/evidence/key", roles=VIEWERS)
 async def get_log_key(call: Call) -> bytes:
     """Give the key that checks checkpoints, as a signed note's verifier key."""
-    return (await call.ask(ReadLogKey())).encode()
+    return (await call.ask(evidence.ReadLogKey())).encode()
 
 
 @get("/evidence/leaves", roles=VIEWERS, errors=[404], guards=[known_parameters_only])
 async def get_leaves(call: Call, *, start: Position, end: Position) -> bytes:
     """Give the leaves from `start`, one to a line. They stop before `end`, or after 2 MiB."""
-    return await call.ask(ReadLeaves(start, end))
+    return await call.ask(evidence.ReadLeaves(start, end))
 
 
 @get("/evidence/batches", roles=VIEWERS, guards=[known_parameters_only])
@@ -147,7 +114,7 @@ async def list_batches(call: Call, *, start: Position = 0) -> BatchList:
 
     A batch with the id of an earlier one is a repeat, which searches pass over.
     """
-    return BatchList(await call.ask(ReadBatches(start)))
+    return BatchList(await call.ask(evidence.ReadBatches(start)))
 
 
 @get("/evidence/proofs/inclusion", roles=VIEWERS, errors=[404], guards=[known_parameters_only])
@@ -155,7 +122,7 @@ async def prove_inclusion(
     call: Call, *, index: Position, size: OptionalPosition = None
 ) -> Inclusion:
     """Prove that a record is in the log of `size` records, by default the newest."""
-    return await call.ask(ProveInclusion(index, size))
+    return await call.ask(evidence.ProveInclusion(index, size))
 
 
 @get("/evidence/proofs/consistency", roles=VIEWERS, errors=[404], guards=[known_parameters_only])
@@ -163,7 +130,7 @@ async def prove_consistency(
     call: Call, *, old: Position, size: OptionalPosition = None
 ) -> Consistency:
     """Prove that the log of `size` records, by default the newest, extends that of `old`."""
-    return await call.ask(ProveConsistency(old, size))
+    return await call.ask(evidence.ProveConsistency(old, size))
 
 
 @post(
@@ -175,13 +142,13 @@ async def prove_consistency(
 )
 async def store_event(call: Call, data: JSONBody[NewEvent]) -> EventReceipt:
     """Store a Pod reaper's event, and answer once it is on disk. A repeat shows once."""
-    return await call.ask(StoreEvent(data.event, call.actor))
+    return await call.ask(evidence.StoreEvent(data.event, call.actor))
 
 
 @post("/evidence/archive", roles=ADMINS, status_code=200)
 async def archive_evidence(call: Call) -> Archived:
     """Move one segment from the stream to the archive. Repeat while `more` is true."""
-    return await call.ask(ArchiveLog(), LARGE_SECONDS)
+    return await call.ask(evidence.ArchiveLog(), LARGE_SECONDS)
 
 
 @post(
@@ -189,4 +156,4 @@ async def archive_evidence(call: Call) -> Archived:
 )
 async def recover_evidence(call: Call, *, new_log: FromQuery[bool] = False) -> Archived:
     """After an alert: archive all that the index holds, and go on with the stream as it is."""
-    return await call.ask(RecoverLog(call.actor, new_log), LARGE_SECONDS)
+    return await call.ask(evidence.RecoverLog(call.actor, new_log), LARGE_SECONDS)

@@ -7,14 +7,7 @@ from typing import Annotated, Any
 
 import msgspec
 from litestar import get, post
-from litestar.params import (
-    FromPath,
-    FromQuery,
-    HeaderParameter,
-    JSONBody,
-    QueryParameter,
-    RawBody,
-)
+from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, QueryParameter, RawBody
 
 from capward.errors import Code, Refusal, RefusedError
 from capward.mesh.api.dispatcher import CancelJob, JobView, ListJobs, ReadJob
@@ -33,6 +26,8 @@ from capward_gateway.parsing import (
     Cursor,
     Filter,
     Limit,
+    invalid,
+    next_cursor,
     parse_body,
 )
 from capward_gateway.problems import JobRefusedError, Problem
@@ -131,18 +126,15 @@ async def submit_jobs(
         except RefusedError as error:
             call.gateway.service.refuse(error.code)
             found.append(Problem.of(error.refusal))
-    receipts = iter(
-        await submit(call, [each for each in found if isinstance(each, JobBody)], dry_run=dry_run)
-    )
+    jobs = [each for each in found if isinstance(each, JobBody)]
+    answers = map(_answer, await submit(call, jobs, dry_run=dry_run))
+    return BatchAnswer([each if isinstance(each, Problem) else next(answers) for each in found])
 
-    def answer(receipt: Receipt) -> Any:
-        return (
-            Problem.of(receipt.refusal, receipt.job_id or None)
-            if receipt.refusal
-            else accepted(receipt)
-        )
 
-    return BatchAnswer([e if isinstance(e, Problem) else answer(next(receipts)) for e in found])
+def _answer(receipt: Receipt) -> Accepted | Problem:
+    if receipt.refusal:
+        return Problem.of(receipt.refusal, receipt.job_id or None)
+    return accepted(receipt)
 
 
 def checked(
@@ -217,24 +209,17 @@ async def list_jobs(
     """
     state = job_state.upper()
     if state and state not in STATUS_OF and state != "APPROVAL_REQUIRED":
-        raise RefusedError(
-            Code.INVALID_REQUEST,
+        raise invalid(
             f"{quoted(job_state)} is not a job state. Use PENDING, DISPATCHED, RUNNING, "
-            "SUCCEEDED, FAILED, CANCELLED, TIMEOUT or DENIED.",
+            "SUCCEEDED, FAILED, CANCELLED, TIMEOUT or DENIED."
         )
     return await page_of_jobs(call, ListJobs(limit, cursor, state, topic, worker), tenant)
 
 
 async def page_of_jobs(call: Call, command: ListJobs, tenant: str = "") -> JobList:
     page = await call.ask(command)
-    return JobList(
-        [
-            JobSummary(**msgspec.structs.asdict(job))
-            for job in page.items
-            if tenant in ("", job.tenant)
-        ],
-        None if page.next_cursor is None else str(page.next_cursor),
-    )
+    jobs = [job for job in page.items if tenant in ("", job.tenant)]
+    return JobList([JobSummary(**msgspec.structs.asdict(job)) for job in jobs], next_cursor(page))
 
 
 @get("/jobs/{job_id:str}", roles=READERS, errors=[404])
@@ -248,12 +233,8 @@ async def get_job(call: Call, job_id: FromPath[str]) -> Job:
         stored_payloads.read_json(redis, job.context_ptr, inputs),
         stored_payloads.read_json(redis, job.result_ptr or "", (payloads.RESULT, payloads.OUTPUT)),
     )
-    return Job(
-        **msgspec.structs.asdict(job),
-        context=context,
-        result=result,
-        error_status=job.state if job.error_code else None,
-    )
+    status = job.state if job.error_code else None
+    return Job(**msgspec.structs.asdict(job), context=context, result=result, error_status=status)
 
 
 @post("/jobs/{job_id:str}/cancel", roles=PUBLISHERS, status_code=200, errors=[404])

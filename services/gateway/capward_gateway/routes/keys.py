@@ -2,10 +2,7 @@
 
 import msgspec
 from litestar import delete, get, post
-from litestar.params import (
-    FromPath,
-    JSONBody,
-)
+from litestar.params import FromPath, JSONBody
 
 from capward.mesh.api.registry import IssueKey, KeyIssued, RevokeKey
 from capward.mesh.policy.records import Role

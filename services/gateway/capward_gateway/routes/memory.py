@@ -46,12 +46,5 @@ async def get_memory(call: Call, *, ptr: Filter = "", key: Filter = "") -> Memor
         text = data.decode()
     except UnicodeDecodeError:
         text = None
-    return Memory(
-        pointer,
-        key,
-        kind,
-        len(data),
-        base64.b64encode(data).decode(),
-        text,
-        stored_payloads.as_json(data),
-    )
+    encoded = base64.b64encode(data).decode()
+    return Memory(pointer, key, kind, len(data), encoded, text, stored_payloads.as_json(data))

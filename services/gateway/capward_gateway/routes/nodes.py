@@ -2,11 +2,7 @@
 
 import msgspec
 from litestar import delete, get, put
-from litestar.params import (
-    FromPath,
-    JSONBody,
-    RawBody,
-)
+from litestar.params import FromPath, JSONBody, RawBody
 
 from capward.errors import Code, RefusedError
 from capward.mesh.edge import nodes

@@ -6,11 +6,7 @@ from typing import Any
 import msgspec
 from litestar import get, post
 from litestar.datastructures import UploadFile
-from litestar.params import (
-    FromPath,
-    JSONBody,
-    MultipartBody,
-)
+from litestar.params import FromPath, JSONBody, MultipartBody
 
 from capward.errors import Code, RefusedError
 from capward.mesh.api.registry import InstallPack, Pack, UninstallPack

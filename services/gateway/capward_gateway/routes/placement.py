@@ -1,28 +1,18 @@
 """Placement: policies, node evidence, and the evaluator's decisions."""
 
+from functools import partial
 from typing import Annotated, Final, Literal
 
 import msgspec
 from litestar import Response, delete, get, post, put
-from litestar.params import (
-    FromPath,
-    JSONBody,
-)
+from litestar.params import FromPath, JSONBody
 
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.api.registry import PatchConfig
 from capward.mesh.base.times import now_ms, rfc3339
 from capward.mesh.base.units import KIB, MIB
 from capward.mesh.edge import placement
-from capward.mesh.edge.placement import (
-    Binding,
-    Candidate,
-    Decision,
-    Detail,
-    NodeEvidence,
-    NodeView,
-    Why,
-)
+from capward.mesh.edge.placement import Binding, Candidate, Decision, Detail, NodeEvidence, Why
 from capward.mesh.policy.authority import DEFAULT, PLACEMENT
 from capward.mesh.policy.records import Placement, PlacementMode, Policy, Profile
 from capward.mesh.protocol.limits import ID_CHARS
@@ -86,12 +76,11 @@ class SettingsBody(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Nodes(msgspec.Struct, frozen=True):
     mode: PlacementMode
     profile: Profile
-    items: list[NodeView]
+    items: list[placement.NodeView]
 
 
-def _without_evaluator(
-    call: Call, policy: str, node: str, error: Exception, *, enforced: bool
-) -> Decision:
+def _undecided(call: Call, policy: str, node: str, error: Exception, *, enforced: bool) -> Decision:
+    """The answer for a node while no evaluator answers."""
     settings = call.gateway.registry.authority.placement
     if enforced:
         settings = msgspec.structs.replace(settings, mode="enforce")
@@ -115,7 +104,7 @@ async def evaluate(call: Call, data: JSONBody[EvaluateBody]) -> Decision:
         return await call.ask(placement.Evaluate(data.policy, asked, data.evidence), DECIDE_SECONDS)
     except UnavailableError as error:
         name = data.policy if isinstance(data.policy, str) else data.policy.name
-        return _without_evaluator(call, name, node, error, enforced=False)
+        return _undecided(call, name, node, error, enforced=False)
 
 
 @post(
@@ -127,12 +116,8 @@ async def filter_nodes(call: Call, data: JSONBody[FilterBody]) -> Decisions:
     try:
         return Decisions(await call.ask(asked, DECIDE_SECONDS))
     except UnavailableError as error:
-        return Decisions(
-            [
-                _without_evaluator(call, data.policy, each.node, error, enforced=asked.enforced)
-                for each in data.nodes
-            ]
-        )
+        undecided = partial(_undecided, call, data.policy, error=error, enforced=asked.enforced)
+        return Decisions([undecided(each.node) for each in data.nodes])
 
 
 @post("/placement/bindings", roles=PLACERS, status_code=200, errors=[404])
@@ -144,7 +129,7 @@ async def intend_binding(call: Call, data: JSONBody[BindingBody]) -> Binding:
     try:
         return await call.ask(intent, DECIDE_SECONDS)
     except UnavailableError as error:
-        return Binding(_without_evaluator(call, data.policy, data.node, error, enforced=True))
+        return Binding(_undecided(call, data.policy, data.node, error, enforced=True))
 
 
 @post("/placement/bindings/{operation:str}/outcome", roles=PLACERS, status_code=204)
@@ -168,12 +153,7 @@ async def list_policies(call: Call) -> Policies:
     return Policies([policies[name] for name in sorted(policies)])
 
 
-@post(
-    "/placement/policies",
-    roles=ADMINS,
-    status_code=200,
-    responses=or_created(Policy),
-)
+@post("/placement/policies", roles=ADMINS, status_code=200, responses=or_created(Policy))
 async def put_policy(call: Call, data: JSONBody[Policy]) -> Response[Policy]:
     """Compile and register a policy (201), or replace it (200)."""
     created = await call.ask(placement.PutPolicy(data, actor=call.actor))

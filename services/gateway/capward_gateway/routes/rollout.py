@@ -4,12 +4,7 @@ from typing import Annotated, Final
 
 import msgspec
 from litestar import get, post
-from litestar.params import (
-    FromPath,
-    FromQuery,
-    JSONBody,
-    QueryParameter,
-)
+from litestar.params import FromPath, FromQuery, JSONBody, QueryParameter
 
 from capward.errors import Code, RefusedError
 from capward.mesh.api.dispatcher import Explain, Explanation

@@ -1,34 +1,22 @@
 """JSON Schemas. An id holds slashes, which may arrive raw or encoded."""
 
-from typing import Annotated, Any, Final
+from typing import Annotated, Any
 
 import msgspec
 from litestar import delete, get, post
-from litestar.params import (
-    FromPath,
-    JSONBody,
-)
+from litestar.params import FromPath, JSONBody
 
 from capward.errors import Code, RefusedError, Violation
+from capward.mesh.api import registry
 from capward.mesh.api.dispatcher import ListSamples
-from capward.mesh.api.registry import (
-    DeleteSchema,
-    Incompatibility,
-    PreviewSchemas,
-    PutSchema,
-    ReadSchemas,
-    ReadSchemaVersions,
-)
+from capward.mesh.api.registry import Incompatibility
 from capward.mesh.api.validator import TrySchema
 from capward.mesh.base.times import rfc3339
-from capward.mesh.base.units import MIB
 from capward.mesh.protocol.names import quoted
 from capward.mesh.protocol.payloads import parse_json
 from capward_gateway.access import ADMINS, READERS
-from capward_gateway.calls import LARGE_SECONDS, Call
+from capward_gateway.calls import LARGE_BYTES, LARGE_SECONDS, Call
 from capward_gateway.parsing import Cursor, Limit
-
-CHECK_BYTES: Final = 32 * MIB
 
 
 class SchemaBody(msgspec.Struct, frozen=True):
@@ -106,7 +94,7 @@ async def get_schema(call: Call, schema_id: FromPath[str]) -> Schema:
 @get("/schema-versions/{schema_id:path}", roles=READERS, errors=[404])
 async def list_schema_versions(call: Call, schema_id: FromPath[str]) -> VersionList:
     """List every text that a schema has had, newest first, also after it was removed."""
-    if not (versions := await call.ask(ReadSchemaVersions(schema_id))):
+    if not (versions := await call.ask(registry.ReadSchemaVersions(schema_id))):
         raise RefusedError(Code.NOT_FOUND, f"there has never been a schema {quoted(schema_id)}")
     return VersionList(
         [Schema(schema_id, v.schema, v.digest, rfc3339(v.created_at * 1000)) for v in versions]
@@ -114,14 +102,14 @@ async def list_schema_versions(call: Call, schema_id: FromPath[str]) -> VersionL
 
 
 @post(
-    "/schema-checks", roles=ADMINS, status_code=200, errors=[409], request_max_body_size=CHECK_BYTES
+    "/schema-checks", roles=ADMINS, status_code=200, errors=[409], request_max_body_size=LARGE_BYTES
 )
 async def check_schemas(call: Call, data: JSONBody[CheckBody]) -> Check:
     """Say what replacing these schemas would do, and change nothing.
 
     They are compared with the registered ones, and tried on each bound topic's latest payloads.
     """
-    preview = await call.ask(PreviewSchemas(data.schemas), LARGE_SECONDS)
+    preview = await call.ask(registry.PreviewSchemas(data.schemas), LARGE_SECONDS)
     trials = []
     for binding in preview.bindings:
         samples = await call.ask(ListSamples(binding.topic))
@@ -140,17 +128,17 @@ async def put_schema(call: Call, data: JSONBody[SchemaBody]) -> None:
         schema = parse_json(bytes(data.schema), "the schema")
     except RefusedError as error:
         raise RefusedError(Code.SCHEMA_INVALID, error.message) from None
-    await call.ask(PutSchema(data.id, schema, actor=call.actor))
+    await call.ask(registry.PutSchema(data.id, schema, actor=call.actor))
 
 
 @delete("/schemas/{schema_id:path}", roles=ADMINS, errors=[404, 409])
 async def delete_schema(call: Call, schema_id: FromPath[str]) -> None:
     """Remove a schema that no topic binds and no schema refers to."""
-    await call.ask(DeleteSchema(schema_id, actor=call.actor))
+    await call.ask(registry.DeleteSchema(schema_id, actor=call.actor))
 
 
 async def _read(call: Call, ids: list[str]) -> list[Schema]:
-    texts = await call.ask(ReadSchemas(ids))
+    texts = await call.ask(registry.ReadSchemas(ids))
     entries = call.gateway.registry.authority.schemas
     return [
         Schema(name, texts[name], entry.digest, rfc3339(entry.created_at * 1000))

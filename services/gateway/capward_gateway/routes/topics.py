@@ -7,10 +7,7 @@ from typing import Final
 
 import msgspec
 from litestar import Response, delete, get, post
-from litestar.params import (
-    FromPath,
-    JSONBody,
-)
+from litestar.params import FromPath, JSONBody
 
 from capward.errors import Code, RefusedError
 from capward.mesh.api.dispatcher import CountWaiting
@@ -88,13 +85,7 @@ async def get_topic(call: Call, name: FromPath[str]) -> Topic:
     return (await _with_counts(call, [topic]))[0]
 
 
-@post(
-    "/topics",
-    roles=ADMINS,
-    status_code=200,
-    responses=or_created(Topic),
-    errors=[409],
-)
+@post("/topics", roles=ADMINS, status_code=200, responses=or_created(Topic), errors=[409])
 async def put_topic(call: Call, data: JSONBody[TopicBody]) -> Response[Topic]:
     """Register a topic (201), or replace its registration (200)."""
     topic = load(TopicRegistration, msgspec.structs.asdict(data))

@@ -4,10 +4,7 @@ from typing import Any
 
 import msgspec
 from litestar import delete, get, put
-from litestar.params import (
-    FromPath,
-    FromQuery,
-)
+from litestar.params import FromPath, FromQuery
 
 from capward.errors import Code, RefusedError
 from capward.mesh.api.dispatcher import ListJobs
