@@ -80,6 +80,9 @@ def test_topics_schemas_config_and_packs(cordum, tmp_path):
     upload = models.InstallPackBody(File(io.BytesIO(pack.archive()), "pack.tgz"))
     upload["upgrade"] = True
     assert call(cordum, "packs.install_pack", body=upload)["worker_credential"]["token"]
+    unnamed = models.InstallPackBody(File(io.BytesIO(pack.archive())))  # sent without a filename
+    unnamed["inactive"] = ""
+    assert call(cordum, "packs.install_pack", body=unnamed).status == "ACTIVE"
     assert call(cordum, "packs.get_pack", pack.id).status == "ACTIVE"
     call(cordum, "packs.uninstall_pack", pack.id, body=models.UninstallPackBody())
     assert [each.status for each in call(cordum, "packs.list_packs").items] == ["UNINSTALLED"]

@@ -80,6 +80,8 @@ def _body_types(handler: HTTPRouteHandler) -> Iterator[Any]:
     signature = handler.parsed_fn_signature
     if data := signature.parameters.get("data"):
         yield data.annotation
+    if form := handler.opt.get("form"):
+        yield form
     answer = signature.return_type
     yield from answer.args if answer.is_subclass_of(Response) else [answer.annotation]
 
@@ -90,6 +92,9 @@ def _add_roles_and_errors(operation: dict[str, Any], handler: HTTPRouteHandler) 
     errors = {401, 403, 503, *handler.opt.get("errors", ())}
     if "400" in operation["responses"]:  # Litestar lists it wherever there is input
         errors.add(400)
+    if form := handler.opt.get("form"):
+        schema = {"schema": {"$ref": _SCHEMAS + form.__name__}}
+        operation["requestBody"] = {"content": {"multipart/form-data": schema}}
     if body := operation.get("requestBody"):
         body["required"] = not handler.opt.get("body_optional")
         errors.add(413)

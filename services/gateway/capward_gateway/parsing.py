@@ -4,13 +4,14 @@ import codecs
 import difflib
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Final, TypeVar
+from typing import Annotated, Any, Final, TypeVar, get_type_hints
 
 import msgspec
 from litestar import Request
 from litestar.connection import ASGIConnection
 from litestar.handlers import BaseRouteHandler
 from litestar.params import QueryParameter
+from multipart import MultipartError, MultipartSegment, PushMultipartParser
 
 from capward.errors import Code, RefusedError
 from capward.mesh.api.commands import Listing
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 BODY_BYTES: Final = PAYLOAD_BYTES + PACKET_BYTES  # the largest payload and the largest request
 PAGE_ITEMS: Final = 1000
+FORM_PARTS: Final = 32
 FILTER_CHARS: Final = 1024
 FAULT_CHARS: Final = 300  # a parser's message may quote the input
 NOT_NEGATIVE: Final = {"minimum": 0}  # Litestar leaves `ge=0` out of an optional value's schema
@@ -83,6 +85,42 @@ def parse_body(data: bytes, kind: type[T], not_json: Code = Code.INVALID_REQUEST
         raise RefusedError(
             Code.PAYLOAD_TOO_DEEP, f"the body nests deeper than {JSON_DEPTH} levels"
         ) from None
+
+
+class Upload(bytes):
+    """The type of a form's field that is a file."""
+
+
+async def parse_form(request: Request[Any, Any, Any], kind: type[T]) -> T:
+    """A multipart body, in which an empty part counts as absent.
+
+    Litestar's parser takes a part without a filename for text, but Cordum's client sends files so.
+    """
+    media, options = request.content_type
+    parts: dict[str, bytearray] = {}
+    try:
+        if media != "multipart/form-data":
+            raise MultipartError("it has another Content-Type")
+        boundary = options.get("boundary", "")
+        with PushMultipartParser(boundary, max_segment_count=FORM_PARTS) as parser:
+            async for chunk in request.stream():
+                for event in parser.parse(chunk):
+                    if isinstance(event, MultipartSegment):
+                        part = parts[event.name or ""] = bytearray()
+                    elif event:
+                        part += event
+    except MultipartError as error:
+        raise invalid(f"the body is not multipart/form-data: {error}"[:FAULT_CHARS]) from None
+    types = get_type_hints(kind)
+    fields = {
+        name: Upload(data) if types.get(name) is Upload else data.decode(errors="replace")
+        for name, data in parts.items()
+        if data
+    }
+    try:
+        return msgspec.convert(fields, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise _does_not_fit("the form", error, kind) from None
 
 
 def _does_not_fit(where: str, error: msgspec.ValidationError, kind: Any) -> RefusedError:

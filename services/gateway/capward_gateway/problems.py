@@ -88,9 +88,6 @@ def problem_for(service: Service, error: Exception, request_id: str = "") -> Pro
 def from_litestar(request: Request[Any, Any, Any], error: Exception) -> Exception:
     """What Litestar turned away, as a refusal of ours. Any other error is returned as it is."""
     match error:
-        case ValidationException(extra=[{"message": message, "key": "data"}, *_]):
-            fault = f"the form is not valid: {message}"  # JSON bodies are checked before this
-            return RefusedError(Code.INVALID_REQUEST, fault[:FAULT_CHARS])
         case ValidationException(extra=[{"message": message, "key": key}, *_]):
             # `key` is the Python name, which differs where Litestar reserves one, such as `state`.
             field = request.route_handler.parsed_fn_signature.parameters.get(key)
@@ -112,9 +109,4 @@ def from_litestar(request: Request[Any, Any, Any], error: Exception) -> Exceptio
             return error
         case HTTPException():  # also a body that the client broke off
             return invalid(f"the request is not valid: {error.detail}"[:FAULT_CHARS])
-    # Litestar lets these through from decoding a form's field: bad bytes, or an unknown charset.
-    undecodable = type(error) in (UnicodeDecodeError, LookupError)
-    if undecodable and request.content_type[0] == "multipart/form-data":
-        message = "a field of the form is not text. Give each file a filename."
-        return RefusedError(Code.INVALID_REQUEST, message)
     return error

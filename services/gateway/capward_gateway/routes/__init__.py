@@ -6,6 +6,7 @@ roles          Who may call it. Required: without it the gateway does not start.
 errors         Statuses for the OpenAPI document, beyond 400, 401, 403, 413 and 503.
 stale_ok       While the registry is down, serve it on the API keys that were last known.
 body_optional  No body at all stands for `{}`.
+form           The record of a multipart body, which the handler reads with `parse_form`.
 not_json       The code for a body that is not JSON, in place of `invalid_request`.
 too_large      The code for a body over the limit, in place of `payload_too_large`.
 """

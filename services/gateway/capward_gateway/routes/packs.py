@@ -4,9 +4,8 @@ import asyncio
 from typing import Any
 
 import msgspec
-from litestar import get, post
-from litestar.datastructures import UploadFile
-from litestar.params import FromPath, JSONBody, MultipartBody
+from litestar import Request, get, post
+from litestar.params import FromPath, JSONBody
 
 from capward.errors import Code, RefusedError
 from capward.mesh.api.registry import InstallPack, Pack, UninstallPack
@@ -16,13 +15,14 @@ from capward.mesh.policy.authority import member
 from capward.mesh.protocol.names import quoted
 from capward_gateway.access import ADMINS, VIEWERS
 from capward_gateway.calls import LARGE_SECONDS, Call
+from capward_gateway.parsing import Upload, parse_form
 from capward_gateway.routes.config import document_or_empty
 
 
 class InstallForm(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """`bundle` is a tar or tar.gz. `force` does nothing, as minCoreVersion is not checked."""
 
-    bundle: UploadFile
+    bundle: Upload
     upgrade: bool = False
     inactive: bool = False
     force: bool = False
@@ -72,15 +72,17 @@ async def get_pack(call: Call, pack_id: FromPath[str]) -> dict[str, Any]:
     "/packs/install",
     roles=ADMINS,
     status_code=200,
-    errors=[409],
+    errors=[400, 409],
+    form=InstallForm,
     request_max_body_size=files.UPLOAD_BYTES + 64 * KIB,
 )
-async def install_pack(call: Call, data: MultipartBody[InstallForm]) -> dict[str, Any]:
+async def install_pack(call: Call, request: Request[Any, Any, Any]) -> dict[str, Any]:
     """Install a pack, whole or not at all.
 
     The answer is its record with `worker_credential`, which has a token only if that is new.
     """
-    pack = await asyncio.to_thread(_read, await data.bundle.read())
+    data = await parse_form(request, InstallForm)
+    pack = await asyncio.to_thread(_read, data.bundle)
     options = (data.upgrade, data.inactive, data.without_policy, data.bind_workflow_schemas)
     return await call.ask(
         InstallPack(pack, *options, data.dry_run, actor=call.actor), LARGE_SECONDS
