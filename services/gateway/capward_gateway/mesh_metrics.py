@@ -40,7 +40,8 @@ class MeshCollector:
     def families(self) -> Iterator[Metric]:
         """Every family, also those that this scrape has no sample for."""
         ready = Counter(dict.fromkeys(SERVICES, 0))  # so that an alert sees a service that is down
-        ready.update(replica.service for replica in self.replicas if not replica.waiting_for)
+        for replica in self.replicas:
+            ready[replica.service] += not replica.waiting_for
         yield _gauge_by(
             ["service"], "ready_replicas", "Replicas that can do their work.", ready.items()
         )
@@ -71,7 +72,7 @@ class MeshCollector:
             return _gauge_by(["topic"], name, meaning, rows)
 
         yield by_topic("topic_backlog", "The topic's jobs that wait for a worker.", self.waiting)
-        serving = self.workers and self.workers.by_topic
+        serving = self.workers.by_topic if self.workers else None
         yield by_topic("topic_workers", "Online workers that can get the topic's jobs.", serving)
 
 
@@ -81,12 +82,12 @@ def _workers(counts: WorkerCounts | None) -> Iterator[Metric]:
     yield _gauge(
         "workers_unattested",
         "Online workers without a valid token, let in or not.",
-        counts and counts.unattested,
+        counts.unattested if counts else None,
     )
     yield _gauge(
         "workers_without_ready_topics",
         "Online workers that have named no ready topics.",
-        counts and counts.without_ready_topics,
+        counts.without_ready_topics if counts else None,
     )
 
 
@@ -103,14 +104,14 @@ def _intakes(intakes: Mapping[str, IntakeFill]) -> Iterator[Metric]:
 
 
 def _evidence(log: LogStatus | None) -> Iterator[Metric]:
-    yield _gauge("evidence_records", "Records in the evidence log.", log and log.records)
-    spent = log and log.stream_bytes / log.budget_bytes
+    yield _gauge("evidence_records", "Records in the evidence log.", log.records if log else None)
+    spent = log.stream_bytes / log.budget_bytes if log else None
     yield _gauge("evidence_budget_ratio", "The share of the evidence budget that is spent.", spent)
-    broken = log and bool(log.alert)
+    broken = bool(log.alert) if log else None
     yield _gauge(
         "evidence_broken", "1 while the evidence log does not fit what was signed.", broken
     )
-    failing = log and bool(log.archive_error)
+    failing = bool(log.archive_error) if log else None
     yield _gauge("evidence_archive_failing", "1 if the last automatic archiving failed.", failing)
 
 

@@ -118,9 +118,8 @@ class BulkHandlers:
                 catalog.value_of(old[name]), catalog.value_of(offered[name])
             )
         ]
-        return api.SchemaPreview(
-            found, bindings, {b.schema_id: bundles[b.schema_id] for b in bindings}
-        )
+        reached = {binding.schema_id: bundles[binding.schema_id] for binding in bindings}
+        return api.SchemaPreview(found, bindings, reached)
 
     async def schema_versions(self, command: api.ReadSchemaVersions) -> list[SchemaVersion]:
         earlier = await self._registry.storage.earlier_versions(command.id)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import msgspec
 from litestar import get, post
 from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, QueryParameter, RawBody
+from msgspec.structs import asdict
 
 from capward.errors import Code, Refusal, RefusedError
 from capward.mesh.api.dispatcher import CancelJob, JobView, ListJobs, ReadJob
@@ -18,18 +19,10 @@ from capward.mesh.protocol import payloads
 from capward.mesh.protocol.limits import PAYLOAD_BYTES
 from capward.mesh.protocol.names import is_id, quoted
 from capward.mesh.protocol.packets import STATUS_OF
-from capward_gateway import stored_payloads, submissions
+from capward_gateway import parsing, stored_payloads, submissions
 from capward_gateway.access import PUBLISHERS, READERS
 from capward_gateway.calls import Call
-from capward_gateway.parsing import (
-    FILTER_CHARS,
-    Cursor,
-    Filter,
-    Limit,
-    invalid,
-    next_cursor,
-    parse_body,
-)
+from capward_gateway.parsing import Cursor, Filter, Limit, invalid, parse_body
 from capward_gateway.problems import JobRefusedError, Problem
 from capward_gateway.submissions import JobBody, StrictJobBody
 
@@ -171,7 +164,7 @@ async def submit(call: Call, bodies: list[JobBody], *, dry_run: bool = False) ->
         if error.code == Code.OVERLOADED:
             await _delete_payloads(call, stored_keys)
         raise
-    # By position, since a receipt's job id is another job's after a repeated idempotency key.
+    # Matched by position: after a repeated idempotency key, a receipt has the earlier job's id.
     unused = [
         key
         for key, receipt in zip(stored_keys, receipts, strict=not dry_run)
@@ -198,7 +191,7 @@ async def list_jobs(
     *,
     limit: Limit = 50,
     cursor: Cursor = None,
-    job_state: Annotated[str, QueryParameter(name="state", max_length=FILTER_CHARS)] = "",
+    job_state: Annotated[str, QueryParameter(name="state", max_length=parsing.FILTER_CHARS)] = "",
     topic: Filter = "",
     tenant: Filter = "",
     worker: Filter = "",
@@ -218,8 +211,8 @@ async def list_jobs(
 
 async def page_of_jobs(call: Call, command: ListJobs, tenant: str = "") -> JobList:
     page = await call.ask(command)
-    jobs = [job for job in page.items if tenant in ("", job.tenant)]
-    return JobList([JobSummary(**msgspec.structs.asdict(job)) for job in jobs], next_cursor(page))
+    items = [JobSummary(**asdict(job)) for job in page.items if tenant in ("", job.tenant)]
+    return JobList(items, parsing.next_cursor(page))
 
 
 @get("/jobs/{job_id:str}", roles=READERS, errors=[404])
@@ -234,7 +227,7 @@ async def get_job(call: Call, job_id: FromPath[str]) -> Job:
         stored_payloads.read_json(redis, job.result_ptr or "", (payloads.RESULT, payloads.OUTPUT)),
     )
     status = job.state if job.error_code else None
-    return Job(**msgspec.structs.asdict(job), context=context, result=result, error_status=status)
+    return Job(**asdict(job), context=context, result=result, error_status=status)
 
 
 @post("/jobs/{job_id:str}/cancel", roles=PUBLISHERS, status_code=200, errors=[404])

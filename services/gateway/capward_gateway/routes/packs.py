@@ -40,7 +40,7 @@ class PackList(msgspec.Struct, frozen=True):
 
 
 def _view(record: dict[str, Any]) -> dict[str, Any]:
-    """Cordum's client knows no status DISABLED."""
+    """Show DISABLED as UNINSTALLED, because Cordum's client does not know the former."""
     return record | {"status": "UNINSTALLED"} if record.get("status") == "DISABLED" else record
 
 

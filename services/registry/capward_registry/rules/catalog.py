@@ -27,7 +27,7 @@ from capward_registry.rules.state import SCHEMA_INDEX, Edit, Plan, State, Stored
 Schemas = Mapping[str, StoredSchema]
 Links = dict[str, dict[Reference, list[str]]]
 
-NAMED: Final = 5  # users of a schema, in a refusal
+NAMED: Final = 5  # a refusal names at most this many users of a schema
 
 
 class StaleCheckError(CapwardError):
@@ -74,9 +74,8 @@ def offered(schema_id: str, schema: Any, created_at: int) -> StoredSchema:
     except RefusedError as error:
         raise RefusedError(Code.SCHEMA_INVALID, error.message) from None
     _check_against_draft(schema_id, schema)
-    return StoredSchema(
-        text, digest_of(schema), references.outline_of(schema_id, schema), created_at
-    )
+    outline = references.outline_of(schema_id, schema)
+    return StoredSchema(text, digest_of(schema), outline, created_at)
 
 
 def _check_against_draft(schema_id: str, schema: Any) -> None:
@@ -146,7 +145,7 @@ def _changed(schemas: Schemas, offered: Schemas) -> dict[str, StoredSchema]:
 
 
 def _affected(schemas: Schemas, new: Schemas) -> tuple[set[str], Schemas]:
-    """Those that refer to the new ones, directly or not, and every text that all are built from."""
+    """The schemas that depend on the new ones, and all that are needed to compile both."""
     if not new:
         return set(), {}
     after = {**schemas, **new}
@@ -244,13 +243,13 @@ def delete(state: State, *ids: str) -> Plan:
 
 
 def in_order(schemas: Schemas) -> list[str]:
-    """Each after those that it refers to."""
+    """The ids, with each schema after those that it refers to."""
     uses = _uses(_links(schemas))
     return sorted(schemas, key=lambda name: (len(_reach([name], uses)), name))
 
 
 def needs_first(schemas: Schemas, schema_id: str) -> set[str]:
-    """What it refers to, less those that refer back: no order can put these first."""
+    """The schemas that must be registered before it: those it refers to, except in a cycle."""
     links = _links(schemas)
     return _reach([schema_id], _uses(links)) - _reach([schema_id], _users(links))
 

@@ -25,7 +25,7 @@ def parsed(kind: type[R], fields: Any, what: str) -> R:
 
 
 def in_lower_case(fields: dict[str, Any]) -> dict[str, Any]:
-    """People write `Enforce` and `Active`."""
+    """Accept a status or a mode that is written with capitals, such as `Active`."""
     words = {name: fields.get(name) for name in ("status", "schema_enforcement")}
     return fields | {name: w.strip().lower() for name, w in words.items() if isinstance(w, str)}
 

@@ -65,7 +65,7 @@ def _definitions(old: Any, new: Any, at: Path) -> Found:
     try:
         for name in sorted(old.keys() & new.keys()):
             yield from _compare(old[name], new[name], (*at, name))
-    except (AttributeError, TypeError):  # a draft checks only its own word for them
+    except (AttributeError, TypeError):  # each draft validates only one of the two keywords
         if not same(old, new):
             yield "changed", at, "this part differs, which may refuse more"
 

@@ -28,7 +28,7 @@ from capward_registry.rules.state import WORKERS_KEY, Edit, Plan, State
 
 CREATORS: Final = ("pack-install", "admin", "api")
 SECRET_FIELDS: Final = frozenset({"credential_hash", "previous", "key_hash"})
-# What follows the parameters is the verifier's to judge: a hash cut short matches no token.
+# Only the parameters are checked closely. A hash that is cut short simply matches no token.
 _HASH: Final = re.compile(
     r"\$argon2id\$v=19\$m=\d{1,9},t=\d{1,3},p=\d{1,3}\$[A-Za-z0-9+/$.]{1,256}"
 )

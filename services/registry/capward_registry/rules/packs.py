@@ -92,11 +92,11 @@ def _withdraw_overlays(draft: Draft, record: dict[str, Any]) -> None:
             draft.merge(key, {"topics": dict.fromkeys(mapped), "pools": dict.fromkeys(pools)})
 
 
-def _pools_in_use(draft: Draft, but_by: str) -> set[str]:
+def _pools_in_use(draft: Draft, except_pack: str) -> set[str]:
     return {
         pool
         for record in draft.state.data(TOPICS_KEY).values()
-        if isinstance(record, dict) and record.get("pack_id") != but_by
+        if isinstance(record, dict) and record.get("pack_id") != except_pack
         for pool in record.get("pools") or [record.get("pool")]
     }
 
@@ -190,9 +190,9 @@ def _registration(
     )
 
 
-def _disable(draft: Draft, pack_id: str, but: set[str], reason: str, unbind: set[str]) -> None:
+def _disable(draft: Draft, pack_id: str, keep: set[str], reason: str, unbind: set[str]) -> None:
     for name, record in _owned(draft.state, TOPICS_KEY, pack_id).items():
-        if name not in but:
+        if name not in keep:
             loose = {field: None for field in topics.BINDINGS if record.get(field) in unbind}
             closed = record | loose | {"status": "disabled", "status_reason": reason}
             draft.add([topics.patched(draft.state, name, closed)])

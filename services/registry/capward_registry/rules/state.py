@@ -34,6 +34,7 @@ OWNERS_KEY: Final = config_key(SYSTEM, "owners")  # what each declaration has ma
 IMPORTS_KEY: Final = config_key(SYSTEM, "imports")
 # No patch may change these.
 OWN_KEYS: Final = (KEYS_KEY, TRUST_KEY, POLICIES_KEY, NODES_KEY, PACKS_KEY, OWNERS_KEY, IMPORTS_KEY)
+# The documents that the other services copy. They are always in a State.
 SECTIONS: Final = {
     TOPICS_KEY: authority.TOPICS,
     WORKERS_KEY: authority.WORKERS,
@@ -106,7 +107,7 @@ class State(msgspec.Struct, frozen=True):
         return replace(self, documents=documents, schemas=schemas)
 
     def entries(self) -> list[Change]:
-        """All of authority, for a replica that starts from nothing."""
+        """Every entry that the other services copy, for a replica that starts from nothing."""
         return [
             Change(section, name, value)
             for key, section in SECTIONS.items()

@@ -58,8 +58,8 @@ class Head(msgspec.Struct, frozen=True):
     epoch: str = ""
     number: int = 0  # keeps rising from one epoch to the next
     writes: tuple[str, ...] = ()  # ids of the latest, newest first
-    touched: dict[str, str] = {}  # a key of authority to the id of the last write to it
-    logged: int = 0  # the sequence up to which it has the writes in the registry's stream
+    touched: dict[str, str] = {}  # for `SECTIONS` and the schema index: the last write's id
+    logged: int = 0  # the last sequence of the write stream that Redis has applied
 
     @property
     def revision(self) -> Revision:
@@ -215,7 +215,7 @@ class Storage:
         verdict: bytes = await self._swap([HEAD_KEY, SCHEMA_INDEX, *keys], arguments)
         if verdict != b"stored":
             return verdict.decode()
-        # Documents that are no part of authority are read when they are needed.
+        # Only `SECTIONS` stay in memory. Other documents are read when they are needed.
         documents = {key: value for key, value in documents.items() if key in SECTIONS}
         checksums = {key: value for key, value in checksums.items() if key in SECTIONS}
         return Copy(raw_head, head, State(documents, state.schemas), checksums)
