@@ -234,13 +234,28 @@ def test_empty_query_parameter_counts_as_absent(http):
     [
         {"content": b"{}"},
         {"files": {"upgrade": (None, "true")}},
-        {"files": {"bundle": (None, b"\x1f\x8b")}},
-        {"files": {"bundle": b"x", "force": (None, b"1", "text/plain; charset=unknown")}},
+        {"files": {"bundle": (None, b"")}},
+        {"files": {"bundle": b"x", "force": (None, b"\xff")}},
+        {"files": {"bundle": b"x", "upgrad": (None, "true")}},
+        {"content": b"--a\r\n", "headers": {"Content-Type": "multipart/form-data; boundary=a"}},
+        {"content": b"--a\r\n", "headers": {"Content-Type": "multipart/form-data"}},
         {"files": {"bundle": b"x", "upgrade": (None, "perhaps")}},
     ],
 )
 def test_malformed_upload_is_refused(http, form):
     assert problem(http.post("/packs/install", **form)) == (400, "invalid_request")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"bundle": (None, b"\x1f\x8b")},
+        {"bundle": b"x", "force": (None, b"1", "text/plain; charset=unknown")},
+        {"bundle": b"x", "force": (None, b"")},
+    ],
+)
+def test_upload_is_read_without_a_filename_a_known_charset_or_a_value(http, files):
+    assert problem(http.post("/packs/install", files=files)) == (400, "pack_invalid")
 
 
 def test_answers_fit_their_description(http, topic):
