@@ -7,14 +7,8 @@ from typing import Annotated, Any
 
 import msgspec
 from litestar import get, post
-from litestar.params import (
-    FromPath,
-    FromQuery,
-    HeaderParameter,
-    JSONBody,
-    QueryParameter,
-    RawBody,
-)
+from litestar.params import FromPath, FromQuery, HeaderParameter, JSONBody, QueryParameter, RawBody
+from msgspec.structs import asdict
 
 from capward.errors import Code, Refusal, RefusedError
 from capward.mesh.api.dispatcher import CancelJob, JobView, ListJobs, ReadJob
@@ -25,16 +19,10 @@ from capward.mesh.protocol import payloads
 from capward.mesh.protocol.limits import PAYLOAD_BYTES
 from capward.mesh.protocol.names import is_id, quoted
 from capward.mesh.protocol.packets import STATUS_OF
-from capward_gateway import stored_payloads, submissions
+from capward_gateway import parsing, stored_payloads, submissions
 from capward_gateway.access import PUBLISHERS, READERS
 from capward_gateway.calls import Call
-from capward_gateway.parsing import (
-    FILTER_CHARS,
-    Cursor,
-    Filter,
-    Limit,
-    parse_body,
-)
+from capward_gateway.parsing import Cursor, Filter, Limit, invalid, parse_body
 from capward_gateway.problems import JobRefusedError, Problem
 from capward_gateway.submissions import JobBody, StrictJobBody
 
@@ -131,18 +119,15 @@ async def submit_jobs(
         except RefusedError as error:
             call.gateway.service.refuse(error.code)
             found.append(Problem.of(error.refusal))
-    receipts = iter(
-        await submit(call, [each for each in found if isinstance(each, JobBody)], dry_run=dry_run)
-    )
+    jobs = [each for each in found if isinstance(each, JobBody)]
+    answers = map(_answer, await submit(call, jobs, dry_run=dry_run))
+    return BatchAnswer([each if isinstance(each, Problem) else next(answers) for each in found])
 
-    def answer(receipt: Receipt) -> Any:
-        return (
-            Problem.of(receipt.refusal, receipt.job_id or None)
-            if receipt.refusal
-            else accepted(receipt)
-        )
 
-    return BatchAnswer([e if isinstance(e, Problem) else answer(next(receipts)) for e in found])
+def _answer(receipt: Receipt) -> Accepted | Problem:
+    if receipt.refusal:
+        return Problem.of(receipt.refusal, receipt.job_id or None)
+    return accepted(receipt)
 
 
 def checked(
@@ -179,7 +164,7 @@ async def submit(call: Call, bodies: list[JobBody], *, dry_run: bool = False) ->
         if error.code == Code.OVERLOADED:
             await _delete_payloads(call, stored_keys)
         raise
-    # By position, since a receipt's job id is another job's after a repeated idempotency key.
+    # Matched by position: after a repeated idempotency key, a receipt has the earlier job's id.
     unused = [
         key
         for key, receipt in zip(stored_keys, receipts, strict=not dry_run)
@@ -206,7 +191,7 @@ async def list_jobs(
     *,
     limit: Limit = 50,
     cursor: Cursor = None,
-    job_state: Annotated[str, QueryParameter(name="state", max_length=FILTER_CHARS)] = "",
+    job_state: Annotated[str, QueryParameter(name="state", max_length=parsing.FILTER_CHARS)] = "",
     topic: Filter = "",
     tenant: Filter = "",
     worker: Filter = "",
@@ -217,24 +202,17 @@ async def list_jobs(
     """
     state = job_state.upper()
     if state and state not in STATUS_OF and state != "APPROVAL_REQUIRED":
-        raise RefusedError(
-            Code.INVALID_REQUEST,
+        raise invalid(
             f"{quoted(job_state)} is not a job state. Use PENDING, DISPATCHED, RUNNING, "
-            "SUCCEEDED, FAILED, CANCELLED, TIMEOUT or DENIED.",
+            "SUCCEEDED, FAILED, CANCELLED, TIMEOUT or DENIED."
         )
     return await page_of_jobs(call, ListJobs(limit, cursor, state, topic, worker), tenant)
 
 
 async def page_of_jobs(call: Call, command: ListJobs, tenant: str = "") -> JobList:
     page = await call.ask(command)
-    return JobList(
-        [
-            JobSummary(**msgspec.structs.asdict(job))
-            for job in page.items
-            if tenant in ("", job.tenant)
-        ],
-        None if page.next_cursor is None else str(page.next_cursor),
-    )
+    items = [JobSummary(**asdict(job)) for job in page.items if tenant in ("", job.tenant)]
+    return JobList(items, parsing.next_cursor(page))
 
 
 @get("/jobs/{job_id:str}", roles=READERS, errors=[404])
@@ -248,12 +226,8 @@ async def get_job(call: Call, job_id: FromPath[str]) -> Job:
         stored_payloads.read_json(redis, job.context_ptr, inputs),
         stored_payloads.read_json(redis, job.result_ptr or "", (payloads.RESULT, payloads.OUTPUT)),
     )
-    return Job(
-        **msgspec.structs.asdict(job),
-        context=context,
-        result=result,
-        error_status=job.state if job.error_code else None,
-    )
+    status = job.state if job.error_code else None
+    return Job(**asdict(job), context=context, result=result, error_status=status)
 
 
 @post("/jobs/{job_id:str}/cancel", roles=PUBLISHERS, status_code=200, errors=[404])
