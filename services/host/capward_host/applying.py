@@ -70,10 +70,8 @@ class ApplyRun:
         """Take the steps up to the first that fails, and store how it ended."""
         given, state = self._declaration, self._state
         named: dict[str, Any] = {"host": given.host, "serial": given.serial, "digest": given.digest}
-        state.root, state.attempt = (
-            self._tree.root,
-            named | {"outcome": "interrupted", "faults": []},
-        )
+        state.root = self._tree.root
+        state.attempt = named | {"outcome": "interrupted", "faults": []}
         try:
             self._converge()
             state.applied = named
@@ -117,9 +115,7 @@ class ApplyRun:
         others = {*placed, *early}
         later = [each.place for each in removals.in_order(state) if each.place not in others]
         state.order = later + placed + early
-        has_services = any(each.type == SERVICE for each in resources) or any(
-            each.type == SERVICE for each in first
-        )
+        has_services = SERVICE in [each.type for each in resources] + [each.type for each in first]
         for entry in first:
             self._remove(entry)
         taken: dict[str, str] = {}

@@ -81,9 +81,7 @@ def _write(stream: TextIO, lines: Iterable[str]) -> None:
 
 def _lines(report: Report) -> Iterator[str]:
     outcome, which = report["outcome"], f"serial {report['serial']} for {report['host']}"
-    if outcome == "refused":
-        yield "Refused. Nothing was touched."
-    elif report["command"] == "status":
+    if report["command"] == "status":
         yield f"{outcome.capitalize()}{f': {which}' if report['host'] else ''}."
         if report["applied"] and outcome != "applied":
             yield f"The last applied is serial {report['applied']['serial']}."
@@ -127,15 +125,15 @@ def run(arguments: Sequence[str]) -> int:
     except RefusedError as error:
         named = arguments[0] if arguments and arguments[0] in _COMMANDS else None
         report = commands.refused(named, error)
+    refused, faults = report["outcome"] == "refused", [str(Fault(**f)) for f in report["faults"]]
     if "--json" in arguments:
         _write(sys.stdout, [json.dumps(report)])
+    elif refused:
+        _write(sys.stderr, [*faults, "Refused. Nothing was touched."])
     else:
-        if report["outcome"] != "refused":
-            _write(sys.stdout, _lines(report))
-        _write(sys.stderr, (str(Fault(**fault)) for fault in report["faults"]))
-        if report["outcome"] == "refused":
-            _write(sys.stderr, _lines(report))
-    if report["outcome"] == "refused":
+        _write(sys.stdout, _lines(report))
+        _write(sys.stderr, faults)
+    if refused:
         return REFUSED
     return FAILED if report["faults"] and report["command"] != "status" else DONE
 

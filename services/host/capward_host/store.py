@@ -47,7 +47,7 @@ class Entry(NamedTuple):
 
 
 class Intent(NamedTuple):
-    """The step in progress. Whether it happened can be read from the disk; see `footprint`."""
+    """The step in progress. `atomic_changes` reads from the disk whether it happened."""
 
     phase: str
     entry: Entry
@@ -67,6 +67,7 @@ class State:
     intent: Intent | None = None
 
     def change(self, change: dict[str, Any]) -> None:
+        """Apply one line of the journal. `owe` adds restarts that are due; `paid` removes one."""
         if "put" in change:
             entry = Entry(*change["put"])
             self.entries[entry.place] = entry

@@ -62,7 +62,7 @@ class DryRunSystemctl(Systemctl):
     """Queries units, but changes none."""
 
     def do(self, *words: str) -> None:
-        """No later step asks about the same unit."""
+        """A dry run need not remember it, since no later step asks about the same unit."""
 
 
 def _failure(done: "subprocess.CompletedProcess[str]") -> StepError:

@@ -126,20 +126,14 @@ class Tree:
         with self._parent(place) as folder:
             return _decoded(os.readlink(_name(place), dir_fd=folder))
 
-    def _walk(self, place: str) -> int:
-        folder = os.open(self.root, _FOLDER)
-        for part in _encoded(place).split(b"/")[1:-1]:
-            outer = folder
-            try:
-                folder = os.open(part, _FOLDER, dir_fd=outer)
-            finally:
-                os.close(outer)
-        return folder
-
     @contextmanager
     def _parent(self, place: str) -> Iterator[int]:
-        folder = self._walk(place)
+        """Open the directory that holds the place, one part at a time."""
+        folder = os.open(self.root, _FOLDER)
         try:
+            for part in _encoded(place).split(b"/")[1:-1]:
+                outer, folder = folder, os.open(part, _FOLDER, dir_fd=folder)
+                os.close(outer)
             yield folder
         finally:
             os.close(folder)
@@ -234,7 +228,7 @@ class DryRunTree(Tree):
         return found.inode
 
     def set_access(self, place: str, access: Access) -> None:
-        """No later step depends on it."""
+        """A dry run need not remember it, since no later step reads it."""
 
     def rename(self, source: str, place: str) -> None:
         self._set(place, self.look(source))
