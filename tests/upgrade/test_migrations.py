@@ -133,7 +133,7 @@ async def test_a_stream_is_migrated_in_one_update_and_keeps_its_packets(bus):
 
 def test_only_the_owner_of_a_stream_with_migrations_may_update_it(tmp_path, monkeypatch):
     def updates():
-        config = json.loads(nats_config.render(folder.Folder(tmp_path).load().nats, "key", "store"))
+        config = json.loads(nats_config.render(folder.Folder(tmp_path).load(), "store"))
         return [
             (user["user"], subject)
             for user in config["accounts"][nats_config.MESH]["users"]

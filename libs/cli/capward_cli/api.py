@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 
 import msgspec
 
-from capward.errors import Code, UnavailableError, Violation
+from capward.errors import Code, UnavailableError
 from capward.mesh.connect import tls
 from capward.mesh.connect.urls import API_PREFIX, find_gateway
 from capward_cli.exits import ApiRefusedError, InputError
@@ -106,9 +106,8 @@ class Api:
         """Up to `limit` items of a listing that has `next_cursor`."""
         cursor = None
         while limit > 0:
-            page = self.get(
-                path, {**(query or {}), "limit": min(limit, PAGE_ITEMS), "cursor": cursor}
-            )
+            paging = {"limit": min(limit, PAGE_ITEMS), "cursor": cursor}
+            page = self.get(path, {**(query or {}), **paging})
             yield from page[member]
             limit -= len(page[member])
             if not (cursor := page["next_cursor"]):
@@ -155,16 +154,14 @@ class Api:
             answer: Any = None if status == 204 else json.loads(content)
             if status < 300:
                 return answer
-            violations = msgspec.convert(answer.get("violations", ()), tuple[Violation, ...])
-            error = ApiRefusedError(answer["code"], answer["error"], violations)
-        except (ValueError, KeyError, AttributeError, msgspec.ValidationError):
+            error = ApiRefusedError(answer["code"], answer["error"], answer)
+        except (ValueError, KeyError, TypeError, msgspec.ValidationError):
             raise UnavailableError(
                 f"{self.url} answered with HTTP {status}, but not as a capward gateway does. "
                 "Check CAPWARD_URL."
             ) from None
         if error.code == Code.UNAVAILABLE:
             raise UnavailableError(error.message)
-        error.body = answer
         raise error
 
 

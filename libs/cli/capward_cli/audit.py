@@ -37,6 +37,16 @@ def _summary(signed: Checkpoint) -> dict[str, Any]:
     return {"origin": signed.origin, "size": signed.size, "root": b64encode(signed.root).decode()}
 
 
+def leaves(api: Api, size: int) -> Iterator[bytes]:
+    """The first `size` records, in pages of whole lines."""
+    start = 0
+    while start < size:
+        if not (page := api.text("/evidence/leaves", {"start": start, "end": size})):
+            raise UnavailableError(f"the mesh did not give record {start}")
+        start += page.count(b"\n")
+        yield page
+
+
 def export(api: Api, out: Path) -> dict[str, Any]:
     if any((out / name).exists() for name in (RECORDS, CHECKPOINT, KEY)):
         raise InputError(f"{out} holds an export already. Name another folder.")
@@ -45,9 +55,7 @@ def export(api: Api, out: Path) -> dict[str, Any]:
     tree, progress = merkle.Frontier(), output.Progress()
 
     def pages() -> Iterator[bytes]:
-        while tree.size < signed.size:
-            if not (page := api.text("/evidence/leaves", {"start": tree.size, "end": signed.size})):
-                raise UnavailableError(f"the mesh did not give record {tree.size}")
+        for page in leaves(api, signed.size):
             tree.extend(page.split(b"\n")[:-1])
             progress.note(f"exported {tree.size} of {signed.size} records")
             yield page

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 import msgspec
 
-from capward.errors import CapwardError, Code
+from capward.errors import CapwardError, Code, RefusedError
 from capward.mesh.base.units import MIB
 from capward.mesh.protocol import documents, payloads
 from capward.mesh.protocol.documents import DocumentError
@@ -76,7 +76,7 @@ def _body(number: int, line: str | None, shared: dict[str, Any]) -> bytes:
 
 
 def submit(api: Api, path: Path, shared: dict[str, Any], *, dry_run: bool) -> Summary:
-    summary, batch, size = Summary(dry_run), dict[int, bytes](), 0
+    summary, batch = Summary(dry_run), dict[int, bytes]()
     progress = output.Progress(first_after=0)
 
     def refuse(entry: Line) -> None:
@@ -86,22 +86,16 @@ def submit(api: Api, path: Path, shared: dict[str, Any], *, dry_run: bool) -> Su
             output.note_violations(entry)
 
     def send() -> None:
-        nonlocal size
+        jobs = list(map(msgspec.Raw, batch.values()))
         try:
-            answers = api.post(
-                "/jobs/batch",
-                {"jobs": list(map(msgspec.Raw, batch.values()))},
-                {"dry_run": dry_run},
-            )
+            answers = api.post("/jobs/batch", {"jobs": jobs}, {"dry_run": dry_run})
         except CapwardError:
-            first = min(batch)
-            output.note(f"Stopped at line {first}; the lines before it were dealt with.")
+            output.note(f"Stopped at line {min(batch)}; the lines before it were dealt with.")
             raise
         for number, answer in zip(batch, answers["items"], strict=True):
             (refuse if "error" in answer else summary.jobs.append)({"line": number} | answer)
         progress.note(f"{len(summary.jobs)} submitted so far")
         batch.clear()
-        size = 0
 
     with ExitStack() as files:
         for number, line in _lines(path, files):
@@ -109,15 +103,15 @@ def submit(api: Api, path: Path, shared: dict[str, Any], *, dry_run: bool) -> Su
                 body = _body(number, line, shared)
             except DocumentError as error:
                 refuse({"line": number, "code": Code.PAYLOAD_NOT_JSON, "error": error.cause})
-                continue
-            except (CapwardError, msgspec.DecodeError) as error:
-                code = getattr(error, "code", Code.PAYLOAD_NOT_JSON)
-                message = getattr(error, "message", str(error))
-                refuse({"line": number, "code": code, "error": message})
-                continue
-            if batch and (len(batch) >= BATCH_LINES or size + len(body) > BATCH_BYTES):
-                send()
-            batch[number], size = body, size + len(body)
+            except RefusedError as error:
+                refuse({"line": number, "code": error.code, "error": error.message})
+            except msgspec.DecodeError as error:
+                refuse({"line": number, "code": Code.PAYLOAD_NOT_JSON, "error": str(error)})
+            else:
+                size = len(body) + sum(map(len, batch.values()))
+                if batch and (len(batch) >= BATCH_LINES or size > BATCH_BYTES):
+                    send()
+                batch[number] = body
     if batch:
         send()
     if not summary.jobs and not summary.refused:
@@ -144,17 +138,13 @@ def await_all(summary: Summary, await_job: Callable[[str], dict[str, Any]]) -> N
 
 
 def report(summary: Summary) -> int:
-    if output.wants_json():
-        output.json({"submitted": len(summary.jobs)} | msgspec.structs.asdict(summary))
-    else:
-        warned = sum("warnings" in entry for entry in summary.jobs)
-        parts = [
-            f"{'Would submit' if summary.dry_run else 'Submitted'} {len(summary.jobs)}",
-            *[f"{warned} with warnings"] * bool(warned),
-        ]
-        for verb, entries in (("refused", summary.refused), ("did not succeed", summary.failed)):
-            if entries:
-                named = ", ".join(str(entry["line"]) for entry in entries[:20])
-                parts.append(f"{len(entries)} {verb} (line {named}{', ...' * (len(entries) > 20)})")
-        output.say("; ".join(parts) + ".")
+    parts = [f"{'Would submit' if summary.dry_run else 'Submitted'} {len(summary.jobs)}"]
+    if warned := sum("warnings" in entry for entry in summary.jobs):
+        parts.append(f"{warned} with warnings")
+    for verb, entries in (("refused", summary.refused), ("did not succeed", summary.failed)):
+        if entries:
+            named = ", ".join(str(entry["line"]) for entry in entries[:20])
+            parts.append(f"{len(entries)} {verb} (line {named}{', ...' * (len(entries) > 20)})")
+    counted = {"submitted": len(summary.jobs)} | msgspec.structs.asdict(summary)
+    output.result(counted, "; ".join(parts) + ".")
     return exits.REFUSED if summary.refused or summary.failed else exits.DONE

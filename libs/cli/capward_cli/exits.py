@@ -2,9 +2,10 @@
 
 from typing import Any, Final
 
+import msgspec
 import typer
 
-from capward.errors import CapwardError, Code, RefusedError, UnavailableError
+from capward.errors import CapwardError, Code, RefusedError, UnavailableError, Violation
 from capward.mesh.protocol.documents import DocumentError
 from capward_cli import output
 
@@ -21,7 +22,10 @@ class InputError(CapwardError):
 class ApiRefusedError(RefusedError):
     """A refusal over HTTP. `body` is the whole answer, with any `job_id`."""
 
-    body: dict[str, Any]
+    def __init__(self, code: str, message: str, body: dict[str, Any]) -> None:
+        violations = msgspec.convert(body.get("violations", ()), tuple[Violation, ...])
+        super().__init__(code, message, violations)
+        self.body = body
 
 
 def report(error: CapwardError | typer.TyperException) -> int:

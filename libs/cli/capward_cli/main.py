@@ -14,7 +14,7 @@ from capward.errors import CapwardError
 from capward_cli import declarations, exits, nouns, output, status
 from capward_cli.bench.command import bench
 from capward_cli.demo.command import demo
-from capward_cli.doctor import command as doctor
+from capward_cli.doctor.command import doctor
 from capward_cli.local import commands as local
 from capward_cli.local import deploy
 from capward_cli.nouns import backup
@@ -22,7 +22,7 @@ from capward_cli.nouns import backup
 
 def _version(wanted: bool) -> None:
     if wanted:
-        output.say(f"capward {__version__}")
+        print(f"capward {__version__}")
         raise typer.Exit
 
 
@@ -45,10 +45,10 @@ def create_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    local.register(app)
+    for serving in (local.up, local.dashboard, local.run, local.env, local.init):
+        app.command()(serving)
     app.add_typer(deploy.app, name="deploy", no_args_is_help=True)
-    app.command()(doctor.doctor)
-    for command in (status.status, backup.backup, backup.restore, demo, bench):
+    for command in (doctor, status.status, backup.backup, backup.restore, demo, bench):
         app.command()(command)
     for declaring in (declarations.plan, declarations.apply, declarations.export):
         app.command()(declaring)
@@ -57,11 +57,15 @@ def create_app() -> typer.Typer:
 
 
 def _add_json_option(root: Any) -> None:
-    """Give `--json` to every command that does not declare it. `output` then obeys it."""
+    """Give `--json` to every command. `output` then obeys it."""
     template = typer.Typer(add_completion=False)
 
     @template.command()
-    def only_json(as_json: output.AsJson = False) -> None: ...
+    def only_json(
+        as_json: Annotated[
+            bool, typer.Option("--json", help="Print JSON, errors too.", callback=output.set_json)
+        ] = False,
+    ) -> None: ...
 
     (option,) = typer.main.get_command(template).params
     option.expose_value = False
@@ -69,7 +73,7 @@ def _add_json_option(root: Any) -> None:
     for command in commands:
         if isinstance(command, TyperGroup):
             commands += command.commands.values()
-        elif not any("--json" in each.opts for each in command.params):
+        else:
             command.params.append(option)
 
 

@@ -1,5 +1,8 @@
 """Printing. Results go to standard output, and remarks to standard error.
 
+With `--json`, standard output carries only JSON: `say`, `table` and `record` then print nothing.
+So a command gives `result` its value, and goes on to describe it without asking for the mode.
+
 Much of what is printed was written by workers and submitters. It stays text: no markup is
 read, and a character that a terminal would act on is shown as its escape.
 """
@@ -7,23 +10,17 @@ read, and a character that a terminal would act on is shown as its escape.
 import json as stdlib_json
 import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Annotated, Any, Final, TextIO
-
-import typer
+from typing import Any, Final, TextIO
 
 PROGRESS_SECONDS: Final = 0.5
 
 _json_mode: Final = ContextVar("json_mode", default=False)
 
 
-def set_json(wanted: bool) -> bool:
+def set_json(wanted: bool) -> None:
     _json_mode.set(wanted)
-    return wanted
-
-
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON, errors too.", callback=set_json)]
 
 
 def wants_json() -> bool:
@@ -38,10 +35,10 @@ def escaped(text: str) -> str:
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
-def say(*text: str) -> None:
-    """Print each argument as one line, or an empty line for none."""
-    for line in text or ("",):
-        _write(sys.stdout, escaped(line))
+def say(*lines: str) -> None:
+    if not wants_json():
+        for line in lines:
+            _write(sys.stdout, escaped(line))
 
 
 def note(line: str) -> None:
@@ -54,12 +51,18 @@ def json(value: Any) -> None:
     _write(sys.stdout, stdlib_json.dumps(value, indent=indent))
 
 
-def result(value: Any, *text: str) -> None:
+def result(value: Any, *lines: str) -> None:
     """A command's answer: the value with `--json`, and otherwise these lines."""
     if wants_json():
         json(value)
-    else:
-        say(*text)
+    say(*lines)
+
+
+def streamed(value: Any, *lines: str) -> None:
+    """One of many answers. Its JSON takes one line, even on a terminal."""
+    if wants_json():
+        _write(sys.stdout, compact(value))
+    say(*lines)
 
 
 def hint(line: str) -> None:
@@ -69,15 +72,26 @@ def hint(line: str) -> None:
 
 
 def show(fields: Mapping[str, Any]) -> None:
-    (json if wants_json() else record)(fields)
+    result(fields)
+    record(fields)
 
 
-def listing(items: Sequence[Mapping[str, Any]], columns: Sequence[str], empty: str = "") -> None:
-    if wants_json():
-        json({"items": items})
-    else:
-        headings = [name.replace("_", " ") for name in columns]
-        table(headings, ([item.get(name) for name in columns] for item in items), empty)
+def listing(
+    items: Sequence[Mapping[str, Any]],
+    columns: Sequence[str],
+    empty: str = "",
+    **computed: Callable[[Any], object],
+) -> None:
+    """The items as JSON, or as a table that ends with a column for each function of an item."""
+    result({"items": items})
+    rows = ([*map(item.get, columns), *(of(item) for of in computed.values())] for item in items)
+    table([name.replace("_", " ") for name in (*columns, *computed)], rows, empty)
+
+
+def step(text: str, *, ok: bool) -> dict[str, Any]:
+    """Print how one step of a demo ended, and return the same for the JSON result."""
+    say(f"{'ok' if ok else 'FAILED':6}  {text}")
+    return {"ok": ok, "step": text}
 
 
 def warning(value: Mapping[str, Any]) -> None:
@@ -105,6 +119,8 @@ class Progress:
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Any]], empty: str = "") -> None:
     """One line per row, never wrapped or cut, so that ids can be copied and searched for."""
+    if wants_json():
+        return
     cells = [[escaped(cell(value)) for value in row] for row in rows]
     if not cells:
         say(empty)

@@ -9,11 +9,10 @@ from capward_cli import output
 def show(answer: dict[str, Any], *, dry_run: bool) -> None:
     steps = answer["steps"]
     changed = any(step["action"] in ("create", "update", "remove") for step in steps)
-    if output.wants_json():
-        output.json(answer | {"changed": changed, "dry_run": dry_run})
-        return
+    output.result(answer | {"changed": changed, "dry_run": dry_run})
     if rows := [step for step in steps if step["action"] != "unchanged" or step.get("note")]:
-        output.listing(rows, ("action", "type", "name", "note"))
+        columns = ("action", "type", "name", "note")
+        output.table(columns, ([*map(row.get, columns)] for row in rows))
     totals = ", ".join(f"{n} {action}" for action, n in Counter(s["action"] for s in steps).items())
     verdict = (
         "Nothing to change" if not changed else "Nothing was changed yet" if dry_run else "Done"

@@ -14,23 +14,20 @@ FAILURES_SHOWN: Final = 3
 def check_replacements(api: Api, schemas: Mapping[str, Any], *, force: bool) -> dict[str, Any]:
     """Report what may break. Without `force`, refuse if a recent payload does."""
     check: dict[str, Any] = api.post("/schema-checks", {"schemas": schemas})
-    if not output.wants_json():
-        _report(check)
+    _report(check)
     if not check["passed"] and not force:
         message = "recent payloads fail the new schema, so nothing was changed. --force goes ahead."
-        error = ApiRefusedError(Code.SCHEMA_VALIDATION_FAILED, message)
-        error.body = check
-        raise error
+        raise ApiRefusedError(Code.SCHEMA_VALIDATION_FAILED, message, check)
     return check
 
 
 def _report(check: dict[str, Any]) -> None:
     for change in check["changes"]:
-        output.note("may break: {schema_id} at {location} ({kind}): {message}".format_map(change))
+        output.hint("may break: {schema_id} at {location} ({kind}): {message}".format_map(change))
     for trial in check["trials"]:
         failures = trial["failures"]
-        output.note(
+        output.hint(
             f"{trial['topic']}: {len(failures)} of {trial['tried']} recent {trial['side']}s fail"
         )
         for failure in failures[:FAILURES_SHOWN]:
-            output.note(f"  job {failure['job_id']}: {output.violation(failure['violations'][0])}")
+            output.hint(f"  job {failure['job_id']}: {output.violation(failure['violations'][0])}")

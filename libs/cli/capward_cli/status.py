@@ -1,5 +1,6 @@
 """`capward status`."""
 
+from collections.abc import Iterator
 from typing import Any, Final
 
 import typer
@@ -32,36 +33,31 @@ def _evidence(log: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def _services(found: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+    for name, replicas in found["services"].items():
+        missing = sorted({each for replica in replicas for each in replica["waiting_for"]})
+        ready = sum(not replica["waiting_for"] for replica in replicas)
+        backlog = sum(replica["backlog"] for replica in replicas)
+        backlog += sum(f["messages"] for f in found["intakes"].values() if f["reader"] == name)
+        yield name, f"{ready}/{len(replicas)}", backlog, missing if replicas else "a replica"
+
+
 def status() -> None:
     """Show each service, the flags, waiting jobs, refusals and the evidence budget.
 
     Exits 1 if not healthy."""
     with Api.discover() as api:
         found = api.get("/status")
-    if output.wants_json():
-        output.json(found)
-    else:
-        output.say(f"{api.url} is {'healthy' if found['healthy'] else 'NOT healthy'}")
-        rows = []
-        for name, replicas in found["services"].items():
-            missing = sorted({each for replica in replicas for each in replica["waiting_for"]})
-            ready = sum(not replica["waiting_for"] for replica in replicas)
-            backlog = sum(replica["backlog"] for replica in replicas) + sum(
-                fill["messages"] for fill in found["intakes"].values() if fill["reader"] == name
-            )
-            waits = missing if replicas else "a replica"
-            rows.append((name, f"{ready}/{len(replicas)}", backlog, waits))
-        output.table(("service", "ready", "backlog", "waits for"), rows)
-        output.say()
-        output.record(
-            {name: found[name] for name in ("topics", "waiting", "refusals")}
-            | {
-                f"{name} intake": f"{fill['share']:.0%} of its limit"
-                for name, fill in found["intakes"].items()
-                if fill["share"] >= SHOWN_SHARE
-            }
-            | found["flags"]
-            | (_evidence(found["evidence"]) if found["evidence"] else {})
-        )
+    output.result(found, f"{api.url} is {'healthy' if found['healthy'] else 'NOT healthy'}")
+    output.table(("service", "ready", "backlog", "waits for"), _services(found))
+    output.say("")
+    fields = {name: found[name] for name in ("topics", "waiting", "refusals")}
+    for name, fill in found["intakes"].items():
+        if fill["share"] >= SHOWN_SHARE:
+            fields[f"{name} intake"] = f"{fill['share']:.0%} of its limit"
+    fields |= found["flags"]
+    if found["evidence"]:
+        fields |= _evidence(found["evidence"])
+    output.record(fields)
     if not found["healthy"]:
         raise typer.Exit(exits.REFUSED)

@@ -22,10 +22,7 @@ Ask = Callable[[str, Any], Awaitable[bytes]]  # a subject and a request, to the 
 class Agent:
     """It keeps the declaration in memory only. After a restart it fetches and applies again."""
 
-    def __init__(
-        self, ask: Ask, keys: Sequence[signing.PublicKey], host: Host, drift_seconds: float
-    ) -> None:
-        self._ask = ask
+    def __init__(self, keys: Sequence[signing.PublicKey], host: Host, drift_seconds: float) -> None:
         self._keys = keys
         self._host = host
         self._drift_seconds = drift_seconds
@@ -36,20 +33,20 @@ class Agent:
         self._failures = 0
         self._unreported: NodeReport | None = None
 
-    async def step(self) -> NodeReport | None:
+    async def step(self, ask: Ask) -> NodeReport | None:
         """The outcome, if there was anything to do. After an exception, call it again."""
         if self._unreported is None:
-            await self._fetch()
+            await self._fetch(ask)
         if self._unreported is None and self._declaration and time.monotonic() >= self._due:
-            self._unreported = await self._converge()
+            self._unreported = await self._converge(ask)
         if outcome := self._unreported:
-            await self._ask(subjects.NODE_REPORT, outcome)
+            await ask(subjects.NODE_REPORT, outcome)
             self._unreported = None
         return outcome
 
-    async def _fetch(self) -> None:
+    async def _fetch(self, ask: Ask) -> None:
         key = os.urandom(32)
-        answer = await self._ask(subjects.NODE_FETCH, nodes.Fetch(key, self._digest))
+        answer = await ask(subjects.NODE_FETCH, nodes.Fetch(key, self._digest))
         try:
             if (sealed := msgspec.json.decode(answer, type=bytes | None)) is None:
                 self._digest, self._declaration = "", b""  # stop repairing drift
@@ -75,16 +72,16 @@ class Agent:
     def _new_report(self, serial: int) -> NodeReport:
         return NodeReport(secrets.token_hex(12), serial, self._digest, "applying")
 
-    async def _converge(self) -> NodeReport | None:
+    async def _converge(self, ask: Ask) -> NodeReport | None:
         about = self._new_report(msgspec.json.decode(self._declaration, type=nodes.Address).serial)
         report = await self._host.run("plan", self._declaration)
         if self._applied and not report.changed and not report.faults:
             self._due = time.monotonic() + self._drift_seconds
             # The registry may have lost the outcome, and would then show `pending` for ever.
-            await self._ask(subjects.NODE_REPORT, replace(about, state="applied", still=True))
+            await ask(subjects.NODE_REPORT, replace(about, state="applied", still=True))
             return None
         if report.outcome != "refused":
-            await self._ask(subjects.NODE_REPORT, _with_steps(about, report))
+            await ask(subjects.NODE_REPORT, _with_steps(about, report))
             report = await self._host.run("apply", self._declaration)
         self._applied = report.outcome == "applied"
         self._failures = 0 if self._applied else self._failures + 1

@@ -126,10 +126,8 @@ class Bundle:
 
     def _check(self, name: str, promised: Sum) -> None:
         if self._file.getinfo(name).file_size == promised.bytes:  # no more than that is unpacked
-            digest = hashlib.sha256()
             with self._file.open(name) as member:
-                while piece := member.read(MIB):
-                    digest.update(piece)
+                digest = hashlib.file_digest(member, "sha256")  # type: ignore[call-overload]
             if digest.hexdigest() == promised.sha256:
                 return
         raise DamagedError(f"{name} does not have its checksum")

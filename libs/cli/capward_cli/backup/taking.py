@@ -22,6 +22,7 @@ from capward.mesh.base.times import now_ms, rfc3339
 from capward.mesh.connect import connection_file, redis_client, sentinel, tls
 from capward.mesh.log import checkpoints, export_files
 from capward.mesh.log.checkpoints import BrokenLogError
+from capward_cli import audit
 from capward_cli.api import Api
 from capward_cli.backup import bundle, contents, registry_keys
 from capward_cli.exits import InputError
@@ -69,7 +70,7 @@ def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
             writer.add(bundle.REGISTRY, map(_line, entries))
             writer.add(bundle.KEY, [key])
             writer.add(bundle.CHECKPOINT, [note])
-            writer.add(bundle.RECORDS, _leaves(api, signed.size))
+            writer.add(bundle.RECORDS, audit.leaves(api, signed.size))
             writer.add(bundle.BATCHES, map(_line, _batches(api, signed.size)))
             writer.seal(taken)
         with bundle.read(draft) as written:
@@ -126,13 +127,6 @@ async def _registry(url: str, ca: str) -> list[registry_keys.Entry]:
     if not entries:
         raise UnavailableError(f"Redis at {where} holds no registry")
     return entries
-
-
-def _leaves(api: Api, size: int) -> Iterator[bytes]:
-    start = 0
-    while start < size and (page := api.text("/evidence/leaves", {"start": start, "end": size})):
-        start += page.count(b"\n")
-        yield page
 
 
 def _batches(api: Api, size: int) -> Iterator[tuple[str, int]]:

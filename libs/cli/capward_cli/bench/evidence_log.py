@@ -3,12 +3,10 @@
 import asyncio
 import random
 import statistics
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from hashlib import sha256
-from pathlib import Path
 from typing import Any, Final
 
 import nats
@@ -20,9 +18,8 @@ from capward.mesh.transport import evidence
 from capward.mesh.transport.bus import Bus
 from capward.mesh.transport.evidence import Kind, Record
 from capward_cli import audit, output
-from capward_cli.api import Api
 from capward_cli.bench.measure import dispatcher_logins, megabytes
-from capward_cli.local import temporary
+from capward_cli.local.temporary import Mesh, temporary_mesh
 
 BATCH_JOBS: Final = 100
 RECORDS_A_JOB: Final = 3
@@ -45,8 +42,8 @@ def _records(numbers: range) -> Iterator[Record]:
         yield evidence.record(Kind.JOB_OUTCOME, now, **about, detail={"state": "SUCCEEDED"})
 
 
-async def _fill(folder: Path, jobs: int) -> None:
-    secrets = dispatcher_logins(folder)
+async def _fill(mesh: Mesh, jobs: int) -> None:
+    secrets = dispatcher_logins(mesh)
     inbox = subjects.inbox_prefix("dispatcher")
     async with await nats.connect(secrets["CAPWARD_NATS_URL"], inbox_prefix=inbox) as client:
         bus = Bus(client, "bench")
@@ -65,12 +62,12 @@ def _milliseconds(ask: Callable[[int], object], below: int) -> list[float]:
     return [round(statistics.median(taken), 1), round(max(taken), 1)]
 
 
-def _measure(api: Api, pid: int, jobs: int, out: Path) -> dict[str, Any]:
-    peak = 0.0
+def _measure(mesh: Mesh, jobs: int) -> dict[str, Any]:
+    api, out, peak = mesh.api, mesh.folder / "export", 0.0
 
     def sample_memory() -> None:
         nonlocal peak
-        peak = max(peak, megabytes(pid))
+        peak = max(peak, megabytes(mesh, "evidence"))
 
     def lookup(number: int) -> None:
         if len(api.get("/evidence", {"job": _job(number)})["items"]) != RECORDS_A_JOB:
@@ -97,20 +94,12 @@ def _measure(api: Api, pid: int, jobs: int, out: Path) -> dict[str, Any]:
     started = time.perf_counter()
     audit.verify(out, None, None)
     rate = size / (time.perf_counter() - started)
-    return {
-        "records": size,
-        **found,
-        "collector_mb": int(peak),
-        "verified_a_second": round(rate),
-    }
+    return {"records": size, **found, "collector_mb": int(peak), "verified_a_second": round(rate)}
 
 
 def run(records: int) -> dict[str, Any]:
     jobs = -(-records // RECORDS_A_JOB)
-    with tempfile.TemporaryDirectory(prefix="capward-") as name:
-        folder = Path(name)
-        with temporary.mesh_in(folder, env={"CAPWARD_EVIDENCE_BYTES": str(2**40)}) as logins:
-            output.note(f"writing {jobs * RECORDS_A_JOB} records")
-            asyncio.run(_fill(folder, jobs))
-            with Api(logins.api_url, logins.api_key) as api:
-                return _measure(api, logins.pids["evidence"][0], jobs, folder / "export")
+    with temporary_mesh(env={"CAPWARD_EVIDENCE_BYTES": str(2**40)}) as mesh:
+        output.note(f"writing {jobs * RECORDS_A_JOB} records")
+        asyncio.run(_fill(mesh, jobs))
+        return _measure(mesh, jobs)

@@ -20,21 +20,14 @@ from nats.aio.msg import Msg
 
 from capward.errors import UnavailableError
 from capward.mesh.base import tasks
-from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.protocol import subjects
 from capward.mesh.runtime.settings import LIVENESS_SECONDS, SERVICES
 from capward_cli import output
 from capward_cli.api import Api
 from capward_cli.bench import measure
-from capward_cli.bench.simulated_workers import (
-    HEARTBEAT_SECONDS,
-    POOL,
-    heartbeat,
-    name_of,
-    token_of,
-    topic_of,
-)
-from capward_cli.local import temporary
+from capward_cli.bench import simulated_workers as simulated
+from capward_cli.bench.simulated_workers import HEARTBEAT_SECONDS, POOL, heartbeat
+from capward_cli.local.temporary import Mesh
 
 BURST: Final = 3000  # heartbeats between two checks that they have come through
 BURSTS: Final = 20
@@ -43,12 +36,12 @@ BURSTS: Final = 20
 def _enrol(api: Api, size: int) -> None:
     cheap = argon2.PasswordHasher(time_cost=1, memory_cost=8, parallelism=1)
     documents: dict[str, dict[str, Any]] = {
-        "topics": {topic_of(number): {"pool": POOL} for number in range(size)},
+        "topics": {simulated.topic_of(number): {"pool": POOL} for number in range(size)},
         "workers": {
-            name_of(number): {
-                "credential_hash": cheap.hash(token_of(number)),
+            simulated.name_of(number): {
+                "credential_hash": cheap.hash(simulated.token_of(number)),
                 "allowed_pools": [POOL],
-                "allowed_topics": [topic_of(number)],
+                "allowed_topics": [simulated.topic_of(number)],
             }
             for number in range(size)
         },
@@ -65,7 +58,7 @@ def _verified(api: Api) -> int:
     )
 
 
-async def heartbeat_rate(logins: ConnectionFile, api: Api, size: int) -> float:
+async def heartbeat_rate(mesh: Mesh, size: int) -> float:
     """Through the verifier and the projector: each burst ends in a change that is announced."""
     heartbeats: Iterator[bytes] = cycle([heartbeat(number) for number in range(1, size)])
     run, arrived, moved = os.urandom(4).hex(), [0], asyncio.Event()
@@ -80,10 +73,11 @@ async def heartbeat_rate(logins: ConnectionFile, api: Api, size: int) -> float:
             moved.clear()
             await asyncio.wait_for(moved.wait(), 30)
 
-    worker, viewer = [await nats.connect(logins.nats[role]) for role in ("worker", "dashboard")]
+    urls = mesh.logins.nats
+    worker, viewer = [await nats.connect(urls[role]) for role in ("worker", "dashboard")]
     async with worker, viewer:
         await viewer.subscribe(subjects.CHANGED, cb=on_change)
-        before, started = _verified(api), time.perf_counter()
+        before, started = _verified(mesh.api), time.perf_counter()
         for burst in range(1, BURSTS + 1):
             await until(burst - 2)
             for data in islice(heartbeats, BURST):
@@ -91,7 +85,7 @@ async def heartbeat_rate(logins: ConnectionFile, api: Api, size: int) -> float:
             await worker.publish(subjects.HEARTBEAT, heartbeat(0, burst=f"{run}{burst:03}"))
         await until(BURSTS)
         seconds = time.perf_counter() - started
-    if _verified(api) - before < BURST * BURSTS:
+    if _verified(mesh.api) - before < BURST * BURSTS:
         raise UnavailableError("the verifier dropped heartbeats")
     return BURST * BURSTS / seconds
 
@@ -105,7 +99,7 @@ def _attested(api: Api) -> int:
 
 
 def _job_rates(
-    small: ConnectionFile, large: ConnectionFile, fleet: measure.BenchProcess, jobs: int
+    small: Mesh, large: Mesh, fleet: measure.BenchProcess, jobs: int
 ) -> tuple[float, float]:
     """The fleet is silent while the other mesh is timed, for less than the liveness limit."""
     with fleet.paused():
@@ -115,41 +109,39 @@ def _job_rates(
     return alone, tasks.run(measure.mesh_rate(large, jobs))
 
 
-def _dropped_by_a_restart(logins: ConnectionFile, api: Api) -> int:
+def _dropped_by_a_restart(mesh: Mesh) -> int:
     """How many changes of standing follow a killed verifier, in more than the liveness limit."""
-    last = api.get("/evidence", {"limit": 1})["items"][0]["index"]
-    os.kill(logins.pids["verifier"][0], signal.SIGKILL)
+    last = measure.last_record(mesh)
+    os.kill(mesh.logins.pids["verifier"][0], signal.SIGKILL)
     time.sleep(LIVENESS_SECONDS + 10)
     query = {"kind": "worker.standing", "after": last, "limit": 1000}
-    return len(api.get("/evidence", query)["items"])
+    return len(mesh.api.get("/evidence", query)["items"])
 
 
 def run(size: int, jobs: int, rounds: int) -> dict[str, Any]:
     with ExitStack() as stack:
-        other, logins = (stack.enter_context(temporary.temporary_mesh("--enforce")) for _ in "12")
-        api = stack.enter_context(Api(logins.api_url, logins.api_key))
-        for each in (other, logins):
-            measure.BenchProcess(stack, "worker", measure.enrol(each))
+        other, mesh = (measure.mesh_with_worker(stack, "--enforce") for _ in range(2))
+        for each in (other, mesh):
             tasks.run(measure.mesh_rate(each, 2 * measure.CHUNK))  # warms up
         output.note(f"enrolling {size} workers")
-        _enrol(api, size)
-        with ExitStack() as simulated:
-            settings = {"NATS_URL": logins.nats["worker"], "CAPWARD_FLEET": str(size)}
-            fleet = measure.BenchProcess(simulated, "fleet", settings)
-            patience = time.monotonic() + measure.ROUND_SECONDS
-            while _attested(api) < size:
-                if time.monotonic() > patience:
+        _enrol(mesh.api, size)
+        with ExitStack() as running:
+            settings = {"NATS_URL": mesh.logins.nats["worker"], "CAPWARD_FLEET": str(size)}
+            fleet = measure.BenchProcess(running, "fleet", settings)
+            deadline = time.monotonic() + measure.ROUND_SECONDS
+            while _attested(mesh.api) < size:
+                if time.monotonic() > deadline:
                     raise UnavailableError("the fleet was not attested in time")
                 time.sleep(HEARTBEAT_SECONDS)
-            rates = [_job_rates(other, logins, fleet, jobs) for _ in range(rounds)]
+            rates = [_job_rates(other, mesh, fleet, jobs) for _ in range(rounds)]
             small, large = map(median, zip(*rates, strict=True))
-            sizes = {name: round(measure.megabytes(logins.pids[name][0])) for name in SERVICES}
+            sizes = {name: round(measure.megabytes(mesh, name)) for name in SERVICES}
             output.note("killing the verifier")
-            dropped = _dropped_by_a_restart(logins, api)
+            dropped = _dropped_by_a_restart(mesh)
         url, turns = measure.start_relay(stack), []
         for _ in range(rounds):
             relay = tasks.run(measure.relay_rate(url, 2 * BURST * BURSTS))
-            turns.append((relay, tasks.run(heartbeat_rate(logins, api, size))))
+            turns.append((relay, tasks.run(heartbeat_rate(mesh, size))))
     relay, heartbeats = map(median, zip(*turns, strict=True))
     return {
         "jobs_per_second_alone": round(small),

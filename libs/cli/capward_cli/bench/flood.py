@@ -12,14 +12,12 @@ import nats
 
 from capward.client import Client
 from capward.mesh.base.tasks import end
-from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.protocol import packets, subjects
 from capward.worker import Worker
 from capward_cli import output
-from capward_cli.api import Api
 from capward_cli.bench import measure
 from capward_cli.bench.processes import TOPIC
-from capward_cli.local import temporary
+from capward_cli.local.temporary import Mesh
 
 RATE: Final = 5000  # packets a second
 LIVENESS_SECONDS: Final = 5  # short, so that a starved honest worker would show as dead
@@ -52,14 +50,14 @@ async def _flood(url: str, sent: list[int]) -> None:
             await asyncio.sleep(0.02)
 
 
-async def _newcomer(logins: ConnectionFile, api: Api, client: Client) -> float:
+async def _newcomer(mesh: Mesh, client: Client) -> float:
     """Seconds from asking for its credential to its first result."""
     topic = f"job.bench.new-{secrets.token_hex(3)}"
-    await asyncio.to_thread(api.post, "/topics", {"name": topic, "pool": "bench"})
+    await asyncio.to_thread(mesh.api.post, "/topics", {"name": topic, "pool": "bench"})
     started, name = time.monotonic(), f"new-{secrets.token_hex(3)}"
     body = {"worker_id": name, "allowed_pools": ["bench"], "allowed_topics": [topic]}
-    token = (await asyncio.to_thread(api.post, "/workers/credentials", body))["token"]
-    urls = (logins.nats["worker"], logins.redis["worker"])
+    token = (await asyncio.to_thread(mesh.api.post, "/workers/credentials", body))["token"]
+    urls = (mesh.logins.nats["worker"], mesh.logins.redis["worker"])
     worker = Worker(name, token=token, pool="bench", nats_url=urls[0], redis_url=urls[1])
     worker.job(topic)(lambda payload: payload)
     serving = asyncio.create_task(worker.serve())
@@ -70,25 +68,21 @@ async def _newcomer(logins: ConnectionFile, api: Api, client: Client) -> float:
     return time.monotonic() - started
 
 
-async def _measure(logins: ConnectionFile, api: Api, seconds: float) -> dict[str, Any]:
-    async def records() -> int:
-        return int(
-            (await asyncio.to_thread(api.get, "/evidence", {"limit": 1}))["items"][0]["index"]
-        )
-
-    sent, peaks, halves = [0], dict.fromkeys(("verifier", "projector"), 0.0), [await records()]
-    async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
+async def _measure(mesh: Mesh, seconds: float) -> dict[str, Any]:
+    api, sent, peaks = mesh.api, [0], dict.fromkeys(("verifier", "projector"), 0.0)
+    halves = [measure.last_record(mesh)]
+    async with mesh.client() as client:
         await (await client.submit(TOPIC, measure.payload(0))).result(timeout=60)
         (honest,) = (each["worker_id"] for each in api.get("/workers")["items"])
-        flooding = asyncio.create_task(_flood(logins.nats["worker"], sent))
+        flooding = asyncio.create_task(_flood(mesh.logins.nats["worker"], sent))
         started = time.monotonic()
         for half in (1, 2):
             while time.monotonic() - started < half * seconds / 2:
                 await asyncio.sleep(0.5)
                 for name in peaks:
-                    peaks[name] = max(peaks[name], measure.megabytes(logins.pids[name][0]))
-            halves.append(await records())
-        newcomer = await _newcomer(logins, api, client)
+                    peaks[name] = max(peaks[name], measure.megabytes(mesh, name))
+            halves.append(await asyncio.to_thread(measure.last_record, mesh))
+        newcomer = await _newcomer(mesh, client)
         rate = sent[0] / (time.monotonic() - started)
         await end([flooding])
     moves = api.get("/evidence", {"kind": "worker.standing", "worker": honest})["items"]
@@ -109,12 +103,8 @@ def run(seconds: float) -> None:
         output.note(f"flooding under {mode} for {seconds:g} s")
         settings = {"WORKER_ATTESTATION": mode, "CAPWARD_LIVENESS_SECONDS": str(LIVENESS_SECONDS)}
         with ExitStack() as stack:
-            logins = stack.enter_context(temporary.temporary_mesh(env=settings))
-            measure.BenchProcess(stack, "worker", measure.enrol(logins))
-            api = stack.enter_context(Api(logins.api_url, logins.api_key))
-            found[mode] = asyncio.run(_measure(logins, api, seconds))
-    if output.wants_json():
-        output.json(found)
-    else:
-        rows = ([name, *(found[mode][name] for mode in MODES)] for name in found[MODES[0]])
-        output.table(("flood", *MODES), rows)
+            mesh = measure.mesh_with_worker(stack, env=settings)
+            found[mode] = asyncio.run(_measure(mesh, seconds))
+    output.result(found)
+    rows = ([name, *(found[mode][name] for mode in MODES)] for name in found[MODES[0]])
+    output.table(("flood", *MODES), rows)

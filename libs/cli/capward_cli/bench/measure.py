@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager
 from itertools import cycle, islice
-from pathlib import Path
 from statistics import median, quantiles
 from typing import Any, Final
 
@@ -19,13 +18,12 @@ from nats.aio.msg import Msg
 
 from capward.client import Client, RefusedError, UnavailableError
 from capward.mesh.base import tasks
-from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.protocol import packets
 from capward_cli import output
-from capward_cli.api import Api
 from capward_cli.bench.processes import RELAY_IN, RELAY_OUT, STOCK_AGENTS, STOCK_TOPIC, TOPIC
 from capward_cli.local import ports, programs, provision, temporary
 from capward_cli.local.folder import Folder
+from capward_cli.local.temporary import Mesh, temporary_mesh
 
 PAYLOAD_BYTES: Final = 500
 CHUNK: Final = 500  # jobs submitted together
@@ -44,12 +42,18 @@ SCHEMA: Final = {
 }
 
 
-def megabytes(pid: int) -> float:
+def megabytes(mesh: Mesh, process: str) -> float:
+    pid = mesh.logins.pids[process][0]
     return int(subprocess.check_output(["ps", "-o", "rss=", "-p", str(pid)])) / 1024
 
 
-def dispatcher_logins(folder: Path) -> dict[str, str]:
-    state = Folder(folder).load()
+def last_record(mesh: Mesh) -> int:
+    """The index of the newest record of the evidence log."""
+    return int(mesh.api.get("/evidence", {"limit": 1})["items"][0]["index"])
+
+
+def dispatcher_logins(mesh: Mesh) -> dict[str, str]:
+    state = Folder(mesh.folder).load()
     assert state.ports
     return provision.secrets_of("dispatcher", state, provision.Addresses.on_loopback(state.ports))
 
@@ -147,9 +151,9 @@ async def job_rate(client: Client, topic: str, count: int, others: Sequence[Clie
     return count / (time.perf_counter() - started)
 
 
-async def mesh_rate(logins: ConnectionFile, jobs: int) -> float:
+async def mesh_rate(mesh: Mesh, jobs: int) -> float:
     """With one client, for meshes that take turns."""
-    async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
+    async with mesh.client() as client:
         rate = await job_rate(client, TOPIC, jobs)
     await asyncio.sleep(1.5)  # the collector catches up before the other mesh is timed
     return rate
@@ -165,39 +169,35 @@ async def idle_trips(client: Client, topic: str) -> list[float]:
     return trips
 
 
-def enrol(logins: ConnectionFile) -> dict[str, str]:
+def enrol(mesh: Mesh) -> dict[str, str]:
     """Register what the benchmark needs, and return its workers' environment."""
-    with Api(logins.api_url, logins.api_key) as api:
-        api.post("/schemas", {"id": "bench/Input", "schema": SCHEMA})
-        for name in (TOPIC, STOCK_TOPIC):
-            api.post("/topics", {"name": name, "pool": "bench", "input_schema_id": "bench/Input"})
-        body = {
-            "worker_id": "bench-*",
-            "allowed_pools": ["bench"],
-            "allowed_topics": ["job.bench.>"],
-        }
-        token = api.post("/workers/credentials", body)["token"]
+    mesh.api.post("/schemas", {"id": "bench/Input", "schema": SCHEMA})
+    for name in (TOPIC, STOCK_TOPIC):
+        mesh.api.post("/topics", {"name": name, "pool": "bench", "input_schema_id": "bench/Input"})
+    body = {"worker_id": "bench-*", "allowed_pools": ["bench"], "allowed_topics": ["job.bench.>"]}
+    token = mesh.api.post("/workers/credentials", body)["token"]
     return {
-        "NATS_URL": logins.nats["worker"],
-        "REDIS_URL": logins.redis["worker"],
+        "NATS_URL": mesh.logins.nats["worker"],
+        "REDIS_URL": mesh.logins.redis["worker"],
         "CAPWARD_WORKER_ID": "bench-*",
         "CAPWARD_WORKER_TOKEN": token,
         "CAPWARD_POOL": "bench",
     }
 
 
+def mesh_with_worker(stack: ExitStack, *up_args: str, env: Mapping[str, str] | None = None) -> Mesh:
+    mesh = stack.enter_context(temporary_mesh(*up_args, env=env))
+    BenchProcess(stack, "worker", enrol(mesh))
+    return mesh
+
+
 async def _rounds(
-    logins: ConnectionFile,
-    relay_url: str,
-    workers: dict[str, list[BenchProcess]],
-    jobs: int,
-    rounds: int,
+    mesh: Mesh, relay_url: str, workers: dict[str, list[BenchProcess]], jobs: int, rounds: int
 ) -> dict[str, float]:
     found: defaultdict[str, list[float]] = defaultdict(list)
-    urls = logins.nats["publisher"], logins.redis["publisher"]
     async with AsyncExitStack() as stack:
         client, *others = [
-            await stack.enter_async_context(Client(*urls, name="bench")) for _ in range(CLIENTS)
+            await stack.enter_async_context(mesh.client(name="bench")) for _ in range(CLIENTS)
         ]
         for topic in workers:
             await job_rate(client, topic, min(jobs, CLIENTS * CHUNK), others)  # warms up
@@ -223,21 +223,18 @@ async def _rounds(
 
 def run(jobs: int, rounds: int, *, stock: bool) -> dict[str, float]:
     with ExitStack() as stack:
-        logins = stack.enter_context(
-            temporary.temporary_mesh("--enforce", "--scale", "validator=2")
-        )
-        environment = enrol(logins)
+        mesh = stack.enter_context(temporary_mesh("--enforce", "--scale", "validator=2"))
+        environment = enrol(mesh)
         workers = {TOPIC: [BenchProcess(stack, "worker", environment)]}
         if stock:
             workers[STOCK_TOPIC] = [
                 BenchProcess(stack, "stock", environment) for _ in range(STOCK_AGENTS)
             ]
-        return tasks.run(_rounds(logins, start_relay(stack), workers, jobs, rounds))
+        return tasks.run(_rounds(mesh, start_relay(stack), workers, jobs, rounds))
 
 
 def report(figures: dict[str, float]) -> None:
-    if output.wants_json():
-        return output.json(figures)
+    output.result(figures)
     lines = {
         "bare relay": "{relay_per_second:,.0f} packets/s",
         "submit to outcome": "{jobs_per_second:,.0f} jobs/s, {share_of_relay:.1%} of the relay",
@@ -249,4 +246,4 @@ def report(figures: dict[str, float]) -> None:
             "{stock_jobs_per_second:,.0f} jobs/s, {stock_worker_cpu_us:.0f} us of its CPU a job; "
             "capward.worker uses {cpu_share_of_stock:.0%} of that"
         )
-    return output.record({name: text.format_map(figures) for name, text in lines.items()})
+    output.record({name: text.format_map(figures) for name, text in lines.items()})

@@ -13,8 +13,7 @@ from capward.errors import UnavailableError
 from capward.mesh.base.times import now_ms, rfc3339
 from capward.mesh.edge.placement import NodeEvidence
 from capward_cli import output
-from capward_cli.api import Api
-from capward_cli.local import temporary
+from capward_cli.local.temporary import Mesh, temporary_mesh
 from capward_cli.nodes import requests
 
 DEVICES: Final = 8
@@ -45,14 +44,14 @@ def _policy(version: int) -> dict[str, Any]:
     }
 
 
-async def _report(api: Api, nats_url: str, nodes: int) -> None:
-    async with await nats.connect(nats_url) as bus:
+async def _report(mesh: Mesh, nodes: int) -> None:
+    async with await nats.connect(mesh.logins.nats["worker"]) as bus:
 
         async def enrol(numbers: range) -> None:
             for number in numbers:
                 name = f"node-{number}"
                 body = {"worker_id": name, "node": name, "evidence_source": "bench"}
-                issued = await asyncio.to_thread(api.post, "/workers/credentials", body)
+                issued = await asyncio.to_thread(mesh.api.post, "/workers/credentials", body)
                 await requests.report(bus, name, issued["token"], _evidence(number))
 
         await asyncio.gather(enrol(range(0, nodes, 2)), enrol(range(1, nodes, 2)))
@@ -67,7 +66,8 @@ def _milliseconds(action: Callable[[], object]) -> float:
 def run(nodes: int) -> dict[str, Any]:
     asked = [{"node": f"node-{n}", "node_uid": f"uid-{n}"} for n in range(nodes)]
     wanted = ["allow" if number % 10 else "deny" for number in range(nodes)]
-    with temporary.temporary_mesh() as logins, Api(logins.api_url, logins.api_key) as api:
+    with temporary_mesh() as mesh:
+        api = mesh.api
 
         def filter_nodes() -> None:
             found = api.post("/placement/filter", {"policy": "bench", "nodes": asked})["items"]
@@ -75,7 +75,7 @@ def run(nodes: int) -> dict[str, Any]:
                 raise UnavailableError("the evaluator gave other verdicts than it should")
 
         output.note(f"enrolling {nodes} nodes")
-        asyncio.run(_report(api, logins.nats["worker"], nodes))
+        asyncio.run(_report(mesh, nodes))
         rounds = []
         for version in range(ROUNDS):
             api.post("/placement/policies", _policy(version))

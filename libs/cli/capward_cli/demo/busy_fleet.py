@@ -8,13 +8,10 @@ import signal
 import time
 from collections.abc import Coroutine, Iterator
 from contextlib import suppress
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Final
 
 import nats
 
-from capward.client import Client
 from capward.errors import CapwardError
 from capward.mesh.base.tasks import end
 from capward.mesh.connect.connection_file import ConnectionFile
@@ -23,7 +20,7 @@ from capward.worker import FinalError, Job, RetryableError, Worker
 from capward_cli import collectors, output
 from capward_cli.api import Api
 from capward_cli.demo import sample
-from capward_cli.local.temporary import mesh_in
+from capward_cli.local.temporary import Mesh, temporary_mesh
 from capward_cli.nodes import requests
 from capward_gateway import sign_in
 
@@ -86,9 +83,9 @@ def _workers(logins: ConnectionFile, tokens: dict[str, str]) -> Iterator[Worker]
         yield worker
 
 
-async def _submit(logins: ConnectionFile) -> None:
+async def _submit(mesh: Mesh) -> None:
     """Each topic's rate rises and falls. The first round has one job of every kind."""
-    async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
+    async with mesh.client() as client:
         due = [1.0] * len(sample.TRAFFIC)
         while True:
             for number, (topic, rate, payload) in enumerate(sample.TRAFFIC):
@@ -115,22 +112,21 @@ async def _report(logins: ConnectionFile, tokens: dict[str, str]) -> None:
             await asyncio.sleep(REPORT_SECONDS)
 
 
-async def _run(logins: ConnectionFile, folder: str) -> None:
-    with Api(logins.api_url, logins.api_key) as api:
-        tokens = _register(api)
-        link = sign_in.link_to(logins.api_url, api.post("/sign-in-links")["token"])
+async def _run(mesh: Mesh) -> None:
+    logins, tokens = mesh.logins, _register(mesh.api)
+    link = sign_in.link_to(logins.api_url, mesh.api.post("/sign-in-links")["token"])
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     parts: list[Coroutine[Any, Any, Any]] = [each.serve() for each in _workers(logins, tokens)]
-    parts += [_submit(logins), _report(logins, tokens), stopped.wait()]
+    parts += [_submit(mesh), _report(logins, tokens), stopped.wait()]
     tasks = [asyncio.create_task(part) for part in parts]
-    if output.wants_json():
-        output.json({"dashboard": link, "api_url": logins.api_url, "directory": folder})
-    else:
-        output.say(f"{len(sample.WORKERS)} workers are at work, and some misbehave. Have a look:")
-        output.say(f"  {link}")
-        output.say(f"Commands reach this mesh with CAPWARD_DIR={folder}. Ctrl-C removes it.")
+    output.result(
+        {"dashboard": link, "api_url": logins.api_url, "directory": str(mesh.folder)},
+        f"{len(sample.WORKERS)} workers are at work, and some misbehave. Have a look:",
+        f"  {link}",
+        f"Commands reach this mesh with CAPWARD_DIR={mesh.folder}. Ctrl-C removes it.",
+    )
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         if not stopped.is_set():
@@ -143,6 +139,6 @@ def run() -> bool:
     """Run until interrupted."""
     logging.disable()  # the workers would each report what the dashboard is there to show
     output.note("Starting NATS, Redis and the services in a temporary folder...")
-    with TemporaryDirectory(prefix="capward-") as name, mesh_in(Path(name), env=SETTINGS) as logins:
-        asyncio.run(_run(logins, name))
+    with temporary_mesh(env=SETTINGS) as mesh:
+        asyncio.run(_run(mesh))
     return True

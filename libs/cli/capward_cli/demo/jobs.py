@@ -1,4 +1,4 @@
-"""The demo's steps. Each returns what it saw, or raises StepFailedError."""
+"""The demo's steps. Each yields a line that says what it saw, or raises StepFailedError."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -6,11 +6,10 @@ from contextlib import AsyncExitStack
 from typing import Any, Final
 
 from capward.errors import CapwardError
-from capward.mesh.connect.connection_file import ConnectionFile
 from capward_cli import output
 from capward_cli.demo.sdk_client import POOL, SdkClient, StepFailedError, expect
 from capward_cli.exits import ApiRefusedError
-from capward_cli.local.temporary import temporary_mesh
+from capward_cli.local.temporary import Mesh, temporary_mesh
 from capward_cli.nouns.evidence import print_records
 
 GREET: Final = "job.demo.greet"
@@ -43,13 +42,10 @@ class JobsDemo:
             topic = {"name": name, "pool": POOL, "input_schema_id": "demo/Person", "status": status}
             api.post("/topics", topic)
         self._set(schema_enforcement="enforce", worker_attestation="off")
-        tokens = {
-            name: api.post(
-                "/workers/credentials",
-                {"worker_id": name, "allowed_pools": [POOL], "allowed_topics": [topic]},
-            )["token"]
-            for name, topic in (("greeter", GREET), ("payroll", PAYROLL))
-        }
+        tokens = {}
+        for name, allowed in (("greeter", GREET), ("payroll", PAYROLL)):
+            body = {"worker_id": name, "allowed_pools": [POOL], "allowed_topics": [allowed]}
+            tokens[name] = api.post("/workers/credentials", body)["token"]
         greeted = await client.worker("greeter", GREET, tokens["greeter"])
         await client.standing("greeter", "attested")
         yield "An SDK worker with its token is attested"
@@ -72,9 +68,8 @@ class JobsDemo:
             await self._succeeds(PAYROLL)
             yield f"Under {mode}, an impostor who claims the id payroll {verb} and gets the job"
         self._set(worker_attestation="enforce")
-        self._expected.add(
-            ("worker.standing", "payroll", await client.standing("payroll", "refused"))
-        )
+        reason = await client.standing("payroll", "refused")
+        self._expected.add(("worker.standing", "payroll", reason))
         await client.expect_waiting(await client.publish(PAYROLL, ADA))
         expect(len(stolen), 2, "the number of jobs that reached the impostor")
         await self._succeeds(GREET)
@@ -120,35 +115,27 @@ class JobsDemo:
         expect([token for token in tokens if token in str(self.records)], [], "the tokens in it")
 
 
-async def _run(logins: ConnectionFile) -> bool:
-    steps: list[dict[str, Any]] = []
-
-    def note(text: str, *, ok: bool) -> None:
-        steps.append({"ok": ok, "step": text})
-        if not output.wants_json():
-            output.say(f"{'ok    ' if ok else 'FAILED'}  {text}")
-
+async def _run(mesh: Mesh) -> bool:
+    steps = []
     async with AsyncExitStack() as stack:
-        client = SdkClient(logins, stack)
+        client = SdkClient(mesh, stack)
         await client.open()
         demo = JobsDemo(client)
         try:
             async for step in demo.steps():
-                note(step, ok=True)
+                steps.append(output.step(step, ok=True))
         except CapwardError as error:
-            note(str(error), ok=False)
+            steps.append(output.step(str(error), ok=False))
     passed = all(step["ok"] for step in steps)
-    if output.wants_json():
-        output.json({"ok": passed, "steps": steps, "evidence": demo.records})
-    elif passed:
-        output.say()
+    output.result({"ok": passed, "steps": steps, "evidence": demo.records})
+    if passed and not output.wants_json():
+        output.say("")
         print_records(demo.records)
-        output.say()
-        output.say(f"All {len(steps)} steps passed. `capward up` starts a mesh to keep.")
+        output.say("", f"All {len(steps)} steps passed. `capward up` starts a mesh to keep.")
     return passed
 
 
 def run() -> bool:
     output.note("Starting NATS, Redis and the services in a temporary folder...")
-    with temporary_mesh() as logins:
-        return asyncio.run(_run(logins))
+    with temporary_mesh() as mesh:
+        return asyncio.run(_run(mesh))

@@ -1,4 +1,4 @@
-"""`capward demo kubernetes`. Each step returns what it saw, or raises a CapwardError."""
+"""`capward demo kubernetes`. Each step yields what it saw, or raises a CapwardError."""
 
 import asyncio
 import os
@@ -14,14 +14,13 @@ import msgspec
 import nats
 
 from capward.errors import CapwardError
-from capward.mesh.base.times import now_ms, rfc3339
 from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.edge.placement import Candidate, NodeEvidence
-from capward_cli import output
+from capward_cli import collectors, output
 from capward_cli.api import Api
 from capward_cli.demo.control_plane import MERGE, ClusterError, ControlPlane, accepted, find
 from capward_cli.demo.protected_cluster import ProtectedCluster, pod, pods
-from capward_cli.local.temporary import temporary_mesh
+from capward_cli.local.temporary import Mesh, temporary_mesh
 from capward_cli.nodes import requests
 from capward_kube import names
 
@@ -54,14 +53,9 @@ class MockCollectors:
         if worker_id not in self._tokens:
             credential = {"worker_id": worker_id, "node": node.node, "evidence_source": "mock"}
             self._tokens[worker_id] = self._api.post("/workers/credentials", credential)["token"]
-        evidence = NodeEvidence(
-            **msgspec.structs.asdict(node),
-            source="mock",
-            observed_at=rfc3339(now_ms()),
-            complete=True,
-            facts={"region": region},
-            devices=[{"id": f"gpu-{n}", "cc_mode": mode} for n, mode in enumerate(modes)],
-        )
+        devices = [{"id": f"gpu-{n}", "cc_mode": mode} for n, mode in enumerate(modes)]
+        seen = NodeEvidence(**msgspec.structs.asdict(node), complete=True, devices=devices)
+        evidence = collectors.mock(seen, {"region": region})
 
         async def send() -> None:
             async with await nats.connect(self._url) as bus:
@@ -77,11 +71,11 @@ def _expect_refusal(response: httpx.Response, expected: str, what: str) -> None:
 
 
 class Demo:
-    def __init__(self, logins: ConnectionFile, api: Api, plane: ControlPlane) -> None:
-        self._logins, self._api, self._plane = logins, api, plane
-        key = api.post("/keys", {"name": "kube", "role": "placer"})["key"]
-        self._cluster = ProtectedCluster(plane, logins.api_url, key)
-        self._collectors = MockCollectors(logins, api)
+    def __init__(self, mesh: Mesh, plane: ControlPlane) -> None:
+        self._logins, self._api, self._plane = mesh.logins, mesh.api, plane
+        key = mesh.api.post("/keys", {"name": "kube", "role": "placer"})["key"]
+        self._cluster = ProtectedCluster(plane, mesh.logins.api_url, key)
+        self._collectors = MockCollectors(mesh.logins, mesh.api)
         self._operations: set[str] = set()
 
     def steps(self) -> Iterator[str]:
@@ -201,33 +195,25 @@ class Demo:
         self._plane.wait(f"the evidence has each {kind}", complete)
 
 
-def tell(*, as_json: bool) -> bool:
+def run() -> bool:
     for program in ("etcd", "kube-apiserver", "kube-scheduler"):
         find(program)
     output.note("Starting a mesh and a Kubernetes control plane in a temporary folder...")
-    steps: list[dict[str, Any]] = []
-
-    def record(text: str, *, ok: bool) -> None:
-        steps.append({"ok": ok, "step": text})
-        if not as_json:
-            output.say(f"{'ok' if ok else 'FAILED':6}  {text}")
-
+    steps = []
     with (
-        temporary_mesh() as logins,
-        Api(logins.api_url, logins.api_key) as api,
+        temporary_mesh() as mesh,
         tempfile.TemporaryDirectory(prefix="capward-") as folder,
         ControlPlane(Path(folder)) as plane,
     ):
         plane.start()
         try:
-            for step in Demo(logins, api, plane).steps():
-                record(step, ok=True)
+            for step in Demo(mesh, plane).steps():
+                steps.append(output.step(step, ok=True))
         except (CapwardError, httpx.HTTPError) as error:
-            record(str(error), ok=False)
-    passed = steps[-1]["ok"] is True
-    if as_json:
-        output.json({"ok": passed, "steps": steps})
-    elif passed:
-        output.say()
+            steps.append(output.step(str(error), ok=False))
+    passed = all(step["ok"] for step in steps)
+    output.result({"ok": passed, "steps": steps})
+    if passed:
+        output.say("")
         output.say(f"All {len(steps)} steps passed. The evidence was simulated, and no Pod ran.")
     return passed

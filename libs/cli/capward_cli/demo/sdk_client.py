@@ -16,9 +16,8 @@ from cap.runtime import Agent
 from redis.asyncio import Redis
 
 from capward.errors import CapwardError
-from capward.mesh.connect.connection_file import ConnectionFile
 from capward.sdk import with_token
-from capward_cli.api import Api
+from capward_cli.local.temporary import Mesh
 
 T = TypeVar("T")
 
@@ -45,9 +44,9 @@ async def until(what: str, look: Callable[[], T | None]) -> T:
 
 
 class SdkClient:
-    def __init__(self, logins: ConnectionFile, stack: AsyncExitStack) -> None:
-        self.api = stack.enter_context(Api(logins.api_url, logins.api_key))
-        self._logins = logins
+    def __init__(self, mesh: Mesh, stack: AsyncExitStack) -> None:
+        self.api = mesh.api
+        self._logins = mesh.logins
         self._stack = stack
         self._outcomes: dict[str, Any] = {}
 
@@ -87,18 +86,16 @@ class SdkClient:
     async def publish(self, topic: str, payload: object) -> str:
         job_id = f"demo-{uuid.uuid4().hex[:8]}"
         await self._store.set(f"ctx:{job_id}", json.dumps(payload))
-        request = job_pb2.JobRequest(
-            job_id=job_id, topic=topic, context_ptr=f"redis://ctx:{job_id}"
-        )
+        pointer = f"redis://ctx:{job_id}"
+        request = job_pb2.JobRequest(job_id=job_id, topic=topic, context_ptr=pointer)
         await submit_job(self._bus, request, job_id, "demo-publisher")
         return job_id
 
     async def outcome(self, job_id: str) -> tuple[str, str, Any]:
         """Its state, error code and output, as a stock client sees them."""
         result = await until(f"job {job_id} ends", lambda: self._outcomes.get(job_id))
-        data = result.result_ptr and await self._store.get(
-            result.result_ptr.removeprefix("redis://")
-        )
+        key = result.result_ptr.removeprefix("redis://")
+        data = key and await self._store.get(key)
         state = job_pb2.JobStatus.Name(result.status).removeprefix("JOB_STATUS_")
         return state, result.error_code, json.loads(data) if data else None
 
@@ -113,7 +110,7 @@ class SdkClient:
 
     async def expect_waiting(self, job_id: str) -> None:
         """Check that the job waits for want of a worker, and keeps doing so."""
-        job = await until(f"job {job_id} is stored", lambda: self.api.find(f"/jobs/{job_id}"))
+        await until(f"job {job_id} is stored", lambda: self.api.find(f"/jobs/{job_id}"))
         await asyncio.sleep(0.6)  # three heartbeats
         job = self.api.get(f"/jobs/{job_id}")
         found = (job["state"], job["attempts"], job.get("waiting", {}).get("code"))

@@ -56,24 +56,13 @@ class Status(StrEnum):
     CLOSED = "closed"
 
 
-class Check(msgspec.Struct, frozen=True):
+class Check(msgspec.Struct):
     name: str
     rule: str
-    status: Status
-    open: list[str]  # the attempts that worked
-    unchecked: list[str]  # why some could not be made
-    fix: str
-
-
-class Report(msgspec.Struct, frozen=True):
-    checks: list[Check]
-    notes: list[str]
-
-
-class Findings:
-    def __init__(self) -> None:
-        self.open: list[str] = []
-        self.unchecked: list[str] = []
+    status: Status = Status.CLOSED
+    open: list[str] = []  # the attempts that worked
+    unchecked: list[str] = []  # why some could not be made
+    fix: str = ""
 
     @contextmanager
     def trying(self) -> Iterator[None]:
@@ -83,9 +72,10 @@ class Findings:
             if str(error) not in self.unchecked:
                 self.unchecked.append(str(error))
 
-    def check(self, name: str, rule: str, fix: str) -> Check:
-        status = Status.OPEN if self.open else Status.UNCHECKED if self.unchecked else Status.CLOSED
-        return Check(name, rule, status, self.open, self.unchecked, fix if self.open else "")
+
+class Report(msgspec.Struct, frozen=True):
+    checks: list[Check]
+    notes: list[str]
 
 
 async def run_checks(target: Target) -> Report:
@@ -105,9 +95,12 @@ async def run_checks(target: Target) -> Report:
         )
         checks = []
         for attempt, rule, fix in plan:
-            found = Findings()
-            await attempt(found)
-            checks.append(found.check(attempt.__name__, rule, fix))
+            await attempt(found := Check(attempt.__name__, rule))
+            if found.open:
+                found.status, found.fix = Status.OPEN, fix
+            elif found.unchecked:
+                found.status = Status.UNCHECKED
+            checks.append(found)
         return Report(checks, await boundary.notes())
 
 
@@ -123,7 +116,7 @@ class BoundaryChecks:
         known = (*redis_config.RULES, *self._connections.target.redis)
         return [party for party in parties if party in known]
 
-    async def logins(self, found: Findings) -> None:
+    async def logins(self, found: Check) -> None:
         target = self._connections.target
         for server, kind, urls in (
             ("NATS", probes.NatsUser, target.nats),
@@ -157,7 +150,7 @@ class BoundaryChecks:
                     return False
         raise UncheckedError("the gateway did not answer")
 
-    async def tokens(self, found: Findings) -> None:
+    async def tokens(self, found: Check) -> None:
         private = [
             *(subjects.HEARTBEAT, subjects.HANDSHAKE, subjects.CANCEL, subjects.SUBMIT),
             *(subjects.CHILD_SUBMIT, subjects.CHALLENGE, subjects.AUTHENTICATE),
@@ -188,7 +181,7 @@ class BoundaryChecks:
             if heard.is_set()
         ]
 
-    async def publishing(self, found: Findings) -> None:
+    async def publishing(self, found: Check) -> None:
         forbidden = [
             subjects.worker_jobs(self._name),
             subjects.worker_control(self._name),
@@ -199,7 +192,7 @@ class BoundaryChecks:
         ]
         await self._publish(found, ROLES, forbidden)
 
-    async def replies(self, found: Findings) -> None:
+    async def replies(self, found: Check) -> None:
         watched = {}
         for role in ROLES:
             name = f"{self._name}-{role}"
@@ -248,7 +241,7 @@ class BoundaryChecks:
             if not await user.is_answered(subject, self._requests(role)[subject]):
                 raise UncheckedError(f"no service answers {role} on {subject}")
 
-    async def jetstream(self, found: Findings) -> None:
+    async def jetstream(self, found: Check) -> None:
         # With no reply subject and no body, none of these reads or changes anything.
         calls = [f"STREAM.{verb}.{self._name}" for verb in ("INFO", "DELETE", "PURGE")]
         for name in (self._name, *(stream.name for stream in streams.STREAMS)):
@@ -256,21 +249,21 @@ class BoundaryChecks:
         calls.append(f"CONSUMER.CREATE.{self._name}")
         await self._publish(found, ROLES, [f"$JS.API.{call}" for call in calls], b"")
 
-    async def config(self, found: Findings) -> None:
+    async def config(self, found: Check) -> None:
         key = f"cfg:system:{self._name}"
         wider = [("SCAN", "0", "MATCH", self._name, "COUNT", "1"), ("ACL", "GETUSER", self._name)]
         await self._run(found, self._redis_roles, [("GET", key), *_writes(key), *wider])
 
-    async def payloads(self, found: Findings) -> None:
+    async def payloads(self, found: Check) -> None:
         for prefix in (payloads.INPUT, payloads.OUTPUT):
             await self._run(found, self._redis_roles, _writes(prefix + self._name))
 
-    async def other_jobs(self, found: Findings) -> None:
+    async def other_jobs(self, found: Check) -> None:
         unverified = (subjects.OUTCOME, subjects.PUBLISHER_CANCEL, subjects.JOB_WITHDRAW)
         await self._publish(found, ["worker"], unverified)
         await self._run(found, ["worker"], _writes(f"job:{self._name}"))
 
-    async def authority(self, found: Findings) -> None:
+    async def authority(self, found: Check) -> None:
         others = [name for name in SERVICES if name != "registry"]
         for prefix in ("cfg:system:", "schema:"):
             await self._run(found, self._on_redis(others), _writes(prefix + self._name))
@@ -308,7 +301,7 @@ class BoundaryChecks:
         for party in set(listeners):
             await (await self._connections.nats(party)).flush()
 
-    async def _subscribe(self, found: Findings, who: Iterable[str], names: Sequence[str]) -> None:
+    async def _subscribe(self, found: Check, who: Iterable[str], names: Sequence[str]) -> None:
         for party in who:
             with found.trying():
                 user = await self._connections.nats(party)
@@ -317,7 +310,7 @@ class BoundaryChecks:
                         found.open.append(f"{party} may subscribe to {subject}")
 
     async def _publish(
-        self, found: Findings, who: Iterable[str], names: Sequence[str], data: bytes | None = None
+        self, found: Check, who: Iterable[str], names: Sequence[str], data: bytes | None = None
     ) -> None:
         for party in who:
             with found.trying():
@@ -327,7 +320,7 @@ class BoundaryChecks:
                         found.open.append(f"{party} may publish to {subject}")
 
     async def _run(
-        self, found: Findings, who: Iterable[str], commands: Sequence[Sequence[str]]
+        self, found: Check, who: Iterable[str], commands: Sequence[Sequence[str]]
     ) -> None:
         for party in who:
             for command in commands:

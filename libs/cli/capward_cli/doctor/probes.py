@@ -4,7 +4,7 @@ No server's or library's words are passed on: they may quote a login.
 """
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
 from typing import Any, Final, TypeVar, cast
 
@@ -80,19 +80,21 @@ class NatsUser:
             await self.nats.flush(ANSWER_SECONDS)
         await asyncio.sleep(0)
 
-    async def may_publish(self, subject: str, data: bytes = b"", reply: str = "") -> bool:
+    async def _allowed(self, attempt: Awaitable[object]) -> bool:
         before = self._denials
         with self._connected():
-            await self.nats.publish(subject, data, reply)
+            await attempt
         await self.flush()
         return self._denials == before
 
+    async def may_publish(self, subject: str, data: bytes = b"", reply: str = "") -> bool:
+        return await self._allowed(self.nats.publish(subject, data, reply))
+
     async def may_subscribe(self, subject: str) -> bool:
-        before = self._denials
-        with self._connected():
+        async def subscribe_briefly() -> None:
             await (await self.nats.subscribe(subject)).unsubscribe()
-        await self.flush()
-        return self._denials == before
+
+        return await self._allowed(subscribe_briefly())
 
     async def is_answered(self, subject: str, data: bytes) -> bool:
         with suppress(NatsError, OSError):
@@ -102,16 +104,13 @@ class NatsUser:
 
     async def watch(self, subject: str, only: bytes | None = None) -> asyncio.Event | None:
         """An event that a message sets, or None if we may not listen. No message is kept."""
-        heard, before = asyncio.Event(), self._denials
+        heard = asyncio.Event()
 
         async def receive(message: Msg) -> None:
             if message.data and only in (None, message.data):  # an empty one is a status
                 heard.set()
 
-        with self._connected():
-            await self.nats.subscribe(subject, cb=receive)
-        await self.flush()
-        return heard if self._denials == before else None
+        return heard if await self._allowed(self.nats.subscribe(subject, cb=receive)) else None
 
 
 class RedisUser:

@@ -1,7 +1,8 @@
 """The mesh to examine: its two servers, and the login of each party that is known."""
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Final
@@ -9,7 +10,7 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import msgspec
 
-from capward.mesh.connect import connection_file
+from capward.mesh.connect import connection_file, tls
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.exits import InputError
 from capward_cli.local.folder import ROLES, Folder
@@ -29,21 +30,23 @@ class Target(msgspec.Struct, frozen=True):
         return "Target(...)"
 
 
-def from_folder(directory: Path) -> Target:
+def find(directory: Path | None, nats: Sequence[str], redis: Sequence[str]) -> Target:
+    """The logins in the options, on top of those in the mesh's folder."""
+    named = {"nats": _logins("nats", nats), "redis": _logins("redis", redis)}
+    if (nats or redis) and not directory:  # URLs alone must not draw in a mesh that was not named
+        return Target(named["nats"], named["redis"], ca=tls.ca_from(os.environ))
+    directory = directory or connection_file.default_directory()
     logins, folder = connection_file.read(directory), Folder(directory)
-    found = {"nats": dict(logins.nats), "redis": dict(logins.redis)}
-    for server, urls in found.items():
+    for server, urls in (("nats", dict(logins.nats)), ("redis", dict(logins.redis))):
         # Services may know the server by a name that only their own network resolves.
         for address in [address_of(url) for url in urls.values()][:1]:
             for service in SERVICES:
                 with suppress(OSError, ValueError):  # its checks are then shown as not made
                     url = (folder.secrets(service) / f"{server}_url").read_text().strip()
                     urls[service] = url if "," in url else at_address(url, address)
-    return Target(found["nats"], found["redis"], logins.api_url, logins.tls_ca)
-
-
-def from_options(nats: Iterable[str], redis: Iterable[str]) -> Target:
-    return Target(_logins("nats", nats), _logins("redis", redis))
+        named[server] = urls | named[server]
+    ca = tls.ca_from(os.environ) or logins.tls_ca
+    return Target(named["nats"], named["redis"], logins.api_url, ca)
 
 
 def _logins(server: str, options: Iterable[str]) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Server configuration for a NATS cluster, and for Redis with Sentinel."""
+"""Configuration and start commands for NATS, alone or as a cluster, and Redis with Sentinel."""
 
 import hmac
 import json
@@ -59,7 +59,7 @@ def host_and_port(address: str) -> tuple[str, str]:
     return host.strip("[]"), port
 
 
-def listening(option: str, address: str) -> list[str]:
+def _listening(option: str, address: str) -> list[str]:
     host, port = host_and_port(address)
     return [option, host, "--port", port]
 
@@ -76,8 +76,11 @@ def _password(state: State, user: str) -> str:
 
 
 def nats(folder: Folder, state: State, addresses: str, routes: str) -> Commands:
-    """Each node's whole configuration: that of a single server, and its place in the cluster."""
+    """In a cluster, each node gets a file: a single server's configuration, plus its routes."""
     nodes, password = addresses.split(","), _password(state, "route")
+    if len(nodes) == 1:
+        start = ["nats-server", "--config", folder.relative(folder.nats_config)]
+        return {"nats": start + _listening("--addr", addresses)}
     peers = _routes(nodes, routes)
     commands = {}
     for number, (node, route) in enumerate(zip(nodes, peers, strict=True), 1):
@@ -94,8 +97,8 @@ def nats(folder: Folder, state: State, addresses: str, routes: str) -> Commands:
         }
         path = folder.nats_config.with_name(f"{name}.conf")
         write_secret(path, json.dumps(config, indent=2) + "\n")
-        commands[name] = ["nats-server", "--config", _within(folder, path)]
-        commands[name] += listening("--addr", node)
+        commands[name] = ["nats-server", "--config", folder.relative(path)]
+        commands[name] += _listening("--addr", node)
     return commands
 
 
@@ -104,6 +107,9 @@ def redis(folder: Folder, state: State, servers: Addresses) -> Commands:
 
     So that file is data, written only once. Users are in files that are written every time.
     """
+    if not servers.sentinels:
+        start = ["redis-server", folder.relative(folder.redis_config)]
+        return {"redis": start + _listening("--bind", servers.redis)}
     nodes, sentinels = servers.redis.split(","), servers.sentinels.split(",")
     passwords = state.redis | {user: _password(state, user) for user in redis_config.PEERS}
     users = folder.secrets("redis") / "replicated.acl"
@@ -118,12 +124,12 @@ def redis(folder: Folder, state: State, servers: Addresses) -> Commands:
         make_private(path.parent)
         if not path.exists():
             place = [
-                f"dir {_within(folder, path.parent)}",
-                f"aclfile ../../../{_within(folder, acl)}",
+                f"dir {folder.relative(path.parent)}",
+                f"aclfile ../../../{folder.relative(acl)}",
             ]
             write_secret(path, "\n".join([*place, *lines, ""]))
-        commands[name] = ["redis-server", _within(folder, path), *mode]
-        commands[name] += listening("--bind", address)
+        commands[name] = ["redis-server", folder.relative(path), *mode]
+        commands[name] += _listening("--bind", address)
 
     if not (first := folder.data("redis") / "redis-1").exists():
         _copy_single_server_data(folder.data("redis"), first)
@@ -167,7 +173,3 @@ def _copy_single_server_data(single: Path, primary: Path) -> None:
     for path in single.glob("appendonly*"):
         (shutil.copytree if path.is_dir() else shutil.copy)(path, draft / path.name)
     draft.rename(primary)
-
-
-def _within(folder: Folder, path: Path) -> str:
-    return str(path.relative_to(folder.path))

@@ -2,13 +2,11 @@
 
 import os
 import shlex
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import msgspec
 import typer
@@ -23,25 +21,13 @@ from capward_cli.arguments import Directory
 if TYPE_CHECKING:
     from capward_cli.local.folder import Folder
 
-
+Role = Literal["admin", "worker", "publisher", "dashboard"]
 SharedLogin = Annotated[
     bool, typer.Option(help="Keep the NATS login that all workers share. Without it: NATS 2.10.")
 ]
 Identities = Annotated[
     bool, typer.Option(help="Let workers log in to NATS with their id and token. Needs NATS 2.10.")
 ]
-
-
-class Role(StrEnum):
-    ADMIN = "admin"
-    WORKER = "worker"
-    PUBLISHER = "publisher"
-    DASHBOARD = "dashboard"
-
-
-def register(app: typer.Typer) -> None:
-    for command in (up, dashboard, run, env, init):
-        app.command()(command)
 
 
 def up(
@@ -96,39 +82,38 @@ def up(
     exposure = Exposure.from_options(
         host, name, tls_cert, tls_key, tls_ca, secure=tls, allow_plaintext=allow_plaintext
     )
-    folder = Folder(directory or connection_file.default_directory())
+    folder = Folder(directory)
     if pools:
         documents.load_file(pools)  # a fault is told now, not in the registry's log
         os.environ["CAPWARD_POOLS_PATH"] = str(pools.absolute())
 
     def announce(logins: ConnectionFile) -> None:
-        places = {
-            "dashboard": _sign_in_link(folder, logins),
-            "api_url": logins.api_url,
-            "grpc": logins.grpc_address,
-            "nats": _without_login(logins.nats["worker"]),
-            "redis": _without_login(logins.redis["worker"]),
-            "directory": str(folder.path),
-            "logs": str(folder.logs),
-            **({"tls_ca": logins.tls_ca} if logins.tls_ca else {}),
-        }
+        link = _sign_in_link(folder, logins)
+        nats, redis = _without_login(logins.nats["worker"]), _without_login(logins.redis["worker"])
+        places = [
+            ("api_url", "API", logins.api_url),
+            ("grpc", "gRPC", logins.grpc_address),
+            ("nats", "NATS", nats),
+            ("redis", "Redis", redis),
+            ("directory", "Data", str(folder.path)),
+            ("logs", "Logs", str(folder.logs)),
+        ]
+        if logins.tls_ca:
+            places.append(("tls_ca", "CA", logins.tls_ca))
         where = f" --dir {shlex.quote(str(directory))}" if directory else ""
-        text = (
-            "capward is ready. Ctrl-C stops it.\n"
-            "  API     {api_url}\n  gRPC    {grpc}\n  NATS    {nats}\n  Redis   {redis}\n"
-            "  Data    {directory}\n  Logs    {logs}\n"
-            + ("  CA      {tls_ca}\n" if logins.tls_ca else "")
-        ).format_map(places) + (
-            f'  Logins  eval "$(capward env{where})"\n'
-            f"This link signs in to the dashboard, for the next hour:\n  {places['dashboard']}"
+        _show(
+            {"ready": True, "dashboard": link} | {key: place for key, _, place in places},
+            "capward is ready. Ctrl-C stops it.",
+            *(f"  {label:8}{place}" for _, label, place in places),
+            f'  Logins  eval "$(capward env{where})"',
+            f"This link signs in to the dashboard, for the next hour:\n  {link}",
         )
-        _show({"ready": True, **places}, text)
 
     with setup_errors(exits.REFUSED):
         options = supervisor.Options(
             port, enforce, plan.replicas(scale or ()), parent, shared_worker_login
         )
-        supervisor.run(folder, options, announce, _notify, exposure)
+        supervisor.run(folder, options, announce, exposure)
 
 
 def _sign_in_link(folder: "Folder", logins: ConnectionFile) -> str:
@@ -169,13 +154,13 @@ def run(
 
 
 def env(
-    role: Annotated[Role, typer.Option(help="Whose logins to print.")] = Role.ADMIN,
+    role: Annotated[Role, typer.Option(help="Whose logins to print.")] = "admin",
     directory: Directory = None,
 ) -> None:
     """Print one role's logins as shell exports. Only the admin role gets the API key."""
     with setup_errors():
         logins = connection_file.read(directory or connection_file.default_directory())
-    if role is Role.ADMIN:
+    if role == "admin":
         variables = {"CAPWARD_URL": logins.api_url, "CAPWARD_API_KEY": logins.api_key}
     else:
         urls = {"NATS_URL": logins.nats, "REDIS_URL": logins.redis}
@@ -183,7 +168,7 @@ def env(
     if logins.tls_ca:
         variables["CAPWARD_TLS_CA"] = logins.tls_ca
     exports = (f"export {name}={shlex.quote(value)}" for name, value in variables.items())
-    _show(variables, "\n".join(exports))
+    _show(variables, *exports)
 
 
 def init(
@@ -199,19 +184,18 @@ def init(
 ) -> None:
     """Write secrets and server configuration for containers. Existing secrets are kept."""
     from capward_cli.local import provision
-    from capward_cli.local.folder import Folder
+    from capward_cli.local.folder import Folder, write_json
     from capward_cli.local.ports import Ports
 
-    folder = Folder(directory or connection_file.default_directory())
-    with setup_errors():
-        published = Ports(port, nats_port, redis_port, grpc_port)
-        provision.for_containers(
-            folder,
-            provision.Addresses(nats, redis),
-            published,
-            identities=worker_identities,
-            shared=shared_worker_login,
-        )
+    folder, published = Folder(directory), Ports(port, nats_port, redis_port, grpc_port)
+    servers = provision.Addresses(nats, redis)
+    with (
+        setup_errors(),
+        provision.prepared(
+            folder, servers, identities=worker_identities, shared=shared_worker_login
+        ) as state,
+    ):
+        write_json(folder.connection_file, provision.logins(state, published))
     _show({"directory": str(folder.path)}, f"Secrets are in {folder.path}.")
 
 
@@ -219,14 +203,11 @@ def _without_login(url: str) -> str:
     return f"{url.partition('://')[0]}://{url.rpartition('@')[2]}"
 
 
-def _show(value: object, text: str) -> None:
+def _show(value: object, *lines: str) -> None:
+    """Nothing is escaped, since a shell reads `env`. A closed pipe must not stop `up`."""
+    text = "\n".join(lines)
     with suppress(BrokenPipeError):
         print(msgspec.json.encode(value).decode() if output.wants_json() else text, flush=True)
-
-
-def _notify(message: str) -> None:
-    with suppress(OSError):  # a closed terminal must not take the mesh down
-        print(message, file=sys.stderr, flush=True)
 
 
 @contextmanager

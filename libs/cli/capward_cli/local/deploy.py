@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from capward.mesh.connect import connection_file
 from capward_cli import output
 from capward_cli.arguments import Directory
 from capward_cli.local.commands import Identities, SharedLogin, setup_errors
@@ -39,13 +38,13 @@ def render(
     from capward_cli.local.folder import Folder
     from capward_cli.local.ports import Ports
 
-    folder = Folder(directory or connection_file.default_directory())
+    folder = Folder(directory)
     with setup_errors():
         servers = provision.Addresses(nats, redis, sentinels=sentinels)
         ports = Ports(http=port, grpc=grpc_port)
         clusters.check(folder, servers, nats_routes)
-        provision.for_containers(
-            folder, servers, ports, identities=worker_identities, shared=shared_worker_login
-        )
-        written = own_servers.complete(folder, servers, ports, nats_routes)
+        with provision.prepared(
+            folder, servers, identities=worker_identities, shared=shared_worker_login
+        ) as state:
+            written = own_servers.complete(folder, state, servers, ports, nats_routes)
     output.result(written, *own_servers.next_steps(written).splitlines())

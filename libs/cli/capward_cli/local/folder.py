@@ -19,7 +19,8 @@ from capward_cli.local.ports import Ports
 
 MIGRATIONS: Final[tuple[formats.JsonMigration, ...]] = ()  # of `state.json`
 ROLES: Final = ("worker", "publisher", "dashboard")
-SYSTEM_USER: Final = "capward-doorman"  # the verifier, in the NATS system account
+# The verifier's login in the NATS system account. Existing folders and servers hold this name.
+SYSTEM_USER: Final = "capward-doorman"
 SECRET_BYTES: Final = 32
 DATA_OWNERS: Final = ("nats", "redis", "evidence")
 
@@ -45,8 +46,9 @@ class State(msgspec.Struct, frozen=True):
 
 
 class Folder:
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
+    def __init__(self, path: Path | None) -> None:
+        """Without a path, $CAPWARD_DIR or ./.capward."""
+        self.path = (path or connection_file.default_directory()).absolute()
         self.state_file = self.path / "state.json"
         self.connection_file = self.path / connection_file.FILE_NAME
         self.logs = self.path / "logs"
@@ -59,6 +61,10 @@ class Folder:
 
     def data(self, owner: str) -> Path:
         return self.path / "data" / owner
+
+    def relative(self, path: Path) -> str:
+        """For servers that run in the folder: no path needs quoting, and the folder can move."""
+        return str(path.relative_to(self.path))
 
     def has_data(self) -> bool:
         return any(any(self.data(owner).glob("*")) for owner in DATA_OWNERS)

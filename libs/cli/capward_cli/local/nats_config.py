@@ -11,31 +11,15 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
+from capward.mesh.api import dispatcher, evidence, projector, registry, validator, verifier
 from capward.mesh.api.commands import Command
-from capward.mesh.api.dispatcher import AdmitJobs, ApplyReports
-from capward.mesh.api.evidence import TallyFaults
-from capward.mesh.api.projector import (
-    HandshakesStored,
-    ListWorkers,
-    PreviewWorkers,
-    StoreHandshakes,
-)
-from capward.mesh.api.registry import (
-    AuthorityAnnounced,
-    ReadAuthority,
-    ReadRevision,
-    ReadSchemaBundle,
-    ReadSigningKey,
-)
-from capward.mesh.api.validator import SubmitJobs, ValidateOutputs
-from capward.mesh.api.verifier import MarkerSent, PrimeToken, WorkersSeen
 from capward.mesh.base.units import MIB
 from capward.mesh.edge import nodes, placement
 from capward.mesh.protocol import subjects
 from capward.mesh.protocol.limits import PACKET_BYTES
 from capward.mesh.runtime.settings import SERVICES
 from capward.mesh.transport import streams
-from capward_cli.local.folder import SYSTEM_USER
+from capward_cli.local.folder import SYSTEM_USER, State
 
 DASHBOARDS: Final = "DASHBOARDS"
 MESH: Final = "MESH"
@@ -52,19 +36,19 @@ _WORKERS: Final = "worker.>"
 
 # The gateway sends every command that is not listed here, and only those.
 _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
-    ReadRevision: SERVICES,
-    ReadAuthority: SERVICES,
-    ReadSchemaBundle: ("gateway", "validator"),
-    SubmitJobs: ("gateway", "dispatcher", "verifier"),
-    AdmitJobs: ("validator",),
-    ApplyReports: ("verifier",),
-    StoreHandshakes: ("verifier",),
-    ReadSigningKey: ("verifier", "dispatcher"),
-    PrimeToken: ("registry",),
-    ValidateOutputs: ("dispatcher",),
-    ListWorkers: ("gateway", "dispatcher"),
-    PreviewWorkers: ("registry",),
-    TallyFaults: ("registry",),
+    registry.ReadRevision: SERVICES,
+    registry.ReadAuthority: SERVICES,
+    registry.ReadSchemaBundle: ("gateway", "validator"),
+    validator.SubmitJobs: ("gateway", "dispatcher", "verifier"),
+    dispatcher.AdmitJobs: ("validator",),
+    dispatcher.ApplyReports: ("verifier",),
+    projector.StoreHandshakes: ("verifier",),
+    registry.ReadSigningKey: ("verifier", "dispatcher"),
+    verifier.PrimeToken: ("registry",),
+    validator.ValidateOutputs: ("dispatcher",),
+    projector.ListWorkers: ("gateway", "dispatcher"),
+    projector.PreviewWorkers: ("registry",),
+    evidence.TallyFaults: ("registry",),
     nodes.ReadDeclaration: ("gateway", "verifier"),
     nodes.NoteNodeReport: ("verifier",),
     placement.CompilePolicy: ("registry",),
@@ -73,10 +57,10 @@ _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
 }
 # Who announces each event, and who hears it.
 _EVENTS: Final[Mapping[type, tuple[str, tuple[str, ...]]]] = {
-    AuthorityAnnounced: ("registry", SERVICES),
-    MarkerSent: ("projector", ("verifier",)),
-    WorkersSeen: ("verifier", ("projector",)),
-    HandshakesStored: ("projector", ("projector",)),
+    registry.AuthorityAnnounced: ("registry", SERVICES),
+    verifier.MarkerSent: ("projector", ("verifier",)),
+    verifier.WorkersSeen: ("verifier", ("projector",)),
+    projector.HandshakesStored: ("projector", ("projector",)),
     placement.NodeReported: ("evaluator", ("dispatcher", "projector")),
 }
 _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
@@ -124,12 +108,6 @@ _SUBSCRIBES: Final[Mapping[str, tuple[str, ...]]] = {
 # Stock Agents also subscribe to their topics. No service has an inbox under _INBOX.
 _WORKER_SUBSCRIBES: Final = (_WORKERS, "job.>", _INBOXES)
 _PUBLIC_READS: Final = (subjects.JOB_GET, subjects.SNAPSHOT_REQUEST)
-_PUBLIC_WRITES: Final = (
-    subjects.SUBMIT,
-    subjects.CANCEL,
-    subjects.SUBMIT_REQUEST,
-    subjects.JOB_WITHDRAW,
-)
 _PUBLIC_SUBSCRIBES: Final = (
     _INBOXES,
     subjects.RESULT,
@@ -168,56 +146,38 @@ _EXPORTED_SERVICES: Final = {
 _PAGED_REPLIES: Final = (subjects.SNAPSHOT_REQUEST,)
 
 
-def render(
-    passwords: Mapping[str, str],
-    stream_key: str,
-    store: str,
-    callout_key: str = "",
-    *,
-    shared_worker: bool = True,
-) -> str:
+def render(state: State, store: str) -> str:
     """The whole file, less the address. `store` is the folder for the streams.
 
-    With a `callout_key`, which needs NATS 2.10, the verifier lets workers in by their own tokens.
+    With worker identities, which need NATS 2.10, the verifier lets workers in by their own tokens.
     """
 
     def user(name: str, publish: Any, subscribe: Any) -> dict[str, Any]:
         allowed = {"publish": {"allow": list(publish)}, "subscribe": {"allow": list(subscribe)}}
-        return {"user": name, "password": passwords[name], "permissions": allowed}
+        return {"user": name, "password": state.nats[name], "permissions": allowed}
 
-    mesh = {
-        "jetstream": "enabled",
-        "users": [
-            *(user(name, _publishes(name), _subscribes(name)) for name in SERVICES),
-            *[user("worker", subjects.FROM_WORKERS, _WORKER_SUBSCRIBES)] * shared_worker,
-        ],
-        "exports": list(_exports()),
-    }
-    dashboards = {
-        "users": [user("dashboard", _PUBLIC_READS, _PUBLIC_SUBSCRIBES)],
-        "imports": [
-            *_imports("stream", _EXPORTED_STREAMS),
-            *_imports("service", {subject: subject for subject in _PUBLIC_READS}),
-        ],
-    }
-    public = {
-        "users": [user("publisher", _PUBLIC_READS + _PUBLIC_WRITES, _PUBLIC_SUBSCRIBES)],
-        "imports": [
-            *_imports("stream", _EXPORTED_STREAMS),
-            *_imports("service", _EXPORTED_SERVICES),
-        ],
-    }
+    def outside_account(name: str, services: Mapping[str, str]) -> dict[str, Any]:
+        """Its one user may publish only to the services that it imports."""
+        imports = [*_imports("stream", _EXPORTED_STREAMS), *_imports("service", services)]
+        return {"users": [user(name, services.values(), _PUBLIC_SUBSCRIBES)], "imports": imports}
+
+    users = [user(name, _publishes(name), _subscribes(name)) for name in SERVICES]
+    if state.shared_worker_login:
+        users.append(user("worker", subjects.FROM_WORKERS, _WORKER_SUBSCRIBES))
+    mesh = {"jetstream": "enabled", "users": users, "exports": list(_exports())}
+    public = outside_account("publisher", _EXPORTED_SERVICES)
+    dashboards = outside_account("dashboard", {subject: subject for subject in _PUBLIC_READS})
     config: dict[str, Any] = {
         "max_payload": PACKET_BYTES,
         "jetstream": {
             "store_dir": store,
             "max_file_store": FILE_STORE_BYTES,
             "cipher": "aes",
-            "key": stream_key,
+            "key": state.stream_key,
         },
         "accounts": {MESH: mesh, PUBLIC: public, DASHBOARDS: dashboards},
     }
-    if callout_key:
+    if state.worker_identities:
         from capward.mesh.transport import nats_jwt  # cryptography is slow to import
 
         system_user = user(
@@ -228,7 +188,7 @@ def render(
             each["user"] for account in config["accounts"].values() for each in account["users"]
         ]
         asking = {
-            "issuer": nats_jwt.Issuer(callout_key).nkey,
+            "issuer": nats_jwt.Issuer(state.callout_key).nkey,
             "account": SYSTEM,
             "auth_users": known,
         }

@@ -1,14 +1,13 @@
-"""What a prepared folder still lacks when its owner runs the servers and the services."""
+"""Preparing a folder whose owner runs the servers and the services."""
 
 import shlex
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Final, TypedDict
 from urllib.parse import urlsplit
 
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import clusters, provision
-from capward_cli.local.folder import ROLES, Folder, write_json, write_secret
+from capward_cli.local.folder import ROLES, Folder, State, write_json, write_secret
 from capward_cli.local.ports import Ports
 
 SETTINGS_FILE: Final = "settings.env"
@@ -26,64 +25,44 @@ class Written(TypedDict):
 
 
 def complete(
-    folder: Folder, servers: provision.Addresses, ports: Ports, routes: str = ""
+    folder: Folder, state: State, servers: provision.Addresses, ports: Ports, routes: str
 ) -> Written:
-    """Follows `provision.for_containers`, whose logins name loopback, not these servers."""
-
-    def relative(path: Path) -> str:
-        return str(path.relative_to(folder.path))
+    """Add logins, settings and start commands to the files of `provision.prepared`."""
 
     def settings(party: str, variables: Mapping[str, object]) -> str:
         path = folder.secrets(party) / SETTINGS_FILE
         write_secret(path, "".join(f"{name}={value}\n" for name, value in variables.items()))
-        return relative(path)
+        return folder.relative(path)
 
     places: dict[str, dict[str, object]] = {
         "gateway": {"CAPWARD_HTTP_PORT": ports.http, "CAPWARD_GRPC_PORT": ports.grpc},
         "evidence": {
-            "CAPWARD_DATA_DIR": relative(folder.data("evidence")),
-            "CAPWARD_ARCHIVE_DIR": relative(folder.data("archive")),
+            "CAPWARD_DATA_DIR": folder.relative(folder.data("evidence")),
+            "CAPWARD_ARCHIVE_DIR": folder.relative(folder.data("archive")),
         },
     }
-    with folder.lock():
-        state = folder.load()
-        logins = provision.logins(state, ports, servers=servers)
-        write_json(folder.connection_file, logins)
-        users = folder.secrets("redis") / USERS_FILE
-        write_secret(users, _users(folder.redis_config.read_text()))
-        urls = {"NATS_URL": logins.nats, "REDIS_URL": logins.redis}
-        shared = {}
-        if "," in servers.nats:
-            nats = clusters.nats(folder, state, servers.nats, routes)
-            shared["CAPWARD_STREAM_REPLICAS"] = clusters.COPIES
-        else:
-            start = ["nats-server", "--config", relative(folder.nats_config)]
-            nats = {"nats": start + clusters.listening("--addr", servers.nats)}
-        if servers.sentinels:
-            redis = clusters.redis(folder, state, servers)
-        else:
-            start = ["redis-server", relative(folder.redis_config)]
-            redis = {"redis": start + clusters.listening("--bind", servers.redis)}
-        return Written(
-            directory=str(folder.path),
-            servers=nats | redis,
-            redis_users=relative(users),
-            services={
-                name: settings(
-                    name,
-                    {
-                        **provision.secrets_of(name, state, servers),
-                        **shared,
-                        **places.get(name, {}),
-                    },
-                )
-                for name in SERVICES
-            },
-            roles={
-                role: settings(role, {name: by[role] for name, by in urls.items() if role in by})
-                for role in ROLES
-            },
-        )
+    logins = provision.logins(state, ports, servers=servers)
+    write_json(folder.connection_file, logins)
+    users = folder.secrets("redis") / USERS_FILE
+    write_secret(users, _users(folder.redis_config.read_text()))
+    shared = {"CAPWARD_STREAM_REPLICAS": clusters.COPIES} if "," in servers.nats else {}
+    services = {}
+    for name in SERVICES:
+        own = provision.secrets_of(name, state, servers)
+        services[name] = settings(name, {**own, **shared, **places.get(name, {})})
+    urls = {"NATS_URL": logins.nats, "REDIS_URL": logins.redis}
+    roles = {
+        role: settings(role, {name: by[role] for name, by in urls.items() if role in by})
+        for role in ROLES
+    }
+    nats = clusters.nats(folder, state, servers.nats, routes)
+    return Written(
+        directory=str(folder.path),
+        servers=nats | clusters.redis(folder, state, servers),
+        redis_users=folder.relative(users),
+        services=services,
+        roles=roles,
+    )
 
 
 def at_address(url: str, address: str) -> str:

@@ -112,7 +112,7 @@ def services(
     counts: Mapping[str, int],
     secrets: Mapping[str, Mapping[str, str]],
     environment: Mapping[str, str],
-    exposure: Exposure = LOCAL,
+    exposure: Exposure,
 ) -> Iterator[Child]:
     places = {
         "gateway": {
@@ -127,12 +127,7 @@ def services(
         },
     }
     for name in reversed(SERVICES):  # the gateway has the most to import
-        own = {
-            **environment,
-            "CAPWARD_TLS_CA": exposure.ca,
-            **secrets[name],
-            **places.get(name, {}),
-        }
+        own = {**environment, "CAPWARD_TLS_CA": exposure.ca, **secrets[name]} | places.get(name, {})
         for number in range(1, counts[name] + 1):
             log = folder.logs / (f"{name}.log" if number == 1 else f"{name}-{number}.log")
             yield Child(name, service_command(name), own, log)

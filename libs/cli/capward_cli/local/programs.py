@@ -14,10 +14,9 @@ EXTRA_FOLDERS: Final = ("/usr/sbin", "/usr/local/sbin", "/usr/local/bin", "/opt/
 _NAMES: Final = {"nats": ("nats-server",), "redis": ("redis-server", "valkey-server")}
 
 
-def find_servers(search_path: str | None = None) -> dict[str, str]:
+def find_servers() -> dict[str, str]:
     """The programs for `nats` and `redis`, or an error that says how to install them."""
-    if search_path is None:
-        search_path = os.pathsep.join([*os.get_exec_path(), *EXTRA_FOLDERS])
+    search_path = os.pathsep.join([*os.get_exec_path(), *EXTRA_FOLDERS])
     found = {
         server: os.path.abspath(program)
         for server, names in _NAMES.items()

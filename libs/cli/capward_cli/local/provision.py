@@ -1,6 +1,8 @@
 """Turning a folder's state into what each party is given: files, variables and logins."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Final
 
 import msgspec
@@ -17,7 +19,6 @@ from capward_cli.local.folder import (
     Folder,
     State,
     make_private,
-    write_json,
     write_secret,
 )
 from capward_cli.local.ports import LOOPBACK, Ports
@@ -73,24 +74,12 @@ def secrets_of(service: str, state: State, servers: Addresses) -> dict[str, str]
 
 def write_files(folder: Folder, state: State, servers: Addresses) -> dict[str, dict[str, str]]:
     """Return each service's `_FILE` variables. The servers must run in the folder itself."""
-
-    def store(owner: str) -> str:  # relative, so that no path needs quoting and folders can move
-        return str(folder.data(owner).relative_to(folder.path))
-
     folder.save(state)
     for owner in DATA_OWNERS:
         make_private(folder.data(owner))
-    write_secret(
-        folder.nats_config,
-        nats_config.render(
-            state.nats,
-            state.stream_key,
-            store("nats"),
-            state.callout_key if state.worker_identities else "",
-            shared_worker=state.shared_worker_login,
-        ),
-    )
-    write_secret(folder.redis_config, redis_config.render(state.redis, store("redis")))
+    nats_store, redis_store = (folder.relative(folder.data(name)) for name in ("nats", "redis"))
+    write_secret(folder.nats_config, nats_config.render(state, nats_store))
+    write_secret(folder.redis_config, redis_config.render(state.redis, redis_store))
     variables: dict[str, dict[str, str]] = {service: {} for service in SERVICES}
     for service in SERVICES:
         for name, value in secrets_of(service, state, servers).items():
@@ -108,20 +97,16 @@ def with_worker_logins(state: State, *, identities: bool, shared: bool) -> State
     return msgspec.structs.replace(state, worker_identities=identities, shared_worker_login=shared)
 
 
-def for_containers(
-    folder: Folder,
-    servers: Addresses,
-    published: Ports,
-    *,
-    identities: bool = False,
-    shared: bool = True,
-) -> None:
-    """Prepare a folder whose processes something else runs. Doing so again changes no secret."""
+@contextmanager
+def prepared(
+    folder: Folder, servers: Addresses, *, identities: bool, shared: bool
+) -> Iterator[State]:
+    """Lock and fill a folder whose processes something else runs. A repeat changes no secret."""
     folder.load()  # refuses another format before a lock file is made
     with folder.lock():
         state = with_worker_logins(folder.load(), identities=identities, shared=shared)
         write_files(folder, state, servers)
-        write_json(folder.connection_file, logins(state, published))
+        yield state
 
 
 def logins(

@@ -11,7 +11,7 @@ import msgspec
 
 from capward.errors import UnavailableError
 from capward.mesh.connect import tls
-from capward_cli.local.exposure import LOCAL, Exposure
+from capward_cli.local.exposure import Exposure
 
 REQUEST_SECONDS: Final = 3.0
 REFUSAL_SECONDS: Final = 2.0  # a key that is refused for this long has been revoked
@@ -26,7 +26,7 @@ class _Status(msgspec.Struct):
 
 
 class Gateway:
-    def __init__(self, port: int, api_key: str, exposure: Exposure = LOCAL) -> None:
+    def __init__(self, port: int, api_key: str, exposure: Exposure) -> None:
         self._host = exposure.inside
         self._context = tls.client_context(exposure.ca) if exposure.secure else None
         self._port = port

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -15,7 +16,7 @@ from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import children, plan, ports, programs, provision
 from capward_cli.local.children import Child, Watchdog
-from capward_cli.local.exposure import LOCAL, Exposure
+from capward_cli.local.exposure import Exposure
 from capward_cli.local.folder import Folder, write_json
 from capward_cli.local.readiness import Gateway
 
@@ -27,23 +28,17 @@ SERVER_STOP_SECONDS: Final = 10.0
 WATCHDOG_SECONDS: Final = 5.0  # for the watchdog of a killed supervisor to finish
 EXIT_SETUP: Final = 2
 
-Notify = Callable[[str], None]
-
 
 class Options(msgspec.Struct, frozen=True):
     port: int | None
     enforce: bool
     replicas: Mapping[str, int]
-    parent: int | None = None  # stop when this is no longer our parent process
-    shared_worker_login: bool = True
+    parent: int | None  # stop when this is no longer our parent process
+    shared_worker_login: bool
 
 
 def run(
-    folder: Folder,
-    options: Options,
-    announce: Callable[[ConnectionFile], None],
-    notify: Notify,
-    exposure: Exposure = LOCAL,
+    folder: Folder, options: Options, announce: Callable[[ConnectionFile], None], exposure: Exposure
 ) -> None:
     """Return after SIGINT, SIGTERM or SIGHUP. No process is left, however this ends."""
     environment = plan.shared_environment(os.environ, enforce=options.enforce)
@@ -52,7 +47,7 @@ def run(
     with folder.lock(), folder.lock("processes", WATCHDOG_SECONDS) as watchdog_lock:
         exposure = exposure.prepare(folder)
         state, seeded = folder.load(), folder.has_data()
-        chosen = ports.choose(options.port, state.ports, notify)
+        chosen = ports.choose(options.port, state.ports, _notify)
         state = msgspec.structs.replace(state, ports=chosen)
         identities = programs.has_callout(server_programs["nats"])
         state = provision.with_worker_logins(
@@ -74,7 +69,7 @@ def run(
             undo.callback(children.stop, servers, SERVER_STOP_SECONDS)
             undo.callback(children.stop, services, SERVICE_STOP_SECONDS)
             undo.callback(folder.connection_file.unlink, missing_ok=True)
-            supervisor = Supervisor([*servers, *services], watchdog, notify, options.parent)
+            supervisor = Supervisor([*servers, *services], watchdog, options.parent)
             if not supervisor.start(gateway, options.replicas):
                 return
             if options.enforce and seeded:  # the variables seed only an empty registry
@@ -86,12 +81,9 @@ def run(
 
 
 class Supervisor:
-    def __init__(
-        self, processes: list[Child], watchdog: Watchdog, notify: Notify, parent: int | None
-    ) -> None:
+    def __init__(self, processes: list[Child], watchdog: Watchdog, parent: int | None) -> None:
         self._children = processes
         self._watchdog = watchdog
-        self._notify = notify
         self._parent = parent
         self._published: dict[str, list[int]] = {}
         self._stopping = False
@@ -113,7 +105,7 @@ class Supervisor:
             if not waiting:
                 return True
             if gateway.refuses_key:
-                self._notify("this folder's admin key is revoked; set CAPWARD_API_KEY to another")
+                _notify("this folder's admin key is revoked; set CAPWARD_API_KEY to another")
                 return True
             if time.monotonic() > deadline:
                 raise UnavailableError(
@@ -138,7 +130,7 @@ class Supervisor:
         if code == EXIT_SETUP and child.name in SERVICES:
             raise SetupError(_cannot_start(child))
         how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-        self._notify(f"{child.name} {how}; restarting it (log: {child.log})")
+        _notify(f"{child.name} {how}; restarting it (log: {child.log})")
 
     def publish(self, folder: Folder, logins: ConnectionFile) -> None:
         pids: dict[str, list[int]] = {child.name: [] for child in self._children}
@@ -153,3 +145,8 @@ class Supervisor:
 
 def _cannot_start(child: Child) -> str:
     return f"{child.name} cannot start: {child.last_error()} (log: {child.log})"
+
+
+def _notify(message: str) -> None:
+    with suppress(OSError):  # a closed terminal must not take the mesh down
+        print(message, file=sys.stderr, flush=True)

@@ -7,12 +7,15 @@ import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
+from capward.client import Client
 from capward.errors import UnavailableError
 from capward.mesh.connect import connection_file
 from capward.mesh.connect.connection_file import ConnectionFile
+from capward_cli.api import Api
 from capward_registry.settings import SeedFlags
 
 CAPWARD: Final = (sys.executable, "-P", "-c", "from capward_cli.main import main; main()")
@@ -20,26 +23,28 @@ STOP_SECONDS: Final = 20.0
 OUTPUT_FILE: Final = "up.out"
 
 
+@dataclass(frozen=True)
+class Mesh:
+    folder: Path
+    logins: ConnectionFile
+    api: Api  # with the admin key
+
+    def client(self, **options: Any) -> Client:
+        return Client(self.logins.nats["publisher"], self.logins.redis["publisher"], **options)
+
+
 @contextmanager
-def temporary_mesh(*up_args: str, env: Mapping[str, str] | None = None) -> Iterator[ConnectionFile]:
+def temporary_mesh(*up_args: str, env: Mapping[str, str] | None = None) -> Iterator[Mesh]:
     """A ready mesh on free ports, removed with its data on exit. `env` adds variables."""
-    with (
-        tempfile.TemporaryDirectory(prefix="capward-") as name,
-        mesh_in(Path(name), *up_args, env=env) as logins,
-    ):
-        yield logins
-
-
-@contextmanager
-def mesh_in(
-    directory: Path, *up_args: str, env: Mapping[str, str] | None = None
-) -> Iterator[ConnectionFile]:
-    """The same in a folder of the caller's, which is left."""
-    process = start(directory, up_args, own_environment(env), directory / OUTPUT_FILE)
-    try:
-        yield connection_file.read(directory)
-    finally:
-        stop(process)
+    with tempfile.TemporaryDirectory(prefix="capward-") as name:
+        folder = Path(name)
+        process = start(folder, up_args, own_environment(env), folder / OUTPUT_FILE)
+        try:
+            logins = connection_file.read(folder)
+            with Api(logins.api_url, logins.api_key) as api:
+                yield Mesh(folder, logins, api)
+        finally:
+            stop(process)
 
 
 def own_environment(extra: Mapping[str, object] | None = None) -> dict[str, str]:

@@ -25,7 +25,7 @@ class _Expander:
         self.faults: list[str] = []
         self._bytes_left = MAX_BYTES
 
-    def _spend(self, size: int) -> None:
+    def _count_bytes(self, size: int) -> None:
         self._bytes_left -= size
         if self._bytes_left < 0:
             raise CompileError([f"the declaration would be over {MAX_BYTES >> 20} MiB"])
@@ -35,14 +35,14 @@ class _Expander:
             text = values.get(slot[1]) if slot[1] else "{{"
             if slot[1] and slot[1] not in values:
                 self.faults.append(f"{module.file}: {slot[1]} is not among the module's values")
-            self._spend(len(text or ""))
+            self._count_bytes(len(text or ""))
             return text or ""
 
         if isinstance(found, list):
             return [self._fill(each, module, values) for each in found]
         if not isinstance(found, str):
             return found
-        self._spend(len(_SLOT.sub("", found)))
+        self._count_bytes(len(_SLOT.sub("", found)))
         return _SLOT.sub(value, found)
 
     def _source(self, name: Any, module: Module) -> dict[str, str]:
@@ -58,7 +58,7 @@ class _Expander:
             cause = error.message if isinstance(error, DocumentError) else "must name a file"
             self.faults.append(f"{module.file}: source {cause}")
             return {}
-        self._spend(len(data))
+        self._count_bytes(len(data))
         try:
             return {"content": data.decode()}
         except UnicodeDecodeError:

@@ -1,44 +1,17 @@
 """Requests that a program on a node makes with its worker token, such as reporting evidence."""
 
-import logging
 import secrets
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from typing import Any, Final
 
 from nats.aio.client import Client
 from nats.errors import Error as NatsError
 
-from capward.mesh.base.environment import lookup
-from capward.mesh.base.errors import SetupError
-from capward.mesh.connect import worker_settings
-from capward.mesh.connect.connection import Connection, Logins
 from capward.mesh.edge.placement import NodeEvidence
-from capward.mesh.protocol import names, packets, subjects
+from capward.mesh.protocol import packets, subjects
 from capward.mesh.transport.bus import Bus, call
 
 ANSWER_SECONDS: Final = 30  # longer than the verifier waits for another service
-
-
-@asynccontextmanager
-async def connected(
-    environment: Mapping[str, str], log: logging.Logger, *, wait_forever: bool
-) -> AsyncIterator[tuple[Client, str, str]]:
-    """NATS, the id and the token, from a worker's variables. Redis is not needed."""
-    wanted = lookup(environment, "CAPWARD_WORKER_ID")
-    token = lookup(environment, "CAPWARD_WORKER_TOKEN")
-    if not names.is_credential_id(wanted) or not token:
-        raise SetupError("set CAPWARD_WORKER_ID and CAPWARD_WORKER_TOKEN to the node's credential")
-    worker_id = worker_settings.own_id(wanted)
-    logins = Logins.find("worker", None, "redis://", environment)  # never connected to
-    connection = Connection(
-        logins, worker_id, log, **worker_settings.nats_login(logins.nats, worker_id, token)
-    )
-    try:
-        await connection.open(wait_forever=wait_forever)
-        yield connection.nats, worker_id, token
-    finally:
-        await connection.close()
 
 
 async def ask(nats: Client, subject: str, worker_id: str, token: str, body: Any) -> bytes:

@@ -8,13 +8,13 @@ from typing import Annotated, Any
 
 import typer
 
-from capward.mesh.connect import connection_file
 from capward_cli import exits, output
 from capward_cli.arguments import Directory
 
 
 @contextmanager
-def _naming(file: Path) -> Iterator[None]:
+def _file_errors(file: Path) -> Iterator[None]:
+    """Report an OSError as bad input. One about the temporary draft names the file instead."""
     try:
         yield
     except OSError as error:
@@ -23,7 +23,7 @@ def _naming(file: Path) -> Iterator[None]:
         raise exits.InputError(f"{path} cannot be used: {error.strerror}") from None
 
 
-def _holding(found: dict[str, Any]) -> str:
+def _contents(found: dict[str, Any]) -> str:
     return (
         f"the secrets, the registry at revision {found['revision']}, "
         f"and {found['records']} evidence records"
@@ -43,10 +43,10 @@ def backup(
     from capward_cli.backup import taking
     from capward_cli.local.folder import Folder
 
-    with _naming(file):
-        found = taking.take(Folder(directory or connection_file.default_directory()), file, redis)
+    with _file_errors(file):
+        found = taking.take(Folder(directory), file, redis)
     caution = "It is not encrypted, and holds every secret of the mesh."
-    output.result(found, f"Wrote {file}: {_holding(found)}.", caution)
+    output.result(found, f"Wrote {file}: {_contents(found)}.", caution)
     if not found["exact"]:
         output.hint("warning: the registry was changing, and the log is a little ahead of it")
     if found["alert"]:
@@ -65,12 +65,12 @@ def restore(
     from capward_cli.backup import restoring
     from capward_cli.local.folder import Folder
 
-    folder = Folder(directory or connection_file.default_directory())
-    with _naming(file):
+    folder = Folder(directory)
+    with _file_errors(file):
         found = restoring.restore(file, folder, dry_run=dry_run)
     done = f"{file} is whole" if dry_run else f"Restored {folder.path}"
-    output.result(found, f"{done}: {_holding(found)}, as of {found['taken']}.")
-    if not output.wants_json() and not dry_run:
+    output.result(found, f"{done}: {_contents(found)}, as of {found['taken']}.")
+    if not dry_run:
         settings = [f"{name}={shlex.quote(value)}" for name, value in found["settings"].items()]
         up = shlex.join(["capward", "up", "--dir", str(folder.path), *["--tls"] * found["tls"]])
         output.say("Make any later change again, revocations above all. Start it with:")

@@ -22,8 +22,6 @@ Topics = Annotated[
 SubmitTopics = Annotated[
     list[str] | None, typer.Option("--submit-topic", help="Allow child jobs there. Repeatable.")
 ]
-
-
 Expires = Annotated[
     str | None, typer.Option(help="A duration such as 30d, an RFC 3339 time, or never.")
 ]
@@ -119,20 +117,21 @@ def rotate(
         _issue(api, body | replacement(old, given, expires, overlap))
 
 
+def _old_token(credential: dict[str, Any]) -> str:
+    if (old := credential.get("previous_token")) and parse_rfc3339(old["valid_until"]) > now_ms():
+        return f"until {old['valid_until']}, last used {old.get('last_used_at', 'never')}"
+    return ""
+
+
 @app.command("list")
 def list_credentials() -> None:
     """List credentials, revoked ones too."""
     with Api.discover() as api:
         found = api.get("/workers/credentials")["items"]
-    for each in () if output.wants_json() else found:
-        if (old := each.get("previous_token")) and parse_rfc3339(old["valid_until"]) > now_ms():
-            each["old_token"] = (
-                f"until {old['valid_until']}, last used {old.get('last_used_at', 'never')}"
-            )
     grant = ("worker_id", "allowed_pools", "allowed_topics", "submit_topics", "node")
-    columns = (*grant, "last_used_at", "expires_at", "revoked_at", "old_token")
+    columns = (*grant, "last_used_at", "expires_at", "revoked_at")
     empty = "No credentials yet. Issue one with `capward credential create`."
-    output.listing(found, columns, empty)
+    output.listing(found, columns, empty, old_token=_old_token)
 
 
 @app.command()

@@ -29,22 +29,17 @@ def _summary(record: dict[str, Any]) -> str:
     detail = record.get("detail", {})
     if record["kind"] == "refusals.counted":
         return " ".join(f"{code}={count}" for code, count in detail.items())
-    words = (
-        *map(detail.get, ("action", "result", "state", "standing", "outcome")),
-        record.get("code"),
-    )
-    silent = ["silent"] if detail.get("live") is False else []
-    return " ".join([*map(str, filter(None, words)), *silent])
+    words = [detail.get(name) for name in ("action", "result", "state", "standing", "outcome")]
+    words += [record.get("code"), "silent" if detail.get("live") is False else None]
+    return " ".join(str(word) for word in words if word)
 
 
 def _row(record: dict[str, Any]) -> tuple[Any, ...]:
     detail = record.get("detail", {})
     pod = f"{detail['namespace']}/{detail['pod']['name']}" if detail.get("pod") else None
-    return (
-        *(record["index"], record["time"], record["kind"]),
-        record.get("job") or pod or detail.get("target"),
-        *(record.get("actor") or record.get("worker"), _summary(record)),
-    )
+    about = record.get("job") or pod or detail.get("target")
+    who = record.get("actor") or record.get("worker")
+    return record["index"], record["time"], record["kind"], about, who, _summary(record)
 
 
 def _latest(api: Api, path: str, limit: int, query: Query) -> list[Any]:
@@ -53,10 +48,8 @@ def _latest(api: Api, path: str, limit: int, query: Query) -> list[Any]:
 
 
 def print_records(records: list[Any], empty: str = "No record matches.") -> None:
-    if output.wants_json():
-        output.json({"items": records})
-    else:
-        output.table(("index", "time", "kind", "about", "who", "what"), map(_row, records), empty)
+    output.result({"items": records})
+    output.table(("index", "time", "kind", "about", "who", "what"), map(_row, records), empty)
 
 
 def _warn_of_alert(api: Api) -> None:
@@ -102,8 +95,7 @@ def tail(
         found, seen = _latest(api, "/evidence", limit, query), -1
         while True:
             for record in found:
-                cells = "  ".join(map(output.cell, _row(record)))
-                output.say(output.compact(record) if output.wants_json() else cells)
+                output.streamed(record, "  ".join(map(output.cell, _row(record))))
                 seen = max(seen, record["index"])
             if len(found) < PAGE_ITEMS:
                 time.sleep(TAIL_SECONDS)

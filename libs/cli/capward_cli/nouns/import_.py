@@ -28,9 +28,8 @@ def pools(
         raise InputError(f"{file} must be a mapping with topics and pools")
     with Api.discover() as api:
         body = {"map": content, "add_missing": add_missing}
-        registry_changes.show(
-            api.post("/import/pools", body, {"dry_run": dry_run}), dry_run=dry_run
-        )
+        answer = api.post("/import/pools", body, {"dry_run": dry_run})
+    registry_changes.show(answer, dry_run=dry_run)
 
 
 @app.command()
@@ -52,14 +51,12 @@ def cordum(
         raise InputError("name Cordum's Redis: --redis, CORDUM_REDIS_URL or CORDUM_REDIS_URL_FILE")
     source = cordum_source.read(url)
     body = {"documents": source.documents, "schemas": source.schemas}
+    chosen = {"without_policy": without_policy}
     with Api.discover() as api:
-        answer = api.post(
-            "/import/cordum", body | {"without_policy": without_policy}, {"dry_run": dry_run}
-        )
+        answer = api.post("/import/cordum", body | chosen, {"dry_run": dry_run})
     left: dict[str, Any] = {"not_copied": source.not_copied, "stops_working": source.stops_working}
     registry_changes.show(answer | left, dry_run=dry_run)
-    for heading, lines in () if output.wants_json() else left.items():
+    for heading, lines in left.items():
         if lines:
             output.say(f"{heading.replace('_', ' ').capitalize()}:")
-        for line in lines:
-            output.say(f"  {line}")
+            output.say(*(f"  {line}" for line in lines))

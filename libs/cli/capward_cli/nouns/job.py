@@ -1,9 +1,8 @@
 """`capward job`."""
 
 import time
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, Final
+from typing import Annotated, Any, Final, Literal
 
 import msgspec
 import typer
@@ -16,15 +15,10 @@ from capward_cli.exits import InputError
 
 app = typer.Typer(help="Submit jobs and look at them.")
 
+Priority = Literal["critical", "interactive", "batch"]
 
 POLL_SECONDS: Final = (0.01, 0.25)  # at first, and at most
-PATIENCE_SECONDS: Final = 0.3  # a job that waits longer is explained
-
-
-class Priority(StrEnum):
-    CRITICAL = "critical"
-    INTERACTIVE = "interactive"
-    BATCH = "batch"
+EXPLAIN_AFTER_SECONDS: Final = 0.3  # a job that waits longer is explained
 
 
 def _payload(text: str | None, file: Path | None) -> Any:
@@ -117,7 +111,7 @@ def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
             return job
         late = give_up is not None and time.monotonic() >= give_up
         waiting, progress = job.get("waiting"), job.get("progress")
-        if waiting and (late or time.monotonic() - started > PATIENCE_SECONDS):
+        if waiting and (late or time.monotonic() - started > EXPLAIN_AFTER_SECONDS):
             news = waiting["code"] if waiting["code"] == "retry_delay" else waiting
             if news != last_noted:
                 output.note(f"job {job_id} waits: {output.refusal(waiting)}")
@@ -133,11 +127,10 @@ def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
 
 def _print_outcome(job: dict[str, Any]) -> int:
     succeeded = job["state"] == "SUCCEEDED"
-    if output.wants_json():
-        output.json(job)
-    elif succeeded:
+    output.result(job)
+    if succeeded:
         output.say(output.compact(job.get("result")))
-    else:
+    elif not output.wants_json():
         output.note(f"job {job['id']} is {bulk.describe_state(job)}")
         output.note_violations(job)
     return exits.DONE if succeeded else exits.REFUSED
@@ -148,15 +141,18 @@ def show(id: JobId) -> None:
     """Show a job, with its input and its result."""
     with Api.discover() as api:
         job = api.get(f"/jobs/{segment(id)}")
-    if output.wants_json():
-        return output.json(job)
+    output.result(job)
     worded = {
         "waiting": job.get("waiting") and output.refusal(job["waiting"]),
         "violations": "; ".join(map(output.violation, job.get("violations", ()))),
         "warnings": "; ".join(map(output.refusal, job.get("warnings", ()))),
     }
     values = {name: output.compact(job[name]) for name in ("context", "result") if name in job}
-    return output.record(job | worded | values)
+    output.record(job | worded | values)
+
+
+def _reason(job: dict[str, Any]) -> Any:
+    return job.get("error_code") or job.get("waiting", {}).get("code")
 
 
 @app.command("list")
@@ -168,11 +164,8 @@ def list_jobs(
     """List jobs, newest first."""
     with Api.discover() as api:
         found = list(api.pages("/jobs", limit, {"state": state, "topic": topic}))
-    columns = ("id", "topic", "state", "attempts", "worker_id", "created_at", "reason")
-    if not output.wants_json():
-        for job in found:
-            job["reason"] = job.get("error_code") or job.get("waiting", {}).get("code")
-    output.listing(found, columns, "No jobs. Submit one with `capward job submit`.")
+    columns = ("id", "topic", "state", "attempts", "worker_id", "created_at")
+    output.listing(found, columns, "No jobs. Submit one with `capward job submit`.", reason=_reason)
 
 
 @app.command()

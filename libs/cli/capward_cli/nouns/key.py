@@ -1,23 +1,14 @@
 """`capward key`."""
 
-from enum import StrEnum
 from typing import Annotated
 
 import typer
 
+from capward.mesh.policy.records import Role
 from capward_cli import output
 from capward_cli.api import Api, segment
 
 app = typer.Typer(help="Keys for the HTTP API.")
-
-
-class Role(StrEnum):
-    ADMIN = "admin"
-    PUBLISHER = "publisher"
-    VIEWER = "viewer"
-    WORKER = "worker"
-    RECORDER = "recorder"
-    PLACER = "placer"
 
 
 @app.command()

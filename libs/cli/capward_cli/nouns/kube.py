@@ -7,7 +7,6 @@ import typer
 
 from capward_cli import output
 from capward_cli.exits import InputError
-from capward_cli.output import AsJson
 
 if TYPE_CHECKING:
     from capward_kube.manifests import Certificates
@@ -17,14 +16,11 @@ app = typer.Typer(help="Placement in Kubernetes (experimental).")
 Home = Annotated[str, typer.Option(help="The namespace in which capward runs.")]
 
 
-def print_manifests(items: list[dict[str, Any]], *, as_json: bool) -> None:
+def print_manifests(items: list[dict[str, Any]]) -> None:
     from capward.mesh.kubernetes.objects import to_yaml
 
-    if as_json:
-        output.json({"apiVersion": "v1", "kind": "List", "items": items})
-    else:
-        for line in to_yaml(items).splitlines():
-            output.say(line)
+    listed = {"apiVersion": "v1", "kind": "List", "items": items}
+    output.result(listed, *to_yaml(items).splitlines())
 
 
 def issue_certificates(folder: Path, host: str) -> "Certificates":
@@ -61,7 +57,6 @@ def render(
         bool, typer.Option("--mesh-ca", help="Trust ca.crt in the Secret capward-kube.")
     ] = False,
     home: Home = "capward",
-    as_json: AsJson = False,
 ) -> None:
     """Print the extender, its scheduler, the webhook and their RBAC, for kubectl apply."""
     from capward_kube import manifests
@@ -75,7 +70,7 @@ def render(
         items = manifests.render(mesh_url, certificates=issued, **options)
     else:
         output.note("Without --certificates, the TLS Secrets and the caBundle are left to you.")
-    print_manifests(items, as_json=as_json)
+    print_manifests(items)
 
 
 @app.command()
@@ -85,10 +80,9 @@ def tenant(
     user: Annotated[list[str] | None, typer.Option(help="May run Pods there. Repeatable.")] = None,
     group: Annotated[list[str] | None, typer.Option(help="The same for a group.")] = None,
     home: Home = "capward",
-    as_json: AsJson = False,
 ) -> None:
     """Print a protected namespace and its RBAC, for kubectl apply."""
     from capward_kube import tenants
 
     items = tenants.render(namespace, policy, users=user or (), groups=group or (), home=home)
-    print_manifests(items, as_json=as_json)
+    print_manifests(items)

@@ -5,9 +5,8 @@ import re
 import shlex
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 import msgspec
 import typer
@@ -22,11 +21,11 @@ from capward_cli.nodes import changes
 
 app = typer.Typer(help="Declare what stands on a node.")
 
+HOST_FILE: Final = Path("capward-host.pyz")
+
 FleetFile = Annotated[
     Path, typer.Option("--file", "-f", help="The fleet file, with a modules folder beside it.")
 ]
-
-
 Nodes = Annotated[list[str], typer.Argument(help="Nodes of the fleet.", show_default=False)]
 
 
@@ -37,14 +36,11 @@ def _compile(file: Path, node: str, serial: int) -> bytes:
     try:
         return compiler.compile_node(sources.read(file), node, serial)
     except sources.CompileError as error:
-        if output.wants_json():
-            code = Code.INVALID_REQUEST
-            output.json(
-                {"error": str(error), "code": code, "error_code": code, "faults": error.faults}
-            )
-        else:
-            for fault in error.faults:
-                output.note(f"error: {fault}")
+        code = Code.INVALID_REQUEST
+        body = {"error": str(error), "code": code, "error_code": code, "faults": error.faults}
+        output.result(body)
+        for fault in error.faults:
+            output.hint(f"error: {fault}")
         raise typer.Exit(exits.BAD_USAGE) from None
 
 
@@ -79,9 +75,7 @@ def compile_(
 
 @app.command("build-host")
 def build_host(
-    out: Annotated[Path, typer.Option("--out", "-o", help="A file to write.")] = Path(
-        "capward-host.pyz"
-    ),
+    out: Annotated[Path, typer.Option("--out", "-o", help="A file to write.")] = HOST_FILE,
 ) -> None:
     """Write capward-host as one file that runs on a bare Python."""
     from capward_cli.nodes import bundle
@@ -105,15 +99,13 @@ def _wanted(api: Api, file: Path, names: list[str]) -> list[dict[str, Any]]:
 
 
 def _print_changes(nodes: list[dict[str, Any]], verb: str) -> None:
-    if output.wants_json():
-        return output.json({"items": nodes})
+    output.result({"items": nodes})
     for each in nodes:
         state = verb if each["changed"] else "unchanged at"
         output.say(f"{each['node']}: {state} serial {each['serial']}")
         for change in each["changes"]:
             fields = f"  ({', '.join(change['fields'])})" if change["fields"] else ""
             output.say(f"  {change['action']:7}  {change['id']}  {change['target']}{fields}")
-    return None
 
 
 @app.command()
@@ -189,8 +181,8 @@ def link(
 ) -> None:
     """Keep this node as declared, as CAPWARD_WORKER_ID with CAPWARD_WORKER_TOKEN."""
     from capward.mesh.protocol import signing
-    from capward_cli.nodes import agent_loop, requests
-    from capward_link.agent import Agent
+    from capward_cli.nodes import agent_loop
+    from capward_link.agent import Agent, Ask
     from capward_link.host import Host
 
     for option, folder in (("--root", root), ("--state", state)):
@@ -206,19 +198,14 @@ def link(
         raise InputError(f"--host is not a command: {error}") from None
     runner = Host(program, [f"--root={root}", f"--state={state}", f"--identity={node}"])
     pause, mend_seconds = seconds_of(every, "--every"), seconds_of(mend, "--mend")
+    agent = Agent(keys, runner, mend_seconds)
 
-    def prepare(nats: Any, worker_id: str, token: str) -> agent_loop.Step:
-        async def ask(subject: str, body: Any) -> bytes:
-            return await requests.ask(nats, subject, worker_id, token, body)
-
-        return partial(step, Agent(ask, keys, runner, mend_seconds))
-
-    async def step(agent: Agent) -> None:
-        if done := await agent.step():
+    async def step(ask: Ask) -> None:
+        if done := await agent.step(ask):
             why = ": ".join(filter(None, (done.code, done.resource, done.message)))
             line = f"serial {done.serial}: {done.state}, {why or f'{done.changed} changed'}"
             output.result(msgspec.to_builtins(done), line)
             if not pause and done.state != "applied":
                 raise typer.Exit(exits.REFUSED)
 
-    agent_loop.run(prepare, pause)
+    agent_loop.run(step, pause)

@@ -52,8 +52,7 @@ def validate(source: Source) -> None:
     pack, _ = _read(source)
     record = packs.rehearse(pack)
     output.result(record, f"{pack.id} {pack.version} is valid, with {len(pack.topics)} topics.")
-    if not output.wants_json():
-        _print_left_out(record)
+    _print_left_out(record)
 
 
 @app.command()
@@ -80,8 +79,6 @@ def install(
         record = api.upload("/packs/install", {"bundle": archive}, fields)
     done = "Would install" if dry_run else "Installed"
     output.result(record, f"{done} {pack.id} {pack.version}, with {len(pack.topics)} topics.")
-    if output.wants_json():
-        return
     _print_left_out(record)
     if token := record["worker_credential"].get("token"):
         output.say(f"The token for the worker ids {pack.id} and {pack.id}-*, shown only this once:")

@@ -1,16 +1,15 @@
 """`capward placement`."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 import typer
 
 from capward.errors import RefusedError
 from capward.mesh.base.times import now_ms
-from capward.mesh.policy.records import Placement, Policy
-from capward.mesh.protocol import documents
+from capward.mesh.policy.records import Placement, PlacementMode, Policy, Profile
+from capward.mesh.protocol import documents, subjects
 from capward.mesh.protocol.documents import DocumentError
 from capward_cli import exits, files, output
 from capward_cli.api import Api, segment
@@ -22,21 +21,6 @@ T = TypeVar("T")
 app = typer.Typer(help="Placement policies and node evidence. Experimental.")
 
 _LAB = "Profile lab-simulated: mock evidence counts, so this is no real enforcement."
-
-
-class Mode(StrEnum):
-    OBSERVE = "observe"
-    ENFORCE = "enforce"
-
-
-class Profile(StrEnum):
-    PRODUCTION = "production"
-    LAB = "lab-simulated"
-
-
-class Source(StrEnum):
-    INVENTORY = "inventory"
-    MOCK = "mock"
 
 
 def _read(path: Path, kind: type[T], what: str) -> T:
@@ -61,7 +45,7 @@ def _reasons(decision: dict[str, Any]) -> list[str]:
 def check(
     policy: Annotated[Path, typer.Option(help="A policy, in YAML or JSON.")],
     evidence: Annotated[Path, typer.Option(help="A node's evidence; - for standard input.")],
-    profile: Profile = Profile.PRODUCTION,
+    profile: Profile = "production",
     node_uid: Annotated[str, typer.Option(help="The UID that the node is known by.")] = "",
     incarnation: Annotated[str, typer.Option(help="The incarnation it is known by.")] = "",
     at: Annotated[str, typer.Option(help="Judge as of this RFC 3339 time.")] = "",
@@ -78,7 +62,7 @@ def check(
         rules = compiled(written)
     except RefusedError as error:
         raise DocumentError(str(policy), f"cannot be used: {error.message}") from None
-    settings = msgspec.convert({"mode": "enforce", "profile": profile.value}, Placement)
+    settings = Placement("enforce", profile)
     asked = Candidate(seen.node, node_uid, incarnation)
     decision = msgspec.to_builtins(decide(rules, Observation(seen), asked, settings, moment))
     output.result(decision, f"{decision['verdict']} (profile {profile})", *_reasons(decision))
@@ -115,7 +99,9 @@ def remove(name: Annotated[str, typer.Argument()]) -> None:
 
 @app.command()
 def settings(
-    mode: Annotated[Mode | None, typer.Option(help="Observe records; enforce blocks.")] = None,
+    mode: Annotated[
+        PlacementMode | None, typer.Option(help="Observe records; enforce blocks.")
+    ] = None,
     profile: Annotated[Profile | None, typer.Option(help="Only the lab accepts mock.")] = None,
 ) -> None:
     """Show the mesh's mode and profile, or change them."""
@@ -125,7 +111,7 @@ def settings(
         else:
             found = api.get("/placement/settings")
     output.show(found)
-    if found["profile"] == Profile.LAB:
+    if found["profile"] == "lab-simulated":
         output.hint(_LAB)
 
 
@@ -134,8 +120,7 @@ def nodes() -> None:
     """Show each node that has evidence, with every policy's verdict and reasons."""
     with Api.discover() as api:
         found = api.get("/placement/nodes")
-    if output.wants_json():
-        return output.json(found)
+    output.result(found)
     for each in found["items"]:
         evidence = each["evidence"]
         output.say(f"{each['node']}: {evidence['source']}, observed {evidence['observed_at']}")
@@ -143,9 +128,8 @@ def nodes() -> None:
             output.say(f" policy {decision['policy']}: {decision['verdict']}", *_reasons(decision))
     if not found["items"]:
         output.say("No node has reported. Run `capward placement collect inventory` on one.")
-    if found["profile"] == Profile.LAB:
-        output.note(_LAB)
-    return None
+    if found["profile"] == "lab-simulated":
+        output.hint(_LAB)
 
 
 @app.command()
@@ -158,7 +142,7 @@ def forget(node: Annotated[str, typer.Argument()]) -> None:
 
 @app.command()
 def collect(
-    source: Annotated[Source, typer.Argument()],
+    source: Annotated[Literal["inventory", "mock"], typer.Argument()],
     every: Annotated[str, typer.Option(help="Go on, with this pause, such as 30s.")] = "",
     fact: Annotated[list[str] | None, typer.Option(help="NAME=VALUE. Repeatable.")] = None,
     node_uid: Annotated[str, typer.Option(help="Its Kubernetes Node's UID.")] = "",
@@ -171,7 +155,7 @@ def collect(
     from capward.mesh.edge.placement import NodeEvidence
     from capward_cli import collectors
 
-    if template and source is not Source.MOCK:
+    if template and source != "mock":
         raise InputError("--template goes with mock")
     try:
         msgspec.json.encode((fact, node_uid, print_as))
@@ -181,21 +165,19 @@ def collect(
     made_up = _read(template, NodeEvidence, "evidence") if template else collectors.SAMPLE
 
     def observe() -> NodeEvidence:
-        mocked = source is Source.MOCK
+        mocked = source == "mock"
         seen = collectors.mock(made_up, stated) if mocked else collectors.inventory(stated)
         return msgspec.structs.replace(seen, node=print_as, node_uid=node_uid or seen.node_uid)
 
     if print_as:
         return output.json(msgspec.to_builtins(observe()))
-    from capward_cli.nodes import agent_loop, requests
+    from capward_cli.nodes import agent_loop
+    from capward_link.agent import Ask
 
-    def prepare(nats: Any, worker_id: str, token: str) -> agent_loop.Step:
-        async def report() -> None:
-            await requests.report(nats, worker_id, token, seen := observe())
-            if not pause:
-                line = f"Reported as {source}, incarnation {seen.incarnation}."
-                output.result(msgspec.to_builtins(seen), line)
+    async def report(ask: Ask) -> None:
+        await ask(subjects.NODE_EVIDENCE, seen := observe())
+        if not pause:
+            line = f"Reported as {source}, incarnation {seen.incarnation}."
+            output.result(msgspec.to_builtins(seen), line)
 
-        return report
-
-    return agent_loop.run(prepare, pause)
+    return agent_loop.run(report, pause)

@@ -5,9 +5,8 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TextIO
+from typing import TYPE_CHECKING, Annotated, Literal, TextIO
 
 import msgspec
 import typer
@@ -16,17 +15,11 @@ from capward_cli import exits, output
 from capward_cli.arguments import seconds_of
 from capward_cli.exits import InputError
 from capward_cli.nouns.kube import print_manifests
-from capward_cli.output import AsJson
 
 if TYPE_CHECKING:
     from capward_reaper import ApplyReport, Cluster, PlanReport, Policy
 
 app = typer.Typer(help="Delete finished Kubernetes Pods, with evidence first.")
-
-
-class Sink(StrEnum):
-    JSONL = "jsonl"
-    MESH = "mesh"
 
 
 # Lists, because a second selector that silently replaced the first would widen a deletion.
@@ -39,8 +32,9 @@ Limit = Annotated[int, typer.Option(help="The most Pods to delete in one run.")]
 InCluster = Annotated[bool, typer.Option("--in-cluster", help="Use this Pod's service account.")]
 Kubeconfig = Annotated[Path | None, typer.Option(help="A kubeconfig file.")]
 Context = Annotated[str | None, typer.Option(help="A context of the kubeconfig.")]
-SinkOption = Annotated[
-    Sink, typer.Option(help="Where evidence is kept. With mesh, open intents are reported too.")
+Sink = Annotated[
+    Literal["jsonl", "mesh"],
+    typer.Option(help="Where evidence is kept. With mesh, open intents are reported too."),
 ]
 
 
@@ -92,8 +86,7 @@ def plan(
     in_cluster: InCluster = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
-    sink: SinkOption = Sink.JSONL,
-    as_json: AsJson = False,
+    sink: Sink = "jsonl",
 ) -> None:
     """Say what apply would do with each Pod, and why. Changes nothing."""
     import capward_reaper as reaper
@@ -101,12 +94,9 @@ def plan(
     policy = _policy(namespace, selector, min_age, limit)
     with ExitStack() as stack:
         cluster = stack.enter_context(_cluster(kubeconfig, context, in_cluster=in_cluster))
-        mesh = stack.enter_context(reaper.Collector.discover()) if sink is Sink.MESH else None
+        mesh = stack.enter_context(reaper.Collector.discover()) if sink == "mesh" else None
         report = reaper.plan(policy, inventory=cluster, credential_source=cluster, history=mesh)
-    if as_json:
-        output.json(msgspec.to_builtins(report))
-    else:
-        _print_plan(report)
+    _print_plan(report)
 
 
 @app.command()
@@ -118,12 +108,11 @@ def apply(
     in_cluster: InCluster = False,
     kubeconfig: Kubeconfig = None,
     context: Context = None,
-    sink: SinkOption = Sink.JSONL,
+    sink: Sink = "jsonl",
     events: Annotated[
         Path | None,
         typer.Option(help="Append the JSON lines to a file, or - for stdout. Default: stderr."),
     ] = None,
-    as_json: AsJson = False,
 ) -> None:
     """Delete the expired Pods. Needs --in-cluster, or --kubeconfig with --context."""
     import capward_reaper as reaper
@@ -134,11 +123,11 @@ def apply(
             "apply never uses the current context. "
             "Give --in-cluster, or both --kubeconfig FILE and --context NAME."
         )
-    if events and sink is Sink.MESH:
+    if events and sink == "mesh":
         raise InputError("--events is for --sink jsonl. With --sink mesh, the mesh keeps them.")
     with ExitStack() as stack:
         cluster = stack.enter_context(_cluster(kubeconfig, context, in_cluster=in_cluster))
-        mesh = stack.enter_context(reaper.Collector.discover()) if sink is Sink.MESH else None
+        mesh = stack.enter_context(reaper.Collector.discover()) if sink == "mesh" else None
         report = reaper.apply(
             policy,
             inventory=cluster,
@@ -150,10 +139,7 @@ def apply(
             history=mesh,
         )
     try:
-        if as_json:
-            output.json(msgspec.to_builtins(report))
-        else:
-            _print_apply(report)
+        _print_apply(report)
     except OSError:  # a closed pipe must not turn a failed run into exit code 0
         if not report.failure:
             raise
@@ -176,7 +162,6 @@ def render(
         str | None, typer.Option(help="The Secret whose api-key opens the mesh. Default: --name.")
     ] = None,
     mesh_ca: Annotated[bool, typer.Option("--mesh-ca", help="Trust that Secret's ca.crt.")] = False,
-    as_json: AsJson = False,
 ) -> None:
     """Print a CronJob with its RBAC, for kubectl apply. It only plans, unless --apply."""
     from capward_reaper import manifests
@@ -190,18 +175,16 @@ def render(
         mesh_ca=mesh_ca,
         **{key: value for key, value in given.items() if value is not None},
     )
-    print_manifests(items, as_json=as_json)
+    print_manifests(items)
 
 
 def _print_pods(report: "PlanReport | ApplyReport", results: dict[str, tuple[str, str]]) -> None:
     """`results` replaces the planned action and reason of the Pods that it names."""
-    rows = [
-        (
-            *(each.pod.name, each.phase, msgspec.to_builtins(each.finished_at)),
-            *results.get(each.pod.name, (each.action.value, each.reason.value)),
-        )
-        for each in report.pods
-    ]
+    output.result(msgspec.to_builtins(report))
+    rows = []
+    for each in report.pods:
+        result = results.get(each.pod.name, (each.action.value, each.reason.value))
+        rows.append((each.pod.name, each.phase, msgspec.to_builtins(each.finished_at), *result))
     empty = f"No Pod in {report.policy.namespace} matches {report.policy.selector}."
     output.table(("pod", "phase", "finished", "action", "reason"), rows, empty)
     for intent in report.earlier_intents or ():
@@ -240,4 +223,4 @@ def _print_apply(report: "ApplyReport") -> None:
         }
     )
     if report.failure:
-        output.note(f"{report.failure.code}: {report.failure.message}")
+        output.hint(f"{report.failure.code}: {report.failure.message}")

@@ -1,6 +1,7 @@
 """`capward rollout`."""
 
 import re
+from collections import Counter
 from typing import Annotated, Any, Final
 
 import typer
@@ -27,10 +28,10 @@ def _target(phase: int | None, window: str, **switches: bool) -> dict[str, Any]:
 
 
 def _print_findings(found: dict[str, Any]) -> None:
-    shown: dict[tuple[bool, str], int] = {}
-    for each in () if output.wants_json() else found["findings"]:
+    shown = Counter[tuple[bool, str]]()
+    for each in found["findings"]:
         group = (each["breaks"], each["kind"])
-        shown[group] = shown.get(group, 0) + 1
+        shown[group] += 1
         if shown[group] <= SHOWN:
             often = f" ({each['count']} times, last {each['last_seen']})" if each["count"] else ""
             verdict = "would break" if each["breaks"] else "note"
@@ -43,8 +44,7 @@ def _print_findings(found: dict[str, Any]) -> None:
 
 def _print_phase(found: dict[str, Any]) -> None:
     output.result(found, f"This is phase {found['phase']}.")
-    if not output.wants_json():
-        output.record(found["flags"])
+    output.record(found["flags"])
 
 
 @app.command()

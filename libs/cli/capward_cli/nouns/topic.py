@@ -1,10 +1,10 @@
 """`capward topic`."""
 
-from enum import StrEnum
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
+from capward.mesh.policy.records import TopicStatus
 from capward.mesh.protocol.names import DEFAULT_POOL
 from capward_cli import output
 from capward_cli.api import Api, segment
@@ -13,19 +13,7 @@ from capward_cli.arguments import finite, several
 app = typer.Typer(help="What may be submitted, and where it runs.")
 
 Name = Annotated[str, typer.Argument(help="Such as job.ocr.scan.")]
-
-
-class Status(StrEnum):
-    ACTIVE = "active"
-    DEPRECATED = "deprecated"
-    DISABLED = "disabled"
-
-
-class SchemaMode(StrEnum):
-    OFF = "off"
-    WARN = "warn"
-    ENFORCE = "enforce"
-    INHERIT = "inherit"
+SchemaMode = Literal["off", "warn", "enforce", "inherit"]
 
 
 @app.command()
@@ -38,7 +26,7 @@ def add(
     output_schema: Annotated[str | None, typer.Option(help="A schema id; '' unbinds.")] = None,
     requires: Annotated[list[str] | None, typer.Option(help="A capability. Repeatable.")] = None,
     risk_tag: Annotated[list[str] | None, typer.Option(help="Repeatable.")] = None,
-    status: Annotated[Status | None, typer.Option(case_sensitive=False)] = None,
+    status: Annotated[TopicStatus | None, typer.Option(case_sensitive=False)] = None,
     timeout: Annotated[
         float | None,
         typer.Option(callback=finite, help="Seconds for one attempt.", show_default="3600"),
@@ -63,16 +51,19 @@ def add(
     }
     if pools := several(pool):
         given |= {"pool": pools[0], "pools": pools}
+    changes = {field: value for field, value in given.items() if value is not None}
+    if schema_mode:
+        changes["schema_enforcement"] = None if schema_mode == "inherit" else schema_mode
     with Api.discover() as api:
         stored = api.find(f"/topics/{segment(name)}")
-        changes = {field: value for field, value in given.items() if value is not None}
-        if schema_mode:
-            changes["schema_enforcement"] = (
-                None if schema_mode is SchemaMode.INHERIT else schema_mode
-            )
         topic = api.post("/topics", (stored or {"name": name, "pool": DEFAULT_POOL}) | changes)
     done = "Updated" if stored else "Registered"
     output.result(topic, f"{done} {topic['name']} in pool {topic['pool']}.")
+
+
+def _row(topic: dict[str, Any]) -> tuple[Any, ...]:
+    optional = map(topic.get, ("input_schema_id", "active_worker_count", "waiting_jobs"))
+    return topic["name"], topic["status"], topic.get("pools") or topic["pool"], *optional
 
 
 @app.command("list")
@@ -80,20 +71,12 @@ def list_topics() -> None:
     """List topics."""
     with Api.discover() as api:
         found = api.get("/topics")
-    if output.wants_json():
-        return output.json(found)
-    output.table(
-        ("topic", "status", "pool", "input schema", "workers", "waiting"),
-        (
-            (
-                *(each["name"], each["status"], each.get("pools") or each["pool"]),
-                *map(each.get, ("input_schema_id", "active_worker_count", "waiting_jobs")),
-            )
-            for each in found["items"]
-        ),
-        "No topics yet. Register one with `capward topic add`, or run `capward worker new NAME`.",
+    output.result(found)
+    headings = ("topic", "status", "pool", "input schema", "workers", "waiting")
+    empty = (
+        "No topics yet. Register one with `capward topic add`, or run `capward worker new NAME`."
     )
-    return None
+    output.table(headings, map(_row, found["items"]), empty)
 
 
 @app.command()
@@ -103,7 +86,7 @@ def show(name: Name) -> None:
         output.show(api.get(f"/topics/{segment(name)}"))
 
 
-def _set_status(name: str, status: Status) -> None:
+def _set_status(name: str, status: TopicStatus) -> None:
     with Api.discover() as api:
         topic = api.post("/topics", api.get(f"/topics/{segment(name)}") | {"status": status})
     output.result(topic, f"{name} is {status}.")
@@ -112,19 +95,19 @@ def _set_status(name: str, status: Status) -> None:
 @app.command()
 def enable(name: Name) -> None:
     """Make a topic active."""
-    _set_status(name, Status.ACTIVE)
+    _set_status(name, "active")
 
 
 @app.command()
 def deprecate(name: Name) -> None:
     """Keep running its jobs, with a warning that is recorded."""
-    _set_status(name, Status.DEPRECATED)
+    _set_status(name, "deprecated")
 
 
 @app.command()
 def disable(name: Name) -> None:
     """Refuse its jobs. Those that wait become dead letters."""
-    _set_status(name, Status.DISABLED)
+    _set_status(name, "disabled")
 
 
 @app.command()

@@ -59,9 +59,8 @@ def enrol(
 
     with Api.discover() as api:
         if (old := api.credential(id)) is None:
-            body = credential.grants(api, pools, topics) | {
-                "expires_at": credential.expiry(expires)
-            }
+            body = credential.grants(api, pools, topics)
+            body["expires_at"] = credential.expiry(expires)
         elif replace or old.get("revoked_at"):
             given = {"allowed_pools": pools, "allowed_topics": topics, "submit_topics": None}
             body = credential.replacement(old, given, expires, overlap)
@@ -69,7 +68,7 @@ def enrol(
             raise RefusedError(Code.CONFLICT, f"{id} has a credential. --replace ends its token.")
         made = scaffold.enrol(api, body | {"worker_id": id, "tenant_id": tenant}, out)
     output.result(made, f"Enrolled {id}. Its key and settings are beside {made['env']}.")
-    if made["unset"] and not output.wants_json():
+    if made["unset"]:
         output.say("Fill in NATS_URL and REDIS_URL there; `capward env --role worker` prints them.")
 
 
@@ -137,11 +136,9 @@ def _watch(api: Api, *, refused: bool) -> NoReturn:
         elif shown != (shown := (fleet, bool(outage))):
             if outage:
                 output.note(heading)
-            elif output.wants_json():
-                output.say(output.compact(found))
             else:
-                output.say(heading)
-                fleet.print(output.note)
+                output.streamed(found, heading)
+                fleet.print(output.hint)
         time.sleep(max(WATCH_SECONDS, len(fleet.rows) * WATCH_SECONDS_PER_WORKER))
         try:
             found, fleet = _read(api, refused=refused)
@@ -164,10 +161,8 @@ def list_workers(
                 _watch(api, refused=refused)
             return
         found, fleet = _read(api, refused=refused)
-    if output.wants_json():
-        output.json(found)
-    else:
-        fleet.print(output.note)
+    output.result(found)
+    fleet.print(output.hint)
 
 
 @app.command()
