@@ -5,15 +5,8 @@ from datetime import datetime
 from typing import Final
 
 from capward.mesh.base.times import rfc3339
-from capward.mesh.edge.placement import (
-    Candidate,
-    Decision,
-    NodeEvidence,
-    Reason,
-    Verdict,
-    Why,
-    digest_of,
-)
+from capward.mesh.edge import placement
+from capward.mesh.edge.placement import Candidate, Decision, NodeEvidence, Reason, Why
 from capward.mesh.policy.records import Placement
 from capward.mesh.protocol.names import quoted
 from capward_evaluator.rules import Compiled, Fault
@@ -22,14 +15,14 @@ MOCK: Final = "mock"
 NAMED_DEVICES: Final = 16  # in one reason
 POLICIES_KEPT: Final = 32  # for each node
 
-# The evidence says no. Any other reason means that it does not say.
+# These reasons make the verdict `deny`. With only other reasons it is `indeterminate`.
 _DENIALS: Final = frozenset(
     {Why.RULE_FAILED, Why.SOURCE_NOT_ACCEPTED, Why.NODE_UID_CHANGED, Why.INCARNATION_CHANGED}
 )
 
 
 def moment_of(text: str) -> int | None:
-    """Unix milliseconds. A time without a zone could be any of many, and so is none."""
+    """Unix milliseconds, or None unless the text is a time with a zone."""
     try:
         moment = datetime.fromisoformat(text.upper())
         return round(moment.timestamp() * 1000) if moment.tzinfo and moment.year < 9000 else None
@@ -38,16 +31,16 @@ def moment_of(text: str) -> int | None:
 
 
 class Observation:
-    """Evidence, with what does not change while it stands."""
+    """A node's evidence, with its digest, its time and its cached findings for each policy."""
 
     def __init__(self, evidence: NodeEvidence, digest: str = "") -> None:
         self.evidence = evidence
-        self.digest = digest or digest_of(evidence)
+        self.digest = digest or placement.digest_of(evidence)
         self.at_ms = moment_of(evidence.observed_at)
         self._findings: dict[str, tuple[list[Reason], str | None]] = {}
 
     def against(self, rules: Compiled) -> tuple[list[Reason], str | None]:
-        """What its content lacks, and when it goes stale."""
+        """The reasons against it that do not depend on the clock, and when it goes stale."""
         if (found := self._findings.get(rules.digest)) is None:
             if len(self._findings) >= POLICIES_KEPT:
                 self._findings.clear()
@@ -111,9 +104,8 @@ def _mismatches(
             yield Reason(Why.EVIDENCE_STALE, "observed_at lies in the future. Check the clocks.")
         elif now_ms - seen.at_ms >= 1000 * policy.max_age_seconds:
             age = f"the limit of {policy.max_age_seconds} s"
-            yield Reason(
-                Why.EVIDENCE_STALE, f"the evidence of {evidence.observed_at} is past {age}"
-            )
+            message = f"the evidence of {evidence.observed_at} is past {age}"
+            yield Reason(Why.EVIDENCE_STALE, message)
 
 
 def decide(
@@ -125,7 +117,7 @@ def decide(
         return Decision("indeterminate", [Reason(Why.EVIDENCE_MISSING, message)], *about)
     findings, until = seen.against(rules)
     reasons = [*_mismatches(rules, seen, asked, settings, now_ms), *findings]
-    verdict: Verdict = "allow"
+    verdict: placement.Verdict = "allow"
     if reasons:
         verdict = "deny" if any(each.code in _DENIALS for each in reasons) else "indeterminate"
     identity = (seen.digest, seen.evidence.node_uid, seen.evidence.incarnation)

@@ -98,7 +98,7 @@ class FactsRead:
         self._tested = {path for path, is_test in self._paths if is_test}
 
     def take(self, variables: dict[str, Any]) -> dict[str, Any] | Path:
-        """That part of the variables, or else a path that is null, or absent and not asked for."""
+        """The facts that the rule reads; or the path of one that is null, or missing untested."""
         taken: dict[str, Any] = {}
         for path, is_test in self._paths:
             value: Any = variables

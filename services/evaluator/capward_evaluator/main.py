@@ -10,14 +10,7 @@ from msgspec.structs import replace
 from capward.errors import Code, RefusedError
 from capward.mesh.base.times import now_ms, rfc3339
 from capward.mesh.edge import placement
-from capward.mesh.edge.placement import (
-    Binding,
-    Candidate,
-    Decision,
-    NodeReported,
-    NodeView,
-    summary_of,
-)
+from capward.mesh.edge.placement import Binding, Candidate, Decision, NodeReported, NodeView
 from capward.mesh.policy.authority import Authority
 from capward.mesh.protocol.limits import NAME_CHARS
 from capward.mesh.protocol.names import quoted
@@ -56,23 +49,23 @@ class Evaluator:
         compiled(command.policy)
 
     async def store(self, command: placement.StoreEvidence) -> None:
-        said = command.evidence
-        seen = Observation(said)
+        report = command.evidence
+        seen = Observation(report)
         if seen.at_ms is None:
             message = "observed_at must be an RFC 3339 time with a zone"
             raise RefusedError(Code.INVALID_REQUEST, message)
-        if not said.incarnation or max(len(said.incarnation), len(said.node_uid)) > NAME_CHARS:
+        longest = max(len(report.incarnation), len(report.node_uid))
+        if not report.incarnation or longest > NAME_CHARS:
             message = f"name the incarnation. It and node_uid have up to {NAME_CHARS} characters."
             raise RefusedError(Code.INVALID_REQUEST, message)
-        if (ahead := seen.at_ms - now_ms()) > SKEW_MS:  # stored, it would shut out all before it
+        if (ahead := seen.at_ms - now_ms()) > SKEW_MS:  # it would block reports until that time
             message = f"observed_at lies {ahead // 1000} s in the future. Check the node's clock."
             raise RefusedError(Code.INVALID_REQUEST, message)
         await asyncio.sleep(max(0, ahead + 1) / 1000)
         await self._storage.put(seen)
         self._service.counts["observations"] += 1
-        await self._bus.announce(
-            NodeReported(Candidate(said.node, said.node_uid, said.incarnation))
-        )
+        node = Candidate(report.node, report.node_uid, report.incarnation)
+        await self._bus.announce(NodeReported(node))
 
     async def forget(self, command: placement.ForgetNode) -> None:
         if not await self._storage.remove(command.node):
@@ -106,15 +99,14 @@ class Evaluator:
         """Append to the evidence each decision that differs from the last for its node."""
         subjects = [f"{command.enforced:d} {each.node_uid} {each.node}" for each in command.nodes]
         before = await self._storage.recorded(command.policy, subjects)
-        changed, records, time = {}, [], rfc3339(now_ms())
+        changed, records, now = {}, [], rfc3339(now_ms())
         for subject, decision, last in zip(subjects, decisions, before, strict=True):
             if (fingerprint := _fingerprint(decision)) != last:
                 changed[subject] = fingerprint
                 code = decision.reasons[0].code if decision.reasons else ""
-                detail = summary_of(decision)
-                records.append(
-                    evidence.record(Kind.PLACEMENT_VERDICT, time, code=code, detail=detail)
-                )
+                detail = placement.summary_of(decision)
+                record = evidence.record(Kind.PLACEMENT_VERDICT, now, code=code, detail=detail)
+                records.append(record)
         if records:
             await evidence.append(self._bus, records)
             await self._storage.note_recorded(command.policy, changed)
@@ -130,7 +122,7 @@ class Evaluator:
             rfc3339(now_ms()),
             actor=command.actor,
             operation=operation,
-            detail=summary_of(decision) | {"pod": command.pod},
+            detail=placement.summary_of(decision) | {"pod": command.pod},
         )
         await evidence.append(self._bus, [intent])
         return Binding(decision, operation)

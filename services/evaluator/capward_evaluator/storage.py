@@ -95,7 +95,7 @@ class Storage:
         return [found.get(node) for node in nodes]
 
     async def recorded(self, policy: str, subjects: Sequence[str]) -> list[bytes | None]:
-        """The last verdict in the evidence log, for each node as somebody asks about it."""
+        """For each subject, the fingerprint of the last verdict that went to the evidence log."""
         return list(await self._redis.hmget(f"placement:recorded:{policy}", subjects))
 
     async def note_recorded(self, policy: str, verdicts: dict[str, bytes]) -> None:

@@ -85,7 +85,7 @@ class Archive:
     def write(self, index: Path, position: Position, resume: StreamState | None = None) -> bool:
         """Add the next segment, and read it back. False if this index must catch up first.
 
-        With `resume` it takes all that is left, and the log goes on with that stream.
+        With `resume`, the segment takes every unarchived batch, and that stream continues the log.
         """
         start, read, folder = position.archived, position.read, self._folder(position.segments + 1)
         with self._lock("write"), Tree.open(index) as tree:
@@ -97,10 +97,9 @@ class Archive:
                 size += batch[1]
                 if resume is None and size - start.size >= SEGMENT_RECORDS:
                     break
-            sequence = (
-                start.sequence + len(batches) if resume is None else max(0, resume.first_seq - 1)
-            )
-            excused = position.excused if resume is None else resume.last_seq
+            sequence, excused = start.sequence + len(batches), position.excused
+            if resume is not None:
+                sequence, excused = max(0, resume.first_seq - 1), resume.last_seq
             end = Extent(size, start.batches + len(batches), sequence)
             if not (note := self.sign(tree, size, read.size)):
                 return False
@@ -133,11 +132,9 @@ class Archive:
         note = (folder / export_files.CHECKPOINT).read_text("utf-8")
         signed = checkpoints.checked(note, (folder / export_files.KEY).read_text("utf-8"))
         start, end, known = segment.start, segment.end, index.position.read.batches
-        counted = (start.size + sum(size for _, size in segment.batches), len(segment.batches))
-        if start != index.position.archived or counted != (
-            signed.size,
-            end.batches - start.batches,
-        ):
+        size = start.size + sum(count for _, count in segment.batches)
+        adds_up = size == signed.size and start.batches + len(segment.batches) == end.batches
+        if start != index.position.archived or not adds_up:
             raise BrokenLogError("it does not follow the segment before it")
         if known < end.batches:
             records = folder / export_files.RECORDS
@@ -147,11 +144,8 @@ class Archive:
         if read.size < signed.size or (segment.recovery and read.batches != end.batches):
             raise BrokenLogError("the index has read another stream. Delete it to have it rebuilt")
         check_root(index.tree, signed)
-        index.move_to(
-            Position(
-                end if segment.recovery else read, end, index.position.segments + 1, segment.excused
-            )
-        )
+        segments = index.position.segments + 1
+        index.move_to(Position(end if segment.recovery else read, end, segments, segment.excused))
 
 
 def check_root(tree: Tree, signed: Checkpoint) -> None:

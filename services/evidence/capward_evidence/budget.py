@@ -24,13 +24,14 @@ RETRY_SECONDS: Final = 5.0
 class Budget:
     def __init__(self, service: Service[Settings], collector: Collector) -> None:
         self._service = service
+        self._bus = service.bus
         self._collector = collector
         self._samples: deque[tuple[float, int]] = deque(maxlen=SAMPLES)  # time, stream bytes
         self._archiving = asyncio.Lock()
         self._error: str | None = None
 
     async def _sample(self) -> int:
-        used = (await streams.state_of(self._service.bus, EVIDENCE)).bytes
+        used = (await streams.state_of(self._bus, EVIDENCE)).bytes
         if self._samples and used < self._samples[-1][1]:
             self._samples.clear()
         return used
@@ -75,9 +76,7 @@ class Budget:
             # By sequence alone, a purge could empty a stream that has replaced the one archived.
             last = collector.index.position.archived.sequence
             if last and await collector.holds(last):
-                await self._service.bus.jetstream(
-                    lambda js: js.purge_stream(EVIDENCE.name, last + 1)
-                )
+                await self._bus.jetstream(lambda js: js.purge_stream(EVIDENCE.name, last + 1))
             self._error = None
             return done
 
@@ -88,7 +87,7 @@ class Budget:
             await collector.follow_archive()
             before = index.position
             if resume is not None or before.read.batches > before.archived.batches:
-                await in_disk_thread(lambda: archive.write(index.path, before, resume))
+                await in_disk_thread(archive.write, index.path, before, resume)
                 await collector.follow_archive()
         except BrokenLogError as error:
             raise BrokenLogError(f"nothing was archived: {error}") from None
@@ -97,7 +96,7 @@ class Budget:
         return Archived(str(archive.path), end.size - before.archived.size, end.size, more)
 
     async def recover(self, command: RecoverLog) -> Archived:
-        collector, bus = self._collector, self._service.bus
+        collector, bus = self._collector, self._bus
         async with self._archiving:
             if not (cause := collector.alert):
                 raise RefusedError(Code.CONFLICT, "the evidence log is whole; nothing to recover")

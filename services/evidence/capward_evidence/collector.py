@@ -4,7 +4,7 @@ import asyncio
 import sqlite3
 import time
 from collections.abc import Callable
-from typing import Final, TypeVar
+from typing import Final, TypeVar, TypeVarTuple
 
 from capward.errors import Code, UnavailableError
 from capward.mesh.log.checkpoints import BrokenLogError
@@ -19,6 +19,7 @@ from capward_evidence.settings import Settings
 from capward_evidence.tree import Tree
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
 CATCH_UP_SECONDS: Final = 7.0
 CHECK_SECONDS: Final = 1.0
@@ -28,11 +29,15 @@ STORE_SECONDS: Final = 1.0
 STORE_RECORDS: Final = 30_000
 
 
-async def in_disk_thread(work: Callable[[], T]) -> T:
+async def in_disk_thread(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     try:
-        return await asyncio.to_thread(work)
+        return await asyncio.to_thread(work, *arguments)
     except (OSError, sqlite3.OperationalError) as error:  # such as a full disk
         raise UnavailableError(f"the evidence folder cannot be used: {error}") from None
+
+
+def _differs(sequence: int) -> BrokenLogError:
+    return BrokenLogError(f"the stream's message {sequence} differs from the log")
 
 
 class Collector:
@@ -47,7 +52,7 @@ class Collector:
         self._next = 0  # the sequence at which the reader stands; 0 if it must be opened
         self._checked_at = self._alerted_at = float("-inf")
         self._audit_due = asyncio.Event()
-        self._damage = (0, "")  # damage met while reading, and how many segments there were
+        self._damage = (0, "")  # the number of segments when damage was read, and its cause
         self._undecided = False  # the index is behind the last checkpoint, so read on
         self._writing = asyncio.Lock()
         self._waiting = 0  # callers of `catch_up`
@@ -62,10 +67,14 @@ class Collector:
     async def close(self) -> None:
         await self._write(self.index.close)
 
-    async def query_tree(self, question: Callable[[Tree], T]) -> T:
+    async def query_tree(
+        self, question: Callable[[Tree, *Arguments], T], *arguments: *Arguments
+    ) -> T:
+        """Run `question` in a thread, on a connection of its own to the index."""
+
         def ask() -> T:
             with Tree.open(self.index.path) as tree:
-                return question(tree)
+                return question(tree, *arguments)
 
         return await in_disk_thread(ask)
 
@@ -86,8 +95,8 @@ class Collector:
             self._damage = segments, str(error)
 
     async def _read(self) -> None:
-        before, standing, self._next = self.index.position.read, self._next, 0
-        if standing != before.sequence + 1:
+        before, reader_at, self._next = self.index.position.read, self._next, 0
+        if reader_at != before.sequence + 1:
             await self._reader.open(before.sequence + 1, self.index.position.excused)
             self._audit_due.set()
         batches, store_at = await self._reader.next(), time.monotonic() + STORE_SECONDS
@@ -115,7 +124,10 @@ class Collector:
         self._checked_at = time.monotonic()
 
     async def _compare(self) -> bool:
-        """False if nothing is wrong so far, and the index is short of what was signed."""
+        """Raise BrokenLogError unless stream, archive, index and last checkpoint agree.
+
+        Return whether the index has reached that checkpoint, and so was compared with it.
+        """
         # In this order, what another replica signs or frees meanwhile cannot look like a loss.
         signed = await in_disk_thread(self.archive.last_signed)
         info = await streams.ensure(self._bus, EVIDENCE, self._service.settings.stream_replicas)
@@ -139,9 +151,9 @@ class Collector:
                     f"and {read.sequence} were read"
                 )
             if now.first_seq <= read.sequence:
-                raise BrokenLogError(f"the stream's message {read.sequence} differs from the log")
+                raise _differs(read.sequence)
         if signed and signed.size <= read.size:
-            await self.query_tree(lambda tree: check_root(tree, signed))
+            await self.query_tree(check_root, signed)
         elif signed and read.sequence >= last:
             raise BrokenLogError(
                 f"the stream is shorter than the log: {signed.size} records were signed, "
@@ -155,9 +167,7 @@ class Collector:
         """Whether the stream's message is the batch that the index has in its place."""
         read = self.index.position.read
         batch = await reader.batch_at(self._bus, sequence)
-        known = await self.query_tree(
-            lambda tree: tree.digest(read.batches - read.sequence + sequence - 1)
-        )
+        known = await self.query_tree(Tree.digest, read.batches - read.sequence + sequence - 1)
         return batch is not None and batch.digest() == known
 
     async def audit(self) -> None:
@@ -174,9 +184,7 @@ class Collector:
                 for batch, digest in zip(batches, known, strict=False):
                     number, sequence = number + 1, sequence + 1
                     if batch.digest() != digest:
-                        raise BrokenLogError(
-                            f"the stream's message {sequence} differs from the log"
-                        )
+                        raise _differs(sequence)
         except BrokenLogError as error:
             self._damage = position.segments, str(error)
         finally:
@@ -184,8 +192,8 @@ class Collector:
         self._audit_due.clear()
 
     async def _raise_alert(self, cause: str) -> None:
-        news, self.alert = not self.alert, cause
-        if news or time.monotonic() - self._alerted_at > ALERT_SECONDS:
+        is_new, self.alert = not self.alert, cause
+        if is_new or time.monotonic() - self._alerted_at > ALERT_SECONDS:
             self._alerted_at = time.monotonic()
             self._service.log.error("the evidence log is broken; nothing is signed", cause=cause)
             await self._service.alert(Code.LOG_BROKEN, cause, critical=True)
@@ -205,13 +213,11 @@ class Collector:
 
     async def sign(self) -> str | None:
         """A checkpoint of all that is indexed. None during an alert, or if the index is behind."""
+        if self.alert:
+            return None
         size = self.index.position.read.size
         try:
-            return (
-                None
-                if self.alert
-                else await self.query_tree(lambda t: self.archive.sign(t, size, size))
-            )
+            return await self.query_tree(self.archive.sign, size, size)
         except BrokenLogError as error:
             await self._raise_alert(str(error))
             return None

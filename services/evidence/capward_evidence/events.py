@@ -12,6 +12,7 @@ from capward.mesh.runtime.service import Service
 from capward.mesh.transport import evidence, streams
 from capward_evidence.collector import Collector
 from capward_evidence.settings import Settings
+from capward_evidence.tree import Tree
 
 EVENT_BYTES: Final = 16 * 1024
 EVENT_DEPTH: Final = 16
@@ -73,7 +74,7 @@ async def store(
     )
     await evidence.append(service.bus, [record], digest)
     await collector.catch_up()
-    index = await collector.query_tree(lambda tree: tree.first_of(f"{digest}.0"))
+    index = await collector.query_tree(Tree.first_of, f"{digest}.0")
     if index is None:
         raise UnavailableError("the event did not reach the collector")
     names = (event.operation_id, event.run_id, event.sequence)

@@ -132,11 +132,9 @@ class Index:
                     elif found.kind in indexed_fields.OUTCOMES:
                         intents[found.intent_key()] = None
             db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?)", rows)
-            opened = [
-                (intent_key, index) for intent_key, index in intents.items() if index is not None
-            ]
+            opened = [(key, index) for key, index in intents.items() if index is not None]
             db.executemany("INSERT OR REPLACE INTO intents VALUES (?, ?)", opened)
-            closed = [(intent_key,) for intent_key, index in intents.items() if index is None]
+            closed = [(key,) for key, index in intents.items() if index is None]
             db.executemany("DELETE FROM intents WHERE act = ?", closed)
             filled = self.tree.frontier(before.size).extend(row[-1] for row in rows)
             for height, start, hashes in filled[STORED_HEIGHT:]:

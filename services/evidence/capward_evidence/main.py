@@ -6,29 +6,14 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from capward.mesh.api.evidence import (
-    ArchiveLog,
-    Found,
-    ProveConsistency,
-    ProveInclusion,
-    ReadBatches,
-    ReadCheckpoint,
-    ReadLeaves,
-    ReadLogKey,
-    ReadLogStatus,
-    RecoverLog,
-    SearchEvidence,
-    StoreEvent,
-    Tally,
-    TallyFaults,
-)
+from capward.mesh.api import evidence
 from capward.mesh.base.errors import SetupError
 from capward.mesh.log import checkpoints
 from capward.mesh.runtime.service import Service
 from capward_evidence import events, search
 from capward_evidence.archive import Archive
 from capward_evidence.budget import SAMPLE_SECONDS, Budget
-from capward_evidence.collector import Collector, in_disk_thread
+from capward_evidence.collector import Collector
 from capward_evidence.index import Index
 from capward_evidence.proofs import Prover
 from capward_evidence.settings import Settings
@@ -59,19 +44,19 @@ async def wire(service: Service[Settings]) -> None:
     collector = Collector(service, index, archive)
     prover, budget = Prover(collector), Budget(service, collector)
 
-    async def find(query: SearchEvidence) -> Found:
+    async def find(query: evidence.SearchEvidence) -> evidence.Found:
         await collector.catch_up()
         if query.incomplete:
             collector.require_intact()
-        page = await in_disk_thread(partial(search.search, index.path, query))
-        return Found(page.items, page.next_cursor, collector.alert or None)
+        page = await collector.query_tree(search.search, query)
+        return evidence.Found(page.items, page.next_cursor, collector.alert or None)
 
-    async def tally(command: TallyFaults) -> list[Tally]:
+    async def tally(command: evidence.TallyFaults) -> list[evidence.Tally]:
         await collector.catch_up()
         collector.require_intact()
-        return await in_disk_thread(partial(search.tally, index.path, command.since))
+        return await collector.query_tree(search.tally, command.since)
 
-    async def key(_: ReadLogKey) -> str:
+    async def key(_: evidence.ReadLogKey) -> str:
         return signer.key
 
     service.cleanup.push_async_callback(collector.close)
@@ -79,15 +64,15 @@ async def wire(service: Service[Settings]) -> None:
     service.repeat(collector.index_more, 0)
     service.repeat(collector.audit, 0)
     service.repeat(budget.check_usage, SAMPLE_SECONDS)
-    await service.answer(SearchEvidence, find)
-    await service.answer(TallyFaults, tally)
-    await service.answer(ReadLogKey, key)
-    await service.answer(ReadCheckpoint, prover.checkpoint)
-    await service.answer(ReadLeaves, prover.leaves)
-    await service.answer(ReadBatches, prover.batches)
-    await service.answer(ProveInclusion, prover.inclusion)
-    await service.answer(ProveConsistency, prover.consistency)
-    await service.answer(ReadLogStatus, budget.status)
-    await service.answer(ArchiveLog, budget.archive)
-    await service.answer(RecoverLog, budget.recover)
-    await service.answer(StoreEvent, partial(events.store, service, collector))
+    await service.answer(evidence.SearchEvidence, find)
+    await service.answer(evidence.TallyFaults, tally)
+    await service.answer(evidence.ReadLogKey, key)
+    await service.answer(evidence.ReadCheckpoint, prover.checkpoint)
+    await service.answer(evidence.ReadLeaves, prover.leaves)
+    await service.answer(evidence.ReadBatches, prover.batches)
+    await service.answer(evidence.ProveInclusion, prover.inclusion)
+    await service.answer(evidence.ProveConsistency, prover.consistency)
+    await service.answer(evidence.ReadLogStatus, budget.status)
+    await service.answer(evidence.ArchiveLog, budget.archive)
+    await service.answer(evidence.RecoverLog, budget.recover)
+    await service.answer(evidence.StoreEvent, partial(events.store, service, collector))

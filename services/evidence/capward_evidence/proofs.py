@@ -5,16 +5,7 @@ from typing import Final
 from tenacity import retry, retry_if_exception_type, stop_after_attempt, wait_fixed
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh.api.evidence import (
-    PAGE_BATCHES,
-    Consistency,
-    Inclusion,
-    ProveConsistency,
-    ProveInclusion,
-    ReadBatches,
-    ReadCheckpoint,
-    ReadLeaves,
-)
+from capward.mesh.api import evidence
 from capward.mesh.base.units import MIB
 from capward.mesh.log import checkpoints, merkle
 from capward_evidence.collector import Collector, in_disk_thread
@@ -38,7 +29,7 @@ class Prover:
         wait=wait_fixed(0.1),
         reraise=True,
     )
-    async def checkpoint(self, _: ReadCheckpoint | None = None) -> str:
+    async def checkpoint(self, _: evidence.ReadCheckpoint | None = None) -> str:
         collector = self._collector
         await collector.catch_up()
         if note := await collector.sign():
@@ -50,7 +41,7 @@ class Prover:
         raise _BehindError("the evidence collector is behind what has been signed")
 
     async def _sized(self, size: int | None) -> tuple[int, str | None]:
-        """A size that the index has reached. Without one, that of a new checkpoint."""
+        """Wait until the index has `size` records. With no size, also return a new checkpoint."""
         note = None
         if size is None:
             note = await self.checkpoint()
@@ -62,7 +53,7 @@ class Prover:
             raise RefusedError(Code.NOT_FOUND, f"the log has {known} records, not {size}")
         return size, note
 
-    async def leaves(self, command: ReadLeaves) -> bytes:
+    async def leaves(self, command: evidence.ReadLeaves) -> bytes:
         def page(tree: Tree) -> bytes:
             lines = bytearray()
             for leaf in tree.leaves(command.start, command.end):
@@ -74,30 +65,28 @@ class Prover:
         await self._sized(command.end)
         return await self._collector.query_tree(page)
 
-    async def batches(self, command: ReadBatches) -> list[tuple[str, int]]:
+    async def batches(self, command: evidence.ReadBatches) -> list[tuple[str, int]]:
         await self._collector.catch_up()
-        start = command.start
-        return await self._collector.query_tree(
-            lambda tree: [*tree.batches(start, start + PAGE_BATCHES)]
-        )
+        start, end = command.start, command.start + evidence.PAGE_BATCHES
+        return await self._collector.query_tree(lambda tree: list(tree.batches(start, end)))
 
-    async def inclusion(self, command: ProveInclusion) -> Inclusion:
+    async def inclusion(self, command: evidence.ProveInclusion) -> evidence.Inclusion:
         index, (size, note) = command.index, await self._sized(command.size)
         if index >= size:
             raise RefusedError(Code.NOT_FOUND, f"a log of {size} records has no record {index}")
 
-        def prove(tree: Tree) -> Inclusion:
+        def prove(tree: Tree) -> evidence.Inclusion:
             (leaf,) = tree.leaves(index, index + 1)
             hashes = merkle.inclusion(tree.subtree, index, size)
-            return Inclusion(index, size, leaf.decode(errors="replace"), hashes, note)
+            return evidence.Inclusion(index, size, leaf.decode(errors="replace"), hashes, note)
 
         return await self._collector.query_tree(prove)
 
-    async def consistency(self, command: ProveConsistency) -> Consistency:
+    async def consistency(self, command: evidence.ProveConsistency) -> evidence.Consistency:
         old, (size, note) = command.old, await self._sized(command.size)
         if old > size:
             raise RefusedError(Code.NOT_FOUND, f"a log of {size} records never had {old}")
         hashes = await self._collector.query_tree(
             lambda t: merkle.consistency(t.subtree, old, size)
         )
-        return Consistency(old, size, hashes, note)
+        return evidence.Consistency(old, size, hashes, note)

@@ -1,4 +1,4 @@
-"""Reading the evidence stream in order, through a consumer that is replaced when in doubt."""
+"""Reading the evidence stream in order, through a consumer that is replaced after a failure."""
 
 from typing import Final
 
@@ -17,8 +17,8 @@ from capward.mesh.transport.streams import EVIDENCE, NANOSECONDS
 from capward_evidence.index import Batch
 
 GATHER_SECONDS: Final = 0.1
-LATE_SECONDS: Final = 0.1  # then it pulls again
-SILENT_SECONDS: Final = 2.0  # and then gives the consumer up
+LATE_SECONDS: Final = 0.1  # when a pull is this overdue, the reader pulls again
+SILENT_SECONDS: Final = 2.0  # when the second pull is this overdue, it gives the consumer up
 GATHER_MESSAGES: Final = 2048
 IDLE_SECONDS: Final = 10  # the server removes a consumer that is not used for this long
 _PULL: Final = msgspec.json.encode(
@@ -64,7 +64,7 @@ class Reader:
         )
         consumer = await self._bus.jetstream(lambda js: js.add_consumer(EVIDENCE.name, config))
         self._pull = f"$JS.API.CONSUMER.MSG.NEXT.{EVIDENCE.name}.{consumer.name}"
-        self._sequence, self._patience = start - 1, LATE_SECONDS
+        self._sequence, self._grace_seconds = start - 1, LATE_SECONDS
         self._subscription = await self._bus.nats.subscribe(self._bus.nats.new_inbox())
 
     async def next(self) -> list[Batch]:
@@ -74,16 +74,16 @@ class Reader:
         await self._bus.nats.publish(self._pull, _PULL, self._subscription.subject)
         while len(batches) < GATHER_MESSAGES:
             try:
-                message = await self._subscription.next_msg(GATHER_SECONDS + self._patience)
+                message = await self._subscription.next_msg(GATHER_SECONDS + self._grace_seconds)
             except TimeoutError:
-                if self._patience == SILENT_SECONDS:
+                if self._grace_seconds == SILENT_SECONDS:
                     raise
                 # NATS 2.9 says nothing if a record comes just as the pull expires.
-                self._patience = SILENT_SECONDS
+                self._grace_seconds = SILENT_SECONDS
                 if batches:
                     break
                 return await self.next()
-            self._patience = LATE_SECONDS
+            self._grace_seconds = LATE_SECONDS
             if not message.reply:
                 if ends_a_pull(message):
                     break

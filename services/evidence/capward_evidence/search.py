@@ -1,8 +1,5 @@
-"""Questions to the index about records. Each opens a connection, so any thread may ask."""
+"""Searching the index for records, and counting the faults that they tell of."""
 
-import sqlite3
-from contextlib import closing
-from pathlib import Path
 from typing import Any, Final
 
 import msgspec
@@ -14,16 +11,10 @@ from capward.mesh.base.times import parse_rfc3339, rfc3339
 from capward.mesh.protocol.names import quoted
 from capward.mesh.transport.evidence import Kind
 from capward_evidence.indexed_fields import HIDDEN
+from capward_evidence.tree import Tree
 
-_WITHOUT_A_JOB: Final = (
-    "registry",
-    "worker",
-    "refusals",
-    "pod",
-    "log",
-    "node",
-    "placement",
-)  # `by_job` finds these
+# Records of these families name no job, so the SQL index `by_job` finds them under "".
+_WITHOUT_A_JOB: Final = ("registry", "worker", "refusals", "pod", "log", "node", "placement")
 _TALLY: Final = """
 SELECT kind, iif(json_extract(leaf, '$.code') = ?, ?, ?),
     coalesce(json_extract(leaf, '$.topic'), ''),
@@ -43,20 +34,16 @@ idx IN (SELECT idx FROM intents) AND (job = '' OR NOT EXISTS (
 """
 
 
-def tally(index: Path, since: str) -> list[Tally]:
+def tally(tree: Tree, since: str) -> list[Tally]:
     codes = (Code.UNKNOWN_TOPIC, Code.UNKNOWN_TOPIC, Code.SCHEMA_VALIDATION_FAILED)
-    with closing(sqlite3.connect(index)) as db:
-        return [Tally(*row) for row in db.execute(_TALLY, [*codes, since])]
+    return [Tally(*row) for row in tree.db.execute(_TALLY, [*codes, since])]
 
 
-def search(index: Path, query: SearchEvidence) -> Listing[dict[str, Any]]:
+def search(tree: Tree, query: SearchEvidence) -> Listing[dict[str, Any]]:
     where, values = _conditions(query)
     order = "DESC" if query.after is None else "ASC"
-    with closing(sqlite3.connect(index)) as db:
-        rows = db.execute(
-            f"SELECT idx, leaf FROM records WHERE {where} ORDER BY idx {order} LIMIT ?",
-            [*values, query.limit + 1],
-        ).fetchall()
+    statement = f"SELECT idx, leaf FROM records WHERE {where} ORDER BY idx {order} LIMIT ?"
+    rows = tree.db.execute(statement, [*values, query.limit + 1]).fetchall()
     items = [{"index": idx} | msgspec.json.decode(leaf) for idx, leaf in rows[: query.limit]]
     more = len(rows) > query.limit and query.after is None
     return Listing(items, items[-1]["index"] if more else None)

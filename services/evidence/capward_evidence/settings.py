@@ -1,10 +1,6 @@
 """The evidence collector's settings."""
 
-from capward.mesh.runtime.settings import (
-    EVIDENCE_BYTES,
-    Count,
-    ServiceSettings,
-)
+from capward.mesh.runtime.settings import EVIDENCE_BYTES, Count, ServiceSettings
 
 
 class Settings(ServiceSettings, frozen=True):

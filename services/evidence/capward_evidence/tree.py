@@ -13,7 +13,7 @@ STORED_HEIGHT: Final = 5  # lower subtrees are hashed again from their leaves
 
 class Tree:
     def __init__(self, db: sqlite3.Connection) -> None:
-        self._db = db
+        self.db = db
 
     @classmethod
     @contextmanager
@@ -23,7 +23,7 @@ class Tree:
 
     def leaves(self, start: int, end: int) -> Iterator[bytes]:
         query = "SELECT leaf FROM records WHERE idx >= ? AND idx < ? ORDER BY idx"
-        return (leaf for (leaf,) in self._db.execute(query, [start, end]))
+        return (leaf for (leaf,) in self.db.execute(query, [start, end]))
 
     def subtree(self, height: int, position: int) -> bytes:
         if height < STORED_HEIGHT:
@@ -31,7 +31,7 @@ class Tree:
             small.extend(self.leaves(position << height, position + 1 << height))
             return small.root()
         query = "SELECT hash FROM subtrees WHERE height = ? AND position = ?"
-        return bytes(self._db.execute(query, [height, position]).fetchone()[0])
+        return bytes(self.db.execute(query, [height, position]).fetchone()[0])
 
     def frontier(self, size: int) -> Frontier:
         return Frontier.at(self.subtree, size)
@@ -39,13 +39,13 @@ class Tree:
     def batches(self, start: int, end: int) -> Iterator[tuple[str, int]]:
         """The id and the number of records of each."""
         query = "SELECT id, size FROM batches WHERE number >= ? AND number < ? ORDER BY number"
-        return self._db.execute(query, [start, end])
+        return self.db.execute(query, [start, end])
 
     def digest(self, number: int) -> bytes | None:
-        row = self._db.execute("SELECT digest FROM batches WHERE number = ?", [number]).fetchone()
+        row = self.db.execute("SELECT digest FROM batches WHERE number = ?", [number]).fetchone()
         return row[0] if row else None
 
     def first_of(self, batch_id: str) -> int | None:
         query = "SELECT min(first) FROM batches WHERE id = ?"
-        found: int | None = self._db.execute(query, [batch_id]).fetchone()[0]
+        found: int | None = self.db.execute(query, [batch_id]).fetchone()[0]
         return found
