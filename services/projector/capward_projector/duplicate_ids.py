@@ -11,7 +11,7 @@ from typing import Final
 
 import msgspec
 
-BEATS: Final = 7  # looked at together
+HEARTBEATS: Final = 7  # the latest, whose gaps are compared
 NAMES: Final = 8
 
 
@@ -32,8 +32,8 @@ class DuplicateIdDetector(msgspec.Struct):
             self.names = [*(each for each in self.names[1 - NAMES :] if each != name), name]
             return returned
         self.times.append(at_ms)
-        del self.times[:-BEATS]
-        if self.handshakes < 2 or len(self.times) < BEATS:
+        del self.times[:-HEARTBEATS]
+        if self.handshakes < 2 or len(self.times) < HEARTBEATS:
             return False
         gaps = _gaps(self.times)
         odd, even, period = gaps[::2], gaps[1::2], 2 * fmean(gaps)

@@ -1,7 +1,7 @@
 """Watching the intake streams fill.
 
-A full one drops what is published to it, and nobody is told. The usual cause is that its
-reader is down, so the watch is kept here, by a service that reads none of them.
+A full stream silently drops what is published to it. The usual cause is that its reader is down,
+so the projector, which reads none of them, does the watching.
 """
 
 import time
@@ -35,7 +35,7 @@ class IntakeWatch:
     async def read(self, _: ReadIntakes) -> dict[str, IntakeFill]:
         return self._fills
 
-    async def look(self) -> None:
+    async def check(self) -> None:
         fills = {}
         try:
             for name, stream in INTAKES.items():

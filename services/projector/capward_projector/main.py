@@ -4,19 +4,8 @@ import time
 from itertools import chain
 from typing import Final
 
-import msgspec
-
-from capward.mesh.api.projector import (
-    CountWorkers,
-    HandshakesStored,
-    ListWorkers,
-    PreviewWorkers,
-    ReadIntakes,
-    StoreHandshakes,
-    WorkerCounts,
-    WorkerPreview,
-)
-from capward.mesh.api.verifier import Handshake, MarkerSent, WorkersSeen
+from capward.mesh.api import projector as api
+from capward.mesh.api.verifier import MarkerSent, WorkersSeen
 from capward.mesh.base.times import now_ms
 from capward.mesh.policy.authority import Change
 from capward.mesh.protocol import packets, subjects
@@ -32,10 +21,6 @@ from capward_projector.storage import Storage
 from capward_projector.worker_table import WorkerTable
 
 MARKER_SECONDS: Final = 0.2
-
-
-def _size(handshake: Handshake) -> int:
-    return len(msgspec.json.encode(handshake)) + 1
 
 
 class Projector:
@@ -63,39 +48,39 @@ class Projector:
         self.publisher.wake_if_urgent()
 
     async def on_seen(self, seen: WorkersSeen) -> None:
-        for beat in seen.heartbeats:
-            self.table.on_heartbeat(beat)
+        for heartbeat in seen.heartbeats:
+            self.table.on_heartbeat(heartbeat)
         for worker_id, attested, count in seen.reports:
             self.table.note_reports(worker_id, count, attested=attested)
         if seen.marker:
             last, self._marked_at = self._marked_at, time.monotonic()
-            self.publisher.forget(self.table.advance(self._marked_at - last))
+            self.table.advance(self._marked_at - last)
         self.publisher.wake_if_urgent()
 
-    async def store_handshakes(self, command: StoreHandshakes) -> None:
+    async def store_handshakes(self, command: api.StoreHandshakes) -> None:
         await self._registry.current()
         kept = [handshake for handshake in command.handshakes if self.table.on_handshake(handshake)]
         await self._storage.save_handshakes(kept)
         self.publisher.wake_if_urgent()
-        for group in packets.split_by_bytes(kept, _size):
-            await self._bus.announce(HandshakesStored(group))
+        for group in packets.split_as_json(kept):
+            await self._bus.announce(api.HandshakesStored(group))
 
-    async def on_handshakes(self, stored: HandshakesStored) -> None:
+    async def on_handshakes(self, stored: api.HandshakesStored) -> None:
         for handshake in stored.handshakes:
             self.table.on_handshake(handshake)
         self.publisher.wake_if_urgent()
 
-    async def list_workers(self, command: ListWorkers) -> list[WorkerSnapshot]:
+    async def list_workers(self, command: api.ListWorkers) -> list[WorkerSnapshot]:
         self.table.refresh(now_ms())
         found = self.table.refused() if command.refused else self.table.members()
         wanted = (worker for worker in found if command.worker_id in ("", worker.worker_id))
         return sorted(wanted, key=lambda worker: worker.worker_id)
 
-    async def count_workers(self, _: CountWorkers) -> WorkerCounts:
+    async def count_workers(self, _: api.CountWorkers) -> api.WorkerCounts:
         self.table.refresh(now_ms())
         return counting.count_workers(chain(self.table.members(), self.table.refused()))
 
-    async def preview(self, command: PreviewWorkers) -> list[WorkerPreview]:
+    async def preview(self, command: api.PreviewWorkers) -> list[api.WorkerPreview]:
         await self._registry.confirmed()
         self.table.refresh(now_ms())
         return list(self.table.preview(command.flags, now_ms()))
@@ -108,19 +93,19 @@ class Projector:
 async def wire(service: Service[Settings]) -> None:
     storage = Storage(service.redis(), service.id)
     projector = Projector(service, await RegistryCopy.start(service), storage)
-    await service.bus.listen(HandshakesStored, projector.on_handshakes)
+    await service.bus.listen(api.HandshakesStored, projector.on_handshakes)
     await service.retry_outages(lambda: storage.load_into(projector.table))
     projector.table.refresh(now_ms())
     projector.table.take_changes()  # they were recorded when they happened
     await projector.verdicts.open()
     await service.bus.listen(WorkersSeen, projector.on_seen)
-    await service.answer(StoreHandshakes, projector.store_handshakes)
-    await service.answer(PreviewWorkers, projector.preview)
-    await service.answer(ListWorkers, projector.list_workers)
-    await service.answer(CountWorkers, projector.count_workers)
+    await service.answer(api.StoreHandshakes, projector.store_handshakes)
+    await service.answer(api.PreviewWorkers, projector.preview)
+    await service.answer(api.ListWorkers, projector.list_workers)
+    await service.answer(api.CountWorkers, projector.count_workers)
     watch = IntakeWatch(service, lambda: projector.publisher.leading)
-    await service.answer(ReadIntakes, watch.read)
-    service.repeat(watch.look, WATCH_SECONDS)
+    await service.answer(api.ReadIntakes, watch.read)
+    service.repeat(watch.check, WATCH_SECONDS)
     await service.subscribe(subjects.SNAPSHOT_REQUEST, projector.publisher.on_request, shared=False)
     service.repeat(projector.publisher.step, 0)
     service.repeat(projector.send_marker, MARKER_SECONDS)

@@ -7,7 +7,7 @@ that subscribers do, and a restart never makes live workers look offline.
 import asyncio
 import secrets
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import islice
 from typing import Final
@@ -29,7 +29,7 @@ from capward_projector.storage import LEASE_SECONDS, Storage
 from capward_projector.worker_table import WorkerTable
 
 GATHER_SECONDS: Final = 0.2  # telemetry waits this long, so that heartbeats share a packet
-TELEMETRY_RATE: Final = 1000  # workers a second. Past that, one's heartbeats share an announcement.
+TELEMETRY_RATE: Final = 1000  # the most workers a second whose telemetry alone is announced
 URGENT_PAUSE_SECONDS: Final = 0.01
 QUIET_SECONDS: Final = 1.0  # an empty change after this tells subscribers that they are current
 DOCUMENT_SECONDS: Final = 0.5  # the least between two writes of the read model
@@ -40,7 +40,7 @@ RENEW_SECONDS: Final = LEASE_SECONDS / 4
 
 def _paged(members: Iterable[WorkerSnapshot]) -> list[list[mesh_pb2.WorkerSnapshot]]:
     messages = map(workers.to_wire, members)
-    return list(packets.split_by_bytes(messages, mesh_pb2.WorkerSnapshot.ByteSize)) or [[]]
+    return list(packets.split_by_bytes(messages, mesh_pb2.WorkerSnapshot.ByteSize))
 
 
 class Publisher:
@@ -69,9 +69,6 @@ class Publisher:
     def wake_if_urgent(self) -> None:
         if self._table.urgent:
             self._wake.set()
-
-    def forget(self, ids: Collection[str]) -> None:
-        self._unsaved.update(ids)
 
     @property
     def leading(self) -> bool:
@@ -104,10 +101,12 @@ class Publisher:
     async def _lead(self, changed: set[str], *, urgent: bool) -> None:
         try:
             if urgent:
-                await self._storage.save_beats(self._table, changed)
+                await self._storage.save_heartbeats(self._table, changed)
             await self._announce(changed)
         except Exception:
-            self._epoch = ""  # these changes were not told, so start again from a full snapshot
+            self._epoch = (
+                ""  # these changes were not announced, so start again from a full snapshot
+            )
             raise
         await self._write()
 
@@ -156,8 +155,8 @@ class Publisher:
         updates += [
             FleetUpdate(removed=page) for page in packets.split_by_bytes(removed, _encoded_size)
         ]
-        ready = []
-        for update in updates if members or not removed else updates[1:]:
+        ready = []  # all are numbered first, since a snapshot may be sent between two of them
+        for update in updates or [FleetUpdate()]:
             self._sequence += 1
             update.pages = 1
             ready.append(self._packet(update))
@@ -175,14 +174,14 @@ class Publisher:
             self._written_at, self._outdated = now, False
         if due:
             saving = set(self._unsaved)
-            await self._storage.save_beats(self._table, saving)
+            await self._storage.save_heartbeats(self._table, saving)
             self._unsaved -= saving
             await self._send_snapshot(subjects.SNAPSHOT)
             self._full_at = now
 
     async def _send_snapshot(self, subject: str) -> None:
         if not self._pages:
-            pages = _paged(self._announced.values())
+            pages = _paged(self._announced.values()) or [[]]
             self._pages = [
                 self._packet(FleetUpdate(full=True, page=number, pages=len(pages), workers=page))
                 for number, page in enumerate(pages)

@@ -15,7 +15,7 @@ LEASE_SECONDS: Final = 2.0
 SNAPSHOT_KEY: Final = "sys:workers:snapshot"
 _FORMAT: Final = "sys:workers:format"
 _HANDSHAKES: Final = "sys:workers:handshakes"
-_BEATS: Final = "sys:workers:heartbeats"
+_HEARTBEATS: Final = "sys:workers:heartbeats"
 _LEASE: Final = "sys:workers:lease"
 
 # Extends the lease if it is free or ours; with a lifetime of 1 ms, that gives it up.
@@ -34,30 +34,28 @@ class Storage:
 
     async def load_into(self, table: WorkerTable) -> None:
         await redis_migrations.migrate(self._redis, _FORMAT, MIGRATIONS)
-        handshakes, beats = await self._redis.hvals(_HANDSHAKES), await self._redis.hvals(_BEATS)
+        handshakes = await self._redis.hvals(_HANDSHAKES)
+        heartbeats = await self._redis.hvals(_HEARTBEATS)
         for text in handshakes:
             table.on_handshake(msgspec.json.decode(text, type=Handshake))
-        for text in beats:
-            beat, live = msgspec.json.decode(text, type=tuple[Heartbeat, bool])
-            table.restore(beat, live=live)
+        for text in heartbeats:
+            heartbeat, live = msgspec.json.decode(text, type=tuple[Heartbeat, bool])
+            table.restore(heartbeat, live=live)
 
     async def save_handshakes(self, handshakes: Iterable[Handshake]) -> None:
-        if texts := {
-            handshake.worker_id: msgspec.json.encode(handshake) for handshake in handshakes
-        }:
+        if texts := {each.worker_id: msgspec.json.encode(each) for each in handshakes}:
             await self._redis.hset(_HANDSHAKES, mapping=texts)
 
-    async def save_beats(self, table: WorkerTable, ids: Collection[str]) -> None:
-        entries = {name: table.entries[name] for name in ids if name in table.entries}
+    async def save_heartbeats(self, table: WorkerTable, ids: Collection[str]) -> None:
         texts = {
-            name: msgspec.json.encode((entry.beat, entry.view.liveness))
-            for name, entry in entries.items()
-            if entry.view
+            name: msgspec.json.encode((entry.heartbeat, entry.view.liveness))
+            for name in ids
+            if (entry := table.entries.get(name)) and entry.view
         }
         if texts:
-            await self._redis.hset(_BEATS, mapping=texts)
+            await self._redis.hset(_HEARTBEATS, mapping=texts)
         if forgotten := [name for name in ids if name not in table.entries]:
-            await self._redis.hdel(_BEATS, *forgotten)
+            await self._redis.hdel(_HEARTBEATS, *forgotten)
             await self._redis.hdel(_HANDSHAKES, *forgotten)
 
     async def save_document(self, text: bytes) -> None:

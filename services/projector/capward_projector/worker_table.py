@@ -2,7 +2,8 @@
 
 An entry keeps packets together with what their tokens showed. Standing is worked out from
 those and from authority, so a flag, a rotation or a revocation applies without a new packet.
-Silence is measured on a clock that only markers advance.
+Silence is measured on a clock that only markers advance. A marker is an event that the leading
+projector sends through the verifier's heartbeat queue, so the clock stops during an outage.
 """
 
 import copy
@@ -23,13 +24,8 @@ from capward.mesh.policy.attestation import Proof
 from capward.mesh.policy.authority import Authority, Change
 from capward.mesh.policy.eligibility import Barring, EligibilityCache
 from capward.mesh.policy.records import Flags
-from capward.mesh.protocol.workers import (
-    INSTANCE_LABEL,
-    STATE_LABEL,
-    STOPPED,
-    Standing,
-    WorkerSnapshot,
-)
+from capward.mesh.protocol import workers
+from capward.mesh.protocol.workers import Standing, WorkerSnapshot
 from capward_projector.duplicate_ids import DuplicateIdDetector
 from capward_projector.settings import Settings
 
@@ -40,19 +36,19 @@ NEVER: Final = float("-inf")
 
 
 class WorkerEntry(msgspec.Struct):
-    beat: Heartbeat | None = None
+    heartbeat: Heartbeat | None = None
     handshake: Handshake | None = None
     heard: float = NEVER  # on the marker clock, like the other times here
     touched: float = NEVER  # by any packet
     pin: Proof = Proof()  # of the last packet with a valid envelope token
     pin_heard: float = NEVER
     idle_before_ms: int = 0
-    rejected_beat: Heartbeat | None = None  # the last one under its id that was rejected
+    rejected: Heartbeat | None = None  # the last heartbeat under its id that was rejected
     rejected_heard: float = NEVER
     duplicates: DuplicateIdDetector = msgspec.field(default_factory=DuplicateIdDetector)
     duplicate_heard: float = NEVER
     tokenless_bytes: int = 0  # the bytes of its largest packet without a valid token
-    heartbeats: int = 0
+    heartbeat_count: int = 0
     bare_reports: int = 0
     reports_attested: bool | None = None  # whether the latest had its token
     view: WorkerSnapshot | None = None
@@ -101,31 +97,35 @@ class WorkerTable:
         return found.reason if found.standing is Standing.REFUSED else ""
 
     def _entry_for(self, packet: Heartbeat | Handshake) -> WorkerEntry | None:
-        worker_id, entry = packet.worker_id, self.entries.get(packet.worker_id)
+        entry = self.entries.get(packet.worker_id)
         if packet.proof.credential:
-            self._tokenless.discard(worker_id)
-        elif entry is None:
-            limit = self._settings.max_workers
-            if len(self._tokenless) >= (
-                min(limit, REFUSED_KEPT) if self._refuses(packet) else limit
-            ):
-                self._refusals[Code.TOO_MANY_WORKERS] += 1
-                return None
-        if not packet.proof.credential:
-            growth = max(
-                0, len(msgspec.json.encode(packet)) - (entry.tokenless_bytes if entry else 0)
-            )
-            if growth and self._tokenless_bytes + growth > TOKENLESS_BYTES:
-                self._refusals[Code.TOO_MANY_WORKERS] += 1
-                return None
+            self._tokenless.discard(packet.worker_id)
             if entry is None:
-                self._tokenless.add(worker_id)
-            entry = self.entries.setdefault(worker_id, entry or WorkerEntry())
-            entry.tokenless_bytes += growth
-            self._tokenless_bytes += growth
-        elif entry is None:
-            entry = self.entries[worker_id] = WorkerEntry()
+                entry = self.entries[packet.worker_id] = WorkerEntry()
+        elif (entry := self._tokenless_entry(packet, entry)) is None:
+            self._refusals[Code.TOO_MANY_WORKERS] += 1
+            return None
         entry.touched = self.clock
+        return entry
+
+    def _tokenless_entry(
+        self, packet: Heartbeat | Handshake, entry: WorkerEntry | None
+    ) -> WorkerEntry | None:
+        """None if workers without a valid token have used up their number or their bytes."""
+        if entry is None:
+            limit = self._settings.max_workers
+            if self._refuses(packet):
+                limit = min(limit, REFUSED_KEPT)
+            if len(self._tokenless) >= limit:
+                return None
+        growth = max(0, len(msgspec.json.encode(packet)) - (entry.tokenless_bytes if entry else 0))
+        if self._tokenless_bytes + growth > TOKENLESS_BYTES:
+            return None
+        if entry is None:
+            entry = self.entries[packet.worker_id] = WorkerEntry()
+            self._tokenless.add(packet.worker_id)
+        entry.tokenless_bytes += growth
+        self._tokenless_bytes += growth
         return entry
 
     def _may_replace(
@@ -143,28 +143,28 @@ class WorkerTable:
             return False
         return True
 
-    def on_heartbeat(self, beat: Heartbeat) -> None:
-        if (entry := self._entry_for(beat)) is None:
+    def on_heartbeat(self, heartbeat: Heartbeat) -> None:
+        if (entry := self._entry_for(heartbeat)) is None:
             return
-        last = entry.beat
-        if not self._may_replace(entry, beat, last):
-            entry.rejected_beat, was_there = beat, self._recent(entry.rejected_heard)
-            entry.rejected_heard = self.clock
-            if not was_there:
-                self.standing_changes.append(self._rejected_view(beat))
-                self.touch([beat.worker_id])
+        last = entry.heartbeat
+        if not self._may_replace(entry, heartbeat, last):
+            if not self._recent(entry.rejected_heard):
+                self.standing_changes.append(self._rejected_view(heartbeat))
+                self.touch([heartbeat.worker_id])
+            entry.rejected, entry.rejected_heard = heartbeat, self.clock
             return
-        if last is None or not self._recent(entry.heard) or _claims(last) != _claims(beat):
-            self.touch([beat.worker_id])
-        if entry.duplicates.sees_duplicate(beat.labels.get(INSTANCE_LABEL, ""), beat.at_ms):
+        if last is None or not self._recent(entry.heard) or _claims(last) != _claims(heartbeat):
+            self.touch([heartbeat.worker_id])
+        instance = heartbeat.labels.get(workers.INSTANCE_LABEL, "")
+        if entry.duplicates.sees_duplicate(instance, heartbeat.at_ms):
             entry.duplicate_heard = self.clock
-        both_idle = last is not None and not last.active_jobs and not beat.active_jobs
+        both_idle = last is not None and not last.active_jobs and not heartbeat.active_jobs
         entry.idle_before_ms = last.at_ms if last and both_idle else 0
-        entry.beat, entry.heard = beat, self.clock
-        entry.heartbeats += 1
-        if beat.labels.get(STATE_LABEL) == STOPPED:
+        entry.heartbeat, entry.heard = heartbeat, self.clock
+        entry.heartbeat_count += 1
+        if heartbeat.labels.get(workers.STATE_LABEL) == workers.STOPPED:
             entry.heard = NEVER
-        self._heard_again[beat.worker_id] = None
+        self._heard_again[heartbeat.worker_id] = None
 
     def on_handshake(self, handshake: Handshake) -> bool:
         """Whether it is the worker's handshake from now on. Repeats are harmless."""
@@ -190,34 +190,33 @@ class WorkerTable:
     def preview(self, flags: Flags, now_ms: int) -> Iterator[WorkerPreview]:
         """Each worker as it stands, and as it would with these flags."""
         then = copy.copy(self)
-        then._authority, then._eligibility = (
-            copy.copy(self._authority),
-            EligibilityCache(self._barring),
-        )
+        then._eligibility = EligibilityCache(self._barring)
+        then._authority = copy.copy(self._authority)
         then._authority.flags = flags
         for entry in self.entries.values():
-            if entry.beat and entry.view:
+            if entry.heartbeat and entry.view:
                 proven = entry.view.pinned or entry.reports_attested
-                inner_only = bool(entry.beat.proof.credential) and not entry.beat.proof.enveloped
+                proof = entry.heartbeat.proof
+                inner_only = bool(proof.credential) and not proof.enveloped
                 yield WorkerPreview(
                     entry.view,
-                    then._view(entry, entry.beat, now_ms),
-                    entry.heartbeats,
+                    then._view(entry, entry.heartbeat, now_ms),
+                    entry.heartbeat_count,
                     entry.bare_reports,
                     inner_only and not proven,
                     entry.handshake is not None,
                 )
 
-    def restore(self, beat: Heartbeat, *, live: bool) -> None:
+    def restore(self, heartbeat: Heartbeat, *, live: bool) -> None:
         """Load a stored worker. One that was live has a whole liveness period to be heard."""
-        known = self.entries.get(beat.worker_id)
-        if known is None or known.beat is None:
-            self.on_heartbeat(beat)
-            if not live and (entry := self.entries.get(beat.worker_id)):
+        known = self.entries.get(heartbeat.worker_id)
+        if known is None or known.heartbeat is None:
+            self.on_heartbeat(heartbeat)
+            if not live and (entry := self.entries.get(heartbeat.worker_id)):
                 entry.heard = entry.pin_heard = NEVER
 
-    def advance(self, seconds: float) -> list[str]:
-        """A marker has come through. Return the workers that are forgotten."""
+    def advance(self, seconds: float) -> None:
+        """A marker has come through: move the clock, and forget workers that are long silent."""
         self.clock += min(seconds, MARKER_CAP_SECONDS)
         silent_since = self.clock - self._settings.liveness_seconds
         forget_since = min(silent_since, self.clock - self._settings.forget_seconds)
@@ -228,18 +227,17 @@ class WorkerTable:
             self._tokenless_bytes -= self.entries.pop(worker_id).tokenless_bytes
             self._tokenless.discard(worker_id)
         self.touch(forgotten)
-        return forgotten
 
     def refresh(self, now_ms: int, telemetry: int | None = None) -> None:
-        """Bring snapshots up to date; of those with only new telemetry, at most so many."""
+        """Bring snapshots up to date. `telemetry` limits those where only telemetry is new."""
         self._stale.update(islice(self._heard_again, telemetry))
         for worker_id in self._stale:
             self._heard_again.pop(worker_id, None)
             entry = self.entries.get(worker_id)
             if entry is None:
                 self.changed.add(worker_id)
-            elif entry.beat:
-                old, new = entry.view, self._view(entry, entry.beat, now_ms)
+            elif entry.heartbeat:
+                old, new = entry.view, self._view(entry, entry.heartbeat, now_ms)
                 entry.view = new
                 if old is None or _standing(old) != _standing(new):
                     self.standing_changes.append(new)
@@ -264,24 +262,25 @@ class WorkerTable:
         for entry in self.entries.values():
             if entry.view and not is_member(entry.view):
                 yield entry.view
-            elif entry.rejected_beat and self._recent(entry.rejected_heard):
-                yield self._rejected_view(entry.rejected_beat)
+            elif entry.rejected and self._recent(entry.rejected_heard):
+                yield self._rejected_view(entry.rejected)
 
     def claimants(self, worker_id: str) -> Iterator[WorkerSnapshot]:
         """The live worker with this id, and any other process whose heartbeats claim it."""
         if entry := self.entries.get(worker_id):
             if entry.view and entry.view.liveness:
                 yield entry.view
-            if entry.rejected_beat and self._recent(entry.rejected_heard):
-                yield self._rejected_view(entry.rejected_beat)
+            if entry.rejected and self._recent(entry.rejected_heard):
+                yield self._rejected_view(entry.rejected)
 
-    def _rejected_view(self, beat: Heartbeat) -> WorkerSnapshot:
-        reason = self._refuses(beat) or Code.IMPERSONATION
-        return replace(_telemetry(beat), liveness=True, standing=Standing.REFUSED, reason=reason)
+    def _rejected_view(self, heartbeat: Heartbeat) -> WorkerSnapshot:
+        reason = self._refuses(heartbeat) or Code.IMPERSONATION
+        worker = _telemetry(heartbeat)
+        return replace(worker, liveness=True, standing=Standing.REFUSED, reason=reason)
 
-    def _view(self, entry: WorkerEntry, beat: Heartbeat, now_ms: int) -> WorkerSnapshot:
-        authority, worker = self._authority, _telemetry(beat)
-        pinned = self._pinned(beat.worker_id, entry, now_ms)
+    def _view(self, entry: WorkerEntry, heartbeat: Heartbeat, now_ms: int) -> WorkerSnapshot:
+        authority, worker = self._authority, _telemetry(heartbeat)
+        pinned = self._pinned(heartbeat.worker_id, entry, now_ms)
         handshake = entry.handshake
         if handshake and (self._refuses(handshake) or (pinned and not handshake.proof.credential)):
             handshake = None
@@ -290,7 +289,7 @@ class WorkerTable:
             worker,
             liveness=self._recent(entry.heard),
             ready_topics=handshake.ready_topics if handshake else (),
-            capabilities=_capabilities(beat, handshake),
+            capabilities=_capabilities(heartbeat, handshake),
             last_handshake_ms=handshake.at_ms if handshake else 0,
             standing=judgement.standing,
             reason=judgement.reason,
@@ -307,36 +306,36 @@ def is_member(worker: WorkerSnapshot | None) -> bool:
     return worker is not None and worker.standing != Standing.REFUSED
 
 
-def _claims(beat: Heartbeat) -> tuple[object, ...]:
-    return beat.proof, beat.pool, beat.max_parallel_jobs, beat.capabilities, beat.labels
+def _claims(sent: Heartbeat) -> tuple[object, ...]:
+    return sent.proof, sent.pool, sent.max_parallel_jobs, sent.capabilities, sent.labels
 
 
 def _standing(worker: WorkerSnapshot) -> tuple[object, ...]:
     return worker.standing, worker.reason, worker.liveness, worker.duplicated
 
 
-def _capabilities(beat: Heartbeat, handshake: Handshake | None) -> dict[str, bool]:
+def _capabilities(heartbeat: Heartbeat, handshake: Handshake | None) -> dict[str, bool]:
     found: dict[str, bool] = {}
     declared = handshake.capabilities.items() if handshake else ()
-    for written, offered in (*declared, *((each, True) for each in beat.capabilities)):
+    for written, offered in (*declared, *((each, True) for each in heartbeat.capabilities)):
         if name := written.strip().lower():
             found[name] = offered or found.get(name, False)
     return found
 
 
-def _telemetry(beat: Heartbeat) -> WorkerSnapshot:
+def _telemetry(heartbeat: Heartbeat) -> WorkerSnapshot:
     return WorkerSnapshot(
-        beat.worker_id,
-        beat.pool,
-        beat.region,
-        active_jobs=beat.active_jobs,
-        max_parallel_jobs=beat.max_parallel_jobs,
-        cpu_load=beat.cpu_load,
-        memory_load=beat.memory_load,
-        last_heartbeat_ms=beat.at_ms,
-        type=beat.type,
-        gpu_utilization=beat.gpu_utilization,
-        labels=beat.labels,
-        credential=beat.proof.credential,
-        token_offered=beat.proof.offered,
+        heartbeat.worker_id,
+        heartbeat.pool,
+        heartbeat.region,
+        active_jobs=heartbeat.active_jobs,
+        max_parallel_jobs=heartbeat.max_parallel_jobs,
+        cpu_load=heartbeat.cpu_load,
+        memory_load=heartbeat.memory_load,
+        last_heartbeat_ms=heartbeat.at_ms,
+        type=heartbeat.type,
+        gpu_utilization=heartbeat.gpu_utilization,
+        labels=heartbeat.labels,
+        credential=heartbeat.proof.credential,
+        token_offered=heartbeat.proof.offered,
     )

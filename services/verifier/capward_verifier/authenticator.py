@@ -9,6 +9,7 @@ from capward.mesh.policy.attestation import Proof
 from capward.mesh.policy.authority import Authority, fingerprint
 from capward.mesh.policy.records import WorkerCredential
 from capward.mesh.protocol.workers import Standing
+from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward_verifier import sessions
 from capward_verifier.sessions import Session, SessionStore, is_signed
 from capward_verifier.tokens import NO_TOKEN, WRONG_TOKEN, TokenChecker, Unchecked
@@ -25,7 +26,10 @@ def _has_session(claim: Claim) -> bool:
 
 
 class Authenticator:
-    def __init__(self, tokens: TokenChecker, sessions: SessionStore) -> None:
+    def __init__(
+        self, registry: RegistryCopy, tokens: TokenChecker, sessions: SessionStore
+    ) -> None:
+        self._registry = registry
         self.tokens = tokens
         self._sessions = sessions
 
@@ -89,8 +93,9 @@ class Authenticator:
                     raise UnavailableError("the verifier is busy checking tokens") from None
             await checked.wait()
 
-    async def attested(self, authority: Authority, claim: Claim, action: str) -> WorkerCredential:
+    async def attested(self, claim: Claim, action: str) -> WorkerCredential:
         """For what needs a valid token in every mode. Raise RefusedError without one."""
+        authority = await self._registry.confirmed()
         credential = authority.credential_for(claim.sender)
         proof = await self.wait_for_proof(authority, claim)
         judgement = attestation.judge(authority, claim.sender, proof, claim.arrival.at_ms)

@@ -9,7 +9,6 @@ from capward.mesh.base.times import now_ms
 from capward.mesh.policy import eligibility
 from capward.mesh.policy.records import WorkerCredential
 from capward.mesh.protocol.names import quoted
-from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport.intake import Arrival
 from capward.wire.mesh_pb2 import Submissions
@@ -17,40 +16,30 @@ from capward_verifier import worker_packets
 from capward_verifier.authenticator import Authenticator
 
 
-class ChildJobs:
-    def __init__(
-        self, service: Service, registry: RegistryCopy, authenticator: Authenticator
-    ) -> None:
-        self._service = service
-        self._registry = registry
-        self._authenticator = authenticator
-
-    async def on_request(self, message: Msg) -> None:
-        try:
-            claim = worker_packets.read(Arrival(message.subject, message.data, now_ms()))
-            items = receipts.items_of(claim.packet)
-            credential = await self._authenticator.attested(
-                await self._registry.confirmed(), claim, "submit child jobs"
-            )
-        except RefusedError as error:
-            self._service.refuse(error.code)
-            raise
-        refusals = [_refusal(credential, item) for item in items]
-        self._service.refusals.update(refusal.code for refusal in refusals if refusal)
-        allowed = [
-            Submission(
-                item.request.SerializeToString(),
-                item.trace_id or claim.packet.trace_id,
-                f"worker:{claim.sender}",
-                payload=item.payload,
-            )
-            for item, refusal in zip(items, refusals, strict=True)
-            if not refusal
-        ]
-        bus = self._service.bus
-        judged = iter(await bus.ask(SubmitJobs(allowed)) if allowed else ())
-        answers = [Receipt("", "", "DENIED", no) if no else next(judged) for no in refusals]
-        await bus.nats.publish(message.reply, receipts.reply_to(claim.packet, bus.sender, answers))
+async def submit(service: Service, authenticator: Authenticator, message: Msg) -> None:
+    try:
+        claim = worker_packets.read(Arrival(message.subject, message.data, now_ms()))
+        items = receipts.items_of(claim.packet)
+        credential = await authenticator.attested(claim, "submit child jobs")
+    except RefusedError as error:
+        service.refuse(error.code)
+        raise
+    refusals = [_refusal(credential, item) for item in items]
+    service.refusals.update(refusal.code for refusal in refusals if refusal)
+    allowed = [
+        Submission(
+            item.request.SerializeToString(),
+            item.trace_id or claim.packet.trace_id,
+            f"worker:{claim.sender}",
+            payload=item.payload,
+        )
+        for item, refusal in zip(items, refusals, strict=True)
+        if not refusal
+    ]
+    bus = service.bus
+    judged = iter(await bus.ask(SubmitJobs(allowed)) if allowed else ())
+    answers = [Receipt("", "", "DENIED", no) if no else next(judged) for no in refusals]
+    await bus.nats.publish(message.reply, receipts.reply_to(claim.packet, bus.sender, answers))
 
 
 def _refusal(credential: WorkerCredential, item: Submissions.Item) -> Refusal | None:

@@ -56,7 +56,7 @@ class Rejection(Exception):
 
 
 class Caller(msgspec.Struct, frozen=True):
-    """Whoever holds an enrolled key that is in force."""
+    """A request that is signed with an enrolled key, and the credential that has that key."""
 
     packet: BusPacket
     authority: Authority

@@ -10,33 +10,25 @@ from msgspec.structs import replace
 from nats.aio.msg import Msg
 
 from capward.errors import Code, RefusedError
+from capward.mesh.api import verifier as api
 from capward.mesh.api.dispatcher import ApplyReports, Report
 from capward.mesh.api.projector import StoreHandshakes
-from capward.mesh.api.verifier import (
-    Handshake,
-    Heartbeat,
-    MarkerSent,
-    PrimeToken,
-    ReadLastUses,
-    WorkersSeen,
-)
 from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
 from capward.mesh.base.times import now_ms
 from capward.mesh.policy import attestation
 from capward.mesh.policy.attestation import Proof
 from capward.mesh.policy.authority import Authority
 from capward.mesh.protocol import packets, subjects
-from capward.mesh.protocol.limits import HEARTBEAT_BYTES, PAGE_BYTES
+from capward.mesh.protocol.limits import HEARTBEAT_BYTES
 from capward.mesh.protocol.workers import Standing
 from capward.mesh.runtime import process
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport import streams
 from capward.mesh.transport.intake import Arrival, Intake
-from capward_verifier import worker_packets
+from capward_verifier import child_jobs, worker_packets
 from capward_verifier.auth_callout import AuthCallout
 from capward_verifier.authenticator import Authenticator
-from capward_verifier.child_jobs import ChildJobs
 from capward_verifier.exchange import TrustExchange
 from capward_verifier.nodes import NodeRequests
 from capward_verifier.sessions import Session, SessionStore
@@ -47,15 +39,15 @@ from capward_verifier.worker_packets import Claim
 MARKER: Final = Arrival("", b"", 0)
 USES_SECONDS: Final = 5.0
 WAITING_PACKETS: Final = 8192  # heartbeats, and as many progress reports, of 16 KiB at most
-REPORTERS: Final = 1000  # counted between two markers, for the rollout's sake
+REPORTERS: Final = 1000  # workers whose reports are counted between two markers, for previews
 _PLAIN_SUBJECT: Final = re.compile(r"[\w-]{1,64}(\.[\w-]{1,64}){1,8}", re.ASCII)
 
 
 class BatchResult(msgspec.Struct):
-    """What one batch came to."""
+    """The packets of one batch, sorted by what becomes of them."""
 
-    heartbeats: list[Heartbeat] = []
-    handshakes: list[Handshake] = []
+    heartbeats: list[api.Heartbeat] = []
+    handshakes: list[api.Handshake] = []
     reports: list[Report] = []
     unchecked: list[tuple[Arrival, Unchecked]] = []
     refusals: Counter[str] = msgspec.field(default_factory=Counter)
@@ -90,7 +82,10 @@ class Verifier:
     async def handle(
         self, backlog: Backlog[Arrival], arrivals: list[Arrival]
     ) -> tuple[list[Arrival], list[Arrival]]:
-        """Return those that come back once their token is checked, and those with no room to."""
+        """Pass the packets on, except those whose token needs an Argon2 check.
+
+        Return the ones that rejoin `backlog` after that check, and the ones with no room to wait.
+        """
         claims, faults = [], Counter[str]()
         for arrival in arrivals:
             try:
@@ -134,17 +129,12 @@ class Verifier:
 
     async def _pass_on(self, batch: BatchResult, *, marker: bool) -> None:
         bus, counts = self._service.bus, self._service.counts
-        fits = len(msgspec.json.encode(batch.heartbeats)) < PAGE_BYTES
-        for heartbeats in (
-            [batch.heartbeats]
-            if fits and batch.heartbeats
-            else packets.split_by_bytes(batch.heartbeats, _size)
-        ):
-            await bus.announce(WorkersSeen(heartbeats))
+        for heartbeats in packets.split_as_json(batch.heartbeats):
+            await bus.announce(api.WorkersSeen(heartbeats))
         if marker:
             reports = [(*who, count) for who, count in self._reporters.most_common(REPORTERS)]
             self._reporters.clear()
-            await bus.announce(WorkersSeen(marker=True, reports=reports))
+            await bus.announce(api.WorkersSeen(marker=True, reports=reports))
         if batch.handshakes:
             await bus.ask(StoreHandshakes(batch.handshakes))
         for start in range(0, len(batch.reports), 2 * BATCH_ITEMS):
@@ -156,10 +146,6 @@ class Verifier:
         counts["reports"] += len(batch.reports)
 
 
-def _size(beat: Heartbeat) -> int:
-    return len(msgspec.json.encode(beat)) + 1
-
-
 def _add(
     batch: BatchResult, authority: Authority, claim: Claim, proof: Proof, session: Session | None
 ) -> None:
@@ -169,11 +155,12 @@ def _add(
         batch.heartbeats.append(worker_packets.heartbeat(claim, proof))
         pool = batch.heartbeats[-1].pool
     elif subject == subjects.HANDSHAKE:
-        hello = worker_packets.handshake(claim, proof)
-        # What was agreed in the exchange cannot be widened by a broadcast.
-        agreed = session.ready_topics if session else ()
-        narrowed = tuple(name for name in hello.ready_topics if name in agreed) or agreed
-        batch.handshakes.append(replace(hello, ready_topics=narrowed) if agreed else hello)
+        handshake = worker_packets.handshake(claim, proof)
+        # A handshake cannot add to the topics that were agreed in the trust exchange.
+        if session and (agreed := session.ready_topics):
+            narrowed = tuple(name for name in handshake.ready_topics if name in agreed)
+            handshake = replace(handshake, ready_topics=narrowed or agreed)
+        batch.handshakes.append(handshake)
     judgement = attestation.judge(authority, claim.sender, proof, claim.arrival.at_ms, pool)
     about_a_job = subject not in (subjects.HEARTBEAT, subjects.HANDSHAKE)
     if about_a_job:
@@ -190,25 +177,20 @@ def _add(
 async def wire(service: Service[Settings]) -> None:
     redis = service.redis()
     tokens, sessions = TokenChecker(service, redis), SessionStore(redis)
-    await service.answer(PrimeToken, tokens.prime)
-    await service.answer(ReadLastUses, tokens.last_uses)
+    await service.answer(api.PrimeToken, tokens.prime)
+    await service.answer(api.ReadLastUses, tokens.last_uses)
     service.repeat(tokens.store_uses, USES_SECONDS)
-    registry, authenticator = await RegistryCopy.start(service), Authenticator(tokens, sessions)
+    registry = await RegistryCopy.start(service)
+    authenticator = Authenticator(registry, tokens, sessions)
     verifier = Verifier(service, registry, authenticator)
-    await service.serve(
-        subjects.CHILD_SUBMIT, ChildJobs(service, registry, authenticator).on_request
-    )
+    await service.serve(subjects.CHILD_SUBMIT, partial(child_jobs.submit, service, authenticator))
     await NodeRequests(service, registry, authenticator).open()
     exchange = TrustExchange(service, registry, sessions, redis)
     for subject in (subjects.CHALLENGE, subjects.AUTHENTICATE):
         await service.serve(subject, exchange.on_message)
     if service.settings.callout_key:
-        await AuthCallout(
-            service,
-            registry,
-            authenticator,
-            await process.connect_system_account(service, service.settings.system_url),
-        ).start()
+        nats = await process.connect_system_account(service, service.settings.system_url)
+        await AuthCallout(service, registry, authenticator, nats).start()
 
     async def listen(subject: str) -> Backlog[Arrival]:
         backlog: Backlog[Arrival] = Backlog(WAITING_PACKETS)
@@ -229,9 +211,9 @@ async def wire(service: Service[Settings]) -> None:
     heartbeats = await listen(subjects.HEARTBEAT)
     await listen(subjects.PROGRESS)
 
-    async def mark(_: MarkerSent) -> None:
+    async def mark(_: api.MarkerSent) -> None:
         heartbeats.put(MARKER)
 
-    await service.bus.listen(MarkerSent, mark, queue=service.name)
+    await service.bus.listen(api.MarkerSent, mark, queue=service.name)
     for stream in (streams.RESULTS, streams.CANCELS, streams.HANDSHAKES):
         await service.consume(stream, verifier.on_stream)

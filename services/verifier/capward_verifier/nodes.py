@@ -66,14 +66,13 @@ class NodeRequests:
             claim = worker_packets.read(Arrival(message.subject, message.data, now_ms()))
             if len(body := claim.packet.mesh.call.body) > BODY_BYTES:
                 raise RefusedError(Code.PACKET_TOO_LARGE, f"the limit is {BODY_BYTES // KIB} KiB")
-            authority = await self._registry.confirmed()
-            credential = await self._authenticator.attested(authority, claim, "speak for a node")
+            credential = await self._authenticator.attested(claim, "speak for a node")
             try:
                 request = msgspec.json.decode(body, type=kind)
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 cause = f"the request is not valid: {str(error)[:200]}"
                 raise RefusedError(Code.MALFORMED_PACKET, cause) from None
-            payloads.parse_json(body, "the request")  # once stored, a deep one fails its readers
+            payloads.parse_json(body, "the request")  # refuses nesting too deep to read back
             return call(kind.__name__, await handle(claim.sender, credential, request))
         except RefusedError as error:
             self._service.refuse(error.code)

@@ -20,9 +20,8 @@ from capward.mesh.protocol import signing
 PREFIX: Final = "cws1."  # the 1 is the version of what is stored
 FRESH_SECONDS: Final = 1.0
 KEPT: Final = 100_000
-KEPT_AFTER_EXPIRY_MS: Final = (
-    7 * 86400 * 1000
-)  # a result may wait in its stream past its token's life
+# A result may still wait in its stream after its token has expired.
+KEPT_AFTER_EXPIRY_MS: Final = 7 * 86400 * 1000
 
 
 class Session(msgspec.Struct, frozen=True):
@@ -56,11 +55,11 @@ def _key(token: str) -> str:
 class SessionStore:
     def __init__(self, redis: Any) -> None:
         self._redis = redis
-        self._known: dict[str, tuple[Session | None, float]] = {}
+        self._known: dict[str, tuple[Session, float]] = {}  # by token, with when it was read
 
     def get(self, token: str) -> Session | None:
         """As of the last `load`."""
-        return self._known.get(token, (None, 0))[0]
+        return held[0] if (held := self._known.get(token)) else None
 
     async def load(self, tokens: Iterable[str]) -> None:
         now = time.monotonic()

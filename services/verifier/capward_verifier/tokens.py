@@ -8,7 +8,7 @@ right and wrong tokens alike cost a microsecond. Hashing never happens on the ba
 import asyncio
 import hashlib
 import hmac
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Final
@@ -95,8 +95,8 @@ class TokenChecker:
             found = await self._redis.hmget(self._cache, [fingerprint(each) for each in missing])
             self._right |= {h: digest for h, digest in zip(missing, found, strict=True) if digest}
 
-    def proof(self, hashes: Iterable[str], tokens: tuple[str, str]) -> Proof:
-        """Raise Unchecked if only Argon2 can tell."""
+    def proof(self, hashes: Sequence[str], tokens: tuple[str, str]) -> Proof:
+        """For a packet that offers a token. Raise Unchecked if only Argon2 can tell."""
         unchecked = None
         for enveloped, token in zip((True, False), tokens, strict=True):
             if not token or len(token) > TOKEN_CHARS:
@@ -110,7 +110,7 @@ class TokenChecker:
                     return Proof(fingerprint(hashed), offered=True, enveloped=enveloped)
         if unchecked:
             raise unchecked
-        return WRONG_TOKEN if any(tokens) else NO_TOKEN
+        return WRONG_TOKEN
 
     def note_use(self, name: str, at_ms: int) -> None:
         self._used[name] = at_ms

@@ -12,15 +12,7 @@ from capward.mesh.api.verifier import Handshake, Heartbeat
 from capward.mesh.base.backlog import BATCH_ITEMS
 from capward.mesh.base.units import KIB
 from capward.mesh.policy.attestation import Proof
-from capward.mesh.protocol import names, packets, payloads, subjects
-from capward.mesh.protocol.limits import (
-    HANDSHAKE_BYTES,
-    HEARTBEAT_BYTES,
-    ID_CHARS,
-    LIST_ITEMS,
-    MESSAGE_CHARS,
-    NAME_CHARS,
-)
+from capward.mesh.protocol import limits, names, packets, payloads, subjects
 from capward.mesh.transport.intake import Arrival
 from capward.wire import cap_pb2
 from capward.wire.packet_pb2 import BusPacket
@@ -36,7 +28,10 @@ _PAYLOADS: Final = {
     subjects.CANCEL: "job_cancel",
     subjects.PUBLISHER_CANCEL: "job_cancel",
 }
-_SIZES: Final = {subjects.HEARTBEAT: HEARTBEAT_BYTES, subjects.HANDSHAKE: HANDSHAKE_BYTES}
+_SIZES: Final = {
+    subjects.HEARTBEAT: limits.HEARTBEAT_BYTES,
+    subjects.HANDSHAKE: limits.HANDSHAKE_BYTES,
+}
 _ROLES: Final = (cap_pb2.COMPONENT_ROLE_WORKER, cap_pb2.COMPONENT_ROLE_UNSPECIFIED)
 
 
@@ -124,8 +119,9 @@ def handshake(claim: Claim, proof: Proof) -> Handshake:
 def reports(claim: Claim, refusals: Counter[str], *, attested: bool) -> list[Report]:
     """A bad result among several is counted in `refusals`, and costs only itself."""
     packet = claim.packet
-    if claim.arrival.subject != subjects.RESULT:
-        return [_report(claim, attested=attested)]
+    if (subject := claim.arrival.subject) != subjects.RESULT:
+        parse = _progress if subject == subjects.PROGRESS else _cancel
+        return [parse(claim, attested=attested)]
     if not packet.HasField("mesh"):
         return [_result(claim, packet.job_result, attested=attested)]
     if len(further := packet.mesh.results.items) >= BATCH_ITEMS:
@@ -139,23 +135,20 @@ def reports(claim: Claim, refusals: Counter[str], *, attested: bool) -> list[Rep
     return found
 
 
-def _report(claim: Claim, *, attested: bool) -> Report:
-    subject = claim.arrival.subject
-    if subject == subjects.PROGRESS:
-        return _progress(claim, attested=attested)
-    body, withdrawn = claim.packet.job_cancel, subject == subjects.PUBLISHER_CANCEL
+def _cancel(claim: Claim, *, attested: bool) -> Report:
+    body, withdrawn = claim.packet.job_cancel, claim.arrival.subject == subjects.PUBLISHER_CANCEL
     return Report(
         "withdraw" if withdrawn else "cancel",
         _job_id(body.job_id),
         packets.actor_of(claim.packet) if withdrawn else claim.sender,
         _attempt(claim, body.dispatch),
         attested,
-        message=body.reason[:MESSAGE_CHARS],
+        message=body.reason[: limits.MESSAGE_CHARS],
     )
 
 
 def _attempt(claim: Claim, dispatch: cap_pb2.DispatchIdentity) -> str:
-    return (dispatch.dispatch_id or claim.packet.trace_id)[: 2 * ID_CHARS]
+    return (dispatch.dispatch_id or claim.packet.trace_id)[: 2 * limits.ID_CHARS]
 
 
 def _progress(claim: Claim, *, attested: bool) -> Report:
@@ -168,9 +161,9 @@ def _progress(claim: Claim, *, attested: bool) -> Report:
         claim.sender,
         _attempt(claim, body.dispatch),
         attested,
-        message=body.message[:MESSAGE_CHARS],
+        message=body.message[: limits.MESSAGE_CHARS],
         percent=body.percent,
-        step=body.step_id[:NAME_CHARS],
+        step=body.step_id[: limits.NAME_CHARS],
     )
 
 
@@ -183,7 +176,7 @@ def _result(claim: Claim, body: cap_pb2.JobResult, *, attested: bool) -> Report:
     fault = None
     if ptr and ptr != own:
         fault = Refusal(Code.INVALID_POINTER, f"the worker's result_ptr must be {own}")
-    artifacts = body.artifact_ptrs
+    artifacts = pointers[: limits.LIST_ITEMS] if (pointers := body.artifact_ptrs) else ()
     return Report(
         "result",
         job_id,
@@ -192,11 +185,9 @@ def _result(claim: Claim, body: cap_pb2.JobResult, *, attested: bool) -> Report:
         attested,
         state,
         stored=ptr == own,
-        code=body.error_code[:NAME_CHARS],
-        message=body.error_message[:MESSAGE_CHARS],
+        code=body.error_code[: limits.NAME_CHARS],
+        message=body.error_message[: limits.MESSAGE_CHARS],
         execution_ms=min(max(0, body.execution_ms), 2**53),
-        artifacts=tuple(each[:POINTER_CHARS] for each in artifacts[:LIST_ITEMS])
-        if artifacts
-        else (),
+        artifacts=tuple(each[:POINTER_CHARS] for each in artifacts) if artifacts else (),
         fault=fault,
     )

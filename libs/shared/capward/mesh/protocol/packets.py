@@ -130,3 +130,10 @@ def split_by_bytes(
         total += weight
     if group:
         yield group
+
+
+def split_as_json(items: list[T]) -> Iterable[list[T]]:
+    """Group items, in order, so that the JSON list of each group fits a page."""
+    if items and len(msgspec.json.encode(items)) < PAGE_BYTES:  # far cheaper than sizing each
+        return [items]
+    return split_by_bytes(items, lambda item: len(msgspec.json.encode(item)) + 1)
