@@ -53,11 +53,6 @@ class BindCall(msgspec.Struct, rename="pascal"):
     pod_uid: Name = msgspec.field(name="PodUID")
 
 
-class _BlockedError(CapwardError):
-    def __init__(self, verdict: NodeVerdict) -> None:
-        super().__init__(explain(verdict))
-
-
 class Extender:
     def __init__(
         self,
@@ -145,23 +140,24 @@ class Extender:
 
     async def _store_intent(self, call: BindCall, filtered: Candidate | None) -> Binding:
         if filtered is None:
-            raise _blocked("NODE_NOT_FILTERED", "this replica did not pass the node for this Pod")
+            message = "this replica did not pass the node for this Pod"
+            raise RefusedError("NODE_NOT_FILTERED", message)
         if not (policy := await self._cluster.policy_of(call.pod_namespace)):
-            raise _BlockedError(verdict_without_policy(call.pod_namespace))
+            raise CapwardError(explain(verdict_without_policy(call.pod_namespace)))
         node = await self._cluster.node(call.node)
         if node.node_uid != filtered.node_uid:
-            raise _blocked(Why.NODE_UID_CHANGED, "the Node was replaced after the filter")
+            raise RefusedError(Why.NODE_UID_CHANGED, "the Node was replaced after the filter")
         if node.incarnation not in ("", filtered.incarnation):
-            raise _blocked(Why.INCARNATION_CHANGED, "the Node started again after the filter")
+            raise RefusedError(Why.INCARNATION_CHANGED, "the Node started again after the filter")
         pod = {"namespace": call.pod_namespace, "pod": call.pod_name, "pod_uid": call.pod_uid}
         try:
             intent = await self._evaluator.store_intent(policy, filtered, pod)
         except CapwardError as error:
-            raise _BlockedError(verdict_for_error(error)) from None
+            raise CapwardError(explain(verdict_for_error(error))) from None
         if (verdict := NodeVerdict.of(intent.decision)).reasons:
-            raise _BlockedError(verdict)
+            raise CapwardError(explain(verdict))
         if not intent.operation:
-            raise _blocked(Why.EVALUATOR_UNAVAILABLE, "the intent to bind was not stored")
+            raise RefusedError(Why.EVALUATOR_UNAVAILABLE, "the intent to bind was not stored")
         return intent
 
     async def _bind(self, call: BindCall, intent: Binding) -> None:
@@ -212,7 +208,3 @@ def _filter_event(verdicts: Mapping[str, NodeVerdict], allowed: Collection[str])
         return "filter_passed"
     unavailable = any(Why.EVALUATOR_UNAVAILABLE in each.codes for each in verdicts.values())
     return "filter_failed" if unavailable else "filter_refused"
-
-
-def _blocked(code: str, message: str) -> _BlockedError:
-    return _BlockedError(NodeVerdict.refused(code, message))

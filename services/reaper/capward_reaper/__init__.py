@@ -3,9 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from capward.mesh.base.errors import ConfigurationError
 from capward_reaper.core.applying import apply
-from capward_reaper.core.errors import ConfigurationError, PublicationError
-from capward_reaper.core.events import digest
+from capward_reaper.core.events import PublicationError, digest
 from capward_reaper.core.planning import plan
 from capward_reaper.core.policy import Policy
 from capward_reaper.core.ports import (

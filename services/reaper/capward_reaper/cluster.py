@@ -16,12 +16,11 @@ import httpx
 import msgspec
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
-from capward.mesh.base.errors import check_label
+from capward.mesh.base.errors import ConfigurationError, check_label
 from capward.mesh.kubernetes import access, kubeconfig
 from capward.mesh.kubernetes.access import Access
 from capward_reaper import pod_documents
 from capward_reaper.core.applying import require_explicit
-from capward_reaper.core.errors import ConfigurationError
 from capward_reaper.core.records import Answer, Credentials, Outcome, Pod, PodRef
 from capward_reaper.http_client import HttpClient
 

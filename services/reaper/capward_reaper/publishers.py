@@ -3,8 +3,7 @@
 import json
 from typing import Final, TextIO
 
-from capward_reaper.core.errors import PublicationError
-from capward_reaper.core.events import Event, check_size, digest
+from capward_reaper.core.events import Event, PublicationError, check_size, digest
 from capward_reaper.core.ports import DurableSink
 from capward_reaper.core.records import Durability
 

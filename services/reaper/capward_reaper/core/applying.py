@@ -13,28 +13,17 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import CapwardError
-from capward_reaper.core import events
-from capward_reaper.core.errors import ConfigurationError
+from capward.mesh.base.errors import ConfigurationError
+from capward_reaper.core import events, records
 from capward_reaper.core.planning import Clock, plan, utc_now
 from capward_reaper.core.policy import Policy
 from capward_reaper.core.ports import CredentialSource, Deleter, History, Inventory, Publisher
-from capward_reaper.core.records import (
-    Action,
-    Answer,
-    ApplyReport,
-    Credentials,
-    Deletion,
-    Durability,
-    Failure,
-    Outcome,
-    PodRef,
-    Verdict,
-)
+from capward_reaper.core.records import Answer, Deletion, Durability, Failure, Outcome
 
 DETAIL_CHARACTERS: Final = 500  # however much a server says, the outcome still fits an event
 
 
-def require_explicit(credentials: Credentials) -> None:
+def require_explicit(credentials: records.Credentials) -> None:
     in_cluster = credentials.mode == "in_cluster" and credentials.context is None
     named = credentials.mode == "kubeconfig" and bool(credentials.context)
     if not (credentials.explicit and (in_cluster or named)):
@@ -53,7 +42,7 @@ def apply(
     publisher: Publisher,
     history: History | None = None,
     clock: Clock = utc_now,
-) -> ApplyReport:
+) -> records.ApplyReport:
     """Delete the expired Pods of a fresh inventory.
 
     It raises only before the first event. Later failures are in the report: check `status`.
@@ -62,7 +51,7 @@ def apply(
     credentials = credential_source.credentials
     require_explicit(credentials)
     planned = plan(policy, inventory=inventory, history=history, clock=clock)
-    chosen = [each for each in planned.pods if each.action is Action.DELETE]
+    chosen = [each for each in planned.pods if each.action is records.Action.DELETE]
     operation = events.operation_id(policy, credentials, (each.pod for each in chosen))
     run_events = _RunEvents(publisher, clock, policy.namespace, operation, str(uuid.uuid4()))
     deletions: list[Deletion] = []
@@ -78,12 +67,12 @@ def apply(
         run_events.publish(
             events.OperationCompleted,
             status="failed" if run_events.failure or _failure(deletions) else "succeeded",
-            evidence_status="incomplete" if run_events.failure else "complete",
+            evidence_status=run_events.status,
             outcomes={outcome.value: counts[outcome] for outcome in Outcome},
             not_attempted=len(chosen) - len(deletions),
         )
     failure = run_events.failure or _failure(deletions)
-    return ApplyReport(
+    return records.ApplyReport(
         time=planned.time,
         policy=policy,
         credentials=credentials,
@@ -93,7 +82,7 @@ def apply(
         operation_id=operation,
         run_id=run_events.run_id,
         status="failed" if failure else "succeeded",
-        evidence_status="incomplete" if run_events.failure else "complete",
+        evidence_status=run_events.status,
         evidence_durability=durability,
         deletions=tuple(deletions),
         not_attempted=tuple(each.pod for each in chosen[len(deletions) :]),
@@ -122,6 +111,10 @@ class _RunEvents:
     sequence: int = 0
     failure: Failure | None = None
 
+    @property
+    def status(self) -> records.EvidenceStatus:
+        return "incomplete" if self.failure else "complete"
+
     def publish(self, kind: type[events.AnyEvent], **fields: Any) -> bool:
         self.sequence += 1
         try:
@@ -143,7 +136,9 @@ class _RunEvents:
         return True
 
 
-def _delete_each(chosen: list[Verdict], deleter: Deleter, run_events: _RunEvents) -> list[Deletion]:
+def _delete_each(
+    chosen: list[records.Verdict], deleter: Deleter, run_events: _RunEvents
+) -> list[Deletion]:
     deletions = []
     for each in chosen:
         if not run_events.publish(
@@ -161,7 +156,7 @@ def _delete_each(chosen: list[Verdict], deleter: Deleter, run_events: _RunEvents
     return deletions
 
 
-def _delete(deleter: Deleter, namespace: str, pod: PodRef) -> Answer:
+def _delete(deleter: Deleter, namespace: str, pod: records.PodRef) -> Answer:
     try:
         answer = deleter.delete(namespace, pod)
         return Answer(Outcome(answer.outcome), _truncated(answer.detail), answer.unreachable)

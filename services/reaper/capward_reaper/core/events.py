@@ -8,20 +8,18 @@ from typing import Annotated, Any, Final
 
 import msgspec
 
-from capward_reaper.core.errors import PublicationError
+from capward.errors import CapwardError
+from capward_reaper.core import records
 from capward_reaper.core.policy import Policy
-from capward_reaper.core.records import (
-    Credentials,
-    Durability,
-    EvidenceStatus,
-    Outcome,
-    PodRef,
-    Status,
-)
+from capward_reaper.core.records import Credentials, Durability, Outcome, PodRef
 
 EVENT_BYTES: Final = 16 * 1024  # the most that a collector takes
 
 Event = Mapping[str, Any]
+
+
+class PublicationError(CapwardError):
+    """An event was not published as its publisher promises."""
 
 
 class _Event(msgspec.Struct, frozen=True, kw_only=True, tag_field="event"):
@@ -52,8 +50,8 @@ class DeleteOutcome(_Event, frozen=True, kw_only=True, tag="delete_outcome"):
 
 
 class OperationCompleted(_Event, frozen=True, kw_only=True, tag="operation_completed"):
-    status: Status
-    evidence_status: EvidenceStatus
+    status: records.Status
+    evidence_status: records.EvidenceStatus
     outcomes: dict[str, int]
     not_attempted: int
 
