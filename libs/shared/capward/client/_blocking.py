@@ -43,8 +43,9 @@ class _LoopThread:
 
     def stop(self) -> None:
         async def finish_calls() -> None:  # let other threads' calls see that the client has closed
-            others = asyncio.all_tasks() - {asyncio.current_task()}
-            for task in (await asyncio.wait(others, timeout=0.5))[1] if others else ():
+            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(others, timeout=0.5)
+            for task in others:
                 task.cancel()
 
         if loop := self._loop:

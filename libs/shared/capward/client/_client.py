@@ -109,11 +109,10 @@ class Client:
                     sent.append(error)
             for each in sent:
                 try:
-                    answers.append(
-                        each if isinstance(each, RefusedError) else await self._received(each)
-                    )
+                    answer = each if isinstance(each, RefusedError) else await self._received(each)
                 except RefusedError as error:
-                    answers.append(error)
+                    answer = error
+                answers.append(answer)
         return answers
 
     def _send(self, topic: str, payload: Any, options: Options) -> Sent:

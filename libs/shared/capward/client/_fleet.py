@@ -10,7 +10,7 @@ from nats.aio.client import Client
 from capward.mesh.connect.fleet import ASK_SECONDS, FleetFollower
 from capward.mesh.protocol.workers import WorkerSnapshot
 
-STALE_SECONDS: Final = 5.0  # the mesh says something every second
+STALE_SECONDS: Final = 5.0  # the projector announces at least once a second
 
 
 class Fleet:

@@ -68,9 +68,8 @@ class Tracker:
     async def _on_outcomes(self, message: Msg) -> None:
         """Only bundles count: a publisher can direct a reply here, but no reply is a bundle."""
         with suppress(RefusedError, DecodeError):
-            for packet in map(
-                BusPacket.FromString, packets.parse(message.data).mesh.bundle.packets
-            ):
+            for data in packets.parse(message.data).mesh.bundle.packets:
+                packet = BusPacket.FromString(data)
                 self._on_result(packet.job_result, packet.mesh)
 
     def _on_result(
@@ -84,11 +83,8 @@ class Tracker:
             else:
                 job._end(b"null")
             return
-        why = (
-            result.error_code,
-            result.error_message,
-            packets.violations_from_wire(details.outcome.violations),
-        )
+        violations = packets.violations_from_wire(details.outcome.violations)
+        why = result.error_code, result.error_message, violations
         state = packets.STATE_OF[result.status]
         job._end(RefusedError(*why) if state == "DENIED" else JobFailedError(job.id, state, *why))
 

@@ -78,12 +78,15 @@ class Announcer:
         packet.handshake.CopyFrom(self.capabilities())
         return self.serialize(packet)
 
+    def _cpu_percent(self) -> float:
+        """This process's share of the machine's CPUs since the last call."""
+        last_wall, last_cpu = self._sampled
+        wall, cpu = self._sampled = time.monotonic(), time.process_time()
+        available = max(wall - last_wall, 1e-3) * (os.cpu_count() or 1)
+        return min(100, 100 * (cpu - last_cpu) / available)
+
     def heartbeat(self, active_jobs: int) -> bytes:
         config, packet = self._config, self.envelope()
-        (wall, cpu), self._sampled = self._sampled, (time.monotonic(), time.process_time())
-        share = (
-            (self._sampled[1] - cpu) / max(self._sampled[0] - wall, 1e-3) / (os.cpu_count() or 1)
-        )
         own = {INSTANCE_LABEL: self._instance, BUNDLES_LABEL: "yes"}
         own |= {STATE_LABEL: self.state} if self.state else {}
         packet.heartbeat.CopyFrom(
@@ -93,7 +96,7 @@ class Announcer:
                 region=config.region,
                 active_jobs=active_jobs,
                 max_parallel_jobs=config.concurrency,
-                cpu_load=min(100, 100 * share),
+                cpu_load=self._cpu_percent(),
                 memory_load=_memory_percent(),
                 capabilities=config.capabilities,
                 labels={**config.labels, **own},
@@ -107,7 +110,7 @@ class Announcer:
             return
         self.mesh_is_capward = True
         codes = {problem.code for problem in notice.problems}
-        # The handshake may only be slower than the heartbeat. If not, it is sent again.
+        # NOT_READY means that the handshake is late or lost, so it is sent again.
         self.wants_handshake = Code.NOT_READY in codes
         self.wants_session = Code.TOKEN_INVALID in codes
         if self.state:

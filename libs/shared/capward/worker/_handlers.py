@@ -66,10 +66,9 @@ class Handler:
         if isinstance(error, RetryableError | FinalError | RefusedError):
             log.warning("job %s failed: %s", job.id, error)
             message = error.message if isinstance(error, RefusedError) else str(error)
-            return Outcome(
-                state, b"", truncated(error.code, NAME_CHARS), truncated(message, MESSAGE_CHARS)
-            )
-        # The text of an exception that nobody meant to send may hold anything, so it stays here.
+            code = truncated(error.code, NAME_CHARS)
+            return Outcome(state, b"", code, truncated(message, MESSAGE_CHARS))
+        # An unexpected exception's text may hold secrets, so it goes only to the worker's log.
         log.error("job %s failed", job.id, exc_info=error)
         message = f"the handler raised {type(error).__name__}; the worker's log has the details"
         return Outcome(state, b"", Code.WORKER_FAILED, message)

@@ -115,9 +115,8 @@ class Job:
         """
         data = submitting.encode(payload)
         if len(data) > INLINE_BYTES:
-            message = (
-                f"a child job's payload may have {INLINE_BYTES // KIB} KiB, not {len(data)} bytes"
-            )
+            limit = f"{INLINE_BYTES // KIB} KiB"
+            message = f"a child job's payload may have {limit}, not {len(data)} bytes"
             raise RefusedError(Code.PAYLOAD_TOO_LARGE, message)
         defaults: Options = {"job_id": self._child_id(topic, data), "trace_id": self.trace_id}
         item = submitting.item_for(topic, data, defaults | options)

@@ -16,7 +16,7 @@ from capward.mesh.protocol import subjects
 
 FIRST_SECONDS: Final = 1.5
 LONGEST_SECONDS: Final = 60.0
-AGE_SHARE: Final = 0.2  # the pause grows with the wait, so that an outage fills no stream
+AGE_SHARE: Final = 0.2  # the pause is this share of a result's age, to bound the repeats
 LINGER_SECONDS: Final = 20.0  # a worker that stops waits this long for a receipt
 
 

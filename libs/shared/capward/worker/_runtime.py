@@ -33,6 +33,13 @@ DRAIN_NOTICE_SECONDS: Final = 1.0
 CHILD_SECONDS: Final = 30.0
 
 
+async def _until_one_ends(*tasks: "asyncio.Task[Any]") -> None:
+    """Raise what that task raised."""
+    done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    for task in done:
+        task.result()
+
+
 class Runtime:
     def __init__(
         self,
@@ -44,12 +51,8 @@ class Runtime:
         self._loop = asyncio.get_running_loop()
         self._config = config
         self._handlers = handlers
-        self._connection = Connection(
-            logins,
-            config.id,
-            log,
-            **worker_settings.nats_login(logins.nats, config.id, config.token),
-        )
+        login = worker_settings.nats_login(logins.nats, config.id, config.token)
+        self._connection = Connection(logins, config.id, log, **login)
         self._announcer = Announcer(config, handlers)
         self._results = ResultSender(self._connection, self._announcer, self._on_sent)
         self._children = Submitter(
@@ -72,19 +75,17 @@ class Runtime:
         self._connection.on_missed_messages = self._on_missed_messages
 
     async def serve(self, stop: asyncio.Event) -> None:
-        tasks = [asyncio.create_task(self._run_until_stopped(stop))]
+        loops = [
+            self._run_until_stopped(stop),
+            self._start_attempts(),
+            self._results.run(),
+            self._results.resend_unconfirmed(),
+            self._check_running_jobs(),
+            self._children.run(may_use_redis=False),
+        ]
+        tasks = [asyncio.create_task(each) for each in loops]
         try:
-            loops = [
-                self._start_attempts(),
-                self._results.run(),
-                self._results.resend_unconfirmed(),
-                self._check_running_jobs(),
-                self._children.run(may_use_redis=False),
-            ]
-            tasks += map(asyncio.create_task, loops)
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            for task in done:
-                task.result()
+            await _until_one_ends(*tasks)
         finally:
             for job in self._jobs.values():
                 job._interrupt("CANCELLED")
@@ -98,18 +99,13 @@ class Runtime:
         opening, stopped = asyncio.create_task(self._open()), asyncio.create_task(stop.wait())
         background: list[asyncio.Task[Any]] = []
         try:
-            await asyncio.wait([opening, stopped], return_when=asyncio.FIRST_COMPLETED)
+            await _until_one_ends(opening, stopped)
             if not opening.done():
                 return
-            opening.result()
             background.append(asyncio.create_task(self._send_heartbeats()))
             if self._session:
                 background.append(asyncio.create_task(self._session.keep_renewed()))
-            done, _ = await asyncio.wait(
-                [*background, stopped], return_when=asyncio.FIRST_COMPLETED
-            )
-            for task in done:
-                task.result()
+            await _until_one_ends(*background, stopped)
             await self._drain()
         finally:
             await end([opening, stopped, *background])
@@ -120,10 +116,9 @@ class Runtime:
         await connection.stored(partial(connection.redis.get, f"{payloads.INPUT}-"))  # checks login
         if self._session:
             await self._session.establish()
-        self._inbox = await connection.nats.subscribe(
-            subjects.worker_jobs(worker_id), cb=self._on_job
-        )
-        await connection.nats.subscribe(subjects.worker_control(worker_id), cb=self._on_control)
+        subscribe = connection.nats.subscribe
+        self._inbox = await subscribe(subjects.worker_jobs(worker_id), cb=self._on_job)
+        await subscribe(subjects.worker_control(worker_id), cb=self._on_control)
         log.info("%s serves %s in pool %s", worker_id, ", ".join(self._handlers), self._config.pool)
 
     async def _drain(self) -> None:
@@ -131,8 +126,8 @@ class Runtime:
         log.info("stopping; %d running", len(self._jobs))
         self._announcer.state = DRAINING
         self._heartbeat_now.set()
-        patience = time.monotonic() + DRAIN_NOTICE_SECONDS
-        while not self._announcer.drain_is_known and time.monotonic() < patience:
+        deadline = time.monotonic() + DRAIN_NOTICE_SECONDS
+        while not self._announcer.drain_is_known and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         await asyncio.sleep(TICK_SECONDS)  # dispatchers hear of it just after we do
         if self._connection.nats.is_connected:
@@ -163,7 +158,7 @@ class Runtime:
                     if announcer.wants_handshake:
                         announcer.wants_handshake = False
                         await nats.publish(subjects.HANDSHAKE, announcer.handshake())
-                    # The mesh gives up the attempts of an idle worker.
+                    # The mesh takes an idle worker's jobs as lost, so awaited receipts count.
                     active = len(self._jobs) or min(1, len(self._results.receipts.awaited))
                     await nats.publish(subjects.HEARTBEAT, announcer.heartbeat(active))
             with suppress(TimeoutError):
@@ -205,12 +200,11 @@ class Runtime:
             for job, data in zip(jobs, found, strict=True):
                 handler = self._handlers.get(job.topic)
                 if handler and data is not None:
-                    task = self._loop.create_task(self._attempt(handler, job, data))
-                    self._attempts.add(task)
+                    self._attempts.add(self._loop.create_task(self._attempt(handler, job, data)))
                     continue
-                why = (
-                    (Code.PAYLOAD_MISSING, cause) if handler else (Code.TOPIC_NOT_READY, job.topic)
-                )
+                why = Code.PAYLOAD_MISSING, cause
+                if not handler:
+                    why = Code.TOPIC_NOT_READY, job.topic
                 self._results.finished.put((job, Outcome("FAILED_RETRYABLE", b"", *why), 0))
 
     async def _attempt(self, handler: Handler, job: Job, data: bytes) -> None:
@@ -245,9 +239,8 @@ class Runtime:
                 report = packet.job_progress
                 report.job_id = job.id
                 report.percent, report.message, report.step_id = progress
-                await self._connection.nats.publish(
-                    subjects.PROGRESS, self._announcer.serialize(packet)
-                )
+                data = self._announcer.serialize(packet)
+                await self._connection.nats.publish(subjects.PROGRESS, data)
 
     async def _check_running_jobs(self) -> None:
         while True:

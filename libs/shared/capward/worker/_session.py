@@ -23,6 +23,7 @@ ANSWER_SECONDS: Final = 5.0
 CHECK_SECONDS: Final = 0.25  # between checks whether the session needs renewing
 _BACKOFF: Final = wait_exponential(multiplier=0.25, max=5)
 _NO_ANSWER: Final = "no answer. The mesh is down, or this id is revoked or has another key"
+_UNSIGNED: Final = "no pinned key signed its answer. `capward trust pin` fetches the current ones."
 
 
 class Session:
@@ -36,9 +37,8 @@ class Session:
         return signing.signed(packet, self._trust.key)
 
     def is_from_mesh(self, packet: BusPacket, data: bytes) -> bool:
-        return packet.sender_id == self._trust.enrolment.scheduler_id and signing.is_signed_by(
-            data, self._trust.mesh_keys.values()
-        )
+        from_scheduler = packet.sender_id == self._trust.enrolment.scheduler_id
+        return from_scheduler and signing.is_signed_by(data, self._trust.mesh_keys.values())
 
     async def keep_renewed(self) -> None:
         """Unlike an SDK worker, it never gives up, and starts anew if a renewal is refused."""
@@ -66,14 +66,9 @@ class Session:
                 await self._exchange(renewing=renewing)
 
     async def _ask(self, subject: str, packet: BusPacket) -> BusPacket:
-        data = (
-            await self._connection.nats.request(subject, self.sign(packet), ANSWER_SECONDS)
-        ).data
-        if not self.is_from_mesh(answer := packets.parse(data), data):
-            message = (
-                "no pinned key signed its answer. `capward trust pin` fetches the current ones."
-            )
-            raise RefusedError(Code.SIGNATURE_INVALID, message)
+        reply = await self._connection.nats.request(subject, self.sign(packet), ANSWER_SECONDS)
+        if not self.is_from_mesh(answer := packets.parse(reply.data), reply.data):
+            raise RefusedError(Code.SIGNATURE_INVALID, _UNSIGNED)
         return answer
 
     async def _exchange(self, *, renewing: bool) -> None:

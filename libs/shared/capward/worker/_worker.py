@@ -49,9 +49,8 @@ class Worker:
         self._trust = worker_settings.trust_in(environment)
 
         def setting(given: str | None, name: str, default: str = "") -> str:
-            return (
-                environment.get(f"CAPWARD_{name}", "") if given is None else given
-            ).strip() or default
+            value = environment.get(f"CAPWARD_{name}", "") if given is None else given
+            return value.strip() or default
 
         default_id = self._trust.enrolment.worker_id if self._trust else "worker-*"
         self._config = WorkerConfig(

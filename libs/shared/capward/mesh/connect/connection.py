@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -51,7 +50,7 @@ class Logins(msgspec.Struct, frozen=True):
         ca = tls.ca_from(environment)
         if nats and redis:
             return cls(nats, redis, ca)
-        folder = Path(environment.get("CAPWARD_DIR") or connection_file.DEFAULT_DIRECTORY)
+        folder = connection_file.default_directory(environment)
         if not (folder / connection_file.FILE_NAME).exists():
             raise UnavailableError(
                 f"{'REDIS_URL' if nats else 'NATS_URL'} is not set, and no mesh is running in "

@@ -1,6 +1,7 @@
 """`connection.json`: how other programs reach the mesh that `capward up` runs."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Final
 
@@ -26,8 +27,8 @@ class ConnectionFile(msgspec.Struct, frozen=True):
         return f"ConnectionFile({self.api_url!r}, ...)"  # the rest is secret
 
 
-def default_directory() -> Path:
-    return Path(os.environ.get("CAPWARD_DIR") or DEFAULT_DIRECTORY)
+def default_directory(environment: Mapping[str, str] = os.environ) -> Path:
+    return Path(environment.get("CAPWARD_DIR") or DEFAULT_DIRECTORY)
 
 
 def read(directory: Path) -> ConnectionFile:

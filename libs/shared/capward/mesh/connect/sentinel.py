@@ -46,12 +46,12 @@ def parse(url: str, setting: str) -> Urls:
     scheme, login, _, name, database, query = found.groups("")
     options = dict(parse_qsl(query))
     own = options.pop("sentinel_username", ""), options.pop("sentinel_password", "")
-    asker = ":".join(quote(part, safe="") for part in own) if any(own) else login
+    sentinel_login = ":".join(quote(part, safe="") for part in own) if any(own) else login
     rest = f"?{urlencode(options)}" if options else ""
     return Urls(
         unquote(name),
         f"{scheme}://{login}@primary/{database or 0}{rest}",
-        [f"{scheme}://{asker}@{h[1]}:{h[2] or DEFAULT_PORT}{rest}" for h in hosts if h],
+        [f"{scheme}://{sentinel_login}@{h[1]}:{h[2] or DEFAULT_PORT}{rest}" for h in hosts if h],
     )
 
 

@@ -166,9 +166,8 @@ class Submitter:
             while batch := await self._backlog.take():
                 try:
                     for group in packets.split_by_bytes(batch, lambda each: each.size + 8):
-                        await self._send(
-                            [p for p in group if not p.receipt.done()], may_use_redis=may_use_redis
-                        )
+                        if awaited := [each for each in group if not each.receipt.done()]:
+                            await self._send(awaited, may_use_redis=may_use_redis)
                 except CapwardError as error:
                     _fail(batch, error)
         finally:
@@ -176,17 +175,14 @@ class Submitter:
             _fail([*batch, *self._backlog.drain()], UnavailableError("the connection was closed"))
 
     async def _send(self, group: list[Pending], *, may_use_redis: bool) -> None:
-        if not group:
-            return
         packet = self._envelope()
         for each in group:
             if may_use_redis and each.size > SMALL_BYTES:
                 await self._store(each.item)
             packet.mesh.submissions.items.append(each.item)
+        data = self.serialize(packet)
         try:
-            mesh = await request(
-                self._connection, self._subject, self.serialize(packet), self._seconds
-            )
+            mesh = await request(self._connection, self._subject, data, self._seconds)
         except RefusedError:
             await self._discard(each.item for each in group)
             raise

@@ -45,7 +45,7 @@ def server_context(cert: str, key: str) -> ssl.SSLContext:
 
 
 def nats_options(url: str, ca: str) -> dict[str, Any]:
-    """What `connect` needs for these servers. One tls:// among them makes TLS binding for all."""
+    """What `connect` needs for these servers. If one URL is tls://, all must use TLS."""
     secure = any(each.strip().lower().startswith(("tls://", "wss://")) for each in url.split(","))
     return {"tls": client_context(ca)} if secure else {}
 

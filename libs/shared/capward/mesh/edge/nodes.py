@@ -1,4 +1,4 @@
-"""What is said about nodes' declarations, between the registry, the verifier and a link agent."""
+"""Messages about nodes' declarations, between the registry, the verifier and a link agent."""
 
 import hashlib
 from typing import Annotated, Final, Literal
@@ -20,7 +20,7 @@ Whole = Annotated[int, msgspec.Meta(ge=0, lt=2**53)]
 
 
 def digest_of(declaration: bytes) -> str:
-    """As the host names it."""
+    """The digest in the form that the host computes too."""
     return f"sha256:{hashlib.sha256(declaration).hexdigest()}"
 
 

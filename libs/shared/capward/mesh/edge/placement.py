@@ -1,4 +1,4 @@
-"""What is said about placement: policies, node evidence, decisions, and the commands for them.
+"""Placement's records: node evidence and decisions, and the commands for them and for policies.
 
 These are only shapes. What a policy means is known to the evaluator alone.
 """
@@ -84,7 +84,7 @@ def digest_of(value: Policy | NodeEvidence) -> str:
 
 
 def undecided(settings: Placement, policy: str, node: str, code: Why, message: str) -> Decision:
-    """For whoever got no answer from the evaluator. It never allows."""
+    """An indeterminate decision, for a caller that got no answer from the evaluator."""
     reasons = [Reason(code, message)]
     return Decision("indeterminate", reasons, settings.profile, settings.mode, policy, node)
 
@@ -131,7 +131,7 @@ class ForgetNode(ToEvaluator[None], frozen=True):
 
 
 class Evaluate(ToEvaluator[Decision], frozen=True):
-    """A question only: nothing is recorded. Without `evidence`, the node's own is judged."""
+    """Records nothing. Without `evidence`, the node's stored evidence is used."""
 
     policy: str | Policy
     candidate: Candidate

@@ -19,6 +19,7 @@ UNPACKED_BYTES: Final = 256 * MIB
 FILE_BYTES: Final = 32 * MIB
 FILES: Final = 2048
 MANIFESTS: Final = ("pack.yaml", "pack.yml")
+_TOO_LARGE: Final = f"the archive unpacks to more than {UNPACKED_BYTES // MIB} MiB"
 
 
 def invalid(message: str) -> RefusedError:
@@ -104,7 +105,7 @@ class _SizeLimitedReader(io.RawIOBase):
         data: bytes = self._source.read(size)
         self._room -= len(data)
         if self._room < 0:
-            raise invalid(f"the archive unpacks to more than {UNPACKED_BYTES // MIB} MiB")
+            raise invalid(_TOO_LARGE)
         return data
 
 
@@ -137,7 +138,7 @@ def _contents(archive: tarfile.TarFile) -> dict[str, bytes]:
         if member.size > FILE_BYTES:
             raise invalid(f"{quoted(path)} is larger than {FILE_BYTES // MIB} MiB")
         if total > UNPACKED_BYTES:
-            raise invalid(f"the archive unpacks to more than {UNPACKED_BYTES // MIB} MiB")
+            raise invalid(_TOO_LARGE)
         if member.isfile() and (file := archive.extractfile(member)):
             if path in contents:
                 raise invalid(f"the archive holds {quoted(path)} twice")

@@ -32,11 +32,10 @@ def _covers(patterns: Iterable[str], text: str) -> bool:
 
 
 def _applies(match: dict[str, Any], traits: Traits) -> bool | None:
-    """None if that depends on the job."""
+    """Whether a rule's conditions match the topic's jobs; None if that depends on the job."""
     conditions = {name: value for name, value in match.items() if value not in (None, "", [], {})}
-    topics = _lowercase_list(conditions.pop("topics", None)) + _lowercase_list(
-        conditions.pop("topic", None)
-    )
+    topics = _lowercase_list(conditions.pop("topics", None))
+    topics += _lowercase_list(conditions.pop("topic", None))
     if topics and not _covers(topics, traits.topic):
         return False
     known = {
@@ -70,9 +69,8 @@ def stops(policy: Any, traits: Traits) -> str:
     if not isinstance(tenants, dict) or not isinstance(rules, list):
         return "the policy cannot be read"
     for tenant in tenants.values():
-        if isinstance(tenant, dict) and _covers(
-            _lowercase_list(tenant.get("deny_topics")), traits.topic
-        ):
+        denied = tenant.get("deny_topics") if isinstance(tenant, dict) else None
+        if _covers(_lowercase_list(denied), traits.topic):
             return "the policy lists it in deny_topics"
     for number, rule in enumerate(rules, 1):
         if not isinstance(rule, dict) or not isinstance(match := rule.get("match") or {}, dict):

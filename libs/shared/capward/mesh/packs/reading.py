@@ -19,6 +19,7 @@ from capward.mesh.schemas.compiler import digest_of
 ALIASES: Final = 8
 _ID: Final = re.compile(r"[a-z0-9][a-z0-9-]{0,62}")
 _TEXT_KEYS: Final = ("id", "version", "minCoreVersion", "title", "description")
+_KEPT_PARTS: Final = ("metadata", "compatibility", "topics")  # stored as they were written
 
 
 class _Metadata(msgspec.Struct):
@@ -98,7 +99,8 @@ def read(files: PackFiles) -> Pack:
     policies = [load(each.path) for each in manifest.overlays.policy]
     not_run = [f"workflow {name}" for name in workflows]
     not_run += [f"safety policy {each.name or each.path}" for each in manifest.overlays.policy]
-    not_run += ["the policy tests"] * bool(manifest.tests)
+    if manifest.tests:
+        not_run.append("the policy tests")
     patches = [
         patch
         for overlay in manifest.overlays.config
@@ -109,11 +111,7 @@ def read(files: PackFiles) -> Pack:
         pack_id,
         manifest.metadata.version,
         (pack_id, *manifest.metadata.aliases),
-        {
-            part: written[part]
-            for part in ("metadata", "compatibility", "topics")
-            if part in written
-        },
+        {part: written[part] for part in _KEPT_PARTS if part in written},
         topics,
         schemas,
         {name: digest_of(workflow) for name, workflow in workflows.items()},
@@ -182,13 +180,14 @@ def _topic(topic: _Topic, pack_id: str, policies: list[Any]) -> PackTopic:
 
 
 def expanded(keyed: dict[str, Any], topics: list[str]) -> tuple[dict[str, Any], list[str]]:
-    """By topic, where the most specific key wins; and the keys that match none."""
+    """Each topic's value, from its most specific pattern; and the patterns that match no topic."""
     found: dict[str, Any] = {}
     unmatched = []
     for key in sorted(keyed, key=lambda key: (not {"*", ">"} & set(key), len(key))):
         matching = [topic for topic in topics if fnmatchcase(topic, key.replace(">", "*"))]
         found |= dict.fromkeys(matching, keyed[key])
-        unmatched += [key] * (not matching)
+        if not matching:
+            unmatched.append(key)
     return found, unmatched
 
 
@@ -231,10 +230,9 @@ def _workflow_bindings(
     by_name = {topic.name: topic for topic in topics}
     for workflow_id, workflow in workflows.items():
         steps = workflow.get("steps") if isinstance(workflow, dict) else None
-        listed = (
-            steps.values() if isinstance(steps, dict) else steps if isinstance(steps, list) else ()
-        )
-        for step in listed:
+        if isinstance(steps, dict):
+            steps = list(steps.values())
+        for step in steps if isinstance(steps, list) else ():
             if not isinstance(step, dict) or not (topic := by_name.get(str(step.get("topic")))):
                 continue
             for side in ("input", "output"):

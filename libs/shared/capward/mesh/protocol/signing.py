@@ -82,7 +82,10 @@ def signed(packet: BusPacket, key: PrivateKey) -> bytes:
 
 
 def _covered(data: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """Runtimes order maps differently, so the bytes as they came are tried as well."""
+    """The signature with each message that it may cover: the packet re-encoded, then as sent.
+
+    Protobuf runtimes order maps differently, so re-encoding may not give the signed bytes.
+    """
     packet = BusPacket.FromString(data)
     signature, prefix = packet.signature, _prefix(packet)
     if 0 < len(signature) < 128:
