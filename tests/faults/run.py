@@ -20,7 +20,7 @@ from capward.mesh.protocol import subjects
 from capward_cli.local.plan import STRICT_FLAGS
 from tests.faults import checker, placing, worker
 from tests.faults.admin import PATIENCE_SECONDS, Admin
-from tests.faults.crew import Crew
+from tests.faults.fleet import Fleet
 from tests.faults.history import Fault, History
 from tests.faults.load import Load
 from tests.faults.stages import Clustered, Single
@@ -152,8 +152,8 @@ class Run:
             stack.push_async_callback(connection.close)
             await connection.open(wait_forever=True)
         client = await stack.enter_async_context(Client(publisher.nats, publisher.redis))
-        crew = self._crew = Crew(logins, admin, history, diary, self._spawn)
-        stack.callback(crew.stop)
+        fleet = self._fleet = Fleet(logins, admin, history, diary, self._spawn)
+        stack.callback(fleet.stop)
         stack.push_async_callback(lambda: end(list(self._tasks), patience=2))
         witness = Witness(public.nats, inside.nats, history)
         await witness.open()
@@ -163,7 +163,7 @@ class Run:
             async with await nats.connect(logins.nats["worker"]) as bus:
                 await placing.enforce(admin, bus)
         await load.register(placing.NAME if placed else "")
-        await crew.start(placed)
+        await fleet.start(placed)
         load.start(self._options.rate)
         return load
 
@@ -191,7 +191,7 @@ class Run:
     async def _strike(self, fault):
         fault.began = time.time()
         if fault.target == "worker":
-            await self._crew.strike(fault.kind, fault.seconds)
+            await self._fleet.strike(fault.kind, fault.seconds)
         elif fault.kind == "fill":
             await self._fill()
         else:

@@ -71,7 +71,9 @@ async def test_a_job_that_is_refused_for_lack_of_room_leaves_no_payload(new_mesh
     small = new_mesh(env={"CAPWARD_MAX_WAITING": 1})
     large = "x" * 200_000
     async with Scene(small) as scene:
-        await scene.stored()
+        once = {"topic": scene.topic, "idempotency_key": "once"}
+        first = scene.post("/jobs", once | {"payload": 1})["job_id"]
+        assert scene.post("/jobs", once | {"payload": large})["job_id"] == first
         async with Client(
             scene.logins.nats["publisher"], scene.logins.redis["publisher"]
         ) as client:
@@ -132,7 +134,8 @@ async def test_a_payload_that_is_slow_to_validate_holds_up_no_other(scene, mesh)
         mesh.kill("validator", signal.SIGCONT)
     assert await scene.outcome(slow) == ("DENIED", "schema_validation_failed")
     assert {await worker.work(), await worker.work()} == {quick, valid}
-    assert scene.evidence(job=quick)[0]["index"] < scene.evidence(job=slow)[0]["index"]
+    for other in (quick, valid):
+        assert scene.evidence(job=other)[0]["index"] < scene.evidence(job=slow)[0]["index"]
     async with Client(scene.logins.nats["publisher"], scene.logins.redis["publisher"]) as client:
         before, refused, after = await client.submit_many(costly, [[], SLOW, ["b"]])
     assert refused.violations[0].rule == "cost"

@@ -30,6 +30,7 @@ def write_format_1(driver):
     redis.hset("dispatch:workers", "w", pack(worker)).zadd("dispatch:free:c", {"w": 0})
     state = {"seq": 5000, "turn": 0, "waiting": 2, "paused": 0, "doubt": 0, "mark": now}
     redis.mset({"dispatch:lanes": pack(lanes), "dispatch:state": pack(state), "dispatch:format": 1})
+    redis.set("job:damaged", b"\xc1").zadd("dispatch:delays", {"damaged": now + 60_000})
     redis.execute()
 
 
@@ -40,6 +41,8 @@ def test_jobs_of_format_1_go_on_after_a_migration_that_was_interrupted(driver):
     for _ in range(2):
         driver.complete(driver.store.open())
     assert driver.redis.get("dispatch:format") == b"2"
+    assert driver.redis.getdel("job:damaged") == b"\xc1"
+    driver.redis.zrem("dispatch:delays", "damaged")
     now = Snapshot(driver.redis)
     assert len(now.having("DELAYED")) == DELAYED
     assert not [key for key in now.values if "lane" in key or "migrated" in key]

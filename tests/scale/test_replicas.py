@@ -13,7 +13,7 @@ from tests.support.cluster import SETTLE_SECONDS, Cluster
 SLOTS = 2
 
 
-class Crew:
+class Fleet:
     """Workers that take all that they are sent, so only the mesh can keep them to their slots."""
 
     def __init__(self, scene):
@@ -21,7 +21,7 @@ class Crew:
         self.workers = []
         self.peak = 0
 
-    async def hire(self):
+    async def add_worker(self):
         worker_id, hello = unique("worker"), {"ready_topics": [self.scene.topic]}
         token = self.scene.credential(worker_id)
         worker = await self.scene.worker(worker_id, token, hello, max_parallel_jobs=SLOTS)
@@ -62,9 +62,9 @@ async def over_http(scene, load, topics):
 async def test_no_outcome_is_lost_or_doubled_and_no_worker_is_over_its_slots(tmp_path, leave):
     with Cluster(tmp_path, nodes=1, env=STRICT) as mesh:
         async with Scene(mesh) as scene, Load(scene) as load:
-            crew = Crew(scene)
+            fleet = Fleet(scene)
             for _ in range(3):
-                await crew.hire()
+                await fleet.add_worker()
             load.add(over_http(scene, load, topics := set()))
             await load.goes_on()
             for name in 2 * SERVICES:
@@ -81,8 +81,8 @@ async def test_no_outcome_is_lost_or_doubled_and_no_worker_is_over_its_slots(tmp
             await load.assert_one_outcome_each()
             listed = answered(lambda: scene.http.get("/topics")).json()["items"]
             assert {each["name"] for each in listed} == topics | {scene.topic} != {scene.topic}
-            assert crew.peak == SLOTS
+            assert fleet.peak == SLOTS
             if leave == "stop":
-                assert crew.runs == dict.fromkeys(load.results, 1)
+                assert fleet.runs == dict.fromkeys(load.results, 1)
         assert_log_verifies(mesh, tmp_path / "export")
         assert "unexpected error" not in mesh.logs()

@@ -149,8 +149,14 @@ class Engine:
     async def adopt(self, entry_id: str) -> None:
         """Finish an entry that its owner has left."""
         if entry := await self._store.entry(entry_id):
-            await evidence.append(self._service.bus, effects.records(entry), entry_id)
-            await self._announce(entry)
+            try:
+                await evidence.append(self._service.bus, effects.records(entry), entry_id)
+                await self._announce(entry)
+            except Exception as error:
+                if self._service.is_outage(error):
+                    raise
+                self._service.report_bug()  # it comes again after its lease, and holds up no other
+                return
             self.later(*map(DoubtWorker, {job.worker for job in entry.jobs(EventKind.SEND)}))
         self._published.append(entry_id)
 
@@ -164,7 +170,8 @@ class Engine:
             async with self._room:
                 await self._service.retry_outages(self._registry.current)
                 awaited = [work for work in group if not (work.reply and work.reply.done())]
-                applied = await self._apply(awaited, sending=self._knows_fleet())
+                sending = self._knows_fleet() and not self._router.is_behind
+                applied = await self._apply(awaited, sending=sending)
             await self._room.acquire()
             self._applied.put(applied)
 

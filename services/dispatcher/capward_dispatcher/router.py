@@ -52,6 +52,12 @@ class Router:
         self._sizes: Counter[str] = Counter()
         self._updates: dict[str, bool] = {}  # by worker: whether to define its group too
         self._postponed: set[str] = set()
+        self._refused: set[str] = set()  # workers that the script chose against our view
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether another replica's newer view would have us send and undo the same jobs again."""
+        return not self._refused.isdisjoint(self._postponed)
 
     @property
     def has_updates(self) -> bool:
@@ -92,6 +98,12 @@ class Router:
     def resend(self) -> None:
         self._updates |= dict.fromkeys(self._postponed, True)
         self._postponed.clear()
+        self._refused.clear()
+
+    def correct(self, worker_id: str) -> None:
+        """The script has given the worker a job that it may not get."""
+        self._refused.add(worker_id)
+        self.update([worker_id])
 
     def take_updates(self, revision: int) -> tuple[list[UpdateWorker], dict[str, Group]]:
         updates, groups = [], {}

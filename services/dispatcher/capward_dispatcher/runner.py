@@ -21,6 +21,7 @@ from capward_dispatcher.store import JobStore, ScriptError
 
 FAILED: Final = Refusal(Code.INTERNAL_ERROR, "the dispatcher failed; its log says why")
 HOLD_SECONDS: Final = 1.0
+SUSPECTED_JOBS: Final = 8  # if the script raises on more in one run, the jobs are not the cause
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -75,7 +76,7 @@ class Runner:
     async def _run(self, batch: Batch, runs: list[Run]) -> list[Any]:
         """Again if Redis's reply was lost, or once more jobs at fault are known."""
         at_fault: list[SetAside] = []
-        answer = None
+        answer, suspected = None, 0
         while answer is None:
             run_id, started = secrets.token_hex(8), time.monotonic()
             whole = replace(batch, ops=[*at_fault, *batch.ops]) if at_fault else batch
@@ -85,7 +86,12 @@ class Runner:
                 )
                 runs.append(Run(entry, placed, answer, started))
             except ScriptError as error:
-                if not error.job_id or SetAside(error.job_id) in at_fault:
+                suspected += not error.is_damaged
+                if (
+                    not error.job_id
+                    or suspected > SUSPECTED_JOBS
+                    or SetAside(error.job_id) in at_fault
+                ):
                     raise
                 self._service.report_bug()
                 at_fault.append(SetAside(error.job_id))

@@ -97,7 +97,7 @@ class JobSender:
         if self._nats.is_connected and self._registry.usable and time.monotonic() < send_by:
             allowed = self._router.sendable(worker, jobs)
         if len(allowed) < len(jobs):
-            self._router.update([worker])
+            self._router.correct(worker)
             for nonce in {job.nonce for job in jobs} - {job.nonce for job in allowed}:
                 self._later(UndoSend(worker, nonce))
         return allowed

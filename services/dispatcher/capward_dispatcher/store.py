@@ -34,6 +34,7 @@ class ScriptError(CapwardError):
     def __init__(self, cause: str, job_id: str = "") -> None:
         super().__init__(script.with_file_names(cause))
         self.job_id = job_id
+        self.is_damaged = cause.endswith("the record is damaged")  # so it is surely at fault
 
 
 class Slots(msgspec.Struct, frozen=True):

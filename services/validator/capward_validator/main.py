@@ -63,7 +63,7 @@ class Validator:
         self._validation = validation
         self._requests: Backlog[Submitted] = Backlog()
         self._slow: Backlog[Submitted] = Backlog()  # those with a payload that is slow to check
-        self._unanswered = 0  # jobs whose submitters wait
+        self._unanswered: Counter[str] = Counter()  # by topic: jobs whose submitters wait
         self._crowded = False
         self._spent = 0.0  # the share of the evidence budget
         service.stage(self._requests, partial(self._on_requests, patient=False), self._fail)
@@ -155,6 +155,12 @@ class Validator:
             if not each.stored.done():
                 each.stored.set_exception(RefusedError(FAILED.code, FAILED.message))
 
+    def _has_room(self, topics: Iterable[str]) -> bool:
+        """Past the limit, there is a little more for topics that have no part in it."""
+        limit, waiting = self._service.settings.max_intake, self._unanswered.total()
+        is_spared = self._unanswered.keys().isdisjoint(topics)
+        return waiting < limit or (is_spared and waiting < 2 * limit)
+
     async def _answered(self, candidates: list[Candidate]) -> list[Receipt]:
         if self._spent >= 1:
             self._service.refuse(evidence.OVER_BUDGET.code, len(candidates))
@@ -162,19 +168,18 @@ class Validator:
         for candidate in candidates:
             candidate.fields["answered"] = True
         submitted = Submitted(candidates, asyncio.get_running_loop().create_future())
-        if self._unanswered >= self._service.settings.max_intake or not self._requests.put(
-            submitted
-        ):
+        topics = Counter(each.topic for each in candidates)
+        if not (self._has_room(topics) and self._requests.put(submitted)):
             self._service.refuse(OVERLOADED.code, len(candidates))
             raise RefusedError(OVERLOADED.code, OVERLOADED.message)
-        self._unanswered += len(candidates)
+        self._unanswered += topics
         try:
             async with asyncio.timeout(ANSWER_SECONDS):
                 await submitted.stored
         except TimeoutError:
             raise UnavailableError("the job could not be stored in time") from None
         finally:
-            self._unanswered -= len(candidates)
+            self._unanswered -= topics
         return [each.receipt for each in candidates if each.receipt]
 
     async def _receipts(self, items: Iterable[T], read: Callable[[T], Candidate]) -> list[Receipt]:

@@ -49,7 +49,7 @@ def from_submission(given: Submission, at_ms: int) -> Candidate:
         request = cap_pb2.JobRequest.FromString(given.request)
     except DecodeError:
         raise RefusedError(Code.MALFORMED_PACKET, "that is not a JobRequest") from None
-    found = candidate(request, given.trace_id, given.actor, at_ms, given.payload, given.sealed)
+    found = candidate(request, given.trace_id, given.actor, at_ms, given.payload, given.copy)
     found.fields |= {"wrapped": given.wrapped, "retry_of": given.retry_of}
     return found
 
@@ -60,7 +60,7 @@ def candidate(
     actor: str,
     at_ms: int,
     inline: bytes = b"",
-    sealed: str = "",
+    copy: str = "",
 ) -> Candidate:
     job_id, topic = request.job_id, request.topic
     if not names.is_id(job_id):
@@ -85,11 +85,11 @@ def candidate(
             raise RefusedError(
                 Code.INVALID_ID, f"a trace id is 1 to {ID_CHARS} printable characters"
             )
-        _check(request, len(data), has_payload=bool(inline or sealed or "original" in fields))
+        _check(request, len(data), has_payload=bool(inline or copy or "original" in fields))
         _describe(request, fields, at_ms)
     except RefusedError as error:
         return Candidate(fields, topic, "", error.refusal, inline)
-    return Candidate(fields, topic, sealed or key, None, inline)
+    return Candidate(fields, topic, copy or key, None, inline)
 
 
 def _invalid(message: str) -> RefusedError:

@@ -5,6 +5,7 @@ caller asks again with `patient`, apart from its other work.
 """
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any, Final, TypeVar
@@ -23,6 +24,7 @@ from capward_validator.rules import Rule, Rules
 
 V = TypeVar("V", Admission, OutputVerdict)
 
+SLOW_PAYLOADS: Final = 8  # of one schema in a batch, after which its others are not even tried
 NO_RULE: Final = Rule()
 FAILED: Final = Refusal(Code.INTERNAL_ERROR, "the validator failed on this job; its log says why")
 
@@ -38,20 +40,20 @@ class _Batch:
         self.patient = patient
         self.copies: dict[str, bytes] = {}
         self._report_bug = report_bug
-        self._slow: set[str] = set()  # schemas; the rest of their payloads are not even tried
+        self._slow: Counter[str] = Counter()  # by schema
 
     def _faults(
         self, rule: Rule, data: bytes, what: str, trace_id: str = "", *, wrapped: bool = False
     ) -> tuple[Refusal | None, Refusal | None] | None:
         """Why it cannot be checked, and how it breaks the schema. None if that is slow to tell."""
-        if rule.schema_id in self._slow:
+        if self._slow[rule.schema_id] >= SLOW_PAYLOADS:
             return None
         try:
             value = payloads.parse_json(data, what)
             value = _unwrapped(value) if wrapped else value
             return None, rule.breach(value, what, patient=self.patient)
         except TimeoutError:
-            self._slow.add(rule.schema_id)
+            self._slow[rule.schema_id] += 1
             return None
         except RefusedError as error:
             return error.refusal, None

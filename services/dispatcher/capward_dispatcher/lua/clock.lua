@@ -17,7 +17,7 @@ if not now then
   now = time[1] * 1000 + math.floor(time[2] / 1000)
 end
 state.rewound = math.max(state.rewound, state.clock - now)
-state.clock = now + state.rewound
+state.clock, state.doubt = now + state.rewound, math.min(state.doubt, now)
 
 local clock = {now = now, steady = state.clock}
 

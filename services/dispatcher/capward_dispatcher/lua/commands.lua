@@ -58,13 +58,14 @@ local SALVAGED = {
 }
 
 -- The script raised on this job. It fails, as a dead letter with whatever can still be read, and
--- its record is kept for inspection. Indexes drop it when they next come to it.
+-- its record is kept for inspection. Other indexes drop it when they next come to it.
 function commands.set_aside(op)
   local text = redis.call('MGET', keys.job .. op.id)[1]
   local old = store.decode(text) or {}
   if old.ended and old.message == SET_ASIDE then return end
   if text then store.set(keys.damaged .. op.id, text, jobs.retention) end
   if redis.call('PTTL', keys.job .. op.id) >= 0 then return jobs.delete(op.id) end -- it had ended
+  if old.state == 'PENDING' and old.id == op.id then pcall(queues.remove, old) end
   state.seq = state.seq + 1
   local job = {id = op.id, trace = op.id, seq = state.seq, created = clock.now, attempts = 0}
   for _, name in ipairs(SALVAGED) do

@@ -34,7 +34,7 @@ function jobs.get(id)
     job = store.decode(job)
     if not job then
       jobs.at_fault = id
-      error('the record is not MessagePack')
+      error('the record is damaged') -- store.py knows these words
     end
   end
   known[id] = job

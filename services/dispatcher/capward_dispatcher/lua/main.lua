@@ -63,5 +63,6 @@ local entry, placed_entry = outbox.save()
 store.set(keys.state, cmsgpack.pack(state))
 store.commit()
 sorted.commit()
+store.commit_last()
 answer.refusals, answer.validations, answer.seq = outbox.refusals, outbox.validations, state.seq
 return {entry, placed_entry, cmsgpack.pack(answer)}

@@ -121,7 +121,7 @@ function reports.undo_send(op)
   if is_closed then return slots.free_closed(worker, op.nonce) end
   local job = id and jobs.get(id)
   if not job or job.state ~= 'DISPATCHED' then return end
-  if op.unreachable then worker.unreachable_at = clock.now end
+  if op.unreachable then worker.unreachable_at = worker.heartbeat_at end -- until its next one
   job.attempts = job.attempts - 1
   move(job, 'PENDING', {code = 'not_delivered'})
 end

@@ -33,7 +33,7 @@ local function send(job, terms, worker_id)
   lifecycle.move(job, 'DISPATCHED', terms.placed and PLACED)
 end
 
-local function take(job, id, queue)
+local function take(job, id, queue, terms, worker_id)
   if not lifecycle.holds(job, 'queue') then -- it is gone, or was set aside
     queues.drop(queue, id)
   elseif job.deadline and job.deadline <= clock.now then
@@ -41,13 +41,7 @@ local function take(job, id, queue)
     attempts.miss_deadline(job, {})
     postponed[queue] = expired_left <= 0 or nil
   else
-    local group, worker_id = best_group(queue)
-    local worker = slots.worker(worker_id)
-    if worker and worker.listed == group.id then
-      send(job, group.terms, worker_id)
-    else -- its record was lost
-      sorted.put(group.free, worker_id, false)
-    end
+    send(job, terms, worker_id)
   end
 end
 
@@ -55,12 +49,17 @@ end
 local function serve(queue, ready)
   if not queue.groups then queues.index(queue) end
   local id = first(queue.key)
-  if not id then return sorted.put(ready, queue.name, false) end
+  local group, worker_id = best_group(queue)
+  if not (id and group) then return sorted.put(ready, queue.name, false) end
+  local worker = slots.worker(worker_id)
+  if not worker or worker.listed ~= group.id then -- its record was lost
+    return sorted.put(group.free, worker_id, false)
+  end
   if not jobs.is_read(id) then jobs.prefetch(sorted.upcoming(queue.key)) end
-  jobs.visit(id, take, queue)
+  jobs.visit(id, take, queue, group.terms, worker_id)
   queues.index(queue)
   if postponed[queue] then
-    for _, group in ipairs(queue.groups) do sorted.put(group.ready, queue.name, false) end
+    for _, each in ipairs(queue.groups) do sorted.put(each.ready, queue.name, false) end
   end
 end
 

@@ -10,7 +10,7 @@ local state, store = require 'state', require 'store'
 
 local LOAD_STEPS, TURNS = 1000, 2 ^ 42
 
-local workers = store.records(keys.workers)
+local workers = store.records(keys.workers, {'load', 'closed', 'slots', 'turn', 'at'})
 local slots = {worker = workers.get}
 
 -- Every change to a worker ends here. The least loaded ranks first, then the longest unused.

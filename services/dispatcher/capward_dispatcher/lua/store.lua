@@ -45,7 +45,7 @@ function store.expire(key, lifetime) lifetimes[key] = lifetime end
 -- The copy gets the lifetime of its source.
 function store.copy(source, target) copies[target] = source end
 
--- Any other command, to be sent after the rest.
+-- Any other command, on which no job depends. It is sent last, and may fail.
 function store.finally(...) last_commands[#last_commands + 1] = {...} end
 
 -- A text of false removes the field.
@@ -68,11 +68,19 @@ function store.fields(key)
 end
 
 -- A hash of records, each decoded once. Whoever changes one calls `put`; false removes it.
-function store.records(key)
+-- One in which any of the fields `numbers` is no number is damaged, and counts as missing.
+function store.records(key, numbers)
   local self, known, changed = {}, {}, {}
   tables[key] = {known = known, changed = changed}
   function self.get(id)
-    if known[id] == nil then known[id] = store.decode(call('HGET', key, id)) end
+    if known[id] == nil then
+      local text = call('HGET', key, id)
+      local record = text and store.decode(text)
+      for _, name in ipairs(numbers or {}) do
+        record = record and type(record[name]) == 'number' and record
+      end
+      known[id] = record
+    end
     return known[id]
   end
   function self.put(id, record) known[id], changed[id] = record, true end
@@ -126,7 +134,10 @@ function store.commit()
     end
   end
   for target, source in pairs(copies) do call('COPY', source, target, 'REPLACE') end
-  for _, command in ipairs(last_commands) do call(unpack(command)) end
+end
+
+function store.commit_last()
+  for _, command in ipairs(last_commands) do redis.pcall(unpack(command)) end
 end
 
 return store

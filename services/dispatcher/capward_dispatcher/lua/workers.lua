@@ -70,7 +70,7 @@ end
 function workers.resolve_suspicion(worker, budget)
   local why, sent_by = worker.suspect.why, worker.suspect.sent_by
   local done = attempts.end_on(worker, budget, function(job)
-    if why == 'absent' or job.sent <= sent_by then
+    if why == 'absent' or why == 'revoked' or job.sent <= sent_by then
       return {code = CODES[why], unanswered = why == 'dead' or why == 'revoked'}
     end
   end)
@@ -81,7 +81,7 @@ function workers.resolve_suspicion(worker, budget)
 end
 
 local function when_idle(worker, op)
-  free_closed_before(worker, op.heartbeat_at)
+  free_closed_before(worker, worker.heartbeat_at)
   local doubt = math.max(worker.doubt, state.doubt)
   if doubt > worker.settled and (op.idle_before or 0) > doubt then
     worker.settled = doubt
@@ -94,20 +94,22 @@ local function when_live(worker, op)
     clear_suspicion(worker)
     worker.settled = 0
   end
-  op.heartbeat_at = op.heartbeat_at or 0
-  local knows_group = set_group(worker, op.group)
-  worker.slots, worker.doubt = op.slots or 0, math.max(worker.doubt, op.handshake_at or 0)
-  if worker.unreachable_at and op.heartbeat_at > worker.unreachable_at then
-    worker.unreachable_at = nil
+  local is_barred = worker.suspect and worker.suspect.why == 'revoked' -- until its attempts end
+  local knows_group = set_group(worker, not is_barred and op.group or nil)
+  worker.slots, worker.heartbeat_at = op.slots or 0, op.heartbeat_at or 0
+  if worker.unreachable_at ~= worker.heartbeat_at then worker.unreachable_at = nil end
+  if math.max(worker.doubt, worker.settled) > clock.now then -- the clock has stepped back
+    worker.doubt, worker.settled = math.min(worker.doubt, clock.now), 0
   end
+  worker.doubt = math.max(worker.doubt, op.handshake_at or 0)
   if op.idle then when_idle(worker, op) end
   if op.instance then
     local restarted = worker.instance and worker.instance ~= op.instance
     worker.instance = op.instance
-    if restarted and worker.load > 0 then suspect(worker, 'restarted', op.heartbeat_at) end
+    if restarted and worker.load > 0 then suspect(worker, 'restarted', worker.heartbeat_at) end
   end
   slots.save(worker)
-  return not knows_group
+  return is_barred or not knows_group
 end
 
 -- True if the caller is to say it again later, with the group's definition.

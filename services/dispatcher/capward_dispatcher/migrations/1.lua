@@ -1,10 +1,16 @@
 -- Format 1 to 2: jobs that wait for a retry get a state of their own, queues are indexed by topic,
 -- and workers leave their groups, which the dispatcher defines anew when it sees the fleet.
 
-local call, pack, decode = redis.call, cmsgpack.pack, cmsgpack.unpack
+local call, pack = redis.call, cmsgpack.pack
 local PAGE, CURSOR = 1000, 'dispatch:migrated'
 
 local function digits(number) return string.format('%d', number) end
+
+-- A damaged record is left as it is, for the dispatcher to set aside.
+local function decode(text)
+  local ok, record = pcall(cmsgpack.unpack, text)
+  return ok and type(record) == 'table' and record
+end
 
 local start = tonumber(call('GET', CURSOR) or 0)
 local delayed = call('ZRANGE', 'dispatch:delays', digits(start), digits(start + PAGE - 1))
@@ -35,9 +41,11 @@ end
 local workers = call('HGETALL', 'dispatch:workers')
 for i = 1, #workers, 2 do
   local worker = decode(workers[i + 1])
-  if worker.listed then call('DEL', 'dispatch:free:' .. worker.listed) end
-  worker.unreachable_at, worker.deaf, worker.crew, worker.listed = worker.deaf, nil, nil, nil
-  call('HSET', 'dispatch:workers', workers[i], pack(worker))
+  if worker then
+    if worker.listed then call('DEL', 'dispatch:free:' .. worker.listed) end
+    worker.deaf, worker.crew, worker.listed = nil, nil, nil
+    call('HSET', 'dispatch:workers', workers[i], pack(worker))
+  end
 end
 
 local text = call('GET', 'dispatch:state')

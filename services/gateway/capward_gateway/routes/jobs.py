@@ -168,7 +168,8 @@ async def submit(call: Call, bodies: list[JobBody], *, dry_run: bool = False) ->
     unused = [
         key
         for key, receipt in zip(stored_keys, receipts, strict=not dry_run)
-        if receipt.refusal and receipt.refusal.code == Code.OVERLOADED
+        if key != payloads.CONTEXT + receipt.job_id
+        or (receipt.refusal and receipt.refusal.code == Code.OVERLOADED)
     ]
     await _delete_payloads(call, unused)
     return receipts

@@ -24,7 +24,7 @@ class Submission(Value, frozen=True):
     actor: str
     wrapped: bool = False  # the gateway built a Cordum wrapper; its `context` is the input
     retry_of: str = ""  # the dead letter that this job replaces, if it is admitted
-    sealed: str = ""  # with retry_of: the key of the payload that was judged the first time
+    copy: str = ""  # with retry_of: the key of the payload that was judged the first time
     payload: bytes = b""  # in place of a pointer
 
 
@@ -44,7 +44,7 @@ class SubmitJobs(ToValidator[list[Receipt]], frozen=True):
 
 
 class OutputVerdict(Value, frozen=True):
-    key: str = ""  # of the sealed copy
+    key: str = ""  # of the validator's copy
     digest: str = ""
     schema_digest: str = ""
     refusal: Refusal | None = None

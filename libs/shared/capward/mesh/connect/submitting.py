@@ -31,7 +31,6 @@ ATTEMPT_SECONDS: Final = 10.0
 REPEAT_SECONDS: Final = 2.0  # a request is lost without an error if its receiver crashes
 SMALL_BYTES: Final = 64 * KIB  # a larger payload goes through Redis
 STORED_SECONDS: Final = 3600  # it waits there this long to be admitted
-_UNSTORED: Final = (Code.OVERLOADED, Code.DUPLICATE_JOB_ID)
 
 Item = mesh_pb2.Submissions.Item
 
@@ -191,7 +190,10 @@ class Submitter:
             each.item
             for each, receipt in answered
             if each.size > SMALL_BYTES
-            and (receipt.refusal.code in _UNSTORED or receipt.job_id != each.item.request.job_id)
+            and (
+                receipt.refusal.code == Code.OVERLOADED
+                or receipt.job_id != each.item.request.job_id
+            )
         )
         for each, receipt in answered:
             if not each.receipt.done():

@@ -33,6 +33,7 @@ FIRST_TRY_SECONDS: Final = 3.0  # a request dies silently with the replica that 
 JETSTREAM_SECONDS: Final = 5.0
 REPEAT_SECONDS: Final = 1.0
 NO_RESPONDERS: Final = "503"
+_NO_JETSTREAM: Final = "JetStream did not answer. Is nats-server running with -js?"
 
 
 class JetStreamError(UnavailableError):
@@ -185,6 +186,25 @@ class Bus:
             for index, piece in enumerate(pieces)
         ]
 
+    async def acknowledged(
+        self, subject: str, data: bytes, headers: dict[str, str], *, repeat: bool
+    ) -> dict[str, Any]:
+        """Publish to a stream, and return its answer. Otherwise as `jetstream`.
+
+        Each job waits for this twice, and nats-py's call takes half as much CPU again.
+        """
+        with self.mailbox() as (reply, replies), suppress(TimeoutError, NatsError):
+            async with asyncio.timeout(JETSTREAM_SECONDS):
+                while self.nats.is_connected:
+                    await self.nats.publish(subject, data, reply, headers)
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(REPEAT_SECONDS if repeat else None):
+                            message = await replies.get()
+                        if message and message.data:
+                            return msgspec.json.decode(message.data, type=dict[str, Any])
+                        break
+        raise UnavailableError(_NO_JETSTREAM)
+
     async def jetstream(
         self, request: Callable[[JetStreamContext], Awaitable[R]], *, repeat: bool = False
     ) -> R:
@@ -220,7 +240,7 @@ class Bus:
             for task in tasks:
                 if not task.cancel() and not task.cancelled():
                     task.exception()  # or asyncio would log that nobody has read it
-        raise UnavailableError("JetStream did not answer. Is nats-server running with -js?")
+        raise UnavailableError(_NO_JETSTREAM)
 
 
 async def _next(replies: "asyncio.Queue[Msg | None]") -> Mesh:

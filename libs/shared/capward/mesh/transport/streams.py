@@ -16,6 +16,7 @@ from nats.js.api import (
     StreamConfig,
     StreamInfo,
 )
+from nats.js.errors import APIError
 
 from capward.mesh.base import formats
 from capward.mesh.base.errors import SetupError
@@ -84,10 +85,10 @@ async def store(
     bus: Bus, subject: str, data: bytes, headers: dict[str, str], *, repeat: bool = False
 ) -> int:
     """Publish to a stream that acknowledges, and return the message's sequence."""
-    stored = await bus.jetstream(
-        lambda js: js.publish(subject, data, headers=headers), repeat=repeat
-    )
-    return stored.seq
+    answer = await bus.acknowledged(subject, data, headers, repeat=repeat)
+    if error := answer.get("error"):
+        raise JetStreamError(APIError(**error))
+    return int(answer["seq"])
 
 
 async def message_at(

@@ -18,7 +18,7 @@ DOOMED_SECONDS = 2.0  # a worker serves for this long before it is revoked
 LINGER_SECONDS = 3.0  # and goes on asking for work for this long after that must have taken hold
 
 
-class Crew:
+class Fleet:
     def __init__(self, logins, admin, history, diary, spawn):
         self._urls = {"nats_url": logins.nats["worker"], "redis_url": logins.redis["worker"]}
         self._admin = admin
