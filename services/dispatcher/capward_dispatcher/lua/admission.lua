@@ -6,7 +6,7 @@
 local clock, jobs, lifecycle = require 'clock', require 'jobs', require 'lifecycle'
 local outbox, queues, retention = require 'outbox', require 'queues', require 'retention'
 local sorted, state, store = require 'sorted', require 'state', require 'store'
-local commands, keys = require 'commands', require('shared').keys
+local keys = require('shared').keys
 local admission = {}
 
 local KEPT_REQUEST_CHARS = 16 * 1024 -- of a job that is refused for lack of room or as a repeat
@@ -61,13 +61,13 @@ end
 
 local function create(job)
   state.seq = state.seq + 1
-  job.seq, job.created, job.attempts, job.refusal, job.answered = state.seq, clock.now, 0, nil, nil
+  job.seq, job.created, job.attempts, job.answered = state.seq, clock.now, 0, nil
   sorted.put(keys.index, job.id, job.seq)
 end
 
 local function deny(job, refusal)
   create(job)
-  job.violations, job.idempotency = refusal.violations, nil
+  job.violations, job.idempotency, job.refusal = refusal.violations, nil, nil
   if refusal.code == 'overloaded' or refusal.code == 'duplicate_idempotency_key' then
     drop_copy(job)
     job.input = nil
@@ -79,11 +79,14 @@ end
 local function accept(job, early_cancel)
   create(job)
   if job.idempotency then store.set(keys.idempotency .. job.idempotency, job.id) end
-  if job.retry_of then commands.delete_letter({id = job.retry_of, actor = job.actor}) end
+  if job.retry_of then
+    require('commands').delete_letter({id = job.retry_of, actor = job.actor})
+  end
   lifecycle.move(job, 'PENDING')
   job.digest, job.schema_digest = nil, nil -- they are in the evidence; `input` tells repeats apart
   if early_cancel then
-    commands.cancel({id = job.id, actor = early_cancel.actor, message = early_cancel.message})
+    early_cancel.id = job.id
+    require('commands').cancel(early_cancel)
   else
     retention.add_sample(job)
   end

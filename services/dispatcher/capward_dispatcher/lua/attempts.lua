@@ -18,6 +18,7 @@ function attempts.retry_or_end(job, how)
   local code = how.code
   how.message = how.message or MESSAGES[code] or 'the worker asked for another attempt'
   if job.attempts <= job.retries then
+    job.progress = nil
     return move(job, how.delayed and 'DELAYED' or 'PENDING', how)
   end
   if code == 'timeout' then return move(job, 'TIMEOUT', how) end

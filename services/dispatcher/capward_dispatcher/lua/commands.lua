@@ -64,7 +64,8 @@ function commands.set_aside(op)
   local old = store.decode(text) or {}
   if old.ended and old.message == SET_ASIDE then return end
   if text then store.set(keys.damaged .. op.id, text, jobs.retention) end
-  if redis.call('PTTL', keys.job .. op.id) >= 0 then return jobs.delete(op.id) end -- it had ended
+  local had_ended = redis.call('PTTL', keys.job .. op.id) >= 0
+  if had_ended then return jobs.put(op.id, false) end
   if old.state == 'PENDING' and old.id == op.id then pcall(queues.remove, old) end
   state.seq = state.seq + 1
   local job = {id = op.id, trace = op.id, seq = state.seq, created = clock.now, attempts = 0}

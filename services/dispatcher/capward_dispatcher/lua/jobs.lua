@@ -6,9 +6,10 @@ local store = require 'store'
 local KEYS_AT_ONCE = 2000
 
 -- `at_fault` is the job to set aside if the run raises now. `retention` is in digits.
-local jobs = {at_fault = nil, retention = store.digits(run.retention_ms)}
+local jobs = {at_fault = false, retention = store.digits(run.retention_ms)}
 
 local known = {} -- by id: text until it is needed, and false if there is no such job
+local unsaved = {} -- by id: the packed record
 
 function jobs.is_read(id) return known[id] ~= nil end
 
@@ -45,25 +46,33 @@ end
 function jobs.visit(id, action, ...)
   jobs.at_fault = id
   action(jobs.get(id), id, ...)
-  jobs.at_fault = nil
+  jobs.at_fault = false
 end
 
+-- A record that is no job, or false. It is written as any other string, and `save` replaces it.
 function jobs.put(id, record, lifetime)
-  local text = cmsgpack.pack(record)
   known[id] = record
-  store.set(keys.job .. id, text, lifetime)
-  return text
-end
-
-function jobs.delete(id)
-  known[id] = false
-  store.set(keys.job .. id, false)
+  store.set(keys.job .. id, record and cmsgpack.pack(record), lifetime)
 end
 
 -- Returns the packed record. Only lifecycle.lua calls this.
 function jobs.save(job)
   job.updated = clock.now
-  return jobs.put(job.id, job, job.ended and jobs.retention or nil)
+  local id, text = job.id, cmsgpack.pack(job)
+  known[id], unsaved[id] = job, text
+  return text
+end
+
+function jobs.commit()
+  local lasting, n = {}, 0
+  for id, text in pairs(unsaved) do
+    if known[id].ended then
+      redis.call('SET', keys.job .. id, text, 'PX', jobs.retention)
+    else
+      lasting[n + 1], lasting[n + 2], n = keys.job .. id, text, n + 2
+    end
+  end
+  store.in_chunks('MSET', nil, lasting)
 end
 
 return jobs

@@ -27,16 +27,11 @@ function release.deadline(job)
   if job.deadline then sorted.put(keys.deadlines, job.id, false) end
 end
 
-function acquire.queue(job)
-  job.progress = nil
-  queues.add(job)
-end
-
-release.queue = queues.remove
+acquire.queue, release.queue = queues.add, queues.remove
 
 function acquire.delay(job)
   local delay = math.min(FIRST_DELAY_MS * 2 ^ (job.attempts - 1), LONGEST_DELAY_MS)
-  job.retry_at, job.progress = clock.now + delay, nil
+  job.retry_at = clock.now + delay
   sorted.put(keys.delays, job.id, clock.steady + delay)
 end
 
@@ -55,8 +50,8 @@ function release.slot(job, how)
   elseif worker then
     slots.free(worker, job.nonce)
   end
-  job.sent, job.timeout, job.retries, job.checked = nil, nil, nil, nil
-  job.due, job.due_steady = nil, nil
+  job.sent, job.timeout, job.retries, job.due = nil, nil, nil, nil
+  if job.checked or job.due_steady then job.checked, job.due_steady = nil, nil end
 end
 
 function acquire.validation(job)
@@ -67,7 +62,8 @@ end
 function release.validation(job) sorted.put(keys.validations, job.id, false) end
 
 function acquire.retention(job, how, from)
-  job.ended, job.last_state, job.code, job.message = true, from.shown_as, how.code, how.message
+  job.ended, job.last_state = true, from.shown_as
+  if how.code then job.code, job.message = how.code, how.message end
   retention.begin(job)
 end
 
@@ -86,12 +82,13 @@ function lifecycle.move(job, name, how)
   local event = from.moves[name]
   if not event then error('a job cannot move from ' .. tostring(job.state) .. ' to ' .. name) end
   how = how or PLAINLY
-  for _, held in ipairs(from.holds) do
-    if not to[held] then release[held](job, how) end
+  local before, after = from.holds, to.holds
+  for i = 1, #before do
+    if not to[before[i]] then release[before[i]](job, how) end
   end
   job.state = name
-  for _, held in ipairs(to.holds) do
-    if not from[held] then acquire[held](job, how, from) end
+  for i = 1, #after do
+    if not from[after[i]] then acquire[after[i]](job, how, from) end
   end
   local packed = jobs.save(job)
   if event ~= '' then outbox.add(event, packed, how.code, how.placed) end

@@ -9,27 +9,35 @@ if format and format ~= shared.format then return redis.error_reply('FORMAT ' ..
 local earlier = redis.call('HMGET', keys.outbox, run.id, run.placed_id)
 if earlier[1] or earlier[2] then return {earlier[1], earlier[2], ''} end
 
-local admission, clock, commands = require 'admission', require 'clock', require 'commands'
-local jobs, outbox, queues = require 'jobs', require 'outbox', require 'queues'
-local reports, retention, sorted = require 'reports', require 'retention', require 'sorted'
-local state, store, workers = require 'state', require 'store', require 'workers'
+local clock, jobs, outbox = require 'clock', require 'jobs', require 'outbox'
+local queues, retention = require 'queues', require 'retention'
+local sorted, state, store = require 'sorted', require 'state', require 'store'
 
--- By the name of each record in operations.py. What a function returns is the reply.
+-- The module and function for each record in operations.py. What it returns is the reply.
 local OPERATIONS = {
-  Admit = admission.admit,
-  ApplyReport = reports.apply,
-  ApplyVerdict = reports.apply_verdict,
-  Cancel = commands.cancel,
-  ClearEntries = outbox.clear,
-  DeleteLetter = commands.delete_letter,
-  DenyWaiting = commands.deny_waiting,
-  DoubtWorker = workers.doubt,
-  NoteBroker = workers.note_broker,
-  SetAside = commands.set_aside,
-  Tick = function(op) return require('tick')(op) end,
-  UndoSend = reports.undo_send,
-  UpdateWorker = workers.update,
+  Admit = 'admission.admit',
+  ApplyReport = 'reports.apply',
+  ApplyVerdict = 'reports.apply_verdict',
+  Cancel = 'commands.cancel',
+  ClearEntries = 'outbox.clear',
+  DeleteLetter = 'commands.delete_letter',
+  DenyWaiting = 'commands.deny_waiting',
+  DoubtWorker = 'workers.doubt',
+  NoteBroker = 'workers.note_broker',
+  SetAside = 'commands.set_aside',
+  Tick = 'tick.apply',
+  UndoSend = 'reports.undo_send',
+  UpdateWorker = 'workers.update',
 }
+
+-- Every run loads its modules anew, so it loads only those that it needs.
+local functions = {}
+
+local function function_for(name)
+  local module, member = OPERATIONS[name]:match('(.*)%.(.*)')
+  functions[name] = require(module)[member]
+  return functions[name]
+end
 
 local function prefetch()
   local ids, copies = {}, {}
@@ -39,7 +47,7 @@ local function prefetch()
     if op.job then copies[#copies + 1] = op.job.input end
   end
   jobs.prefetch(ids)
-  admission.check_copies(copies)
+  if copies[1] then require('admission').check_copies(copies) end
 end
 
 local answer = {replied = {}, replies = {}, clock = clock.steady}
@@ -47,10 +55,14 @@ local answer = {replied = {}, replies = {}, clock = clock.steady}
 local ok, fault = pcall(function()
   prefetch()
   for position, op in ipairs(run.ops) do
-    local reply, n = OPERATIONS[op.op](op), #answer.replies + 1
-    if reply then answer.replied[n], answer.replies[n] = position - 1, reply end
+    local reply = (functions[op.op] or function_for(op.op))(op)
+    if reply then
+      local n = #answer.replies + 1
+      answer.replied[n], answer.replies[n] = position - 1, reply
+    end
   end
-  answer.more = require('schedule')()
+  queues.index_changed()
+  answer.more = run.sending and next(state.woken) ~= nil and require('schedule')()
 end)
 if not ok then
   local cause = type(fault) == 'table' and fault.err or tostring(fault)
@@ -62,6 +74,7 @@ retention.save()
 local entry, placed_entry = outbox.save()
 store.set(keys.state, cmsgpack.pack(state))
 store.commit()
+jobs.commit()
 sorted.commit()
 store.commit_last()
 answer.refusals, answer.validations, answer.seq = outbox.refusals, outbox.validations, state.seq

@@ -36,8 +36,8 @@ function queues.named(name)
 end
 
 local function queue_of(job)
-  local requires = job.requires
-  return queues.named(requires and job.topic .. '\n' .. table.concat(requires, '\n') or job.topic)
+  if not job.requires then return by_name[job.topic] or queues.named(job.topic) end
+  return queues.named(job.topic .. '\n' .. table.concat(job.requires, '\n'))
 end
 
 local function count(queue, by)
@@ -72,13 +72,17 @@ function queues.lack_of_room(job)
   end
 end
 
--- Bring the indexes up to date with the queue's first job, and wake the groups that may take it.
 -- Call it only once the run's operations are done, since they can change the groups.
-function queues.index(queue)
+function queues.groups_of(queue)
   queue.groups = queue.groups or groups.serving(queue)
+  return queue.groups
+end
+
+-- Bring the indexes up to date with the queue's first job, and wake the groups that may take it.
+function queues.index(queue)
   local _, rank = first(queue.key)
   put(queue.counts.index, queue.name, rank or false)
-  for _, group in ipairs(queue.groups) do
+  for _, group in ipairs(queues.groups_of(queue)) do
     put(group.ready, queue.name, rank or false)
     if rank then state.woken[group.id] = true end
   end

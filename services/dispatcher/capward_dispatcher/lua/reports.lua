@@ -10,8 +10,8 @@ local UNDER_WAY = {PENDING = true, SCHEDULED = true, DISPATCHED = true, RUNNING 
 
 local function is_about(job, report)
   if not lifecycle.holds(job, 'slot') or job.worker ~= report.sender then return false end
+  if report.attempt == job.trace .. '.' .. job.nonce then return true end
   local attempt, prefix = report.attempt or '', job.trace .. '.'
-  if attempt == prefix .. job.nonce then return true end
   -- The SDK's helpers for progress and cancels name no attempt.
   return report.kind ~= 'result' and (attempt == job.id or attempt:sub(1, #prefix) ~= prefix)
 end
@@ -84,7 +84,8 @@ function reports.apply(op)
     job.progress = {percent = report.percent or 0, message = message, step_id = report.step}
     return move(job, 'RUNNING')
   end
-  job.execution_ms, job.artifacts = report.execution_ms, report.artifacts
+  job.execution_ms = report.execution_ms
+  if job.artifacts or report.artifacts then job.artifacts = report.artifacts end
   local code = report.code or 'worker_failed'
   if said == 'SUCCEEDED' then
     on_success(job, report)

@@ -11,11 +11,14 @@ local SEND_LIMIT, SEND_BYTES = 512, 8 * 1024 * 1024 -- in one run
 local PLACED = {placed = true}
 
 local sent, bytes = 0, 0
+-- A queue that meets an expired job after the run's slice of those makes way for the others.
 local expired_left, postponed = shared.limits.slice, {}
+
+local function has_room() return sent < SEND_LIMIT and bytes < SEND_BYTES end
 
 local function best_group(queue)
   local best, best_worker, best_rank
-  for _, group in ipairs(queue.groups) do
+  for _, group in ipairs(queues.groups_of(queue)) do
     local worker, rank = first(group.free)
     if worker and (not best or rank < best_rank) then
       best, best_worker, best_rank = group, worker, rank
@@ -27,9 +30,10 @@ end
 local function send(job, terms, worker_id)
   sent, bytes = sent + 1, bytes + #job.request
   job.worker, job.nonce, job.attempts = worker_id, run.id .. '-' .. sent, job.attempts + 1
-  job.sent, job.timeout = clock.now, terms.timeout
-  job.retries, job.checked = terms.retries, terms.checked or nil
-  job.due, job.due_steady = clock.due_in(terms.timeout)
+  local due, due_steady = clock.due_in(terms.timeout)
+  job.sent, job.timeout, job.retries, job.due = clock.now, terms.timeout, terms.retries, due
+  if due_steady then job.due_steady = due_steady end
+  if terms.checked then job.checked = true end
   lifecycle.move(job, 'DISPATCHED', terms.placed and PLACED)
 end
 
@@ -39,47 +43,49 @@ local function take(job, id, queue, terms, worker_id)
   elseif job.deadline and job.deadline <= clock.now then
     expired_left = expired_left - 1
     attempts.miss_deadline(job, {})
-    postponed[queue] = expired_left <= 0 or nil
+    if expired_left <= 0 then postponed[queue] = true end
   else
     send(job, terms, worker_id)
   end
 end
 
--- A queue that has used up the run's slice of expired jobs makes way for the others.
-local function serve(queue, ready)
-  if not queue.groups then queues.index(queue) end
+-- Take the queue's first job, and then the others that rank before `bound`, while a slot is free.
+local function serve(queue, bound)
   local id = first(queue.key)
-  local group, worker_id = best_group(queue)
-  if not (id and group) then return sorted.put(ready, queue.name, false) end
-  local worker = slots.worker(worker_id)
-  if not worker or worker.listed ~= group.id then -- its record was lost
-    return sorted.put(group.free, worker_id, false)
-  end
-  if not jobs.is_read(id) then jobs.prefetch(sorted.upcoming(queue.key)) end
-  jobs.visit(id, take, queue, group.terms, worker_id)
-  queues.index(queue)
-  if postponed[queue] then
-    for _, each in ipairs(queue.groups) do sorted.put(each.ready, queue.name, false) end
-  end
+  repeat
+    local group, worker_id = best_group(queue)
+    if not (id and group) then return end
+    local worker = slots.worker(worker_id)
+    if worker and worker.listed == group.id then
+      if not jobs.is_read(id) then jobs.prefetch(sorted.upcoming(queue.key)) end
+      jobs.visit(id, take, queue, group.terms, worker_id)
+    else -- its record was lost
+      sorted.put(group.free, worker_id, false)
+    end
+    local rank
+    id, rank = first(queue.key)
+  until not id or rank > bound or postponed[queue] or not has_room()
 end
 
 -- True if there is more to send.
 return function()
-  queues.index_changed()
-  if not run.sending then return false end
   local order = heap.new()
   for id in pairs(state.woken) do
     heap.push(order, 0, {id = id, ready = keys.ready .. id, free = keys.free .. id})
   end
-  while order.size > 0 and sent < SEND_LIMIT and bytes < SEND_BYTES do
+  while order.size > 0 and has_room() do
     local group, name, rank = order.items[1], nil, nil
+    heap.pop(order)
     if first(group.free) then name, rank = first(group.ready) end
-    if name and (order.size == 1 or rank == order.ranks[1]) then
-      serve(queues.named(name), group.ready)
-    else -- a group's rank only grows, so the heap learns of it when the group comes first
-      heap.pop(order)
-      if name then heap.push(order, rank, group) end
+    -- A group's rank only grows, so the heap has a lower bound for each of the others.
+    local others = order.size > 0 and order.ranks[1] or math.huge
+    if name and rank <= others then
+      local queue = queues.named(name)
+      sorted.put(group.ready, name, false)
+      serve(queue, math.min(others, select(2, first(group.ready)) or others))
+      if not postponed[queue] then queues.index(queue) end
     end
+    if name then heap.push(order, rank, group) end
   end
   state.woken = {}
   for i = 1, order.size do state.woken[order.items[i].id] = true end

@@ -40,7 +40,9 @@ end
 function store.set(key, text, lifetime) strings[key], lifetimes[key] = text, lifetime end
 
 -- A lifetime of false keeps the key for good, and one of '0' deletes it.
-function store.expire(key, lifetime) lifetimes[key] = lifetime end
+function store.expire(key, lifetime)
+  if not copies[key] then lifetimes[key] = lifetime end
+end
 
 -- The copy gets the lifetime of its source.
 function store.copy(source, target) copies[target] = source end
@@ -88,19 +90,16 @@ function store.records(key, numbers)
 end
 
 local function commit_strings()
-  local lasting = {}
   for key, text in pairs(strings) do
     if not text then
       call('DEL', key)
     elseif lifetimes[key] then
       call('SET', key, text, 'PX', lifetimes[key])
     else
-      lasting[#lasting + 1] = key
-      lasting[#lasting + 1] = text
+      call('SET', key, text)
     end
     lifetimes[key] = nil
   end
-  store.in_chunks('MSET', nil, lasting)
 end
 
 local function commit_hashes()
@@ -129,7 +128,7 @@ function store.commit()
   for key, lifetime in pairs(lifetimes) do
     if not lifetime then
       call('PERSIST', key)
-    elseif not copies[key] then
+    else
       call('PEXPIRE', key, lifetime)
     end
   end

@@ -5,6 +5,7 @@ local lifecycle, outbox, retention = require 'lifecycle', require 'outbox', requ
 local shared, slots, sorted = require 'shared', require 'slots', require 'sorted'
 local workers = require 'workers'
 local keys, SLICE = shared.keys, shared.limits.slice
+local tick = {}
 
 local more = false -- a duty has stopped at its slice
 
@@ -62,7 +63,7 @@ local function follow(mark)
   end)
 end
 
-return function(op)
+function tick.apply(op)
   more = retention.sweep()
   local mark = op.mark > 0 and clock.advance(op.mark)
   if mark then follow(mark) end
@@ -72,3 +73,5 @@ return function(op)
   end
   return {orphans = outbox.take_orphans(), more = more}
 end
+
+return tick
