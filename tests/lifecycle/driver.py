@@ -139,7 +139,14 @@ class Driver(ExitStack):
         """With the copy that the validator would have made."""
         key = f"input:{job_id}:{len(payload)}"
         self.redis.set(key, payload, px=60_000, nx=True)
-        known = {"topic": topic, "request": "CgFh", "input": key, "digest": payload}
+        self.redis.set(original := f"ctx:{job_id}", "{}", px=RETENTION_MS, nx=True)
+        known = {
+            "original": original,
+            "topic": topic,
+            "request": "CgFh",
+            "input": key,
+            "digest": payload,
+        }
         return Admit(Admission(job_id, f"trace-{job_id}", "test", "print", **known | fields))
 
     def worker(self, worker_id, group="a", slots=1, state="live", **fields):

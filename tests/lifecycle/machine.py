@@ -152,7 +152,7 @@ def check_timers(now):
 def check_lifetimes(now):
     for name, job in now.jobs.items():
         assert job.get("ended", False) == (not STATES[job["state"]].moves)
-        keys = {f"job:{name}", job.get("input"), job.get("output")} - {None}
+        keys = {f"job:{name}", *map(job.get, ("input", "original", "output"))} - {None}
         if "idempotency" in job:
             keys.add(f"dispatch:once:{job['idempotency']}")
         assert keys <= now.values.keys()

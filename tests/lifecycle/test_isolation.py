@@ -18,6 +18,7 @@ from capward_dispatcher.operations import (
     Group,
     Terms,
     Tick,
+    UndoSend,
     UpdateWorker,
 )
 from capward_dispatcher.script import SLICE
@@ -35,24 +36,35 @@ def ended(events):
     return {e.job.id: e.job.code for e in events if e.kind is EventKind.OUTCOME}
 
 
-def commands_for(driver, *ops):
-    def total():
-        return sum(each["calls"] for each in driver.redis.info("commandstats").values())
-
-    before = total()
+def cost_of(driver, *ops):
+    """The script's calls to Redis, and how many pages of 4 KiB they have read."""
     driver.run(*ops)
-    return total() - before
+    return [int(each) for each in driver.redis.getdel("cost").split()]
+
+
+def counting(source):
+    return source.replace(
+        "local modules,",
+        """local calls, read, call = 0, 0, redis.call
+        redis.call = function(...)
+          local reply = call(...)
+          calls, read = calls + 1, read + #cmsgpack.pack(reply)
+          call('SET', 'cost', string.format('%d %d', calls, read / 4096))
+          return reply
+        end
+        local modules,""",
+    )
 
 
 def test_the_cost_of_a_run_does_not_grow_with_the_queues_that_wait(redis_url):
     def cost(topics):
-        with Driver(redis_url) as driver:
+        with Driver(redis_url, counting) as driver:
             names = [f"job.t{n}" for n in range(topics)]
             terms = Terms(TIMEOUT_MS, 0, checked=False, placed=False)
             driver.groups = {"all": Group(dict.fromkeys(names, terms), frozenset())}
             driver.run(driver.worker("w", "all"), *(driver.admission(n, n) for n in names))
             (first,), driver.groups = driver.sent, {}
-            spent = commands_for(driver, driver.report(first)), commands_for(driver)
+            spent = cost_of(driver, driver.report(first)), cost_of(driver)
             assert driver.job("job.t1").state == "DISPATCHED"
             return spent
 
@@ -65,7 +77,7 @@ def test_varied_requirements_fill_only_their_own_topic(driver):
 
     flood = [needing(f"j{n}", "job.a", f"need-{n}") for n in range(script.TOPIC_QUEUES + 1)]
     *admitted, refused = driver.run(*flood)
-    assert {each.state for each in admitted} == {"PENDING"}
+    assert set(admitted) == {None}
     assert (refused.refusal.code, "`requires`" in refused.refusal.message) == ("overloaded", True)
     replies = driver.run(
         needing("new", "job.a", "new"),
@@ -73,7 +85,7 @@ def test_varied_requirements_fill_only_their_own_topic(driver):
         driver.admission("plain", answered=True),
         needing("other", "job.b", "new"),
     )
-    assert [each.state for each in replies] == ["DENIED", "PENDING", "PENDING", "PENDING"]
+    assert [each and each.state for each in replies] == ["DENIED", None, None, None]
 
 
 def test_a_topic_that_fills_the_mesh_leaves_each_other_some_room(redis_url):
@@ -81,7 +93,7 @@ def test_a_topic_that_fills_the_mesh_leaves_each_other_some_room(redis_url):
         driver.run(*(driver.admission(f"j{n}") for n in range(2000)))
         topics = enumerate(["job.a", "job.b", "job.b", "job.b"])
         replies = driver.run(*(driver.admission(f"k{n}", t, answered=True) for n, t in topics))
-        assert [each.state for each in replies] == ["DENIED", "PENDING", "PENDING", "DENIED"]
+        assert [each and each.state for each in replies] == ["DENIED", None, None, "DENIED"]
 
 
 @pytest.mark.parametrize("answered", [True, False])
@@ -253,7 +265,7 @@ def test_a_run_that_raises_changes_nothing(redis_url):
         ops = [driver.worker("w"), driver.admission("j", idempotency="key")]
         with pytest.raises(runner.ScriptError, match=r"main\.lua:\d+: late"):
             driver.complete(driver.store.run("id", runner.Batch(ops, driver.groups)))
-        assert driver.redis.keys() == [b"input:j:2"]
+        assert sorted(driver.redis.keys()) == [b"ctx:j", b"input:j:2"]
         assert driver.redis.pttl("input:j:2") > 0
 
 
@@ -270,3 +282,45 @@ def test_a_round_retention_reaches_redis_whole(driver):
     job = driver.job("j")
     for key in ("job:j", "res:j", job.input, job.output):
         assert RETENTION_MS - 60_000 < driver.redis.pttl(key) <= RETENTION_MS
+
+
+def test_a_damaged_worker_record_costs_no_job(driver):
+    driver.run(driver.worker("damaged"), driver.worker("sound", slots=60))
+    record = msgspec.msgpack.decode(driver.redis.hget("dispatch:workers", "damaged"))
+    driver.redis.hset("dispatch:workers", "damaged", msgspec.msgpack.encode(record | {"load": "x"}))
+    driver.run(*(driver.admission(f"j{n}") for n in range(60)))
+    assert ([job.worker for job in driver.sent], ended(driver.events)) == (["sound"] * 60, {})
+
+
+def test_a_bug_that_strikes_every_job_holds_them_and_fails_none(redis_url, monkeypatch):
+    def broken(source):
+        check = "if redis.call('EXISTS', 'bug') == 1 then error('bug') end"
+        return source.replace("function slots.take(job)", f"function slots.take(job) {check}")
+
+    monkeypatch.setattr(runner, "HOLD_SECONDS", 0)
+    with Driver(redis_url, broken) as driver:
+        driver.run(driver.worker("w", slots=60), sending=False)
+        driver.run(*(driver.admission(f"j{n}") for n in range(60)), sending=False)
+        driver.redis.set("bug", 4 * (runner.SUSPECTED_JOBS + 1))  # it goes after so many reports
+        driver.report_bug = lambda: driver.redis.decr("bug") or driver.redis.delete("bug")
+        driver.run()
+        assert (len(driver.sent), ended(driver.events)) == (60, {})
+
+
+def test_a_revocation_ends_attempts_after_a_step_backwards(driver):
+    running_job(driver)
+    revoked = driver.worker("w", state="revoked")
+    driver.now -= 5000
+    driver.run(revoked)
+    assert [event.code for event in driver.events if event.code] == ["worker_revoked"]
+
+
+def test_a_bounce_while_the_clock_is_ahead_bars_a_worker_only_until_its_next_heartbeat(driver):
+    running_job(driver)
+    (job,) = driver.sent
+    driver.now += HOUR_MS
+    driver.run(UndoSend("w", job.nonce, unreachable=True))
+    assert driver.sent == []
+    driver.now -= HOUR_MS - 1000
+    driver.run(driver.worker("w"))
+    assert ids(driver.sent) == ["j"]

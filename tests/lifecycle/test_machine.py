@@ -1,5 +1,7 @@
 """The lifecycle's state machine, and proof that it notices a clean-up that is missing."""
 
+import re
+
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis.stateful import run_state_machine_as_test
@@ -70,4 +72,5 @@ def test_the_table_is_closed_and_every_state_can_end():
 
 
 def test_only_one_line_sets_a_state():
-    assert script.source().count(".state = ") == 1
+    assigned = re.findall(r"^[^=(\n]*\.state\b[\w., ]* = .*", script.source(), re.MULTILINE)
+    assert [line.strip() for line in assigned if "local" not in line] == ["job.state = name"]

@@ -77,7 +77,9 @@ class Dispatcher:
             raise UnavailableError("a payload's copy expired before its job was stored")
         receipts = []
         for job, reply in zip(admissions, replies, strict=True):
-            if isinstance(reply, Receipt):
+            if reply is None and job.answered:
+                receipts.append(Receipt(job.id, job.trace, "PENDING", None, job.warnings))
+            elif isinstance(reply, Receipt):
                 receipts.append(reply)
             elif isinstance(reply, Refusal) and job.answered:
                 receipts.append(Receipt(job.id, job.trace, "DENIED", reply))

@@ -29,7 +29,7 @@ def reply_decoder(kind: type[Operation[Any]]) -> msgspec.msgpack.Decoder[Any]:
 
 
 class Admit(Operation[Receipt | Literal["copy_expired"]], frozen=True):
-    """There is a receipt only if the submitter waits for one."""
+    """There is a receipt if the submitter waits for one, unless the job is new and PENDING."""
 
     job: Admission
 

@@ -46,7 +46,7 @@ class _Batch:
         self, rule: Rule, data: bytes, what: str, trace_id: str = "", *, wrapped: bool = False
     ) -> tuple[Refusal | None, Refusal | None] | None:
         """Why it cannot be checked, and how it breaks the schema. None if that is slow to tell."""
-        if self._slow[rule.schema_id] >= SLOW_PAYLOADS:
+        if self._slow and self._slow[rule.schema_id] >= SLOW_PAYLOADS:
             return None
         try:
             value = payloads.parse_json(data, what)

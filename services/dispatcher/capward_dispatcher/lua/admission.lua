@@ -132,6 +132,7 @@ function admission.admit(op)
     deny(new, refusal)
   elseif all_copies_exist or redis.call('EXISTS', new.input) == 1 then
     accept(new, known)
+    if not known then return nil end -- Python knows the receipt of a job that simply waits
   else
     return 'copy_expired'
   end

@@ -4,6 +4,7 @@ A command is answered by one replica of its service, with a value or a refusal. 
 goes to everyone who listens. Both travel as JSON in a BusPacket's `mesh.call`.
 """
 
+from functools import cache
 from typing import Any, ClassVar, Generic, TypeVar, get_args
 
 import msgspec
@@ -25,8 +26,9 @@ class Command(Value, Generic[R], frozen=True):
     holds_work: ClassVar[bool] = False  # jobs wait for its answer, and it is safe to repeat
 
     @classmethod
-    def answer_type(cls) -> Any:
-        return get_args(vars(cls)["__orig_bases__"][0])[0]
+    @cache
+    def answer_decoder(cls) -> msgspec.json.Decoder[Any]:
+        return msgspec.json.Decoder(get_args(vars(cls)["__orig_bases__"][0])[0])
 
 
 class Listing(msgspec.Struct, Generic[T], frozen=True):

@@ -185,17 +185,9 @@ class Submitter:
         except RefusedError:
             await self._discard(each.item for each in group)
             raise
-        answered = list(zip(group, mesh.receipts.items, strict=True))
-        await self._discard(
-            each.item
-            for each, receipt in answered
-            if each.size > SMALL_BYTES
-            and (
-                receipt.refusal.code == Code.OVERLOADED
-                or receipt.job_id != each.item.request.job_id
-            )
-        )
-        for each, receipt in answered:
+        for each, receipt in zip(group, mesh.receipts.items, strict=True):
+            if each.size > SMALL_BYTES and not _needs_payload(each.item, receipt):
+                await self._discard([each.item])
             if not each.receipt.done():
                 each.receipt.set_result(receipt)
 
@@ -214,6 +206,11 @@ class Submitter:
         except TimeoutError:
             raise UnavailableError("Redis cannot be reached") from None
         item.request.context_ptr, item.payload = payloads.pointer(key), b""
+
+
+def _needs_payload(item: Item, receipt: mesh_pb2.Receipt) -> bool:
+    """Not after a repeated idempotency key, or for a job that found no room."""
+    return receipt.job_id == item.request.job_id and receipt.refusal.code != Code.OVERLOADED
 
 
 def _fail(batch: list[Pending], error: CapwardError) -> None:

@@ -137,7 +137,7 @@ class Bus:
                     answer = await _joined(answer, replies)
         except (TimeoutError, NatsError, UnavailableError):
             raise UnavailableError(f"the {command.service} service did not answer") from None
-        value: R = msgspec.json.decode(checked(answer).call.body, type=command.answer_type())
+        value: R = command.answer_decoder().decode(checked(answer).call.body)
         return value
 
     async def exchange(self, subject: str, packet: bytes, seconds: float) -> Mesh:
@@ -186,13 +186,15 @@ class Bus:
             for index, piece in enumerate(pieces)
         ]
 
-    async def acknowledged(
-        self, subject: str, data: bytes, headers: dict[str, str], *, repeat: bool
+    async def jetstream_json(
+        self, subject: str, data: bytes, headers: dict[str, str] | None, *, repeat: bool
     ) -> dict[str, Any]:
-        """Publish to a stream, and return its answer. Otherwise as `jetstream`.
+        """As `jetstream`, for appends and for polls of a stream's state.
 
-        Each job waits for this twice, and nats-py's call takes half as much CPU again.
+        These are made for each job and many times a second, and cost half as much again in nats-py.
+        A cluster drops requests while it elects a leader, so pass `repeat` where that is safe.
         """
+        self._require_connection()
         with self.mailbox() as (reply, replies), suppress(TimeoutError, NatsError):
             async with asyncio.timeout(JETSTREAM_SECONDS):
                 while self.nats.is_connected:
@@ -201,46 +203,28 @@ class Bus:
                         async with asyncio.timeout(REPEAT_SECONDS if repeat else None):
                             message = await replies.get()
                         if message and message.data:
-                            return msgspec.json.decode(message.data, type=dict[str, Any])
+                            return _json_answer(message.data)
                         break
         raise UnavailableError(_NO_JETSTREAM)
 
-    async def jetstream(
-        self, request: Callable[[JetStreamContext], Awaitable[R]], *, repeat: bool = False
-    ) -> R:
-        """Make one of nats-py's JetStream calls. Raise JetStreamError or UnavailableError.
-
-        A cluster drops requests while it elects a leader, so pass `repeat` where that is safe.
-        Earlier tries stay open, since the server may only be slow.
-        """
-
-        async def send() -> R:
-            self._require_connection()
-            return await request(self._jetstream)
-
-        tasks: list[asyncio.Task[Any]] = []
+    async def jetstream(self, request: Callable[[JetStreamContext], Awaitable[R]]) -> R:
+        """Make one of nats-py's JetStream calls. Raise JetStreamError or UnavailableError."""
+        self._require_connection()
         try:
-            with self.mailbox() as (_subject, disconnects):
-                tasks.append(disconnected := asyncio.create_task(disconnects.get()))
-                done: set[asyncio.Task[Any]] = set()
-                while not done:  # at the latest, the first try times out
-                    tasks.append(asyncio.create_task(send()))
-                    done, _ = await asyncio.wait(
-                        tasks,
-                        timeout=REPEAT_SECONDS if repeat else None,
-                        return_when=asyncio.FIRST_COMPLETED,
-                    )
-            for task in done - {disconnected}:
-                answer: R = task.result()
-                return answer
+            return await request(self._jetstream)
         except NatsError as error:
             if isinstance(error, APIError) and error.description:
                 raise JetStreamError(error) from None
-        finally:
-            for task in tasks:
-                if not task.cancel() and not task.cancelled():
-                    task.exception()  # or asyncio would log that nobody has read it
         raise UnavailableError(_NO_JETSTREAM)
+
+
+def _json_answer(data: bytes) -> dict[str, Any]:
+    answer = msgspec.json.decode(data, type=dict[str, Any])
+    if error := answer.get("error"):
+        raise JetStreamError(
+            APIError(error["code"], error.get("description"), error.get("err_code"))
+        )
+    return answer
 
 
 async def _next(replies: "asyncio.Queue[Msg | None]") -> Mesh:

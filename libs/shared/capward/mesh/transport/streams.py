@@ -16,7 +16,6 @@ from nats.js.api import (
     StreamConfig,
     StreamInfo,
 )
-from nats.js.errors import APIError
 
 from capward.mesh.base import formats
 from capward.mesh.base.errors import SetupError
@@ -64,31 +63,27 @@ class StreamState(msgspec.Struct, frozen=True):
     nodes: str = ""  # in a cluster: its leader, and the copies that the leader hears from
 
 
-async def info_of(bus: Bus, stream: Stream, *, repeat: bool = False) -> StreamInfo:
-    return await bus.jetstream(lambda js: js.stream_info(stream.name), repeat=repeat)
+async def info_of(bus: Bus, stream: Stream) -> StreamInfo:
+    return await bus.jetstream(lambda js: js.stream_info(stream.name))
 
 
 async def state_of(bus: Bus, stream: Stream) -> StreamState:
-    info = await info_of(bus, stream, repeat=True)
-    state, cluster, nodes = info.state, info.cluster, ""
-    if cluster and cluster.name:
-        heard = sorted(
-            copy.name or ""
-            for copy in cluster.replicas or ()
-            if not copy.offline and (copy.active or 0) < _QUIET_SECONDS * NANOSECONDS
-        )
-        nodes = " ".join([cluster.leader or "", *heard])
-    return StreamState(state.messages, state.bytes, state.first_seq, state.last_seq, nodes)
+    info = await bus.jetstream_json(f"$JS.API.STREAM.INFO.{stream.name}", b"", None, repeat=True)
+    cluster = info.get("cluster", {})
+    heard = sorted(
+        copy["name"]
+        for copy in cluster.get("replicas", ())
+        if not copy.get("offline") and copy.get("active", 0) < _QUIET_SECONDS * NANOSECONDS
+    )
+    nodes = " ".join([cluster.get("leader", ""), *heard]) if cluster.get("name") else ""
+    return msgspec.convert(info["state"] | {"nodes": nodes}, StreamState)
 
 
 async def store(
     bus: Bus, subject: str, data: bytes, headers: dict[str, str], *, repeat: bool = False
 ) -> int:
     """Publish to a stream that acknowledges, and return the message's sequence."""
-    answer = await bus.acknowledged(subject, data, headers, repeat=repeat)
-    if error := answer.get("error"):
-        raise JetStreamError(APIError(**error))
-    return int(answer["seq"])
+    return int((await bus.jetstream_json(subject, data, headers, repeat=repeat))["seq"])
 
 
 async def message_at(
