@@ -15,7 +15,7 @@ def pytest_collection_modifyitems(items):
     """A test that starts a mesh without these fixtures has to say so itself."""
     for item in items:
         if SERVER_FIXTURES.intersection(item.fixturenames):
-            item.add_marker(pytest.mark.mesh)
+            item.add_marker(pytest.mark.heavy)
 
 
 @pytest.fixture(scope="module")

@@ -84,6 +84,7 @@ SCHEMAS = st.fixed_dictionaries(
 
 @settings(derandomize=True, max_examples=400, deadline=None, database=None)
 @given(SCHEMAS | LEAVES, SCHEMAS | LEAVES, st.lists(VALUES, min_size=6, max_size=6))
+@pytest.mark.heavy
 def test_no_reported_change_means_that_nothing_valid_is_refused(old, new, values):
     assert incompatibilities(new, new) == []
     before, after = (jsonschema.Draft202012Validator(each) for each in (old, new))

@@ -11,7 +11,7 @@ from capward_cli.local.temporary import own_environment
 from tests.support.mesh import CAPWARD
 
 
-@pytest.mark.mesh
+@pytest.mark.heavy
 def test_the_demo_passes_and_leaves_no_file(tmp_path):
     environment = own_environment({"TMPDIR": tmp_path})
     done = subprocess.run(

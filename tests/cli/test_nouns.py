@@ -258,6 +258,7 @@ def test_status_exits_1_while_a_service_is_missing(capward, mesh):
     mesh.wait_healthy()
 
 
+@pytest.mark.heavy
 def test_every_command_takes_json(capsys):
     def leaves(command, words):
         for name, each in command.commands.items():

@@ -42,7 +42,7 @@ def demo():
     assert not any(is_running(pid) for pids in logins.pids.values() for pid in pids)
 
 
-@pytest.mark.mesh
+@pytest.mark.heavy
 def test_the_demo_has_work_refusals_and_workers_that_misbehave(demo):
     link, logins = demo
     with api_client(logins.api_url, logins.api_key) as http:

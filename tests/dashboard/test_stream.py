@@ -245,6 +245,7 @@ def test_the_manuals_command_generates_code_from_the_installed_protos(tmp_path):
     assert made >= {"packet_pb2.py", "mesh_pb2.py", "cap_pb2.py"}
 
 
+@pytest.mark.heavy
 def test_the_wheel_has_the_page_and_the_protos(tmp_path):
     root = DOCS.parent
     build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path]

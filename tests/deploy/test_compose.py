@@ -54,6 +54,7 @@ def mounts(container):
     return {target: source for source, target in pairs}
 
 
+@pytest.mark.heavy
 def test_only_the_gateway_and_the_servers_publish_and_only_on_loopback(containers):
     assert containers.keys() == {"init", "nats", "redis", *SERVICES}
     found = {name: each["ports"] for name, each in containers.items() if "ports" in each}
@@ -62,6 +63,7 @@ def test_only_the_gateway_and_the_servers_publish_and_only_on_loopback(container
     assert not any("container_name" in each for each in containers.values())  # it bars --scale
 
 
+@pytest.mark.heavy
 def test_no_container_is_root_or_sees_anothers_secrets(containers):
     assert "\nUSER 10001:10001\n" in DOCKERFILE
     assert {each["user"] for each in containers.values()} == {"10001:10001"}
@@ -70,6 +72,7 @@ def test_no_container_is_root_or_sees_anothers_secrets(containers):
         assert set(mounts(containers[name]).values()) <= {f"{name}-secrets", f"{name}-data"}
 
 
+@pytest.mark.heavy
 def test_the_image_owns_every_folder_that_init_writes_to(containers):
     made = re.search(r"mkdir -p (.*?)&&", DOCKERFILE, re.DOTALL)[1].replace("\\", "").split()
     assert mounts(containers["init"]).keys() == {HOME, *(f"{HOME}/{each}" for each in made)}
@@ -119,7 +122,7 @@ class Engine:
 
 
 @pytest.mark.slow
-@pytest.mark.mesh
+@pytest.mark.heavy
 async def test_its_commands_and_variables_run_a_job_as_plain_processes(
     containers, published, tmp_path
 ):

@@ -25,7 +25,7 @@ def run(*command, cwd):
     return done.stdout
 
 
-@pytest.mark.mesh
+@pytest.mark.heavy
 async def test_the_wheel_runs_a_job_outside_the_checkout(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONPATH", raising=False)
     monkeypatch.chdir(tmp_path)

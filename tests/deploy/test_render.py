@@ -50,7 +50,7 @@ def test_the_users_load_into_an_existing_redis(tmp_path, capsys, plain_servers):
         assert store.acl_getuser("default")["enabled"]
 
 
-@pytest.mark.mesh
+@pytest.mark.heavy
 async def test_a_mesh_started_from_the_output_runs_a_job(tmp_path, capsys):
     chosen = ports.choose(0, None, print)
     options = ["--nats", f"{LOOPBACK}:{chosen.nats}", "--redis", f"{LOOPBACK}:{chosen.redis}"]

@@ -27,6 +27,7 @@ def bare(tmp_path, capsys):
     return sys.executable, "-I", "-S", tmp_path / "host.pyz"
 
 
+@pytest.mark.heavy
 def test_the_pyz_applies_the_manuals_declaration_on_a_bare_python(node, bare):
     given, shown = re.findall(r"```json\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     options = {"host": bare, "cwd": node.home, "env": {}, "input": given.encode()}
@@ -42,6 +43,7 @@ def test_the_pyz_applies_the_manuals_declaration_on_a_bare_python(node, bare):
     assert "/etc/app/app.conf" in out
 
 
+@pytest.mark.heavy
 def test_the_schema_ships_in_the_pyz_and_the_wheel(bare, tmp_path):
     build = (sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path)
     subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
@@ -50,6 +52,7 @@ def test_the_schema_ships_in_the_pyz_and_the_wheel(bare, tmp_path):
     assert subprocess.check_output([*bare, "schema"]) == shipped
 
 
+@pytest.mark.heavy
 def test_contents_stay_out_of_output_and_the_store(node):
     secret, node_file = "hunter2", file("f", "/f", "hunter2")
     node.set_units(broken=["app.service"])
@@ -82,6 +85,7 @@ def test_the_manual_names_every_code():
     assert [code for code in Code if f"`{code}`" not in MANUAL.read_text()] == []
 
 
+@pytest.mark.heavy
 def test_the_benchmark_runs(capsys):
     assert run(["bench", "--files", "3", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["unchanged_apply_s"] > 0

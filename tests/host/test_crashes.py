@@ -195,6 +195,7 @@ def cut_off(world, kind, at, resources):
 
 @pytest.mark.parametrize("kind", ["kill", "full", "hiccup"])
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.heavy
 def test_an_apply_cut_off_at_any_call_converges(tmp_path, monkeypatch, seed, kind):
     """A full disk fails every write from then on; a hiccup fails one call."""
     rng, world = random.Random(f"{seed} {kind}"), World(tmp_path, monkeypatch)
@@ -225,6 +226,7 @@ def test_an_apply_cut_off_at_any_call_converges(tmp_path, monkeypatch, seed, kin
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.heavy
 def test_a_long_life_of_drift_intruders_and_kills(tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     for life in range(10):
@@ -263,6 +265,7 @@ def test_a_restart_is_never_lost(tmp_path, monkeypatch, kind):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.heavy
 def test_sigkill_at_every_call_then_an_intruder(tmp_path, monkeypatch):
     world, mode = World(tmp_path, monkeypatch), {"mode": "0700"}
     world.converge([folder("d", "/a", **mode), file("f", "/a/a", "1 end", **mode)])
@@ -279,6 +282,7 @@ def test_sigkill_at_every_call_then_an_intruder(tmp_path, monkeypatch):
         world.converge([])
 
 
+@pytest.mark.heavy
 def test_the_command_survives_sigkill_from_outside(node):
     wanted = [file(f"f{n}", f"/f{n}", f"{n}" * 100) for n in range(150)]
     (given := node.home / "node.json").write_bytes(declare(*wanted))

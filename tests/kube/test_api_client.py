@@ -81,6 +81,7 @@ async def test_a_wrong_proxy_is_named_without_its_password(connect):
         connect(lambda request: None, **{"proxy-url": "ftp://me:hunter2@127.0.0.1"})
 
 
+@pytest.mark.heavy
 async def test_the_watch_resumes_from_the_last_change(connect, monkeypatch):
     monkeypatch.setattr(cluster, "WATCH_SECONDS", 1)
 

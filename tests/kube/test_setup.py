@@ -18,6 +18,7 @@ RENDER = ("render", "--mesh-url", "https://mesh.example")
 
 
 @pytest.mark.parametrize("name", ["capward.yaml", "tenant.yaml"])
+@pytest.mark.heavy
 def test_a_shipped_file_is_what_the_command_in_its_first_line_prints(kube, name):
     command, _, text = (SHIPPED / name).read_text().split("\n", 2)
     arguments = shlex.split(command.removeprefix("# capward kube "))
@@ -91,6 +92,7 @@ def test_names_stay_text(kube):
         ({}, "missing"),
     ],
 )
+@pytest.mark.heavy
 def test_the_service_does_not_start_with_a_wrong_setting(tmp_path, change, cause):
     files = certificates.issue(tmp_path, ["localhost"])
     given = {"CAPWARD_TLS_CERT": files.cert, "CAPWARD_TLS_KEY": files.key}

@@ -111,7 +111,7 @@ def run(capsys, monkeypatch):
     return command
 
 
-@pytest.mark.mesh
+@pytest.mark.heavy
 async def test_a_restored_mesh_has_the_same_authority_keys_and_log(old, run, tmp_path, monkeypatch):
     monkeypatch.setattr(archive, "SEGMENT_RECORDS", 10)
     folder = tmp_path / "empty"

@@ -214,6 +214,7 @@ def test_a_rule_that_would_run_for_long_is_an_error():
     assert outcome(decision) == ("indeterminate", "RULE_ERROR")
 
 
+@pytest.mark.heavy
 def test_the_offline_check_exits_0_only_for_allow(tmp_path):
     (policy := tmp_path / "policy.json").write_text(json.dumps(POLICY), encoding="utf-16")
 

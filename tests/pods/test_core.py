@@ -220,6 +220,7 @@ def test_apply_deletes_the_oldest_expired_pods_as_planned_in_any_order(listed, l
 
 @seeded
 @given(st.lists(st.sampled_from(Outcome), max_size=6), st.sets(st.integers(1, 14), max_size=3))
+@pytest.mark.heavy
 def test_whatever_fails_no_delete_lacks_its_intent(outcomes, failing):
     answers = {f"p{index}": Answer(outcome) for index, outcome in enumerate(outcomes)}
     world = FakePorts(*map(pod, answers), failing=failing, answers=answers)

@@ -21,6 +21,7 @@ def doctor(capsys, *arguments):
     return code, {check["name"]: check for check in json.loads(capsys.readouterr().out)["checks"]}
 
 
+@pytest.mark.heavy
 def test_everything_is_open_on_plain_servers_and_nothing_is_stored(plain, capsys):
     with Redis.from_url(plain.redis_url) as store:
         store.set("cfg:system:default", "real")
@@ -35,6 +36,7 @@ def test_everything_is_open_on_plain_servers_and_nothing_is_stored(plain, capsys
     assert len(checks["replies"]["open"]) == 9
 
 
+@pytest.mark.heavy
 def test_a_check_that_could_not_be_made_is_not_passed(plain, capsys):
     wrong = plain.redis_url.replace("//", "//worker:hunter2@")
     _, checks = doctor(capsys, "--redis", f"worker={wrong}")
@@ -43,6 +45,7 @@ def test_a_check_that_could_not_be_made_is_not_passed(plain, capsys):
     assert "hunter2" not in str(checks)
 
 
+@pytest.mark.heavy
 def test_the_text_names_what_is_open_and_its_fix(plain, capsys):
     assert main.run(["doctor", "--redis", plain.redis_url]) == 1
     said = capsys.readouterr().out
@@ -65,6 +68,7 @@ def test_a_bad_or_dead_address_is_told_without_its_password(capsys, option, url,
     assert "hunter2" not in str(capsys.readouterr())
 
 
+@pytest.mark.heavy
 def test_a_url_replaces_one_login_of_a_named_folder(plain, tmp_path, capsys):
     logins = {"nats": {}, "redis": {"worker": plain.redis_url.replace("//", "//worker:wrong@")}}
     (tmp_path / "connection.json").write_text(json.dumps({"api_url": "", "api_key": ""} | logins))

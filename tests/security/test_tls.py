@@ -295,7 +295,7 @@ def test_generated_certificates_pass_strict_verification(mesh):
     assert httpx.get(url, verify=context, trust_env=False).status_code == 401
 
 
-@pytest.mark.mesh
+@pytest.mark.heavy
 def test_up_beyond_loopback_needs_tls_or_the_flag(tmp_path):
     (tmp_path / "state.json").write_text("the second fault")
     up = ("up", "--dir", tmp_path, "--host", "0.0.0.0")
@@ -306,6 +306,7 @@ def test_up_beyond_loopback_needs_tls_or_the_flag(tmp_path):
         assert "state.json is damaged" in capward(*up, flag).stderr
 
 
+@pytest.mark.heavy
 def test_a_gateway_beyond_loopback_needs_tls_or_the_flag(other):
     second_fault = {"CAPWARD_NATS_URL": "nats://127.0.0.1:no-port"}
     done = capward("run", "gateway", CAPWARD_HTTP_HOST="0.0.0.0", **second_fault)

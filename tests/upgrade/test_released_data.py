@@ -140,7 +140,7 @@ async def check_waiting_jobs(scene):
 
 
 @pytest.mark.parametrize("newer_nats", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.mesh
+@pytest.mark.heavy
 async def test_a_released_mesh_folder_opens_and_its_jobs_go_on(tmp_path, newer_nats):
     assert date.today().isoformat() < FACTS["usable_until"], "run make_fixture.py: it has expired"
     with tarfile.open(FIXTURE / "mesh.tar.xz") as archive:
@@ -159,7 +159,7 @@ async def test_a_released_mesh_folder_opens_and_its_jobs_go_on(tmp_path, newer_n
         check_evidence(mesh, tmp_path, ["archived_checkpoint", "checkpoint"])
 
 
-@pytest.mark.mesh
+@pytest.mark.heavy
 async def test_a_released_backup_restores_to_a_mesh_that_works(tmp_path):
     assert main.run(["restore", str(FIXTURE / "backup.zip"), "--dir", str(tmp_path / "mesh")]) == 0
     with Mesh(tmp_path / "mesh") as mesh:
