@@ -12,6 +12,8 @@ from capward.mesh.transport import streams
 from capward.mesh.transport.bus import Bus
 from tests.support.mesh import eventually
 
+pytestmark = pytest.mark.heavy
+
 ROLES = ("worker", "publisher", "dashboard")
 WRITE = subjects.command("registry", "IssueCredential")
 CARRY_TOKENS = (subjects.HEARTBEAT, subjects.HANDSHAKE, subjects.CANCEL)

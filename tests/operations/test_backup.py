@@ -31,6 +31,8 @@ from tests.support.actors import Scene, unique
 from tests.support.log import event, grow, log_status, note_of, send, signed
 from tests.support.mesh import Mesh, eventually, until
 
+pytestmark = pytest.mark.heavy
+
 REPEATED = evidence.record(evidence.Kind.JOB_ADMITTED, "2026-01-01T00:00:00.000Z", job="twice")
 POD_EVENT = event()
 DECLARED = {"version": 1, "host": "node-1", "serial": 4, "resources": []}
