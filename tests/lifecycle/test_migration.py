@@ -1,6 +1,7 @@
 """Format 1 to 2, on more than one slice. tests/upgrade has data that the release itself wrote."""
 
 import msgspec
+from structlog.testing import capture_logs
 
 from capward_dispatcher import script
 from tests.lifecycle.machine import Snapshot, check_queues, check_slots, check_timers
@@ -38,8 +39,10 @@ def test_jobs_of_format_1_go_on_after_a_migration_that_was_interrupted(driver):
     write_format_1(driver)
     one_slice = f"local function slice()\n{script.MIGRATIONS[0]}\nend return slice()"
     assert driver.redis.eval(one_slice, 0)
-    for _ in range(2):
-        driver.complete(driver.store.open())
+    with capture_logs() as lines:
+        for _ in range(2):
+            driver.complete(driver.store.open())
+    assert [(line["event"], line["found"], line["to"]) for line in lines] == [("migrating", "1", 2)]
     assert driver.redis.get("dispatch:format") == b"2"
     assert driver.redis.getdel("job:damaged") == b"\xc1"
     driver.redis.zrem("dispatch:delays", "damaged")

@@ -11,6 +11,7 @@ Redis does not undo a script that fails half way, so a slice must be safe to run
 from collections.abc import Sequence
 from typing import Final
 
+import structlog
 from redis.asyncio import Redis
 
 from capward.mesh.base import formats
@@ -27,10 +28,13 @@ end
 
 async def migrate(redis: Redis, key: str, migrations: Sequence[str] = ()) -> None:
     """Mark a new store, migrate an older one, and refuse a newer one untouched."""
-    current = formats.current(migrations)
+    current, logged = formats.current(migrations), False
     while True:
         stored = await redis.set(key, current, nx=True, get=True)
         found = stored.decode(errors="replace") if isinstance(stored, bytes) else current
         if not (steps := formats.pending(key, found, migrations)):
             return
+        if not logged:
+            structlog.get_logger().info("migrating", store=key, found=found, to=current)
+            logged = True
         await redis.register_script(_SLICE.format(steps[0]))([key], [found, int(found) + 1])
