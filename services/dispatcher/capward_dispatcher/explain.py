@@ -14,6 +14,7 @@ from capward.mesh.protocol.names import quoted
 from capward.mesh.protocol.workers import Standing, WorkerSnapshot
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.transport.bus import Bus
+from capward_dispatcher.jobs import not_found
 from capward_dispatcher.router import Router
 from capward_dispatcher.store import JobStore, Slots
 
@@ -108,9 +109,7 @@ class Explainer:
     async def _job(self, authority: Authority, job_id: str) -> Explanation:
         (job,) = await self._store.jobs([job_id])
         if job is None:
-            raise RefusedError(
-                Code.NOT_FOUND, f"there is no job {quoted(job_id)}, or it has expired"
-            )
+            raise not_found(job_id)
         if job.ended:
             reasons = [Refusal(job.code, job.message, job.violations)] if job.code else []
             return Explanation(job_id, f"it has ended as {job.state}", reasons)

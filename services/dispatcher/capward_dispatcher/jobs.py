@@ -5,10 +5,11 @@ from typing import Final
 
 import msgspec
 
-from capward.errors import Code, Refusal, Violation
+from capward.errors import Code, Refusal, RefusedError, Violation
 from capward.mesh.api.dispatcher import JobView
 from capward.mesh.base.times import rfc3339
 from capward.mesh.protocol import packets, payloads
+from capward.mesh.protocol.names import quoted
 from capward.mesh.protocol.packets import Progress
 from capward.wire import cap_pb2, mesh_pb2
 from capward_dispatcher.lifecycle import STATES
@@ -85,6 +86,10 @@ class Job(msgspec.Struct, frozen=True, gc=False):
 
     def job_request(self) -> cap_pb2.JobRequest:
         return cap_pb2.JobRequest.FromString(base64.b64decode(self.request))
+
+
+def not_found(job_id: str) -> RefusedError:
+    return RefusedError(Code.NOT_FOUND, f"there is no job {quoted(job_id)}, or it has expired")
 
 
 def fill_outcome(

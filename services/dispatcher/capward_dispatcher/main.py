@@ -53,10 +53,6 @@ from capward_dispatcher.validation import OutputValidation
 STOP_SECONDS: Final = 1.0
 
 
-def _no_job(job_id: str) -> RefusedError:
-    return RefusedError(Code.NOT_FOUND, f"there is no job {quoted(job_id)}, or it has expired")
-
-
 def _no_letter(job_id: str) -> RefusedError:
     return RefusedError(Code.NOT_FOUND, f"there is no dead letter for job {quoted(job_id)}")
 
@@ -105,7 +101,7 @@ class Dispatcher:
         op = Cancel(command.id, command.actor, command.reason[:MESSAGE_CHARS])
         if reply := await self._engine.do(op):
             return reply
-        raise _no_job(command.id)
+        raise jobs.not_found(command.id)
 
     def _view(self, job: Job) -> JobView:
         return jobs.to_view(job, self._router.why_waiting(job))
@@ -113,7 +109,7 @@ class Dispatcher:
     async def read(self, command: ReadJob) -> JobView:
         (job,) = await self._store.jobs([command.id])
         if job is None:
-            raise _no_job(command.id)
+            raise jobs.not_found(command.id)
         return self._view(job)
 
     async def list_jobs(self, command: ListJobs) -> Listing[JobView]:

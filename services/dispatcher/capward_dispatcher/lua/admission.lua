@@ -10,14 +10,13 @@ local keys = require('shared').keys
 local admission = {}
 
 local KEPT_REQUEST_CHARS = 16 * 1024 -- of a job that is refused for lack of room or as a repeat
-local KEYS_AT_ONCE = 2000
 
 local all_copies_exist = false
 
 -- One call for the whole run, which nearly always spares one for each job.
 function admission.check_copies(names)
-  for first = 1, #names, KEYS_AT_ONCE do
-    local last = math.min(first + KEYS_AT_ONCE - 1, #names)
+  for first = 1, #names, store.CHUNK do
+    local last = math.min(first + store.CHUNK - 1, #names)
     if redis.call('EXISTS', unpack(names, first, last)) <= last - first then return end
   end
   all_copies_exist = true

@@ -42,7 +42,7 @@ function commands.deny_waiting(op)
     while denied < SLICE do
       local id = sorted.first(queue.key)
       if not id then break end
-      if not jobs.is_read(id) then jobs.prefetch(sorted.upcoming(queue.key)) end
+      jobs.read_ahead(queue.key, id)
       passed_over = false
       jobs.visit(id, deny, queue)
       if passed_over then break end

@@ -1,9 +1,7 @@
 -- Job records: a `Job` of jobs.py in `job:<id>`. Each is read and decoded once in a run.
 
 local clock, keys, run = require 'clock', require('shared').keys, require 'run'
-local store = require 'store'
-
-local KEYS_AT_ONCE = 2000
+local sorted, store = require 'sorted', require 'store'
 
 -- `at_fault` is the job to set aside if the run raises now. `retention` is in digits.
 local jobs = {at_fault = false, retention = store.digits(run.retention_ms)}
@@ -14,9 +12,9 @@ local unsaved = {} -- by id: the packed record
 function jobs.is_read(id) return known[id] ~= nil end
 
 function jobs.prefetch(ids)
-  for first = 1, #ids, KEYS_AT_ONCE do
+  for first = 1, #ids, store.CHUNK do
     local names, wanted = {}, {}
-    for i = first, math.min(first + KEYS_AT_ONCE - 1, #ids) do
+    for i = first, math.min(first + store.CHUNK - 1, #ids) do
       if known[ids[i]] == nil then
         names[#names + 1], wanted[#wanted + 1] = keys.job .. ids[i], ids[i]
       end
@@ -25,6 +23,11 @@ function jobs.prefetch(ids)
       for i, text in ipairs(redis.call('MGET', unpack(names))) do known[wanted[i]] = text end
     end
   end
+end
+
+-- `id` is first in this sorted set. If it has to be read, those behind it are read with it.
+function jobs.read_ahead(key, id)
+  if known[id] == nil then jobs.prefetch(sorted.upcoming(key)) end
 end
 
 -- The job, or false. A cancel that came before its job is a record without a state.

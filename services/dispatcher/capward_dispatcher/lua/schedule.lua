@@ -57,7 +57,7 @@ local function serve(queue, bound)
     if not (id and group) then return end
     local worker = slots.worker(worker_id)
     if worker and worker.listed == group.id then
-      if not jobs.is_read(id) then jobs.prefetch(sorted.upcoming(queue.key)) end
+      jobs.read_ahead(queue.key, id)
       jobs.visit(id, take, queue, group.terms, worker_id)
     else -- its record was lost
       sorted.put(group.free, worker_id, false)

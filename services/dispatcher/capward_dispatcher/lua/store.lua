@@ -7,6 +7,7 @@ local call, format = redis.call, string.format
 local store = {}
 
 local CHUNK = 2000 -- arguments in one command; even, and well within Lua's stack
+store.CHUNK = CHUNK
 
 local strings, hashes, lifetimes, copies, last_commands, tables = {}, {}, {}, {}, {}, {}
 

@@ -28,7 +28,7 @@ local function each_due_job(key, until_ms, held, action)
     if lifecycle.holds(job, held) then action(job) else sorted.put(key, id, false) end
   end
   each_due(key, until_ms, function(id)
-    if not jobs.is_read(id) then jobs.prefetch(sorted.upcoming(key)) end
+    jobs.read_ahead(key, id)
     jobs.visit(id, act)
   end)
 end
