@@ -38,7 +38,9 @@ class Code(StrEnum):
     SCHEMA_VALIDATION_FAILED = "schema_validation_failed"
     DUPLICATE_JOB_ID = "duplicate_job_id"
     DUPLICATE_IDEMPOTENCY_KEY = "duplicate_idempotency_key"
+    IDEMPOTENCY_CONFLICT = "idempotency_conflict"
     OVERLOADED = "overloaded"
+    QUOTA_EXCEEDED = "quota_exceeded"
     # Evidence.
     LOG_BROKEN = "log_broken"
     # Workers.
@@ -64,6 +66,7 @@ class Code(StrEnum):
     TOPIC_NOT_READY = "topic_not_ready"
     WRONG_POOL = "wrong_pool"
     POOL_INACTIVE = "pool_inactive"
+    TENANT_NOT_SERVED = "tenant_not_served"
     REQUIRES_UNMET = "requires_unmet"
     NO_WORKERS = "no_workers"
     WORKERS_BUSY = "workers_busy"
@@ -80,6 +83,7 @@ class Code(StrEnum):
     RETRIES_EXHAUSTED = "retries_exhausted"
     # Registry and API.
     NOT_FOUND = "not_found"
+    AMBIGUOUS_JOB_ID = "ambiguous_job_id"
     METHOD_NOT_ALLOWED = "method_not_allowed"
     CONFLICT = "conflict"
     SCHEMA_NOT_FOUND = "schema_not_found"
@@ -115,7 +119,7 @@ class CapwardError(Exception):
 
 
 class RefusedError(CapwardError):
-    """The mesh said no. Sending the same thing again gets the same answer, unless overloaded."""
+    """The mesh said no. A repeat gets the same answer, unless it was for lack of room."""
 
     def __init__(self, code: str, message: str, violations: tuple[Violation, ...] = ()) -> None:
         super().__init__(code, message, violations)

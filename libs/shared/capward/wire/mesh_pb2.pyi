@@ -8,7 +8,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Mesh(_message.Message):
-    __slots__ = ("submissions", "receipts", "job_query", "job_states", "outcome", "attempt", "fleet", "refusal", "notice", "results", "bundle", "call", "page", "evidence")
+    __slots__ = ("submissions", "receipts", "job_query", "job_states", "outcome", "attempt", "fleet", "refusal", "notice", "results", "bundle", "pieces", "call", "page", "evidence", "tenant")
     SUBMISSIONS_FIELD_NUMBER: _ClassVar[int]
     RECEIPTS_FIELD_NUMBER: _ClassVar[int]
     JOB_QUERY_FIELD_NUMBER: _ClassVar[int]
@@ -20,9 +20,11 @@ class Mesh(_message.Message):
     NOTICE_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
     BUNDLE_FIELD_NUMBER: _ClassVar[int]
+    PIECES_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     PAGE_FIELD_NUMBER: _ClassVar[int]
     EVIDENCE_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     submissions: Submissions
     receipts: Receipts
     job_query: JobQuery
@@ -34,10 +36,12 @@ class Mesh(_message.Message):
     notice: Notice
     results: Results
     bundle: Bundle
+    pieces: Pieces
     call: Call
     page: Page
     evidence: EvidenceBatch
-    def __init__(self, submissions: _Optional[_Union[Submissions, _Mapping]] = ..., receipts: _Optional[_Union[Receipts, _Mapping]] = ..., job_query: _Optional[_Union[JobQuery, _Mapping]] = ..., job_states: _Optional[_Union[JobStates, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ..., fleet: _Optional[_Union[FleetUpdate, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., results: _Optional[_Union[Results, _Mapping]] = ..., bundle: _Optional[_Union[Bundle, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., page: _Optional[_Union[Page, _Mapping]] = ..., evidence: _Optional[_Union[EvidenceBatch, _Mapping]] = ...) -> None: ...
+    tenant: str
+    def __init__(self, submissions: _Optional[_Union[Submissions, _Mapping]] = ..., receipts: _Optional[_Union[Receipts, _Mapping]] = ..., job_query: _Optional[_Union[JobQuery, _Mapping]] = ..., job_states: _Optional[_Union[JobStates, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., attempt: _Optional[_Union[Attempt, _Mapping]] = ..., fleet: _Optional[_Union[FleetUpdate, _Mapping]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., notice: _Optional[_Union[Notice, _Mapping]] = ..., results: _Optional[_Union[Results, _Mapping]] = ..., bundle: _Optional[_Union[Bundle, _Mapping]] = ..., pieces: _Optional[_Union[Pieces, _Mapping]] = ..., call: _Optional[_Union[Call, _Mapping]] = ..., page: _Optional[_Union[Page, _Mapping]] = ..., evidence: _Optional[_Union[EvidenceBatch, _Mapping]] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class Violation(_message.Message):
     __slots__ = ("path", "rule", "message")
@@ -75,18 +79,22 @@ class Submissions(_message.Message):
     def __init__(self, items: _Optional[_Iterable[_Union[Submissions.Item, _Mapping]]] = ...) -> None: ...
 
 class Receipt(_message.Message):
-    __slots__ = ("job_id", "trace_id", "status", "refusal", "warnings")
+    __slots__ = ("job_id", "trace_id", "status", "refusal", "warnings", "replayed", "tenant")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     TRACE_ID_FIELD_NUMBER: _ClassVar[int]
     STATUS_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
+    REPLAYED_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     trace_id: str
     status: _cap_pb2.JobStatus
     refusal: Refusal
     warnings: _containers.RepeatedCompositeFieldContainer[Refusal]
-    def __init__(self, job_id: _Optional[str] = ..., trace_id: _Optional[str] = ..., status: _Optional[_Union[_cap_pb2.JobStatus, str]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warnings: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ...) -> None: ...
+    replayed: bool
+    tenant: str
+    def __init__(self, job_id: _Optional[str] = ..., trace_id: _Optional[str] = ..., status: _Optional[_Union[_cap_pb2.JobStatus, str]] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., warnings: _Optional[_Iterable[_Union[Refusal, _Mapping]]] = ..., replayed: bool = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class Receipts(_message.Message):
     __slots__ = ("items",)
@@ -101,7 +109,7 @@ class JobQuery(_message.Message):
     def __init__(self, job_ids: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class JobState(_message.Message):
-    __slots__ = ("job_id", "trace_id", "topic", "status", "result", "outcome", "progress", "waiting")
+    __slots__ = ("job_id", "trace_id", "topic", "status", "result", "outcome", "progress", "waiting", "tenant", "refusal")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     TRACE_ID_FIELD_NUMBER: _ClassVar[int]
     TOPIC_FIELD_NUMBER: _ClassVar[int]
@@ -110,6 +118,8 @@ class JobState(_message.Message):
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     PROGRESS_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     trace_id: str
     topic: str
@@ -118,7 +128,9 @@ class JobState(_message.Message):
     outcome: Outcome
     progress: _cap_pb2.JobProgress
     waiting: Refusal
-    def __init__(self, job_id: _Optional[str] = ..., trace_id: _Optional[str] = ..., topic: _Optional[str] = ..., status: _Optional[_Union[_cap_pb2.JobStatus, str]] = ..., result: _Optional[_Union[_cap_pb2.JobResult, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., progress: _Optional[_Union[_cap_pb2.JobProgress, _Mapping]] = ..., waiting: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+    tenant: str
+    refusal: Refusal
+    def __init__(self, job_id: _Optional[str] = ..., trace_id: _Optional[str] = ..., topic: _Optional[str] = ..., status: _Optional[_Union[_cap_pb2.JobStatus, str]] = ..., result: _Optional[_Union[_cap_pb2.JobResult, _Mapping]] = ..., outcome: _Optional[_Union[Outcome, _Mapping]] = ..., progress: _Optional[_Union[_cap_pb2.JobProgress, _Mapping]] = ..., waiting: _Optional[_Union[Refusal, _Mapping]] = ..., tenant: _Optional[str] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
 
 class JobStates(_message.Message):
     __slots__ = ("items",)
@@ -139,24 +151,49 @@ class Outcome(_message.Message):
     def __init__(self, topic: _Optional[str] = ..., worker_id: _Optional[str] = ..., attempts: _Optional[int] = ..., violations: _Optional[_Iterable[_Union[Violation, _Mapping]]] = ...) -> None: ...
 
 class Results(_message.Message):
-    __slots__ = ("items",)
+    __slots__ = ("items", "outputs")
     ITEMS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     items: _containers.RepeatedCompositeFieldContainer[_cap_pb2.JobResult]
-    def __init__(self, items: _Optional[_Iterable[_Union[_cap_pb2.JobResult, _Mapping]]] = ...) -> None: ...
+    outputs: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, items: _Optional[_Iterable[_Union[_cap_pb2.JobResult, _Mapping]]] = ..., outputs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Bundle(_message.Message):
-    __slots__ = ("packets",)
+    __slots__ = ("packets", "outputs")
     PACKETS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
     packets: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, packets: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    outputs: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, packets: _Optional[_Iterable[bytes]] = ..., outputs: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Attempt(_message.Message):
-    __slots__ = ("job_trace_id", "time_left_ms")
+    __slots__ = ("job_trace_id", "time_left_ms", "payload")
     JOB_TRACE_ID_FIELD_NUMBER: _ClassVar[int]
     TIME_LEFT_MS_FIELD_NUMBER: _ClassVar[int]
+    PAYLOAD_FIELD_NUMBER: _ClassVar[int]
     job_trace_id: str
     time_left_ms: int
-    def __init__(self, job_trace_id: _Optional[str] = ..., time_left_ms: _Optional[int] = ...) -> None: ...
+    payload: bytes
+    def __init__(self, job_trace_id: _Optional[str] = ..., time_left_ms: _Optional[int] = ..., payload: _Optional[bytes] = ...) -> None: ...
+
+class Pieces(_message.Message):
+    __slots__ = ("items",)
+    class Item(_message.Message):
+        __slots__ = ("pointer", "offset", "size", "data", "refusal")
+        POINTER_FIELD_NUMBER: _ClassVar[int]
+        OFFSET_FIELD_NUMBER: _ClassVar[int]
+        SIZE_FIELD_NUMBER: _ClassVar[int]
+        DATA_FIELD_NUMBER: _ClassVar[int]
+        REFUSAL_FIELD_NUMBER: _ClassVar[int]
+        pointer: str
+        offset: int
+        size: int
+        data: bytes
+        refusal: Refusal
+        def __init__(self, pointer: _Optional[str] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ...) -> None: ...
+    ITEMS_FIELD_NUMBER: _ClassVar[int]
+    items: _containers.RepeatedCompositeFieldContainer[Pieces.Item]
+    def __init__(self, items: _Optional[_Iterable[_Union[Pieces.Item, _Mapping]]] = ...) -> None: ...
 
 class WorkerSnapshot(_message.Message):
     __slots__ = ("worker_id", "pool", "region", "liveness", "ready", "ready_topics", "active_jobs", "max_parallel_jobs", "cpu_load", "memory_load", "capabilities", "last_heartbeat_ms", "last_handshake_ms", "standing", "reason", "topics", "type", "gpu_utilization", "labels", "idle_before_ms", "credential", "token_offered", "pinned", "duplicated")

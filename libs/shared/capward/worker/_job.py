@@ -13,7 +13,7 @@ from capward.mesh.base.units import KIB
 from capward.mesh.connect import submitting
 from capward.mesh.connect.submitting import Options, Submitter
 from capward.mesh.protocol import packets, payloads
-from capward.mesh.protocol.limits import INLINE_BYTES, MESSAGE_CHARS, NAME_CHARS
+from capward.mesh.protocol.limits import CHILD_BYTES, MESSAGE_CHARS, NAME_CHARS
 from capward.wire.packet_pb2 import BusPacket
 
 
@@ -114,8 +114,8 @@ class Job:
         Another attempt that submits the same child gets the same id, and no second job.
         """
         data = submitting.encode(payload)
-        if len(data) > INLINE_BYTES:
-            limit = f"{INLINE_BYTES // KIB} KiB"
+        if len(data) > CHILD_BYTES:
+            limit = f"{CHILD_BYTES // KIB} KiB"
             message = f"a child job's payload may have {limit}, not {len(data)} bytes"
             raise RefusedError(Code.PAYLOAD_TOO_LARGE, message)
         defaults: Options = {"job_id": self._child_id(topic, data), "trace_id": self.trace_id}

@@ -1,4 +1,8 @@
-"""The dispatcher's commands, with the types of their answers."""
+"""The dispatcher's commands, with the types of their answers.
+
+A command's `tenant` confines it to that tenant's jobs. With ALL_TENANTS, an id that several tenants
+have is refused as `ambiguous_job_id`.
+"""
 
 from typing import ClassVar, TypeVar
 
@@ -7,6 +11,7 @@ import msgspec
 from capward.errors import Refusal, Violation
 from capward.mesh.api.commands import Command, Listing, Value
 from capward.mesh.api.validator import Receipt, Sample
+from capward.mesh.policy.callers import Caller
 from capward.mesh.protocol.packets import Progress
 
 R = TypeVar("R")
@@ -17,21 +22,25 @@ class ToDispatcher(Command[R], frozen=True):
 
 
 class Admission(Value, frozen=True):
-    """The validator's decision on one job. The dispatcher stores these fields as they are."""
+    """The validator's decision on one job. The dispatcher stores most fields as they are."""
 
     id: str
+    tenant: str
     trace: str
     actor: str
-    fingerprint: str  # of the request, to tell a repeat from another job with this id
+    fingerprint: str  # of the request as submitted, to tell a repeat from another job with this id
     topic: str = ""
-    request: str = ""  # the JobRequest as submitted, in base64
+    request: str = ""  # the JobRequest, with its identity set from the login, in base64
     priority: int = 0
     requires: tuple[str, ...] = ()
     deadline: int = 0  # Unix milliseconds
-    idempotency: str = ""  # a digest of tenant and key
-    original: str = ""  # the key that the submitter wrote
-    input: str = ""  # the key of the validator's copy
-    digest: str = ""
+    idempotency: str = ""  # the key as it was given
+    content: str = ""  # with that key: a digest of the payload's value, however it is written
+    payload: str = ""  # if it came with the request, and is text
+    original: str = ""  # if it did not: the key of its upload's name
+    source: str = ""  # the key from which its bytes were read
+    size: int = 0  # of the payload, in bytes
+    digest: str = ""  # its SHA-256
     schema_digest: str = ""
     wrapped: bool = False
     retry_of: str = ""
@@ -40,9 +49,12 @@ class Admission(Value, frozen=True):
     warnings: tuple[Refusal, ...] = ()
 
 
-class AdmitJobs(ToDispatcher[list[Receipt]], frozen=True):
-    """Answered with a receipt for each admission that is `answered`."""
+class Admitted(Value, frozen=True):
+    receipts: list[Receipt]  # for each admission that is `answered`, and not in `again`
+    again: list[int] = []  # the positions of those whose `source` has gone, to be read anew
 
+
+class AdmitJobs(ToDispatcher[Admitted], frozen=True):
     holds_work: ClassVar[bool] = True
     admissions: list[Admission]
 
@@ -53,10 +65,15 @@ class Report(Value, frozen=True):
     kind: str  # "result", "progress", "cancel" (from a worker) or "withdraw" (from a publisher)
     id: str
     sender: str
-    attempt: str = ""  # the attempt's trace id, as echoed
+    attempt: str = ""  # its dispatch id, or else the envelope's trace id
+    at_ms: int = 0  # when it reached its stream, by the broker's clock
+    tenant: str = ""  # of a publisher that cancels
     attested: bool = False
     state: str = ""
     stored: bool = False  # the result points at res:<job id>
+    output: str = ""  # in place of that
+    unread: bool = False  # it reads like an SDK's failure to fetch the input
+    unwritten: bool = False  # it is an SDK's failure to store the result
     code: str = ""
     message: str = ""
     percent: int = 0
@@ -103,9 +120,18 @@ class JobView(msgspec.Struct, frozen=True):
 
 class ReadJob(ToDispatcher[JobView], frozen=True):
     id: str
+    tenant: str
+
+
+class FindParent(ToDispatcher[str], frozen=True):
+    """The tenant of the job that this worker runs. Without an id, that of all its jobs."""
+
+    worker: str
+    id: str
 
 
 class ListJobs(ToDispatcher[Listing[JobView]], frozen=True):
+    tenant: str
     limit: int = 50
     cursor: int | None = None
     state: str = ""
@@ -120,12 +146,27 @@ class Cancellation(Value, frozen=True):
 
 class CancelJob(ToDispatcher[Cancellation], frozen=True):
     id: str
+    tenant: str
     actor: str
     reason: str = ""
 
 
 class CountWaiting(ToDispatcher[dict[str, int]], frozen=True):
     """Jobs without a worker, by topic."""
+
+    tenant: str
+
+
+class Usage(msgspec.Struct, frozen=True):
+    waiting_jobs: int = 0
+    stored_jobs: int = 0
+    stored_bytes: int = 0
+
+
+class ReadUsage(ToDispatcher[dict[str, Usage]], frozen=True):
+    """By name, for each tenant that has had a job or holds an upload."""
+
+    tenant: str
 
 
 class DeadLetter(msgspec.Struct, frozen=True):
@@ -137,9 +178,11 @@ class DeadLetter(msgspec.Struct, frozen=True):
     last_state: str
     attempts: int
     created_at: str
+    tenant: str
 
 
 class ListDeadLetters(ToDispatcher[Listing[DeadLetter]], frozen=True):
+    tenant: str
     limit: int = 100
     cursor: int | None = None
 
@@ -148,11 +191,13 @@ class RetryDeadLetter(ToDispatcher[Receipt], frozen=True):
     """Submits the job again under a new id. If that is refused, the dead letter stays."""
 
     id: str
-    actor: str
+    tenant: str
+    caller: Caller
 
 
 class DeleteDeadLetter(ToDispatcher[None], frozen=True):
     id: str
+    tenant: str
     actor: str
 
 
@@ -181,3 +226,5 @@ class Explanation(msgspec.Struct, frozen=True):
 class Explain(ToDispatcher[Explanation], frozen=True):
     kind: str  # job, worker or topic
     name: str
+    tenant: str
+    shows_fleet: bool  # the caller may see workers

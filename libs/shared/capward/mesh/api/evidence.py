@@ -122,6 +122,7 @@ class SearchEvidence(Command[Found], frozen=True):
     """Each item is a record plus its `index` in the log. Includes all that was acknowledged."""
 
     service: ClassVar[str] = "evidence"
+    tenant: str = ""  # only records that name it
     job: str = ""
     worker: str = ""
     topic: str = ""

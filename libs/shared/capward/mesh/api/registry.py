@@ -6,7 +6,8 @@ import msgspec
 
 from capward.mesh.api.commands import Command, Event, Value
 from capward.mesh.policy.authority import Change, Revision
-from capward.mesh.policy.records import Flags, Role, TopicRegistration
+from capward.mesh.policy.records import Flags, Role, Tenant, TopicRegistration
+from capward.mesh.protocol.names import ALL_TENANTS
 
 R = TypeVar("R")
 
@@ -101,6 +102,7 @@ class IssueCredential(Write[CredentialIssued], frozen=True):
     expires_at: str | None = None
     overlap_seconds: float = 0  # for which the token before still counts
     # The fields from here on stay as they are unless given. "" clears one.
+    tenants: tuple[str, ...] | None = None  # () clears it
     proof_public_key: str | None = None
     proof_key_id: str | None = None
     agent_id: str | None = None
@@ -130,11 +132,42 @@ class KeyIssued(Value, frozen=True):
     name: str
     role: Role
     created_at: str
+    tenant: str = ALL_TENANTS
+    topics: tuple[str, ...] = ()
 
 
 class IssueKey(Write[KeyIssued], frozen=True):
     name: str
     role: Role
+    tenant: str  # `default`, one that has a record, or ALL_TENANTS
+    topics: tuple[str, ...] = ()
+
+
+class RotateKey(Write[KeyIssued], frozen=True):
+    """A new secret under the same id, name and rights."""
+
+    id: str  # or the name of a key that is in force
+    overlap_seconds: float = 0  # for which the secret before still counts
+
+
+class PutTenant(Write[Tenant], frozen=True):
+    """Creates the tenant's record, or changes these of its quotas. None restores a default."""
+
+    name: str
+    quotas: dict[str, int | None] = {}
+    must_be_new: bool = False
+
+
+class RemoveTenant(Write[None], frozen=True):
+    """Revokes its keys and marks it as `removing`, with or without a record so far."""
+
+    name: str
+
+
+class ForgetTenant(Write[None], frozen=True):
+    """From the dispatcher, once the data of a tenant that is `removing` has been erased."""
+
+    name: str
 
 
 class RevokeKey(Write[None], frozen=True):

@@ -10,6 +10,7 @@ from capward.mesh.api.registry import (
     Binding,
     SchemaBundle,
 )
+from capward.mesh.policy.callers import Caller
 
 R = TypeVar("R")
 
@@ -21,10 +22,10 @@ class ToValidator(Command[R], frozen=True):
 class Submission(Value, frozen=True):
     request: bytes  # a JobRequest
     trace_id: str
-    actor: str
+    caller: Caller  # for a child or a retry, bound to the tenant of the job that it comes from
     wrapped: bool = False  # the gateway built a Cordum wrapper; its `context` is the input
     retry_of: str = ""  # the dead letter that this job replaces, if it is admitted
-    copy: str = ""  # with retry_of: the key of the payload that was judged the first time
+    source: str = ""  # with retry_of: the key of its input, or of its upload's name
     payload: bytes = b""  # in place of a pointer
 
 
@@ -34,6 +35,8 @@ class Receipt(Value, frozen=True):
     state: str
     refusal: Refusal | None = None
     warnings: tuple[Refusal, ...] = ()
+    tenant: str = ""
+    replayed: bool = False  # a true repeat, by job id or by idempotency key
 
 
 class SubmitJobs(ToValidator[list[Receipt]], frozen=True):
@@ -44,7 +47,6 @@ class SubmitJobs(ToValidator[list[Receipt]], frozen=True):
 
 
 class OutputVerdict(Value, frozen=True):
-    key: str = ""  # of the validator's copy
     digest: str = ""
     schema_digest: str = ""
     refusal: Refusal | None = None
@@ -55,7 +57,7 @@ class ValidateOutputs(ToValidator[list[OutputVerdict | None]], frozen=True):
     """Unless `patient`, a result that is slow to check gets no verdict."""
 
     holds_work: ClassVar[bool] = True
-    jobs: list[tuple[str, str]]  # job id, topic
+    jobs: list[tuple[str, str]]  # the output's key, and the topic
     patient: bool = False
 
 

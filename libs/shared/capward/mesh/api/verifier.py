@@ -1,9 +1,12 @@
 """The verifier's commands and events."""
 
-from typing import ClassVar
+from typing import ClassVar, Final
 
 from capward.mesh.api.commands import Command, Event, Value
 from capward.mesh.policy.attestation import Proof
+
+# Then a worker's id: a key in Redis that exists while that worker uses a login of its own.
+OWN_LOGIN: Final = "verifier:own:"
 
 
 class PrimeToken(Command[None], frozen=True):
@@ -18,6 +21,14 @@ class ReadLastUses(Command[dict[str, int]], frozen=True):
     """When each token last attested something, by fingerprint."""
 
     service: ClassVar[str] = "verifier"
+
+
+class CheckWorkerLogin(Command[Proof], frozen=True):
+    """For the payload port. Refused unless the token attests that worker, whatever the mode."""
+
+    service: ClassVar[str] = "verifier"
+    worker_id: str
+    token: str
 
 
 class MarkerSent(Event, frozen=True):

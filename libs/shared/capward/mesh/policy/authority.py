@@ -20,8 +20,10 @@ from capward.mesh.policy.records import (
     Policy,
     Pool,
     Pushed,
+    Quotas,
     SchemaEntry,
     SigningKeys,
+    Tenant,
     TopicLimits,
     TopicRegistration,
     WorkerCredential,
@@ -37,6 +39,7 @@ TOPICS: Final = "topics"
 WORKERS: Final = "workers"
 DEFAULT: Final = "default"
 KEYS: Final = "api_keys"
+TENANTS: Final = "tenants"
 TRUST: Final = "trust"
 POLICIES: Final = "placement_policies"
 NODES: Final = "node_declarations"
@@ -47,6 +50,7 @@ DRAINED: Final = "drained_workers"  # worker id to the time when it was drained
 PLACEMENT: Final = "placement"
 KEYRING: Final = "signing_keys"  # the one entry of TRUST
 SCHEDULER_ID: Final = "capward"  # the sender of all that the mesh signs
+DEFAULT_QUOTAS: Final = Quotas()
 STRICTEST: Final = Flags("enforce", "enforce", worker_readiness_required=True)
 
 
@@ -95,6 +99,8 @@ class Authority:
         self.credentials: dict[str, WorkerCredential] = {}
         self.schemas: dict[str, SchemaEntry] = {}
         self.keys: dict[str, ApiKey] = {}
+        self.tenants: dict[str, Tenant] = {}
+        self.accounts: dict[int, Tenant] = {}  # by the number of the NATS account
         self.pools: dict[str, Pool] = {}
         self.signing_keys = SigningKeys()
         self.drained: dict[str, Any] = {}
@@ -125,6 +131,8 @@ class Authority:
             elif change.section == KEYS:
                 unusable = ApiKey(name, name, "viewer", "", revoked_at="unreadable")
                 _store(self.keys, change, unusable, {"id": name})
+            elif change.section == TENANTS:
+                self._store_tenant(change)
             elif (change.section, name) == (TRUST, KEYRING):
                 self.signing_keys = _read(SigningKeys, value, SigningKeys())
             elif change.section == SCHEMAS:
@@ -136,6 +144,18 @@ class Authority:
         if topics_changed:
             named = (topic.placement_policy for topic in self.topics.values())
             self.policies_in_use = frozenset(filter(None, named))
+
+    def _store_tenant(self, change: Change) -> None:
+        old = self.tenants.get(change.name)
+        if old and old.account is not None and self.accounts.get(old.account) is old:
+            del self.accounts[old.account]
+        unusable = Tenant(change.name, quotas=Quotas(0, 0, 0, 0))
+        _store(self.tenants, change, unusable, {"name": change.name})
+        if (new := self.tenants.get(change.name)) and new.account is not None and not new.removing:
+            self.accounts[new.account] = new
+
+    def quotas_of(self, tenant: str) -> Quotas:
+        return found.quotas if (found := self.tenants.get(tenant)) else DEFAULT_QUOTAS
 
     def _configure(self, name: str, value: Any) -> None:
         if name == FLAGS:

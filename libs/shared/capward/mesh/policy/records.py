@@ -8,11 +8,15 @@ from typing import Any, Final, Literal, TypeVar
 
 import msgspec
 
+from capward.mesh.protocol.names import ALL_TENANTS
+
 Mode = Literal["off", "warn", "enforce"]
 TopicStatus = Literal["active", "deprecated", "disabled"]
 PlacementMode = Literal["observe", "enforce"]
 Profile = Literal["production", "lab-simulated"]
 Role = Literal["admin", "publisher", "viewer", "worker", "recorder", "placer"]
+
+MESH_ROLES: Final[tuple[Role, ...]] = ("admin", "recorder", "placer")  # always for all tenants
 
 R = TypeVar("R", bound=msgspec.Struct)
 
@@ -71,6 +75,7 @@ class WorkerCredential(msgspec.Struct, frozen=True):
     node: str | None = None  # where its holder runs
     evidence_source: str | None = None  # its holder may report on that node, as this source
     node_link: bool | None = None  # its holder may fetch that node's declaration
+    tenants: tuple[str, ...] = ()  # whose jobs its worker gets; with none, everyone's
 
 
 def covered_prefix(credential: WorkerCredential) -> str:
@@ -130,6 +135,26 @@ class Pushed(msgspec.Struct, frozen=True):
     pushed_by: str = ""
 
 
+class Quotas(msgspec.Struct, frozen=True):
+    """What one tenant may use."""
+
+    waiting_jobs: int = 500_000
+    stored_bytes: int = 4 * 2**30  # payloads, results and records, until retention ends
+    submissions_per_second: int = 50_000  # as many may come at once
+    connections: int = 1000  # to NATS, and as many to each replica's payload port and event stream
+
+
+class Tenant(msgspec.Struct, frozen=True):
+    """One that only jobs have named has no record, and the default quotas."""
+
+    name: str
+    created_at: str = ""
+    quotas: Quotas = Quotas()
+    account: int | None = None  # its NATS account in the pool, from its first key on
+    account_since: int = 0  # Unix milliseconds; what that account sent earlier is not its own
+    removing: bool = False  # it has no keys and takes no jobs, and its data is being erased
+
+
 class ApiKey(msgspec.Struct, frozen=True):
     id: str
     name: str
@@ -137,6 +162,10 @@ class ApiKey(msgspec.Struct, frozen=True):
     key_hash: str  # SHA-256 in hex: keys are random, so a slow hash would add nothing
     created_at: str = ""
     revoked_at: str | None = None
+    tenant: str = ALL_TENANTS
+    topics: tuple[str, ...] = ()  # the patterns on which it may submit; with none, all
+    previous_hash: str = ""  # of the key before a rotation, which counts up to `previous_until`
+    previous_until: str = ""
 
 
 class SigningKeys(msgspec.Struct, frozen=True):

@@ -6,6 +6,8 @@ from typing import Final
 from capward.mesh.protocol.limits import ID_CHARS, NAME_CHARS
 
 DEFAULT_POOL: Final = "default"
+DEFAULT_TENANT: Final = "default"
+ALL_TENANTS: Final = ""  # in place of a tenant: the caller acts for all, and has named none
 
 _PART = r"[A-Za-z0-9_-]+"
 _TOPIC = re.compile(rf"job(\.{_PART})+")
@@ -22,6 +24,7 @@ WORKER_ID_RULE: Final = (
 )
 LABEL_RULE: Final = "1 to 253 letters, digits and '._-', starting with a letter or digit"
 SCHEMA_ID_RULE: Final = "parts of letters, digits and '_.@+-', joined by '/', and not 'index'"
+TENANT_RULE: Final = f"1 to {NAME_CHARS} printable characters, and not only dots, spaces or '*'"
 ID_RULE: Final = f"1 to {ID_CHARS} printable characters without whitespace"
 
 
@@ -57,6 +60,11 @@ def is_label(name: str) -> bool:
 def is_schema_id(name: str) -> bool:
     # `schema:index` is the key of the list of schemas.
     return len(name) <= NAME_CHARS and name != "index" and _SCHEMA_ID.fullmatch(name) is not None
+
+
+def is_tenant(name: str) -> bool:
+    """It never becomes part of a subject. In a key a tab ends it."""
+    return len(name) <= NAME_CHARS and name.isprintable() and bool(name.strip(". *"))
 
 
 def is_id(text: str) -> bool:

@@ -1,10 +1,9 @@
 """Job payloads: where they live in Redis, and how their JSON is read.
 
-Submitters write `ctx:*` and workers `res:<job id>`. The mesh copies what it judged to
-`input:*` and `output:*`, which neither can write, and passes on pointers to the copies.
+A publisher writes an upload, under any name, and a job then claims its bytes as `input:*`. A worker
+writes its attempt's `output:*`. Only services reach Redis, so a pointer grants nothing by itself.
 """
 
-import hashlib
 from typing import Any, Final
 
 import msgspec
@@ -14,10 +13,21 @@ from capward.mesh.base.units import MIB
 from capward.mesh.protocol.limits import JSON_DEPTH, PAYLOAD_BYTES
 
 SCHEME: Final = "redis://"
-CONTEXT: Final = "ctx:"
-RESULT: Final = "res:"
-INPUT: Final = "input:"
-OUTPUT: Final = "output:"
+INPUT: Final = "input:"  # then the job's id, a colon and a suffix without one
+OUTPUT: Final = "output:"  # then the job's id, a colon and the attempt's nonce
+RESULT: Final = "res:"  # then the job's id: what the stock SDKs call their output
+# An owner is a tenant, or ALL_TENANTS. See `upload_key`.
+UPLOAD_NAME: Final = "upload:name:"  # holds the key of the bytes: an UPLOAD_VALUE, later an INPUT
+UPLOAD_VALUE: Final = "upload:value:"  # then a random suffix; its bytes never change
+UPLOAD_SIZES: Final = "upload:sizes:"  # then the owner: the bytes counted for each unclaimed name
+UPLOAD_BYTES: Final = "upload:bytes"  # by owner: the sum of those
+UPLOAD_EXPIRIES: Final = "upload:expiries"  # each unclaimed name's owner, a tab and the name
+UPLOAD_FORMAT: Final = "upload:format"
+UPLOAD_NAME_CHARS: Final = 1024
+
+
+def upload_key(owner: str, name: str) -> str:
+    return f"{UPLOAD_NAME}{owner}\t{name}"
 
 
 def pointer(key: str) -> str:
@@ -27,12 +37,6 @@ def pointer(key: str) -> str:
 def key_of(ptr: str) -> str:
     """The key that a pointer names, or "" if it is not a Redis pointer."""
     return ptr[len(SCHEME) :] if ptr.startswith(SCHEME) else ""
-
-
-def copy_key(prefix: str, job_id: str, data: bytes) -> tuple[str, str]:
-    """The key for these bytes, and their SHA-256."""
-    digest = hashlib.sha256(data).hexdigest()
-    return f"{prefix}{job_id}:{digest[:32]}", digest
 
 
 def too_large(size: int) -> RefusedError:

@@ -1,7 +1,7 @@
 """Every NATS subject, defined once."""
 
 import hashlib
-from typing import Final
+from typing import Final, Literal
 
 # CAP's own.
 SUBMIT: Final = "sys.job.submit"
@@ -18,12 +18,14 @@ AUTHENTICATE: Final = "sys.worker.handshake.authenticate"
 SUBMIT_REQUEST: Final = "capward.job.submit"
 JOB_GET: Final = "capward.job.get"
 JOB_WITHDRAW: Final = "capward.job.withdraw"  # a cancel that is answered
+JOB_PAYLOAD: Final = "capward.job.payload"  # a publisher's reads and writes, in pieces
 CHILD_SUBMIT: Final = "capward.worker.submit"
 NODE_EVIDENCE: Final = "capward.node.evidence"
 NODE_FETCH: Final = "capward.node.fetch"
 NODE_REPORT: Final = "capward.node.report"
 OUTCOME: Final = "capward.job.outcome"  # publishers also see it as sys.job.result
-OUTCOMES: Final = "capward.job.outcomes"  # the same again, in bundles
+OUTCOMES: Final = "capward.job.outcomes"  # the same again, in bundles, with small outputs
+BARE_OUTCOMES: Final = "capward.mesh.outcomes"  # without outputs; dashboards see it as OUTCOMES
 VERIFIED_PROGRESS: Final = "capward.job.progress"  # publishers also see it as sys.job.progress
 PUBLISHER_CANCEL: Final = "capward.job.cancel"  # where a publisher's sys.job.cancel arrives
 SNAPSHOT: Final = "sys.workers.snapshot"
@@ -34,6 +36,7 @@ FROM_WORKERS: Final = (
     *(HEARTBEAT, HANDSHAKE, RESULT, PROGRESS, CANCEL, CHILD_SUBMIT, CHALLENGE, AUTHENTICATE),
     *(NODE_EVIDENCE, NODE_FETCH, NODE_REPORT),
 )
+WORKER_PAYLOAD: Final = "capward.worker.payload"  # a prefix; see `worker_payload`
 WORKER_INBOX: Final = "_INBOX_WORKER"
 RECEIPT_HEADER: Final = "Capward-Receipt"  # on a result: the inbox to tell once it is dealt with
 
@@ -41,8 +44,26 @@ RECEIPT_HEADER: Final = "Capward-Receipt"  # on a result: the inbox to tell once
 EVIDENCE: Final = "capward.mesh.evidence"
 REGISTRY_WRITES: Final = "capward.mesh.writes"
 MESH_INBOX: Final = "_INBOX_MESH"
+TENANT: Final = "capward.tenant"  # a prefix; see `of_account`
+
+# What a tenant's account sends and hears. Each is renamed on its way between it and the mesh.
+FROM_TENANTS: Final = (SUBMIT, PUBLISHER_CANCEL, SUBMIT_REQUEST, JOB_GET, JOB_WITHDRAW, JOB_PAYLOAD)
+TO_TENANTS: Final = (OUTCOME, OUTCOMES, VERIFIED_PROGRESS)
 
 _INBOXES: Final = ("_INBOX.", f"{MESH_INBOX}.", f"{WORKER_INBOX}.", "_R_.")
+
+
+def of_account(subject: str, account: int | Literal["*"]) -> str:
+    """The name that a subject of a tenant's account has among the services."""
+    return f"{TENANT}.{account}.{subject}"
+
+
+def split_account(subject: str) -> tuple[int | None, str]:
+    """The reverse of `of_account`. There is no account for the logins of all tenants."""
+    if not subject.startswith(TENANT):
+        return None, subject
+    account, _, rest = subject[len(TENANT) + 1 :].partition(".")
+    return int(account), rest
 
 
 def command(service: str, name: str) -> str:
@@ -67,9 +88,23 @@ def worker_control(worker_id: str) -> str:
     return f"worker.{worker_id}.control"
 
 
+def _digest(worker_id: str) -> str:
+    """One part of a subject, though an id may have dots."""
+    return hashlib.sha256(worker_id.encode()).hexdigest()[:32]
+
+
 def worker_inbox(worker_id: str) -> str:
-    """The inbox prefix of a worker's own broker identity. A digest, since ids may have dots."""
-    return f"{WORKER_INBOX}.{hashlib.sha256(worker_id.encode()).hexdigest()[:32]}"
+    """The inbox prefix of a worker's own broker identity."""
+    return f"{WORKER_INBOX}.{_digest(worker_id)}"
+
+
+def worker_private_jobs(worker_id: str) -> str:
+    return f"{worker_inbox(worker_id)}.jobs"
+
+
+def worker_payload(worker_id: str | None) -> str:
+    """Only that worker's own login may publish there. None stands for the shared login."""
+    return f"{WORKER_PAYLOAD}.{_digest(worker_id) if worker_id else 'shared'}"
 
 
 def is_worker_inbox(subject: str) -> bool:

@@ -10,6 +10,10 @@ from capward.wire import mesh_pb2
 # Heartbeat labels that the mesh reads.
 INSTANCE_LABEL: Final = "capward.instance"  # names the process, which also promises a handshake
 BUNDLES_LABEL: Final = "capward.bundles"  # it takes many jobs in one packet
+# It takes small payloads inside its jobs, and names the attempt in each report. With PRIVATELY as
+# the value its jobs go to `subjects.worker_private_jobs`, which the shared login cannot hear.
+PAYLOADS_LABEL: Final = "capward.payloads"
+PRIVATELY: Final = "private"
 STATE_LABEL: Final = "capward.state"
 DRAINING: Final = "draining"
 STOPPED: Final = "stopped"

@@ -19,6 +19,7 @@ SERVICES: Final = (
     "dispatcher",
     "evidence",
     "evaluator",
+    "payloads",
     "gateway",
 )
 

@@ -60,6 +60,7 @@ class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
     operation: str = ""  # joins an intent to its outcome
     code: str = ""
     detail: dict[str, Any] = {}
+    tenant: str = ""
 
 
 def record(kind: Kind, time: str, **fields: Any) -> Record:

@@ -1,0 +1,1 @@
+"""The payloads service: who may read or write which payload."""

@@ -1,0 +1,5 @@
+from capward.mesh.runtime.process import run
+from capward_payloads.main import wire
+from capward_payloads.settings import Settings
+
+raise SystemExit(run("payloads", Settings, wire))
