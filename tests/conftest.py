@@ -7,7 +7,7 @@ import pytest
 from tests.support.actors import Scene
 from tests.support.mesh import Mesh, PlainServers
 
-SERVER_FIXTURES = {"mesh", "new_mesh", "plain_servers"}
+SERVER_FIXTURES = {"mesh", "closed_mesh", "new_mesh", "plain_servers"}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -20,18 +20,26 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
-    """One mesh with the default flags, shared by a module's tests."""
+    """One mesh started with `--observe`, shared by a module's tests."""
     with Mesh(tmp_path_factory.mktemp("mesh")) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def closed_mesh(tmp_path_factory):
+    """One mesh as a plain `capward up` makes it, shared by a module's tests."""
+    with Mesh(tmp_path_factory.mktemp("closed"), closed=True) as running:
         yield running
 
 
 @pytest.fixture
 def new_mesh(tmp_path_factory):
-    """`new_mesh(*up_args, env=None)` starts a mesh that ends with the test."""
+    """`new_mesh(*up_args, env=None, closed=False)` starts a mesh that ends with the test."""
     with ExitStack() as meshes:
 
-        def start(*up_args, env=None):
-            return meshes.enter_context(Mesh(tmp_path_factory.mktemp("mesh"), *up_args, env=env))
+        def start(*up_args, env=None, closed=False):
+            folder = tmp_path_factory.mktemp("mesh")
+            return meshes.enter_context(Mesh(folder, *up_args, env=env, closed=closed))
 
         yield start
 

@@ -19,7 +19,15 @@ from capward_cli.local import programs, temporary
 from capward_cli.local.ports import LOOPBACK, free_port
 from capward_cli.local.provision import PRIMARY_NAME
 from capward_cli.local.temporary import own_environment
-from tests.support.mesh import CAPWARD, _starting, api_client, is_healthy, listens, until
+from tests.support.mesh import (
+    CAPWARD,
+    TENANT_ACCOUNTS,
+    _starting,
+    api_client,
+    is_healthy,
+    listens,
+    until,
+)
 
 SETTLE_SECONDS = 90  # elections are slow on a busy machine
 
@@ -106,7 +114,7 @@ class Cluster:
     three Sentinels. `scale` is the number of each service, or a dict of those that are not 1.
     """
 
-    def __init__(self, directory, nodes=3, redises=1, scale=1, env=None, nats=None, render=()):
+    def __init__(self, directory, nodes=3, redises=1, scale=1, env=None, render=("--observe",)):
         self.directory = Path(directory)
         self.env = dict(env or {})
         self.nodes, self.redises, self.sentinels = [], [], []
@@ -114,7 +122,7 @@ class Cluster:
         self.http = None
         self._sizes = nodes, redises
         self._scale = dict.fromkeys(SERVICES, scale) if isinstance(scale, int) else scale
-        self._programs = programs.find_servers() | ({"nats": nats} if nats else {})
+        self._programs = programs.find_servers()
         self._options = render
         self._ports = []
 
@@ -154,6 +162,7 @@ class Cluster:
         options += ["--nats-routes", self._addresses(nodes)] * (nodes > 1)
         options += ["--sentinels", self._addresses(3)] * (redises > 1)
         options += ["--port", self._http_port, "--grpc-port", self._port(), *self._options]
+        options += ["--payloads", self._addresses(1), "--tenant-accounts", TENANT_ACCOUNTS]
         done = self.cli("deploy", "render", "--json", *options)
         assert done.returncode == 0, done.stdout + done.stderr
         self._written = json.loads(done.stdout)

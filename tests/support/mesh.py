@@ -24,6 +24,7 @@ from capward_cli.local.temporary import own_environment
 
 CAPWARD = str(Path(sys.executable).with_name("capward"))
 WAIT_SECONDS = 15
+TENANT_ACCOUNTS = 64  # NATS starts sooner with fewer; `--tenant-accounts` overrides it
 
 
 def until(predicate, seconds=WAIT_SECONDS):
@@ -56,11 +57,7 @@ def _describe(predicate):
 
 
 def new_nats():
-    """A nats-server that has auth callout. `deploy/dev test` fetches one if need be."""
-    fetched = Path(sys.prefix) / "nats" / "usr" / "sbin" / "nats-server"
-    program = str(fetched) if fetched.exists() else programs.find_servers()["nats"]
-    assert programs.has_callout(program), "this needs NATS 2.10 or later; run deploy/dev test"
-    return program
+    return programs.find_nats()
 
 
 def with_new_nats():
@@ -105,9 +102,13 @@ def is_healthy(http):
 
 
 class Mesh:
-    """The real `capward up --port 0`. It starts on `start()` or `with`, and keeps its data."""
+    """The real `capward up --port 0`. It starts on `start()` or `with`, and keeps its data.
 
-    def __init__(self, directory, *up_args, env=None, capward=CAPWARD):
+    A new one is started with `--observe`, unless it is `closed`.
+    """
+
+    def __init__(self, directory, *up_args, env=None, capward=CAPWARD, closed=False):
+        self.closed = closed
         self.directory = Path(directory)
         self.up_args = up_args
         self.env = dict(env or {})
@@ -125,10 +126,13 @@ class Mesh:
     def start(self, *up_args):
         """Return once it is ready. Arguments are added for this start only."""
         self.directory.mkdir(parents=True, exist_ok=True)
+        first = []
+        if not Folder(self.directory).state_file.exists():
+            first = ["--tenant-accounts", str(TENANT_ACCOUNTS), *["--observe"] * (not self.closed)]
         with _starting():
             self.process = temporary.start(
                 self.directory,
-                [*self.up_args, *up_args],
+                [*first, *self.up_args, *up_args],
                 own_environment(self.env),
                 self.output,
                 [self.capward],
@@ -200,11 +204,21 @@ class PlainServers:
         self.nats_port = free_port()
         self.redis_port = free_port([self.nats_port])
         self.http_port = free_port([self.nats_port, self.redis_port])
+        self.payload_port = free_port([self.nats_port, self.redis_port, self.http_port])
         self.nats_url = f"nats://{LOOPBACK}:{self.nats_port}"
         self.redis_url = f"redis://{LOOPBACK}:{self.redis_port}"
         self.api_url = f"http://{LOOPBACK}:{self.http_port}"
         self.api_key = os.urandom(32).hex()
+        password = os.urandom(32).hex()
+        self.payload_urls = {  # REDIS_URL for each role, once `payloads` is started
+            role: f"redis://{role}:{role}-{password}@{LOOPBACK}:{self.payload_port}/0"
+            for role in ("worker", "publisher")
+        }
         self.environment = {
+            "CAPWARD_OBSERVE": "true",
+            "CAPWARD_PAYLOAD_PORT": self.payload_port,
+            "CAPWARD_WORKER_PASSWORD": f"worker-{password}",
+            "CAPWARD_PUBLISHER_PASSWORD": f"publisher-{password}",
             "CAPWARD_NATS_URL": self.nats_url,
             "CAPWARD_REDIS_URL": self.redis_url,
             "CAPWARD_API_KEY": self.api_key,
@@ -237,7 +251,7 @@ class PlainServers:
 
     def start_service(self, name, env=None, wait=True):
         """Return the process; by default once it is ready, for which most need a registry."""
-        port = free_port([self.http_port])
+        port = free_port([self.http_port, self.payload_port])
         settings = {**self.environment, "CAPWARD_HEALTH_PORT": port, **(env or {})}
         process = self._spawn(name, programs.service_command(name), settings)
 

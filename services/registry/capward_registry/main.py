@@ -140,7 +140,7 @@ async def wire(service: Service[Settings]) -> None:
 
     def seed(state: State) -> Plan:
         admin = _new_key(api_keys.ADMIN, "admin", settings.api_key)
-        return config.seed(state, settings.seed_flags.as_flags(), admin)
+        return config.seed(state, settings.seed_flags.as_flags(observe=settings.observe), admin)
 
     storage = Storage(redis := service.redis())
     stream = WriteStream(service.bus, settings.stream_replicas) if settings.fails_over else None

@@ -1,23 +1,29 @@
 """The registry's settings."""
 
+from typing import Final
+
 import msgspec
 
 from capward.mesh.policy.records import Flags, Mode
 from capward.mesh.runtime.settings import ServiceSettings
 
+CLOSED: Final = Flags("enforce", "enforce")
+
 
 class SeedFlags(msgspec.Struct, frozen=True):
-    """The flags of the registry's first start. Their variables have no prefix."""
+    """Flags that are chosen for the registry's first start. Their variables have no prefix."""
 
-    schema_enforcement: Mode = Flags().schema_enforcement
-    worker_attestation: Mode = Flags().worker_attestation
-    worker_readiness_required: bool = Flags().worker_readiness_required
+    schema_enforcement: Mode | None = None
+    worker_attestation: Mode | None = None
+    worker_readiness_required: bool | None = None
 
-    def as_flags(self) -> Flags:
-        return Flags(**msgspec.structs.asdict(self))
+    def as_flags(self, *, observe: bool) -> Flags:
+        chosen = {k: v for k, v in msgspec.structs.asdict(self).items() if v is not None}
+        return msgspec.structs.replace(Flags() if observe else CLOSED, **chosen)
 
 
 class Settings(ServiceSettings, frozen=True):
     api_key: str = ""  # the first admin key, stored on first start
     pools_path: str = ""  # a pools.yaml that fills an empty topic registry
+    observe: bool = False  # the first flags are those for adopting a fleet
     seed_flags: SeedFlags = SeedFlags()

@@ -46,7 +46,7 @@ def check(folder: Folder, servers: Addresses, routes: str) -> None:
                 f"these servers would not find the data in {path}. Name the same ones as "
                 "before, or use `capward backup`, restore into a new folder and render there."
             )
-    everything = [*nats, *redis, *filter(None, servers.sentinels.split(","))]
+    everything = [*nats, *redis, servers.payloads, *filter(None, servers.sentinels.split(","))]
     if len(nats) > 1:
         everything += _routes(nats, routes)
         check_addresses("nats-routes", ",".join(_routes(nats, routes)))

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Final, Literal
 
 import msgspec
 import typer
@@ -22,12 +22,32 @@ if TYPE_CHECKING:
     from capward_cli.local.folder import Folder
 
 Role = Literal["admin", "worker", "publisher", "dashboard"]
+MAX_TENANT_ACCOUNTS: Final = 16_384  # each costs NATS memory and time at every start
+Observe = Annotated[
+    bool,
+    typer.Option(
+        "--observe",
+        help="Make a new mesh for adopting a fleet: it refuses nothing, and workers share a login.",
+    ),
+]
 SharedLogin = Annotated[
-    bool, typer.Option(help="Keep the NATS login that all workers share. Without it: NATS 2.10.")
+    bool | None,
+    typer.Option(
+        help="Whether there is a login that all workers share. The folder remembers it.",
+        show_default="none, unless --observe",
+    ),
 ]
-Identities = Annotated[
-    bool, typer.Option(help="Let workers log in to NATS with their id and token. Needs NATS 2.10.")
+TenantAccounts = Annotated[
+    int | None,
+    typer.Option(
+        min=1,
+        max=MAX_TENANT_ACCOUNTS,
+        metavar="N",
+        help="How many tenants can have keys. The folder remembers it, and it may only grow.",
+        show_default="1024",
+    ),
 ]
+Identities = Annotated[bool, typer.Option("--worker-identities", hidden=True)]  # always on
 
 
 def up(
@@ -68,7 +88,9 @@ def up(
     pools: Annotated[
         Path | None, typer.Option(help="A pools.yaml that fills an empty topic registry, once.")
     ] = None,
-    shared_worker_login: SharedLogin = True,
+    observe: Observe = False,
+    shared_worker_login: SharedLogin = None,
+    tenant_accounts: TenantAccounts = None,
     tied: Annotated[
         bool, typer.Option("--tied", help="Stop when the process that started this one ends.")
     ] = False,
@@ -76,6 +98,7 @@ def up(
     """Run NATS, Redis and every service on this machine, until interrupted."""
     parent = os.getppid() if tied else None
     from capward_cli.local import plan, supervisor
+    from capward_cli.local.boundary import Choices
     from capward_cli.local.exposure import Exposure
     from capward_cli.local.folder import Folder
 
@@ -110,9 +133,8 @@ def up(
         )
 
     with setup_errors(exits.REFUSED):
-        options = supervisor.Options(
-            port, enforce, plan.replicas(scale or ()), parent, shared_worker_login
-        )
+        choices = Choices(observe, shared_worker_login, tenant_accounts)
+        options = supervisor.Options(port, enforce, plan.replicas(scale or ()), parent, choices)
         supervisor.run(folder, options, announce, exposure)
 
 
@@ -124,7 +146,7 @@ def _sign_in_link(folder: "Folder", logins: ConnectionFile) -> str:
 
     anywhere = provision.Addresses("nats:1", "redis:1")  # only the passwords count
     own = provision.secrets_of("gateway", folder.load(), anywhere)
-    signer = sign_in.TokenSigner(own["CAPWARD_NATS_URL"], own["CAPWARD_REDIS_URL"])
+    signer = sign_in.TokenSigner(own["CAPWARD_NATS_URL"], "")
     token = signer.issue("link", hash_api_key(logins.api_key), time.time())
     return sign_in.link_to(logins.api_url, token)
 
@@ -177,23 +199,26 @@ def init(
     redis: Annotated[str, typer.Option(help="Where services reach Redis.")] = "redis:6379",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The published HTTP port.")] = 8081,
     nats_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for NATS.")] = 4222,
-    redis_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for Redis.")] = 6379,
+    redis_port: Annotated[
+        int, typer.Option(min=1, max=65535, help="Published for the payloads service.")
+    ] = 6379,
     grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Published for gRPC.")] = 9080,
     worker_identities: Identities = False,
-    shared_worker_login: SharedLogin = True,
+    observe: Observe = False,
+    shared_worker_login: SharedLogin = None,
+    tenant_accounts: TenantAccounts = None,
 ) -> None:
     """Write secrets and server configuration for containers. Existing secrets are kept."""
     from capward_cli.local import provision
+    from capward_cli.local.boundary import Choices
     from capward_cli.local.folder import Folder, write_json
     from capward_cli.local.ports import Ports
 
     folder, published = Folder(directory), Ports(port, nats_port, redis_port, grpc_port)
-    servers = provision.Addresses(nats, redis)
+    choices = Choices(observe, shared_worker_login, tenant_accounts)
     with (
         setup_errors(),
-        provision.prepared(
-            folder, servers, identities=worker_identities, shared=shared_worker_login
-        ) as state,
+        provision.prepared(folder, provision.Addresses(nats, redis), choices) as state,
     ):
         write_json(folder.connection_file, provision.logins(state, published))
     _show({"directory": str(folder.path)}, f"Secrets are in {folder.path}.")

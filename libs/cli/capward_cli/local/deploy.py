@@ -6,7 +6,13 @@ import typer
 
 from capward_cli import output
 from capward_cli.arguments import Directory
-from capward_cli.local.commands import Identities, SharedLogin, setup_errors
+from capward_cli.local.commands import (
+    Identities,
+    Observe,
+    SharedLogin,
+    TenantAccounts,
+    setup_errors,
+)
 
 app = typer.Typer(help="Run a mesh on your own NATS and Redis.")
 
@@ -25,26 +31,31 @@ def render(
     ] = "",
     redis: Annotated[
         str,
-        typer.Option(help="Where everyone reaches Redis. With --sentinels, its replicas follow."),
+        typer.Option(help="Where services reach Redis. With --sentinels, its replicas follow."),
     ] = "127.0.0.1:6379",
     sentinels: Annotated[str, typer.Option(help="Three or more Sentinels, with commas.")] = "",
+    payloads: Annotated[
+        str, typer.Option(help="Where stock SDKs reach the payloads service.")
+    ] = "127.0.0.1:6380",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The gateway's HTTP port.")] = 8081,
     grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Its gRPC port.")] = 9080,
     worker_identities: Identities = False,
-    shared_worker_login: SharedLogin = True,
+    observe: Observe = False,
+    shared_worker_login: SharedLogin = None,
+    tenant_accounts: TenantAccounts = None,
 ) -> None:
     """Write server configuration, settings and logins. Existing secrets are kept."""
     from capward_cli.local import clusters, own_servers, provision
+    from capward_cli.local.boundary import Choices
     from capward_cli.local.folder import Folder
     from capward_cli.local.ports import Ports
 
     folder = Folder(directory)
     with setup_errors():
-        servers = provision.Addresses(nats, redis, sentinels=sentinels)
+        servers = provision.Addresses(nats, redis, sentinels=sentinels, payloads=payloads)
         ports = Ports(http=port, grpc=grpc_port)
         clusters.check(folder, servers, nats_routes)
-        with provision.prepared(
-            folder, servers, identities=worker_identities, shared=shared_worker_login
-        ) as state:
+        choices = Choices(observe, shared_worker_login, tenant_accounts)
+        with provision.prepared(folder, servers, choices) as state:
             written = own_servers.complete(folder, state, servers, ports, nats_routes)
     output.result(written, *own_servers.next_steps(written).splitlines())

@@ -19,7 +19,7 @@ _DNS_NAME: Final = re.compile(r"(?=.{1,253}$)[\w-]{1,63}(\.[\w-]{1,63})*", re.AS
 
 
 class Exposure(msgspec.Struct, frozen=True):
-    host: str = LOOPBACK  # the address that everything listens on
+    host: str = LOOPBACK  # the address that everything but Redis listens on
     names: tuple[str, ...] = ()  # by which clients reach it
     secure: bool = False
     generated: bool = False  # the folder's own CA signs the certificate
@@ -79,7 +79,7 @@ class Exposure(msgspec.Struct, frozen=True):
         if self.generated:
             from capward_cli.local import certificates  # cryptography is slow to import
 
-            names = [*self.names, self.inside, "localhost"]
+            names = [*self.names, self.inside, "localhost", LOOPBACK]
             if not tls.is_loopback(self.host) and _DNS_NAME.fullmatch(socket.gethostname()):
                 names.append(socket.gethostname())
             files = certificates.issue(folder.path / "tls", names)
@@ -89,7 +89,7 @@ class Exposure(msgspec.Struct, frozen=True):
         return ready
 
     def _test_handshake(self) -> None:
-        """Shake hands in memory, so that a fault is told now and not in seven logs."""
+        """Shake hands in memory, so that a fault is told now and not in every log."""
         up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
         server = tls.server_context(self.cert, self.key).wrap_bio(up, down, server_side=True)
         client = tls.client_context(self.ca).wrap_bio(down, up, server_hostname=self.inside)
@@ -109,13 +109,15 @@ class Exposure(msgspec.Struct, frozen=True):
         return ["--addr", self.host, "--port", port, *secured]
 
     def redis_arguments(self, port: int) -> list[object]:
-        if not self.secure:
-            return ["--bind", self.host, "--port", port]
+        """Always on loopback, which only a generated certificate is sure to name."""
+        if not self.generated:
+            return ["--bind", LOOPBACK, "--port", port]
         files = ["--tls-cert-file", self.cert, "--tls-key-file", self.key]
         ports = ["--port", 0, "--tls-port", port]  # 0 closes the plain one
-        return ["--bind", self.host, *ports, *files, "--tls-auth-clients", "no"]
+        return ["--bind", LOOPBACK, *ports, *files, "--tls-auth-clients", "no"]
 
-    def gateway_settings(self) -> dict[str, str]:
+    def listener_settings(self) -> dict[str, str]:
+        """For the services that clients connect to: the gateway and the payloads service."""
         if self.secure:
             protection = {"CAPWARD_TLS_CERT": self.cert, "CAPWARD_TLS_KEY": self.key}
         else:  # from_options has seen the flag, where one is needed

@@ -23,6 +23,7 @@ ROLES: Final = ("worker", "publisher", "dashboard")
 SYSTEM_USER: Final = "capward-doorman"
 SECRET_BYTES: Final = 32
 DATA_OWNERS: Final = ("nats", "redis", "evidence")
+TENANT_ACCOUNTS: Final = 1024
 
 
 class State(msgspec.Struct, frozen=True):
@@ -37,9 +38,11 @@ class State(msgspec.Struct, frozen=True):
     ports: Ports | None = None
     callout_key: str = ""
     evidence_key: str = ""
-    # Chosen anew at each start.
-    worker_identities: bool = False
+    worker_identities: bool = True
+    # These defaults are for a file without the field. `Folder.load` makes a new mesh closed.
     shared_worker_login: bool = True
+    observe: bool = True  # an empty registry starts with the flags for adopting a fleet
+    tenant_accounts: int = TENANT_ACCOUNTS  # NATS accounts, one for each tenant with a key
 
     def __repr__(self) -> str:
         return "State(...)"
@@ -80,9 +83,11 @@ class Folder:
                     "without it. Restore the file, or choose another folder."
                 ) from None
             state = State(formats.current(MIGRATIONS), _secret(), _secret(), _secret(), {}, {})
+            state = msgspec.structs.replace(state, shared_worker_login=False, observe=False)
         users = (*SERVICES, *ROLES)
         return msgspec.structs.replace(
             state,
+            worker_identities=True,
             callout_key=state.callout_key or _secret(),
             evidence_key=state.evidence_key or _secret(),
             nats={user: _secret() for user in (*users, SYSTEM_USER)} | state.nats,

@@ -36,6 +36,7 @@ def complete(
 
     places: dict[str, dict[str, object]] = {
         "gateway": {"CAPWARD_HTTP_PORT": ports.http, "CAPWARD_GRPC_PORT": ports.grpc},
+        "payloads": {"CAPWARD_PAYLOAD_PORT": clusters.host_and_port(servers.payloads)[1]},
         "evidence": {
             "CAPWARD_DATA_DIR": folder.relative(folder.data("evidence")),
             "CAPWARD_ARCHIVE_DIR": folder.relative(folder.data("archive")),

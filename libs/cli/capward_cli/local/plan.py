@@ -15,6 +15,7 @@ from capward_cli.local.programs import service_command
 from capward_dispatcher.settings import Settings as DispatcherSettings
 from capward_evidence.settings import Settings as EvidenceSettings
 from capward_gateway.settings import Settings as GatewaySettings
+from capward_payloads.settings import Settings as PayloadsSettings
 from capward_projector.settings import Settings as ProjectorSettings
 from capward_registry.settings import SeedFlags
 from capward_registry.settings import Settings as RegistrySettings
@@ -29,6 +30,7 @@ _SETTINGS: Final = (
     DispatcherSettings,
     EvidenceSettings,
     GatewaySettings,
+    PayloadsSettings,
     ProjectorSettings,
     RegistrySettings,
     ValidatorSettings,
@@ -44,6 +46,11 @@ _NOT_INHERITED: Final = (
     "CAPWARD_CALLOUT_KEY",
     "CAPWARD_SYSTEM_URL",
     "CAPWARD_EVIDENCE_KEY",
+    "CAPWARD_PUBLISHER_PASSWORD",
+    "CAPWARD_WORKER_PASSWORD",
+    "CAPWARD_OBSERVE",
+    "CAPWARD_TENANT_ACCOUNTS",
+    "CAPWARD_PAYLOAD_PORT",
     "CAPWARD_HTTP_HOST",
     "CAPWARD_HTTP_PORT",
     "CAPWARD_GRPC_PORT",
@@ -116,10 +123,11 @@ def services(
 ) -> Iterator[Child]:
     places = {
         "gateway": {
-            **exposure.gateway_settings(),
+            **exposure.listener_settings(),
             "CAPWARD_HTTP_PORT": str(ports.http),
             "CAPWARD_GRPC_PORT": str(ports.grpc),
         },
+        "payloads": {**exposure.listener_settings(), "CAPWARD_PAYLOAD_PORT": str(ports.payloads)},
         "evidence": {
             "CAPWARD_DATA_DIR": str(folder.data("evidence")),
             "CAPWARD_ARCHIVE_DIR": environment.get("CAPWARD_ARCHIVE_DIR")

@@ -21,11 +21,13 @@ _TRIES: Final = 200
 class Ports(msgspec.Struct, frozen=True):
     http: Port = 0  # 0 for any
     nats: Port = 0
-    redis: Port = 0
+    # Stock SDKs know the payloads service as Redis, and `state.json` has its port by that name.
+    payloads: Port = msgspec.field(default=0, name="redis")
     grpc: Port = 0
+    redis: Port = msgspec.field(default=0, name="private_redis")  # for the services only
 
 
-STANDARD: Final = Ports(http=8081, nats=4222, redis=6379, grpc=9080)
+STANDARD: Final = Ports(http=8081, nats=4222, payloads=6379, grpc=9080)
 
 
 def choose(requested: int | None, kept: Ports | None, notify: Callable[[str], None]) -> Ports:

@@ -11,6 +11,7 @@ from capward.mesh.base.errors import SetupError
 from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import nats_config, redis_config
+from capward_cli.local.boundary import Choices
 from capward_cli.local.exposure import LOCAL, Exposure, with_port
 from capward_cli.local.folder import (
     DATA_OWNERS,
@@ -40,20 +41,33 @@ class Addresses(msgspec.Struct, frozen=True):
     redis: str
     tls: bool = False
     sentinels: str = ""
+    payloads: str = ""  # where stock SDKs reach the payloads service
+    plain_redis: bool = False  # Redis has no TLS, though the rest has
 
     def __post_init__(self) -> None:
         check_addresses("nats", self.nats)
         check_addresses("redis", self.redis)
         if self.sentinels:
             check_addresses("sentinels", self.sentinels)
+        if "," in self.payloads:
+            raise SetupError("--payloads takes one address, which leads to any replica")
+        if self.payloads:
+            check_addresses("payloads", self.payloads)
 
     @classmethod
     def on_loopback(cls, ports: Ports) -> "Addresses":
-        return cls.at(LOOPBACK, ports, tls=False)
+        return cls.at(LOOPBACK, ports, LOCAL)
 
     @classmethod
-    def at(cls, host: str, ports: Ports, *, tls: bool) -> "Addresses":
-        return cls(with_port(host, ports.nats), with_port(host, ports.redis), tls)
+    def at(cls, host: str, ports: Ports, exposure: Exposure) -> "Addresses":
+        """Those of `capward up`, whose Redis is always on loopback."""
+        return cls(
+            with_port(host, ports.nats),
+            with_port(LOOPBACK, ports.redis),
+            exposure.secure,
+            payloads=with_port(host, ports.payloads),
+            plain_redis=not exposure.generated,
+        )
 
 
 def secrets_of(service: str, state: State, servers: Addresses) -> dict[str, str]:
@@ -63,11 +77,17 @@ def secrets_of(service: str, state: State, servers: Addresses) -> dict[str, str]
         values["CAPWARD_REDIS_URL"] = _redis_url(service, state, servers)
     if service == "registry":
         values["CAPWARD_API_KEY"] = state.api_key
+        values["CAPWARD_OBSERVE"] = str(state.observe).lower()
+        values["CAPWARD_TENANT_ACCOUNTS"] = str(state.tenant_accounts)
+    if service == "payloads":
+        shared = state.redis["worker"] if state.shared_worker_login else ""
+        values["CAPWARD_PUBLISHER_PASSWORD"] = state.redis["publisher"]
+        values["CAPWARD_WORKER_PASSWORD"] = shared
     if service == "evidence":
         values["CAPWARD_EVIDENCE_KEY"] = state.evidence_key
     if service == "verifier":
         values["CAPWARD_TOKEN_KEY"] = state.token_key
-        values["CAPWARD_CALLOUT_KEY"] = state.callout_key if state.worker_identities else ""
+        values["CAPWARD_CALLOUT_KEY"] = state.callout_key
         values["CAPWARD_SYSTEM_URL"] = _nats_url(SYSTEM_USER, state, servers)
     return values
 
@@ -89,22 +109,12 @@ def write_files(folder: Folder, state: State, servers: Addresses) -> dict[str, d
     return variables
 
 
-def with_worker_logins(state: State, *, identities: bool, shared: bool) -> State:
-    if not identities and not shared:
-        raise SetupError(
-            "without the shared login, workers need identities of their own, and so NATS 2.10"
-        )
-    return msgspec.structs.replace(state, worker_identities=identities, shared_worker_login=shared)
-
-
 @contextmanager
-def prepared(
-    folder: Folder, servers: Addresses, *, identities: bool, shared: bool
-) -> Iterator[State]:
+def prepared(folder: Folder, servers: Addresses, choices: Choices) -> Iterator[State]:
     """Lock and fill a folder whose processes something else runs. A repeat changes no secret."""
     folder.load()  # refuses another format before a lock file is made
     with folder.lock():
-        state = with_worker_logins(folder.load(), identities=identities, shared=shared)
+        state = choices.applied_to(folder)
         write_files(folder, state, servers)
         yield state
 
@@ -113,28 +123,36 @@ def logins(
     state: State, ports: Ports, exposure: Exposure = LOCAL, servers: Addresses | None = None
 ) -> ConnectionFile:
     host = exposure.outside
-    servers = servers or Addresses.at(host, ports, tls=exposure.secure)
+    servers = servers or Addresses.at(host, ports, exposure)
     return ConnectionFile(
         api_url=f"{'https' if exposure.secure else 'http'}://{with_port(host, ports.http)}",
         api_key=state.api_key,
-        worker_identities=state.worker_identities,
+        worker_identities=True,
         grpc_address=with_port(host, ports.grpc),
         tls_ca=exposure.ca,
         nats={role: _nats_url(role, state, servers) for role in ROLES},
-        redis={
-            role: _redis_url(role, state, servers) for role in ROLES if role in redis_config.RULES
-        },
+        redis={role: _payloads_url(role, state, servers) for role in ("worker", "publisher")},
     )
 
 
+def _login(user: str, passwords: dict[str, str], state: State) -> str:
+    """Without the shared login, each worker puts its own id and token here."""
+    return f"{user}:{passwords[user]}@" if user != "worker" or state.shared_worker_login else ""
+
+
 def _nats_url(user: str, state: State, servers: Addresses) -> str:
-    login = f"{user}:{state.nats[user]}@" if user != "worker" or state.shared_worker_login else ""
-    scheme = "tls" if servers.tls else "nats"
+    scheme, login = "tls" if servers.tls else "nats", _login(user, state.nats, state)
     return ",".join(f"{scheme}://{login}{node}" for node in servers.nats.split(","))
 
 
-def _redis_url(user: str, state: State, servers: Addresses) -> str:
-    scheme, login = "rediss" if servers.tls else "redis", f"{user}:{state.redis[user]}"
+def _payloads_url(role: str, state: State, servers: Addresses) -> str:
+    scheme = "rediss" if servers.tls else "redis"
+    return f"{scheme}://{_login(role, state.redis, state)}{servers.payloads}/0"
+
+
+def _redis_url(service: str, state: State, servers: Addresses) -> str:
+    scheme = "rediss" if servers.tls and not servers.plain_redis else "redis"
+    login = _login(service, state.redis, state)
     if servers.sentinels:
-        return f"{scheme}+sentinel://{login}@{servers.sentinels}/{PRIMARY_NAME}/0"
-    return f"{scheme}://{login}@{servers.redis}/0"
+        return f"{scheme}+sentinel://{login}{servers.sentinels}/{PRIMARY_NAME}/0"
+    return f"{scheme}://{login}{servers.redis}/0"

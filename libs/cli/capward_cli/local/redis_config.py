@@ -1,56 +1,36 @@
-"""The Redis server's configuration: durability, and one ACL user per service and role."""
+"""The Redis server's configuration: durability, and one ACL user for each service."""
 
 import hashlib
 from collections.abc import Mapping
 from typing import Final
 
-from capward.mesh.protocol.payloads import CONTEXT, INPUT, OUTPUT, RESULT
+from capward.mesh.protocol.payloads import INPUT, OUTPUT, RESULT
 
 _SERVICE: Final = "+@all -@admin -@dangerous -@pubsub -function -script +script|load +script|exists"
-_SESSION: Final = "+ping +echo +select +multi +exec +discard"
-_VALUES: Final = "+get +mget +set +mset +setex +psetex"
-_LIFETIMES: Final = "+expire +pexpire +persist +strlen +type +exists"
+_UPLOADS: Final = "upload:"
+_OLD_UPLOADS: Final = "ctx:"  # which the payloads service migrates
 
 
 def _keys(access: str, *prefixes: str) -> str:
     return " ".join(f"%{access}~{prefix}*" for prefix in prefixes)
 
 
-def _scripts_may_name(*prefixes: str) -> str:
-    """Naming a key in EVAL takes full access. Each command in the script is still checked."""
-    return f"({_keys('RW', *prefixes)} +eval +evalsha)"
-
-
-_PAYLOADS: Final = (CONTEXT, INPUT, RESULT, OUTPUT)
-_JOBS: Final = ("job:", "dispatch:", "dlq:")
-
+# A script that names no keys is checked command by command, so it may use read-only ones.
 RULES: Final[Mapping[str, tuple[str, ...]]] = {
     "registry": (_keys("RW", "cfg:", "schema:"), _SERVICE),
     "verifier": (_keys("RW", "verifier:"), _SERVICE),
-    "validator": (
-        _keys("R", CONTEXT, RESULT),
-        _keys("RW", INPUT, OUTPUT),
-        _SERVICE,
-        _scripts_may_name(*_PAYLOADS),
-    ),
+    "validator": (_keys("R", _UPLOADS, INPUT, OUTPUT), _SERVICE),
     "projector": (_keys("RW", "sys:workers:"), _SERVICE),
     "dispatcher": (
-        _keys("RW", *_JOBS, OUTPUT),
+        _keys("RW", "job:", "dispatch:", "dlq:", INPUT, OUTPUT, _UPLOADS, RESULT),
         _SERVICE,
-        f"({_keys('RW', CONTEXT, INPUT, RESULT)} {_LIFETIMES})",
-        f"({_keys('R', CONTEXT, INPUT, RESULT)} {_keys('W', OUTPUT)} +copy)",
-        _scripts_may_name(*_JOBS, *_PAYLOADS),
+        "+bgrewriteaof",  # so that what a removed tenant stored leaves the disk
     ),
     "evaluator": (_keys("RW", "placement:"), _SERVICE),
-    "gateway": (_keys("RW", CONTEXT), _keys("R", INPUT, RESULT, OUTPUT), _SERVICE),
-    "worker": (_keys("R", INPUT), _keys("W", RESULT), _SESSION, _VALUES),
-    "publisher": (
-        _keys("RW", CONTEXT),
-        _keys("R", INPUT, RESULT, OUTPUT),
-        _SESSION,
-        _VALUES,
-        _LIFETIMES,
-        "+setnx +del +unlink +ttl +pttl",
+    "payloads": (
+        _keys("RW", _UPLOADS, OUTPUT, _OLD_UPLOADS),
+        _keys("R", INPUT, "job:", "dispatch:", "verifier:own:"),
+        _SERVICE,
     ),
 }
 
@@ -86,7 +66,7 @@ def replicated_users(passwords: Mapping[str, str]) -> str:
 
 
 def sentinel_users(passwords: Mapping[str, str]) -> str:
-    """Services and roles may ask a Sentinel where the primary is, and nothing else."""
+    """Services may ask a Sentinel where the primary is, and nothing else."""
     asking = dict.fromkeys(RULES, ("+ping +sentinel|get-master-addr-by-name",))
     return _users({**asking, "sentinel": ("allchannels +@all",)}, passwords)
 

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -15,9 +14,11 @@ from capward.mesh.base.errors import SetupError
 from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import children, plan, ports, programs, provision
+from capward_cli.local.boundary import Choices
 from capward_cli.local.children import Child, Watchdog
 from capward_cli.local.exposure import Exposure
 from capward_cli.local.folder import Folder, write_json
+from capward_cli.local.programs import notify
 from capward_cli.local.readiness import Gateway
 
 TICK_SECONDS: Final = 0.05
@@ -34,7 +35,7 @@ class Options(msgspec.Struct, frozen=True):
     enforce: bool
     replicas: Mapping[str, int]
     parent: int | None  # stop when this is no longer our parent process
-    shared_worker_login: bool
+    choices: Choices
 
 
 def run(
@@ -46,14 +47,10 @@ def run(
     folder.load()  # refuses another format before a lock file is made
     with folder.lock(), folder.lock("processes", WATCHDOG_SECONDS) as watchdog_lock:
         exposure = exposure.prepare(folder)
-        state, seeded = folder.load(), folder.has_data()
-        chosen = ports.choose(options.port, state.ports, _notify)
+        state, seeded = options.choices.applied_to(folder), folder.has_data()
+        chosen = ports.choose(options.port, state.ports, notify)
         state = msgspec.structs.replace(state, ports=chosen)
-        identities = programs.has_callout(server_programs["nats"])
-        state = provision.with_worker_logins(
-            state, identities=identities, shared=options.shared_worker_login
-        )
-        inside = provision.Addresses.at(exposure.inside, chosen, tls=exposure.secure)
+        inside = provision.Addresses.at(exposure.inside, chosen, exposure)
         secrets = provision.write_files(folder, state, inside)
         logins = provision.logins(state, chosen, exposure)
         gateway = Gateway(chosen.http, state.api_key, exposure)
@@ -105,7 +102,7 @@ class Supervisor:
             if not waiting:
                 return True
             if gateway.refuses_key:
-                _notify("this folder's admin key is revoked; set CAPWARD_API_KEY to another")
+                notify("this folder's admin key is revoked; set CAPWARD_API_KEY to another")
                 return True
             if time.monotonic() > deadline:
                 raise UnavailableError(
@@ -130,7 +127,7 @@ class Supervisor:
         if code == EXIT_SETUP and child.name in SERVICES:
             raise SetupError(_cannot_start(child))
         how = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-        _notify(f"{child.name} {how}; restarting it (log: {child.log})")
+        notify(f"{child.name} {how}; restarting it (log: {child.log})")
 
     def publish(self, folder: Folder, logins: ConnectionFile) -> None:
         pids: dict[str, list[int]] = {child.name: [] for child in self._children}
@@ -145,8 +142,3 @@ class Supervisor:
 
 def _cannot_start(child: Child) -> str:
     return f"{child.name} cannot start: {child.last_error()} (log: {child.log})"
-
-
-def _notify(message: str) -> None:
-    with suppress(OSError):  # a closed terminal must not take the mesh down
-        print(message, file=sys.stderr, flush=True)

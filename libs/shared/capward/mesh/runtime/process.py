@@ -18,7 +18,7 @@ from capward.mesh.base.errors import SetupError
 from capward.mesh.base.times import now_ms, rfc3339
 from capward.mesh.base.units import MIB
 from capward.mesh.connect import tls
-from capward.mesh.protocol import subjects
+from capward.mesh.protocol import nats_version, subjects
 from capward.mesh.runtime import discovery, health, service_log
 from capward.mesh.runtime.service import Service
 from capward.mesh.runtime.settings import ProcessSettings, ServiceSettings
@@ -133,6 +133,12 @@ async def _connect(service: Service) -> None:
     except (NatsError, ValueError):
         raise SetupError("CAPWARD_NATS_URL is not a nats:// URL that lets us in") from None
     failures.end()
+    server = service.bus.nats.connected_server_version
+    if not nats_version.is_supported(version := f"{server.major}.{server.minor}.{server.patch}"):
+        raise SetupError(
+            f"the NATS server is version {version}, and capward needs "
+            f"{nats_version.FLOOR_TEXT} or later. Upgrade the server; its data stays."
+        )
     await service.bus.open()
 
 

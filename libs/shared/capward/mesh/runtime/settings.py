@@ -4,6 +4,7 @@ Each service extends these records in its own `settings.py`.
 """
 
 from collections.abc import Mapping
+from types import NoneType
 from typing import Annotated, Any, Final, Literal, Self, get_args, get_origin
 
 import msgspec
@@ -83,6 +84,8 @@ def read_fields(
 
 
 def _convert(name: str, text: str, kind: Any) -> object:
+    if NoneType in get_args(kind):  # None stands for a variable that is not set
+        kind = get_args(kind)[0]
     if get_origin(kind) is Literal:
         if text.lower() not in get_args(kind):
             raise SetupError(f"{name} is not valid. Choose from: {', '.join(get_args(kind))}.")
