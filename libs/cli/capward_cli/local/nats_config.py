@@ -1,29 +1,40 @@
-"""The NATS server's configuration: three accounts, and an allow-list for every user.
+"""The NATS server's configuration: the accounts, and an allow-list for every fixed user.
 
-Worker packets carry tokens, so they stay in the mesh account. Publishers and dashboards
-have an account each and get only what it imports. A reply crosses back into the account
-that asked, so a reply subject named there reaches no subject that the mesh keeps to itself.
-It can name an imported one, which the server cannot prevent. So dashboards import nothing that
-writes, and no answer may pass for a submission, a cancel, a query or an outcome.
+Worker packets carry tokens, so they stay in the mesh account. Every other party is in an account
+that gets only what it imports: one for the operator's publishers, one for keys of all tenants, one
+for dashboards, and one from a pool for each tenant. The pool is written ahead of time, since an
+account that a reload adds can lose its imports.
+
+A reply crosses back into the account that asked, so a reply subject named there reaches no subject
+that the mesh keeps to itself. It can name an imported one, which the server cannot prevent. So
+dashboards import nothing that writes, and no answer may pass for a submission, a cancel, a query or
+an outcome.
 """
 
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any, Final
 
-from capward.mesh.api import dispatcher, evidence, projector, registry, validator, verifier
+from capward.mesh.api import (
+    dispatcher,
+    evidence,
+    payloads,
+    projector,
+    registry,
+    validator,
+    verifier,
+)
 from capward.mesh.api.commands import Command
 from capward.mesh.base.units import MIB
 from capward.mesh.edge import nodes, placement
+from capward.mesh.policy import bus_rights
+from capward.mesh.policy.bus_rights import DASHBOARDS, MESH, PUBLIC, PUBLIC_KEYS, Rights
 from capward.mesh.protocol import subjects
 from capward.mesh.protocol.limits import PACKET_BYTES
 from capward.mesh.runtime.settings import SERVICES
 from capward.mesh.transport import streams
 from capward_cli.local.folder import SYSTEM_USER, State
 
-DASHBOARDS: Final = "DASHBOARDS"
-MESH: Final = "MESH"
-PUBLIC: Final = "PUBLIC"
 SYSTEM: Final = "SYSTEM"
 CALLOUT_SECONDS: Final = 5
 # Left out, the limit follows the free disk space at start, and streams may fail to load.
@@ -31,7 +42,7 @@ FILE_STORE_BYTES: Final = 1024 * 1024 * MIB
 REPLY_WINDOW: Final = "30s"  # how long the server keeps the way back to a public requester
 
 _DISCOVERY: Final = "$SRV.>"
-_INBOXES: Final = "_INBOX.>"
+_WORKER_INBOXES: Final = (bus_rights.INBOXES, f"{subjects.WORKER_INBOX}.>")
 _WORKERS: Final = "worker.>"
 
 # The gateway sends every command that is not listed here, and only those.
@@ -42,6 +53,11 @@ _SENDERS: Final[Mapping[type, tuple[str, ...]]] = {
     validator.SubmitJobs: ("gateway", "dispatcher", "verifier"),
     dispatcher.AdmitJobs: ("validator",),
     dispatcher.ApplyReports: ("verifier",),
+    dispatcher.FindParent: ("verifier",),
+    payloads.EraseUploads: ("dispatcher",),
+    registry.ForgetTenant: ("dispatcher",),
+    verifier.CloseEndedLogins: ("dispatcher",),
+    verifier.CheckWorkerLogin: ("payloads",),
     projector.StoreHandshakes: ("verifier",),
     registry.ReadSigningKey: ("verifier", "dispatcher"),
     verifier.PrimeToken: ("registry",),
@@ -77,16 +93,18 @@ _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
     ),
     "dispatcher": (
         _WORKERS,
-        subjects.OUTCOME,
-        subjects.OUTCOMES,
-        subjects.VERIFIED_PROGRESS,
+        f"{subjects.WORKER_INBOX}.*.jobs",
+        *subjects.TO_TENANTS,
+        *(subjects.of_account(subject, "*") for subject in subjects.TO_TENANTS),
+        subjects.BARE_OUTCOMES,
         subjects.SNAPSHOT_REQUEST,
         f"$JS.API.STREAM.INFO.{streams.RESULTS.name}",
     ),
     "evidence": (subjects.ALERT, f"$JS.API.STREAM.PURGE.{streams.EVIDENCE.name}"),
     "validator": (f"$JS.API.STREAM.INFO.{streams.EVIDENCE.name}",),
     "gateway": (_DISCOVERY, subjects.SNAPSHOT_REQUEST),
-    "verifier": (_INBOXES, f"{subjects.WORKER_INBOX}.>"),
+    "verifier": _WORKER_INBOXES,
+    "payloads": _WORKER_INBOXES,
 }
 _SUBSCRIBES: Final[Mapping[str, tuple[str, ...]]] = {
     "verifier": (
@@ -101,73 +119,64 @@ _SUBSCRIBES: Final[Mapping[str, tuple[str, ...]]] = {
     ),
     "validator": (subjects.SUBMIT_REQUEST,),
     "projector": (subjects.SNAPSHOT_REQUEST,),
+    "payloads": (subjects.JOB_PAYLOAD, f"{subjects.WORKER_PAYLOAD}.*"),
     "gateway": (subjects.SNAPSHOT, subjects.CHANGED, subjects.OUTCOME, subjects.ALERT),
     "dispatcher": (subjects.JOB_GET, subjects.JOB_WITHDRAW, subjects.SNAPSHOT, subjects.CHANGED),
 }
-
-# Stock Agents also subscribe to their topics. No service has an inbox under _INBOX.
-_WORKER_SUBSCRIBES: Final = (_WORKERS, "job.>", _INBOXES)
-_PUBLIC_READS: Final = (subjects.JOB_GET, subjects.SNAPSHOT_REQUEST)
-_PUBLIC_SUBSCRIBES: Final = (
-    _INBOXES,
-    subjects.RESULT,
-    subjects.PROGRESS,
-    subjects.OUTCOME,
-    subjects.OUTCOMES,
-    subjects.VERIFIED_PROGRESS,
-    subjects.SNAPSHOT,
-    subjects.CHANGED,
-    subjects.ALERT,
-)
 
 # The server refuses a second import of one subject, so each of two subjects that keep their
 # own name as well is imported through a pattern that matches nothing else.
 _PATTERNS: Final = [
     subject.replace(".job.", ".*.") for subject in (subjects.OUTCOME, subjects.VERIFIED_PROGRESS)
 ]
-# A mesh subject, and its name in the public account.
-_EXPORTED_STREAMS: Final = {
+# Each of these maps a subject of the mesh to its name in the account that imports it.
+_JOB_STREAMS: Final = {
     subjects.OUTCOME: subjects.RESULT,
-    subjects.OUTCOMES: subjects.OUTCOMES,
-    **{pattern: pattern for pattern in _PATTERNS},
     subjects.VERIFIED_PROGRESS: subjects.PROGRESS,
-    subjects.SNAPSHOT: subjects.SNAPSHOT,
-    subjects.CHANGED: subjects.CHANGED,
-    subjects.ALERT: subjects.ALERT,
+    **{pattern: pattern for pattern in _PATTERNS},
 }
-_EXPORTED_SERVICES: Final = {
-    subjects.SUBMIT: subjects.SUBMIT,
-    subjects.PUBLISHER_CANCEL: subjects.CANCEL,
-    subjects.SUBMIT_REQUEST: subjects.SUBMIT_REQUEST,
-    subjects.JOB_GET: subjects.JOB_GET,
-    subjects.JOB_WITHDRAW: subjects.JOB_WITHDRAW,
-    subjects.SNAPSHOT_REQUEST: subjects.SNAPSHOT_REQUEST,
+_OUTCOMES: Final = {subjects.OUTCOMES: subjects.OUTCOMES}
+_FLEET_STREAMS: Final = {subject: subject for subject in bus_rights.FLEET}
+_JOB_SERVICES: Final = {subject: subject for subject in subjects.FROM_TENANTS} | {
+    subjects.PUBLISHER_CANCEL: subjects.CANCEL
 }
-_PAGED_REPLIES: Final = (subjects.SNAPSHOT_REQUEST,)
+_REQUESTS: Final = "capward.job.*"  # as one import, because each costs time at the server's start
+_FLEET_SERVICES: Final = {subjects.SNAPSHOT_REQUEST: subjects.SNAPSHOT_REQUEST}
 
 
 def render(state: State, store: str) -> str:
-    """The whole file, less the address. `store` is the folder for the streams.
+    """The whole file, less the address. `store` is the folder for the streams."""
+    from capward.mesh.transport import nats_jwt  # cryptography is slow to import
 
-    With worker identities, which need NATS 2.10, the verifier lets workers in by their own tokens.
-    """
-
-    def user(name: str, publish: Any, subscribe: Any) -> dict[str, Any]:
-        allowed = {"publish": {"allow": list(publish)}, "subscribe": {"allow": list(subscribe)}}
-        return {"user": name, "password": state.nats[name], "permissions": allowed}
-
-    def outside_account(name: str, services: Mapping[str, str]) -> dict[str, Any]:
-        """Its one user may publish only to the services that it imports."""
-        imports = [*_imports("stream", _EXPORTED_STREAMS), *_imports("service", services)]
-        return {"users": [user(name, services.values(), _PUBLIC_SUBSCRIBES)], "imports": imports}
-
-    users = [user(name, _publishes(name), _subscribes(name)) for name in SERVICES]
+    rights = {
+        name: Rights(MESH, tuple(_publishes(name)), tuple(_subscribes(name))) for name in SERVICES
+    }
+    rights |= {"publisher": bus_rights.PUBLISHER, "dashboard": bus_rights.DASHBOARD}
     if state.shared_worker_login:
-        users.append(user("worker", subjects.FROM_WORKERS, _WORKER_SUBSCRIBES))
-    mesh = {"jetstream": "enabled", "users": users, "exports": list(_exports())}
-    public = outside_account("publisher", _EXPORTED_SERVICES)
-    dashboards = outside_account("dashboard", {subject: subject for subject in _PUBLIC_READS})
-    config: dict[str, Any] = {
+        rights["worker"] = bus_rights.SHARED_WORKER
+    rights[SYSTEM_USER] = Rights(
+        SYSTEM,
+        (nats_jwt.LIST, nats_jwt.KICK, "$SYS._INBOX.>"),
+        (nats_jwt.AUTH, bus_rights.INBOXES),
+    )
+    shared = _shared_imports()
+    accounts: dict[str, dict[str, Any]] = {
+        MESH: {"jetstream": "enabled", "exports": _exports(shared)},
+        SYSTEM: {},
+        **{name: {"imports": imports} for name, imports in shared.items()},
+    }
+    for name, (account, publish, subscribe) in rights.items():
+        allowed = {"publish": {"allow": publish}, "subscribe": {"allow": subscribe}}
+        user = {"user": name, "password": state.nats[name], "permissions": allowed}
+        accounts[account].setdefault("users", []).append(user)
+    for number in range(state.tenant_accounts):
+        accounts[bus_rights.tenant_account(number)] = {"imports": _tenant_imports(number)}
+    callout = {
+        "issuer": nats_jwt.Issuer(state.callout_key).nkey,
+        "account": SYSTEM,
+        "auth_users": list(rights),
+    }
+    config = {
         "max_payload": PACKET_BYTES,
         "jetstream": {
             "store_dir": store,
@@ -175,44 +184,65 @@ def render(state: State, store: str) -> str:
             "cipher": "aes",
             "key": state.stream_key,
         },
-        "accounts": {MESH: mesh, PUBLIC: public, DASHBOARDS: dashboards},
+        "system_account": SYSTEM,
+        "authorization": {"timeout": CALLOUT_SECONDS, "auth_callout": callout},
+        "accounts": accounts,
     }
-    if state.worker_identities:
-        from capward.mesh.transport import nats_jwt  # cryptography is slow to import
-
-        system_user = user(
-            SYSTEM_USER, (nats_jwt.LIST, nats_jwt.KICK, "$SYS._INBOX.>"), (nats_jwt.AUTH, _INBOXES)
-        )
-        config["accounts"][SYSTEM] = {"users": [system_user]}
-        known = [
-            each["user"] for account in config["accounts"].values() for each in account["users"]
-        ]
-        asking = {
-            "issuer": nats_jwt.Issuer(state.callout_key).nkey,
-            "account": SYSTEM,
-            "auth_users": known,
-        }
-        config["system_account"] = SYSTEM
-        config["authorization"] = {"timeout": CALLOUT_SECONDS, "auth_callout": asking}
-    return json.dumps(config, indent=2) + "\n"
+    return json.dumps(config, separators=(",", ":")) + "\n"
 
 
-def _exports() -> Iterator[dict[str, Any]]:
-    for subject in _EXPORTED_STREAMS:
-        yield {"stream": subject, "accounts": [PUBLIC, DASHBOARDS]}
-    for subject in _EXPORTED_SERVICES:
-        yield {
-            "service": subject,
-            "accounts": [PUBLIC, DASHBOARDS] if subject in _PUBLIC_READS else [PUBLIC],
-            "response_type": "stream" if subject in _PAGED_REPLIES else "singleton",
-            "response_threshold": REPLY_WINDOW,
-        }
+def _shared_imports() -> dict[str, list[dict[str, Any]]]:
+    """For the accounts whose logins act for all tenants."""
+    heard = _imports("stream", _JOB_STREAMS | _OUTCOMES | _FLEET_STREAMS)
+    bare = _JOB_STREAMS | {subjects.BARE_OUTCOMES: subjects.OUTCOMES} | _FLEET_STREAMS
+    reads = {subject: subject for subject in bus_rights.DASHBOARD.publish}
+    plain = {subject: _JOB_SERVICES[subject] for subject in subjects.PLAIN_PUBLISHES}
+    return {
+        PUBLIC: heard + _imports("service", _JOB_SERVICES | _FLEET_SERVICES),
+        PUBLIC_KEYS: heard
+        + _imports("service", plain | _FLEET_SERVICES)
+        + _requests(subjects.SHARED_KEYS),
+        DASHBOARDS: _imports("stream", bare) + _imports("service", reads),
+    }
 
 
-def _imports(kind: str, names: Mapping[str, str]) -> Iterator[dict[str, Any]]:
-    for subject, public_name in names.items():
-        renamed = {"to": public_name} if public_name != subject else {}
-        yield {kind: {"account": MESH, "subject": subject}, **renamed}
+def _tenant_imports(number: int) -> list[dict[str, Any]]:
+    heard = {subjects.of_account(s, number): name for s, name in (_JOB_STREAMS | _OUTCOMES).items()}
+    plain = {subjects.of_account(s, number): _JOB_SERVICES[s] for s in subjects.PLAIN_PUBLISHES}
+    return _imports("stream", heard) + _imports("service", plain) + _requests(number)
+
+
+def _requests(number: int) -> list[dict[str, Any]]:
+    """With `share`, the server names the caller's connection in a header of each request."""
+    names = {subjects.of_account(_REQUESTS, number): _REQUESTS}
+    return [each | {"share": True} for each in _imports("service", names)]
+
+
+def _imports(kind: str, names: Mapping[str, str]) -> list[dict[str, Any]]:
+    return [
+        {kind: {"account": MESH, "subject": subject}, **({"to": name} if name != subject else {})}
+        for subject, name in names.items()
+    ]
+
+
+def _exports(shared: Mapping[str, list[dict[str, Any]]]) -> list[dict[str, Any]]:
+    """Imports exist only in this file, so the tenants' exports need no list of accounts."""
+    importers: dict[tuple[str, str], list[str]] = {}
+    for account, imports in shared.items():
+        for each in imports:
+            kind = "stream" if "stream" in each else "service"
+            if not (subject := each[kind]["subject"]).startswith(subjects.TENANT):
+                importers.setdefault((kind, subject), []).append(account)
+    exports: list[dict[str, Any]] = [
+        {kind: subject, "accounts": accounts} for (kind, subject), accounts in importers.items()
+    ]
+    exports += [{kind: subjects.of_account(">", "*")} for kind in ("stream", "service")]
+    for export in exports:
+        if "service" in export:
+            paged = export["service"] == subjects.SNAPSHOT_REQUEST
+            export["response_type"] = "stream" if paged else "singleton"
+            export["response_threshold"] = REPLY_WINDOW
+    return exports
 
 
 def _publishes(service: str) -> Iterator[str]:
@@ -236,7 +266,10 @@ def _publishes(service: str) -> Iterator[str]:
 
 def _subscribes(service: str) -> Iterator[str]:
     yield from (f"{subjects.inbox_prefix(service)}.>", _DISCOVERY, subjects.command(service, "*"))
-    yield from _SUBSCRIBES.get(service, ())
+    for subject in _SUBSCRIBES.get(service, ()):
+        yield subject
+        if subject in subjects.FROM_TENANTS:
+            yield subjects.of_account(subject, "*")
     for event, (_, listeners) in _EVENTS.items():
         if service in listeners:
             yield subjects.event(event.__name__)

@@ -31,6 +31,15 @@ class CheckWorkerLogin(Command[Proof], frozen=True):
     token: str
 
 
+class CloseEndedLogins(Command[None], frozen=True):
+    """Answered once NATS has no connection of a revoked key or a removed tenant.
+
+    Only then may that tenant's account go to another.
+    """
+
+    service: ClassVar[str] = "verifier"
+
+
 class MarkerSent(Event, frozen=True):
     """Joins the heartbeats on their way. Silence is measured in markers that came through."""
 

@@ -99,6 +99,7 @@ class Authority:
         self.credentials: dict[str, WorkerCredential] = {}
         self.schemas: dict[str, SchemaEntry] = {}
         self.keys: dict[str, ApiKey] = {}
+        self.key_ids: dict[str, str] = {}  # by any hash that a key has had; see `api_keys.find`
         self.tenants: dict[str, Tenant] = {}
         self.accounts: dict[int, Tenant] = {}  # by the number of the NATS account
         self.pools: dict[str, Pool] = {}
@@ -131,6 +132,8 @@ class Authority:
             elif change.section == KEYS:
                 unusable = ApiKey(name, name, "viewer", "", revoked_at="unreadable")
                 _store(self.keys, change, unusable, {"id": name})
+                if key := self.keys.get(name):
+                    self.key_ids |= dict.fromkeys((key.key_hash, key.previous_hash), name)
             elif change.section == TENANTS:
                 self._store_tenant(change)
             elif (change.section, name) == (TRUST, KEYRING):

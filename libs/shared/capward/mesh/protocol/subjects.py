@@ -49,6 +49,9 @@ TENANT: Final = "capward.tenant"  # a prefix; see `of_account`
 # What a tenant's account sends and hears. Each is renamed on its way between it and the mesh.
 FROM_TENANTS: Final = (SUBMIT, PUBLISHER_CANCEL, SUBMIT_REQUEST, JOB_GET, JOB_WITHDRAW, JOB_PAYLOAD)
 TO_TENANTS: Final = (OUTCOME, OUTCOMES, VERIFIED_PROGRESS)
+# Of FROM_TENANTS, those that a stream captures. The others are requests, which name their key.
+PLAIN_PUBLISHES: Final = (SUBMIT, PUBLISHER_CANCEL)
+SHARED_KEYS: Final = -1  # in place of a tenant's account, on requests by keys for all tenants
 
 _INBOXES: Final = ("_INBOX.", f"{MESH_INBOX}.", f"{WORKER_INBOX}.", "_R_.")
 
@@ -59,7 +62,7 @@ def of_account(subject: str, account: int | Literal["*"]) -> str:
 
 
 def split_account(subject: str) -> tuple[int | None, str]:
-    """The reverse of `of_account`. There is no account for the logins of all tenants."""
+    """The reverse of `of_account`. The operator's logins have no account."""
     if not subject.startswith(TENANT):
         return None, subject
     account, _, rest = subject[len(TENANT) + 1 :].partition(".")
@@ -110,6 +113,14 @@ def worker_payload(worker_id: str | None) -> str:
 def is_worker_inbox(subject: str) -> bool:
     """Workers share the services' account, so they must not get an answer sent to a service."""
     return subject.startswith(("_INBOX.", f"{WORKER_INBOX}."))
+
+
+def may_reply(subject: str, reply: str) -> bool:
+    """Whether a request on that subject may have its answer sent there."""
+    if subject.startswith(WORKER_PAYLOAD):
+        digest = subject.rpartition(".")[2]
+        return reply.startswith(("_INBOX.", f"{WORKER_INBOX}.{digest}."))
+    return subject not in FROM_WORKERS or is_worker_inbox(reply)
 
 
 def is_inbox(subject: str) -> bool:

@@ -6,6 +6,7 @@ counted, and costs the one item that caused it.
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -43,7 +44,7 @@ C = TypeVar("C", bound=Command[Any])
 
 RETRY_SECONDS: Final = (0.02, 0.05, 0.1, 0.1, 0.1, 0.25)  # the last one repeats
 QUIET_SECONDS: Final = 10.0  # between log lines about the same outage
-OPEN_REQUESTS: Final = 4096
+OPEN_REQUESTS: Final = 4096  # for services and the operator, and as many for all other parties
 DRAIN_SECONDS: Final = 3.0
 UNREMARKABLE_STATES: Final = ("SUCCEEDED", "CANCELLED")
 BUG_TRACES: Final = 20  # in one line
@@ -54,6 +55,14 @@ def _trace_of(cause: object) -> str:
         with suppress(RefusedError):
             cause = packets.parse(cause.data).trace_id
     return cause[:MESSAGE_CHARS] if isinstance(cause, str) else ""
+
+
+def _party_of(subject: str) -> str:
+    """The tenant's account or the worker that alone can send there; or ""."""
+    if subject.startswith(subjects.WORKER_PAYLOAD):
+        return subject
+    account, _ = subjects.split_account(subject)
+    return "" if account is None else str(account)
 
 
 class Service(StatusTracker, Generic[S]):
@@ -73,6 +82,7 @@ class Service(StatusTracker, Generic[S]):
         self._intakes: list[Intake] = []
         self._stages: list[tuple[Backlog[Any], asyncio.Task[None]]] = []
         self._requests: set[asyncio.Task[None]] = set()
+        self._held: Counter[str] = Counter()  # of those, by party
         self._tasks: set[asyncio.Task[None]] = set()
         self._logged_outage_at = float("-inf")
 
@@ -218,9 +228,14 @@ class Service(StatusTracker, Generic[S]):
     async def subscribe(
         self, subject: str, receive: Callable[[Msg], Awaitable[None]], *, shared: bool = True
     ) -> None:
-        """Listen until the service starts to drain. Replicas share the messages by default."""
+        """Listen until the service starts to drain. Replicas share the messages by default.
+
+        A subject that tenants send on is also heard from their accounts. See `callers.on_bus`.
+        """
         queue = self.name if shared else ""
-        self._subscriptions.append(await self.bus.nats.subscribe(subject, queue, cb=receive))
+        of_tenants = [subjects.of_account(subject, "*")] if subject in subjects.FROM_TENANTS else []
+        for each in (subject, *of_tenants):
+            self._subscriptions.append(await self.bus.nats.subscribe(each, queue, cb=receive))
         self.subjects.append(subject)
 
     async def serve(
@@ -238,18 +253,31 @@ class Service(StatusTracker, Generic[S]):
                     await self.bus.reply(message.reply, answer)
 
         async def receive(message: Msg) -> None:
-            if subject in subjects.FROM_WORKERS and not subjects.is_worker_inbox(message.reply):
+            party = _party_of(message.subject)
+            if not subjects.may_reply(message.subject, message.reply):
                 self.refuse(Code.INVALID_REQUEST)
-                return
-            if len(self._requests) >= OPEN_REQUESTS:
-                busy = Refusal(Code.UNAVAILABLE, f"the {self.name} service is busy")
-                await self.bus.reply(message.reply, Mesh(refusal=packets.refusal_to_wire(busy)))
-                return
-            task = self.spawn(run(message))
-            self._requests.add(task)
-            task.add_done_callback(self._requests.discard)
+            elif self._has_room_for(party):
+                task = self.spawn(run(message))
+                self._requests.add(task)
+                self._held[party] += 1
+                task.add_done_callback(partial(self._answered, party))
+            else:
+                await self.bus.reply(message.reply, busy)
 
+        refusal = Refusal(Code.UNAVAILABLE, f"the {self.name} service is busy")
+        busy = Mesh(refusal=packets.refusal_to_wire(refusal))
         await self.subscribe(subject, receive, shared=shared)
+
+    def _has_room_for(self, party: str) -> bool:
+        """No party holds more requests than it leaves room for, so others always find some."""
+        taken = len(self._requests) - self._held[""] if party else 0
+        return self._held[party] < OPEN_REQUESTS - taken
+
+    def _answered(self, party: str, task: "asyncio.Task[None]") -> None:
+        self._requests.discard(task)
+        self._held[party] -= 1
+        if not self._held[party]:
+            del self._held[party]
 
     def _refusal_for(self, error: Exception, request: Msg) -> Refusal:
         if isinstance(error, RefusedError):
