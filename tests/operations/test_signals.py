@@ -219,7 +219,7 @@ async def test_a_bug_in_a_batch_names_some_of_its_jobs(configure, capsys):
 async def test_a_bug_in_the_gateway_is_logged_with_the_id_of_its_answer(configure, capsys):
     configure()
     service = Service("gateway", ServiceSettings(), Bus(nats.NATS(), "x"))
-    broken = create_app(Gateway(service, None, None, None, None), frozenset())
+    broken = create_app(Gateway(service, None, None, None), frozenset())
     async with httpx.AsyncClient(transport=httpx.ASGITransport(broken)) as http:
         answer = await http.get(f"http://{LOOPBACK}/api/v1/topics")
     assert answer.json()["code"] == "internal_error"

@@ -1,13 +1,16 @@
-"""Who is calling, and what their role allows."""
+"""Who is calling, what their role allows, and which tenant they act for."""
 
 import re
 import time
 from collections.abc import Mapping
-from typing import Final
+from typing import Final, NamedTuple
 
 from capward.errors import Code, RefusedError
+from capward.mesh.base.times import now_ms, parse_rfc3339
 from capward.mesh.policy.authority import KEYS, Change, hash_api_key
+from capward.mesh.policy.callers import Caller
 from capward.mesh.policy.records import ApiKey, Role
+from capward.mesh.protocol.names import quoted
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward_gateway import sign_in
 
@@ -24,32 +27,43 @@ READERS: Final[Roles] = ("admin", "publisher", "viewer")  # of jobs, topics and 
 _SESSION_WRITES: Final = re.compile(r"/(jobs|dlq|drains|rollout)(/.*)?")
 
 
+class Login(NamedTuple):
+    key: ApiKey
+    secret_hash: str  # of the secret that was shown: the key's own, or that before a rotation
+
+
 class Authenticator:
     """Finds the API key behind a request, which sends the key itself or a sign-in token."""
 
     def __init__(self, registry: RegistryCopy, signer: sign_in.TokenSigner) -> None:
         self.signer = signer
         self._registry = registry
-        self._by_hash: dict[str, ApiKey] = {}
-        self._by_tag: dict[str, ApiKey] = {}
+        self._by_hash: dict[str, Login] = {}
+        self._by_tag: dict[str, Login] = {}
         self._index(None)
         registry.on_change(self._index)
 
     def _index(self, changes: list[Change] | None) -> None:
         if changes is None or any(change.section == KEYS for change in changes):
             keys = self._registry.authority.keys.values()
-            self._by_hash = {key.key_hash: key for key in keys if not key.revoked_at}
-            self._by_tag = {
-                sign_in.key_tag_of(digest): key for digest, key in self._by_hash.items()
+            self._by_hash = {
+                digest: Login(key, digest)
+                for key in keys
+                for digest in (key.previous_hash, key.key_hash)
+                if digest and not key.revoked_at
             }
+            self._by_tag = {sign_in.key_tag_of(name): each for name, each in self._by_hash.items()}
 
-    def find(self, headers: Mapping[str, str]) -> ApiKey | None:
+    def find(self, headers: Mapping[str, str]) -> Login | None:
         """Look in this replica's copy of the registry, without checking that it is current."""
         token = _token_in(headers)
         if (claims := sign_in.read(token)) is None:
-            return self._by_hash.get(hash_api_key(token))
-        key = self._by_tag.get(claims.key_tag)
-        return key if key and self.signer.verify(token, key.key_hash, time.time()) else None
+            login = self._by_hash.get(hash_api_key(token))
+        elif login := self._by_tag.get(claims.key_tag):
+            login = login if self.signer.verify(token, login.secret_hash, time.time()) else None
+        if login and login.secret_hash != login.key.key_hash:
+            return login if now_ms() < parse_rfc3339(login.key.previous_until) else None
+        return login
 
     async def identify(
         self,
@@ -57,15 +71,15 @@ class Authenticator:
         *,
         stale_ok: bool = False,
         kinds: tuple[sign_in.Kind, ...] = (),
-    ) -> ApiKey:
+    ) -> Login:
         """Raise RefusedError, or UnavailableError if the registry's copy may be out of date."""
         claims = sign_in.read(_token_in(headers))
         if not stale_ok:
             await self._registry.current()
-        if (key := self.find(headers)) is None:
+        if (login := self.find(headers)) is None:
             await self._registry.confirmed()  # it may have been issued a moment ago
-            key = self.find(headers)
-        if key is None:
+            login = self.find(headers)
+        if login is None:
             raise RefusedError(
                 Code.UNAUTHENTICATED,
                 f"the {claims.kind} has expired, or its key is revoked. "
@@ -78,7 +92,7 @@ class Authenticator:
             raise RefusedError(
                 Code.FORBIDDEN, f"a dashboard's {claims.kind} cannot do this. Use an API key."
             )
-        return key
+        return login
 
 
 def token_kinds_for(method: str, path: str, roles: Roles) -> tuple[sign_in.Kind, ...]:
@@ -105,3 +119,31 @@ def require(key: ApiKey, roles: Roles) -> None:
             Code.FORBIDDEN,
             f"this key has the role {key.role}. Use one with the role {' or '.join(roles)}.",
         )
+
+
+def require_all_tenants(key: ApiKey) -> None:
+    if key.tenant:
+        raise RefusedError(
+            Code.FORBIDDEN,
+            f"this concerns the whole mesh, and this key acts for the tenant {quoted(key.tenant)} "
+            "only. Use a key for all tenants.",
+        )
+
+
+def tenant_for(key: ApiKey, *named: str | None) -> str:
+    """The tenant that a request acts for, given each place in it that may name one."""
+    caller = Caller.of(key)
+    tenants = {caller.scope(name) for name in named if name}
+    if len(tenants) > 1:
+        both = " and ".join(map(quoted, sorted(tenants)[:2]))
+        raise RefusedError(Code.FORBIDDEN, f"the request names the tenants {both}. Name one.")
+    return tenants.pop() if tenants else caller.tenant
+
+
+def tenant_header(headers: Mapping[str, str]) -> str:
+    """Headers arrive decoded as Latin-1, but most clients write a name in UTF-8."""
+    text = headers.get("x-tenant-id") or headers.get("x-cordum-tenant", "")
+    try:
+        return text.encode("latin-1").decode()
+    except UnicodeError:
+        return text

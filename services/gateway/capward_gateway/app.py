@@ -1,4 +1,4 @@
-"""The Litestar application: the check of key and role, common headers, and the error answers."""
+"""The Litestar application: the check of key, role and tenant, common headers, error answers."""
 
 import re
 import secrets
@@ -12,8 +12,15 @@ from litestar.exceptions import HTTPException
 from litestar.handlers import BaseRouteHandler
 from litestar.types import ASGIApp, Message, Receive, Scope, Send
 
+from capward.mesh.protocol.names import ALL_TENANTS
 from capward_gateway import dashboard_files, openapi
-from capward_gateway.access import require, token_kinds_for
+from capward_gateway.access import (
+    require,
+    require_all_tenants,
+    tenant_for,
+    tenant_header,
+    token_kinds_for,
+)
 from capward_gateway.calls import AuthenticatedCall, Gateway
 from capward_gateway.origins import check_origin, cors_for
 from capward_gateway.problems import Problem, from_litestar, problem_for
@@ -33,13 +40,19 @@ def create_app(gateway: Gateway, origins: frozenset[str]) -> ASGIApp:
             return
         check_origin(headers, origins)
         roles, path = handler.opt["roles"], request.scope["path_template"].removeprefix(PREFIX)
-        key = await gateway.authenticator.identify(
+        login = await gateway.authenticator.identify(
             headers,
             stale_ok=handler.opt.get("stale_ok", False),
             kinds=token_kinds_for(str(method), path, roles),
         )
-        require(key, roles)
-        request.scope["auth"] = AuthenticatedCall(gateway, key, headers)
+        require(login.key, roles)
+        if handler.opt.get("confined"):
+            named = request.query_params.getall("tenant", [])
+            tenant = tenant_for(login.key, tenant_header(headers), *named)
+        else:
+            require_all_tenants(login.key)
+            tenant = ALL_TENANTS
+        request.scope["auth"] = AuthenticatedCall(gateway, *login, tenant, headers)
 
     def refuse(request: Request[Any, Any, Any], error: Exception) -> Response[Problem]:
         request_id = _request_id(request.headers)

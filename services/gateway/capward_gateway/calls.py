@@ -7,11 +7,11 @@ from typing import Final, TypeVar
 from litestar.di import NamedDependency
 from litestar.openapi import ResponseSpec
 from litestar.params import SkipValidation
-from redis.asyncio import Redis
 
 from capward.errors import UnavailableError
 from capward.mesh.api.commands import Command
 from capward.mesh.base.units import MIB
+from capward.mesh.policy.callers import Caller
 from capward.mesh.policy.records import ApiKey
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
@@ -31,7 +31,6 @@ LARGE_BYTES: Final = 32 * MIB
 class Gateway:
     service: Service[Settings]
     registry: RegistryCopy
-    redis: Redis
     authenticator: Authenticator
     events: EventBroadcaster
 
@@ -44,15 +43,26 @@ class Gateway:
 
 @dataclass(frozen=True)
 class AuthenticatedCall:
-    """One request, over HTTP or gRPC, whose key and role have been checked."""
+    """One request, over HTTP or gRPC, whose key, role and tenant have been checked."""
 
     gateway: Gateway
     key: ApiKey
+    secret_hash: str  # see `Login`
+    tenant: str  # the key's, or the one that the request names, or else ALL_TENANTS
     headers: Mapping[str, str]
 
     @property
+    def caller(self) -> Caller:
+        return Caller.of(self.key)
+
+    @property
     def actor(self) -> str:
-        return f"key:{self.key.name}"
+        return self.caller.actor
+
+    @property
+    def sees_mesh(self) -> bool:
+        """Whether the key is for all tenants, whichever one the request names."""
+        return not self.key.tenant
 
     async def ask(self, command: Command[R], seconds: float = REQUEST_SECONDS) -> R:
         return await self.gateway.service.bus.ask(command, seconds)

@@ -1,4 +1,7 @@
-"""The gRPC API: Cordum's two calls, with the same keys, checks and codes as over HTTP."""
+"""The gRPC API: Cordum's two calls, with the same keys, checks and codes as over HTTP.
+
+Any tenant's key may make them, so each confines itself to `call.tenant`.
+"""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -12,7 +15,7 @@ from capward.mesh.protocol import payloads
 from capward.mesh.runtime.service import DRAIN_SECONDS
 from capward.wire import api_pb2
 from capward_gateway import parsing
-from capward_gateway.access import PUBLISHERS, READERS, Roles, require
+from capward_gateway.access import PUBLISHERS, READERS, Roles, require, tenant_for, tenant_header
 from capward_gateway.calls import AuthenticatedCall, Call, Gateway
 from capward_gateway.problems import problem_for
 from capward_gateway.routes import jobs
@@ -44,7 +47,6 @@ async def _submit(call: Call, request: api_pb2.SubmitJobRequest) -> api_pb2.Subm
         call,
         parsing.parse_body(data, JobBody),
         data,
-        tenant=call.headers.get("x-tenant-id", ""),
         idempotency_key=call.headers.get("idempotency-key", ""),
     )
     (receipt,) = await jobs.submit(call, [job])
@@ -53,7 +55,7 @@ async def _submit(call: Call, request: api_pb2.SubmitJobRequest) -> api_pb2.Subm
 
 
 async def _status(call: Call, request: api_pb2.GetJobStatusRequest) -> api_pb2.GetJobStatusResponse:
-    job = await call.ask(ReadJob(jobs.known_id(request.job_id)))
+    job = await call.ask(ReadJob(jobs.known_id(request.job_id), call.tenant))
     return api_pb2.GetJobStatusResponse(job_id=job.id, status=job.state, result_ptr=job.result_ptr)
 
 
@@ -64,9 +66,10 @@ async def serve(gateway: Gateway) -> None:
         async def handle(request: Any, context: Any) -> Any:
             headers = {name: v for name, v in context.invocation_metadata() if isinstance(v, str)}
             try:
-                key = await gateway.authenticator.identify(headers)
-                require(key, roles)
-                return await handler(AuthenticatedCall(gateway, key, headers), request)
+                login = await gateway.authenticator.identify(headers)
+                require(login.key, roles)
+                tenant = tenant_for(login.key, tenant_header(headers))
+                return await handler(AuthenticatedCall(gateway, *login, tenant, headers), request)
             except Exception as error:
                 problem = problem_for(gateway.service, error)
             status = grpc.StatusCode[_CODES.get(problem.status, "INVALID_ARGUMENT")]

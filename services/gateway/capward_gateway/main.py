@@ -30,12 +30,8 @@ async def wire(service: Service[Settings]) -> None:
     service.cleanup.callback(listener.close)
     origins = allowed_origins(service.settings.cors_origins)
     registry = await RegistryCopy.start(service)
-    authenticator = Authenticator(
-        registry, TokenSigner(service.settings.nats_url, service.settings.redis_url)
-    )
-    gateway = Gateway(
-        service, registry, service.redis(), authenticator, EventBroadcaster(service, registry)
-    )
+    authenticator = Authenticator(registry, TokenSigner(service.settings.nats_url))
+    gateway = Gateway(service, registry, authenticator, EventBroadcaster(service, registry))
     gateway.events.start(partial(read_status, gateway))
     if service.settings.grpc_port:
         await grpc_api.serve(gateway)

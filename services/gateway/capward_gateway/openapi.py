@@ -21,13 +21,20 @@ _SCHEMAS: Final = "#/components/schemas/"
 _MEANING: Final = {
     400: "The input is wrong; `code` says how.",
     401: "The API key is missing, unknown or revoked.",
-    403: "The key's role does not allow this.",
+    403: "The key's role, tenant or topics do not allow this.",
     404: "It does not exist.",
     409: "It conflicts with what is stored.",
     413: "The body, or the payload or schema in it, is too large.",
-    429: "The mesh is overloaded. Try again after `Retry-After` seconds.",
+    429: "The mesh is overloaded, or a quota is spent. Try again after `Retry-After` seconds.",
     503: "A service or server did not answer. A write may or may not have been made.",
 }
+_TENANT_PARAMETERS: Final = [
+    {"name": name, "in": place, "description": meaning, "schema": {"type": "string"}}
+    for name, place, meaning in (
+        ("X-Tenant-ID", "header", "The tenant to act for. A tenant's key may name only its own."),
+        ("tenant", "query", "The same as `X-Tenant-ID`."),
+    )
+]
 
 _building: Final = asyncio.Lock()
 
@@ -88,9 +95,17 @@ def _body_types(handler: HTTPRouteHandler) -> Iterator[Any]:
 
 def _add_roles_and_errors(operation: dict[str, Any], handler: HTTPRouteHandler) -> None:
     operation["summary"], _, more = operation["description"].partition("\n\n")
-    operation["description"] = f"{more}\n\nRoles: {', '.join(handler.opt['roles'])}.".strip()
+    confined = operation["x-for-tenants"] = bool(handler.opt.get("confined"))
+    reach = (
+        "A tenant's key reaches its own tenant." if confined else "The key must be for all tenants."
+    )
+    operation["description"] = (
+        f"{more}\n\nRoles: {', '.join(handler.opt['roles'])}. {reach}".strip()
+    )
+    if confined:
+        operation["parameters"] = [*operation.get("parameters", ()), *_TENANT_PARAMETERS]
     errors = {401, 403, 503, *handler.opt.get("errors", ())}
-    if "400" in operation["responses"]:  # Litestar lists it wherever there is input
+    if confined or "400" in operation["responses"]:  # Litestar lists it wherever there is input
         errors.add(400)
     if form := handler.opt.get("form"):
         schema = {"schema": {"$ref": _SCHEMAS + form.__name__}}

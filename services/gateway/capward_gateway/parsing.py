@@ -16,7 +16,7 @@ from multipart import MultipartError, MultipartSegment, PushMultipartParser
 from capward.errors import Code, RefusedError
 from capward.mesh.api.commands import Listing
 from capward.mesh.protocol.limits import JSON_DEPTH, PACKET_BYTES, PAYLOAD_BYTES
-from capward.mesh.protocol.names import quoted
+from capward.mesh.protocol.names import TENANT_RULE, is_tenant, quoted
 
 T = TypeVar("T")
 
@@ -42,6 +42,13 @@ Filter = Annotated[str, QueryParameter(max_length=FILTER_CHARS)]
 
 def invalid(message: str) -> RefusedError:
     return RefusedError(Code.INVALID_REQUEST, message)
+
+
+def tenant_name(text: str) -> str:
+    """Empty text is refused too, which a command would take for all tenants."""
+    if not is_tenant(text):
+        raise invalid(f"{quoted(text)} is not a tenant's name. Use {TENANT_RULE}.")
+    return text
 
 
 def next_cursor(page: Listing[Any]) -> str | None:
@@ -141,6 +148,7 @@ async def known_parameters_only(
         for name, field in signature.parameters.items()
         if isinstance(field.kwarg_definition, QueryParameter)
     ]
+    known += ["tenant"] * handler.opt.get("confined", False)
     for name in request.query_params:
         if name not in known:
             raise _unknown_field("the query", name, known)

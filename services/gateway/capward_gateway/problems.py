@@ -26,10 +26,13 @@ _STATUS: Final[dict[str, int]] = {
     Code.SCHEMA_IN_USE: 409,
     Code.DUPLICATE_JOB_ID: 409,
     Code.DUPLICATE_IDEMPOTENCY_KEY: 409,
+    Code.IDEMPOTENCY_CONFLICT: 409,
+    Code.AMBIGUOUS_JOB_ID: 409,
     Code.PACKET_TOO_LARGE: 413,
     Code.PAYLOAD_TOO_LARGE: 413,
     Code.SCHEMA_TOO_LARGE: 413,
     Code.OVERLOADED: 429,
+    Code.QUOTA_EXCEEDED: 429,
     Code.INTERNAL_ERROR: 500,
     Code.UNAVAILABLE: 503,
 }
@@ -72,7 +75,7 @@ def problem_for(service: Service, error: Exception, request_id: str = "") -> Pro
         return Problem.of(Refusal(Code.UNAVAILABLE, f"{error}. Try again shortly."))
     if service.is_outage(error):
         service.log_outage(error)
-        message = "the gateway cannot reach NATS or Redis. Try again shortly."
+        message = "the gateway cannot reach NATS. Try again shortly."
         return Problem.of(Refusal(Code.UNAVAILABLE, message))
     if isinstance(error, RefusedError):
         refusal = error.refusal

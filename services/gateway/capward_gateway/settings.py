@@ -2,13 +2,7 @@
 
 from capward.mesh.base.errors import SetupError
 from capward.mesh.connect import tls
-from capward.mesh.runtime.settings import (
-    RETENTION_SECONDS,
-    FilePath,
-    Port,
-    Seconds,
-    ServiceSettings,
-)
+from capward.mesh.runtime.settings import FilePath, Port, ServiceSettings
 
 
 class Settings(ServiceSettings, frozen=True):
@@ -18,7 +12,6 @@ class Settings(ServiceSettings, frozen=True):
     tls_cert: FilePath = ""  # the certificate for HTTPS and gRPC
     tls_key: FilePath = ""
     allow_plaintext: bool = False  # may listen beyond loopback without TLS
-    retention_seconds: Seconds = RETENTION_SECONDS
 
     def check(self) -> None:
         """Refuse a certificate that cannot be served, and plain text that nobody asked for."""

@@ -1,8 +1,7 @@
 """Sign-in tokens: short-lived substitutes for an API key, so that no link or browser holds the key.
 
-Nothing is stored. A token is signed over its key's hash with the gateway's NATS and Redis
-passwords. So every replica accepts it, it ends with its key, and a reader of the registry cannot
-make one.
+Nothing is stored. A token is signed over its key's hash with the gateway's NATS password. So every
+replica accepts it, it ends with its key, and a reader of the registry cannot make one.
 """
 
 import hashlib
@@ -43,10 +42,14 @@ def link_to(api_url: str, token: str) -> str:
     return f"{api_url}/#sign-in={token}"
 
 
+def shared_secret(nats_url: str) -> bytes:
+    """What every replica of the gateway knows, and no caller: its login to NATS."""
+    return urlsplit(nats_url.split(",")[0]).netloc.rpartition("@")[0].encode()
+
+
 class TokenSigner:
-    def __init__(self, nats_url: str, redis_url: str) -> None:
-        passwords = [urlsplit(url.split(",")[0]).password for url in (nats_url, redis_url)]
-        self._secret = msgspec.json.encode(passwords)
+    def __init__(self, nats_url: str) -> None:
+        self._secret = shared_secret(nats_url)
 
     def issue(self, kind: Kind, key_hash: str, now: float) -> str:
         return self._token(kind, key_hash, int(now) + LIFE_SECONDS[kind])

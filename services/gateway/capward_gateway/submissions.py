@@ -4,8 +4,7 @@ from typing import Annotated, Final, Literal
 
 import msgspec
 
-from capward.errors import Code, RefusedError
-from capward.mesh.protocol import payloads
+from capward.mesh.protocol.names import DEFAULT_TENANT
 from capward.mesh.protocol.packets import PRIORITIES
 from capward.wire import cap_pb2
 from capward_gateway.parsing import invalid
@@ -72,16 +71,6 @@ def check_shape(body: JobBody) -> None:
         raise invalid("the job has no input. Send `payload`, or `prompt` with any `context`.")
 
 
-def with_headers(body: JobBody, tenant: str, idempotency_key: str) -> JobBody:
-    if tenant and body.tenant_id and tenant != body.tenant_id:
-        raise RefusedError(Code.FORBIDDEN, "X-Tenant-ID and `tenant_id` differ. Name one tenant.")
-    return msgspec.structs.replace(
-        body,
-        tenant_id=tenant or body.tenant_id,
-        idempotency_key=body.idempotency_key or idempotency_key or None,
-    )
-
-
 def stored_value(body: JobBody, now: str) -> bytes:
     """The payload byte for byte, or else Cordum's wrapper."""
     if body.payload:
@@ -92,7 +81,7 @@ def stored_value(body: JobBody, now: str) -> bytes:
         "priority": body.priority or DEFAULT_PRIORITY,
         "topic": body.topic or DEFAULT_TOPIC,
         "created_at": now,
-        "tenant_id": body.tenant_id or "",
+        "tenant_id": body.tenant_id or DEFAULT_TENANT,
     }
     if body.context and bytes(body.context) != b"null":
         wrapper["context"] = body.context
@@ -126,7 +115,6 @@ def job_request(body: JobBody, job_id: str) -> cap_pb2.JobRequest:
         job_id=job_id,
         topic=body.topic or DEFAULT_TOPIC,
         priority=PRIORITIES[body.priority or DEFAULT_PRIORITY],
-        context_ptr=payloads.pointer(payloads.CONTEXT + job_id),
         adapter_id=body.adapter_id,
         env={name: value for name in _SCOPES if (value := getattr(body, name))},
         memory_id=body.memory_id,

@@ -146,7 +146,7 @@ def _sign_in_link(folder: "Folder", logins: ConnectionFile) -> str:
 
     anywhere = provision.Addresses("nats:1", "redis:1")  # only the passwords count
     own = provision.secrets_of("gateway", folder.load(), anywhere)
-    signer = sign_in.TokenSigner(own["CAPWARD_NATS_URL"], "")
+    signer = sign_in.TokenSigner(own["CAPWARD_NATS_URL"])
     token = signer.issue("link", hash_api_key(logins.api_key), time.time())
     return sign_in.link_to(logins.api_url, token)
 

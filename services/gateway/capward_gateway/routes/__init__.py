@@ -3,6 +3,8 @@
 Beside Litestar's own arguments, a handler's decorator takes these, which arrive in its `opt`:
 
 roles          Who may call it. Required: without it the gateway does not start.
+confined       It shows and changes nothing of another tenant than `call.tenant`. Without this,
+               only keys for all tenants may call it.
 errors         Statuses for the OpenAPI document, beyond 400, 401, 403, 413 and 503.
 stale_ok       While the registry is down, serve it on the API keys that were last known.
 body_optional  No body at all stands for `{}`.

@@ -27,6 +27,7 @@ class _Enrolment(msgspec.Struct, frozen=True, kw_only=True):
     node: str | None = None
     evidence_source: str | None = None
     node_link: bool | None = None
+    tenants: tuple[str, ...] | None = None
 
 
 class CredentialBody(_Enrolment, frozen=True, forbid_unknown_fields=True):
@@ -36,7 +37,8 @@ class CredentialBody(_Enrolment, frozen=True, forbid_unknown_fields=True):
     token before counts for `overlap_seconds` more. `proof_public_key` (P-256, PEM) enrols the
     worker for CAP's trust exchange; it and the fields after it stay unless they are given.
     `node` is where the holder runs. With `evidence_source` it may report on that node, and with
-    `node_link` fetch its declaration.
+    `node_link` fetch its declaration. With `tenants` the worker gets only those tenants' jobs;
+    an empty list serves all again.
     """
 
     worker_id: str
@@ -125,4 +127,5 @@ async def revoke_credential(call: Call, worker_id: FromPath[str]) -> None:
 
 
 def _view(credential: WorkerCredential) -> Credential:
-    return msgspec.convert(credential, Credential, from_attributes=True)
+    view = msgspec.convert(credential, Credential, from_attributes=True)
+    return msgspec.structs.replace(view, tenants=credential.tenants or None)

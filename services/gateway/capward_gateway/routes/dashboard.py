@@ -17,21 +17,22 @@ from capward_gateway.parsing import Filter, invalid, known_parameters_only
 
 
 class IssuedToken(msgspec.Struct, frozen=True):
-    """`token` is sent in place of the key called `name`."""
+    """`token` is sent in place of the key called `name`. `tenant` is null for all tenants."""
 
     token: str
     expires_at: str
     name: str
     role: Role
+    tenant: str | None
 
 
-@post("/sign-in-links", roles=VIEWERS, status_code=200, stale_ok=True)
+@post("/sign-in-links", roles=VIEWERS, confined=True, status_code=200, stale_ok=True)
 async def issue_sign_in_link(call: Call) -> IssuedToken:
     """Give a token that is good for `POST /sessions` only, for an hour."""
     return _issue(call, "link")
 
 
-@post("/sessions", roles=VIEWERS, status_code=200, stale_ok=True)
+@post("/sessions", roles=VIEWERS, confined=True, status_code=200, stale_ok=True)
 async def issue_session(call: Call) -> IssuedToken:
     """Exchange a key, or a sign-in link's token, for a token that lasts 12 hours.
 
@@ -43,9 +44,9 @@ async def issue_session(call: Call) -> IssuedToken:
 
 def _issue(call: Call, kind: sign_in.Kind) -> IssuedToken:
     now = int(time.time())
-    token = call.gateway.authenticator.signer.issue(kind, call.key.key_hash, now)
+    token = call.gateway.authenticator.signer.issue(kind, call.secret_hash, now)
     expires_at = rfc3339(1000 * (now + sign_in.LIFE_SECONDS[kind]))
-    return IssuedToken(token, expires_at, call.key.name, call.key.role)
+    return IssuedToken(token, expires_at, call.key.name, call.key.role, call.key.tenant or None)
 
 
 @get(

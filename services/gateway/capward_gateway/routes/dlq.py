@@ -17,30 +17,37 @@ class DeadLetterList(msgspec.Struct, frozen=True):
     next_cursor: str | None
 
 
-@get("/dlq", roles=VIEWERS)
+@get("/dlq", roles=VIEWERS, confined=True)
 async def list_dead_letters(
     call: Call, *, limit: Limit = 100, cursor: Cursor = None
 ) -> list[DeadLetter]:
     """List the newest dead letters, as a bare array."""
-    return (await call.ask(ListDeadLetters(limit, cursor))).items
+    return (await call.ask(ListDeadLetters(call.tenant, limit, cursor))).items
 
 
-@get("/dlq/page", roles=VIEWERS)
+@get("/dlq/page", roles=VIEWERS, confined=True)
 async def page_dead_letters(
     call: Call, *, limit: Limit = 100, cursor: Cursor = None
 ) -> DeadLetterList:
     """List dead letters in pages, newest first."""
-    page = await call.ask(ListDeadLetters(limit, cursor))
+    page = await call.ask(ListDeadLetters(call.tenant, limit, cursor))
     return DeadLetterList(page.items, next_cursor(page))
 
 
-@post("/dlq/{job_id:str}/retry", roles=ADMINS, status_code=200, errors=[404, 409, 413, 429])
+@post(
+    "/dlq/{job_id:str}/retry",
+    roles=ADMINS,
+    confined=True,
+    status_code=200,
+    errors=[404, 409, 413, 429],
+)
 async def retry_dead_letter(call: Call, job_id: FromPath[str]) -> Accepted:
     """Submit the job again under a new id. If that is refused, the dead letter stays."""
-    return accepted(await call.ask(dispatcher.RetryDeadLetter(known_id(job_id), call.actor)))
+    retry = dispatcher.RetryDeadLetter(known_id(job_id), call.tenant, call.caller)
+    return accepted(await call.ask(retry))
 
 
-@delete("/dlq/{job_id:str}", roles=ADMINS, errors=[404])
+@delete("/dlq/{job_id:str}", roles=ADMINS, confined=True, errors=[404, 409])
 async def delete_dead_letter(call: Call, job_id: FromPath[str]) -> None:
     """Remove a dead letter."""
-    await call.ask(dispatcher.DeleteDeadLetter(known_id(job_id), call.actor))
+    await call.ask(dispatcher.DeleteDeadLetter(known_id(job_id), call.tenant, call.actor))

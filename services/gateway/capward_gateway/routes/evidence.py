@@ -15,6 +15,8 @@ from capward_gateway import parsing
 from capward_gateway.access import ADMINS, RECORDERS, VIEWERS
 from capward_gateway.calls import LARGE_SECONDS, Call
 from capward_gateway.parsing import NOT_NEGATIVE, Cursor, Filter, Limit, known_parameters_only
+from capward_gateway.positions import PositionCipher
+from capward_gateway.sign_in import shared_secret
 
 _LAST_INDEX: Final = 2**62
 
@@ -36,8 +38,8 @@ class NewEvent(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class EvidenceList(msgspec.Struct, frozen=True):
     """Each item has `index`, `v`, `time` and `kind`, and those that apply of `job`, `topic`,
-    `worker`, `actor`, `operation`, `code` and `detail`. With an `alert`, the collector has
-    stopped reading, and newer records are missing."""
+    `tenant`, `worker`, `actor`, `operation`, `code` and `detail`. With an `alert`, the collector
+    has stopped reading, and newer records are missing."""
 
     items: list[dict[str, Any]]
     next_cursor: str | None
@@ -63,14 +65,27 @@ Search = NamedDependency[SkipValidation[SearchQuery]]
 _SEARCH: Final = {"search": Provide(SearchQuery, sync_to_thread=False)}
 
 
-@get("/evidence", roles=VIEWERS, guards=[known_parameters_only], dependencies=_SEARCH)
+@get(
+    "/evidence", roles=VIEWERS, confined=True, guards=[known_parameters_only], dependencies=_SEARCH
+)
 async def search_evidence(call: Call, search: Search) -> EvidenceList:
     """List the records that match every filter, newest first.
 
     `kind` is one kind, or a family such as `job`. `since` and `until` are RFC 3339 times.
     With `after`, the list runs forwards from that index, and has no cursor.
+    A tenant's key finds the records that name its tenant. It gets no `alert`, and each `index` is
+    disguised: good for `after`, but in no order.
     """
-    return await _search(call, search, incomplete=False)
+    if call.sees_mesh:
+        return await _search(call, search, incomplete=False)
+    cipher = PositionCipher(shared_secret(call.gateway.service.settings.nats_url), call.tenant)
+    cursor, after = (
+        given if given is None or given < 0 else cipher.reveal(given)
+        for given in (search.cursor, search.after)
+    )
+    page = await _search(call, replace(search, cursor=cursor, after=after), incomplete=False)
+    items = [item | {"index": cipher.hide(item["index"])} for item in page.items]
+    return EvidenceList(items, page.next_cursor and str(cipher.hide(int(page.next_cursor))), None)
 
 
 @get(
@@ -86,7 +101,8 @@ async def list_incomplete(call: Call, search: Search) -> EvidenceList:
 
 
 async def _search(call: Call, search: SearchQuery, *, incomplete: bool) -> EvidenceList:
-    page = await call.ask(evidence.SearchEvidence(**asdict(search), incomplete=incomplete))
+    query = evidence.SearchEvidence(**asdict(search), tenant=call.tenant, incomplete=incomplete)
+    page = await call.ask(query)
     return EvidenceList(page.items, parsing.next_cursor(page), page.alert)
 
 

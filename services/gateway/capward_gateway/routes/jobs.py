@@ -1,7 +1,5 @@
-"""Jobs. The gateway stores the input and submits the job; the validator makes every check."""
+"""Jobs. The gateway submits each with its payload; the validator makes every check."""
 
-import asyncio
-import math
 import uuid
 from typing import Annotated, Any
 
@@ -12,15 +10,14 @@ from msgspec.structs import asdict
 
 from capward.errors import Code, Refusal, RefusedError
 from capward.mesh.api.dispatcher import CancelJob, JobView, ListJobs, ReadJob
+from capward.mesh.api.payloads import ReadPayloads
 from capward.mesh.api.validator import Receipt, Submission, SubmitJobs
 from capward.mesh.base.backlog import BATCH_ITEMS
 from capward.mesh.base.times import now_ms, rfc3339
-from capward.mesh.protocol import payloads
-from capward.mesh.protocol.limits import PAYLOAD_BYTES
 from capward.mesh.protocol.names import is_id, quoted
 from capward.mesh.protocol.packets import STATUS_OF
 from capward_gateway import parsing, stored_payloads, submissions
-from capward_gateway.access import PUBLISHERS, READERS
+from capward_gateway.access import PUBLISHERS, READERS, tenant_for
 from capward_gateway.calls import Call
 from capward_gateway.parsing import Cursor, Filter, Limit, invalid, parse_body
 from capward_gateway.problems import JobRefusedError, Problem
@@ -32,17 +29,19 @@ IdempotencyKey = Annotated[
         name="Idempotency-Key", description="Used when the body has no `idempotency_key`."
     ),
 ]
-TenantId = Annotated[
-    str, HeaderParameter(name="X-Tenant-ID", description="Becomes the job's tenant.")
-]
 
 
 class Accepted(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The job is stored. `warnings` say what a stricter setting would have refused."""
+    """The job is stored. `warnings` say what a stricter setting would have refused.
+
+    With `replayed` it was submitted before, under the same idempotency key, and does not run again.
+    """
 
     job_id: str
     trace_id: str
     state: str
+    tenant: str
+    replayed: bool = False
     warnings: tuple[Refusal, ...] = ()
 
 
@@ -83,7 +82,14 @@ class Cancelled(msgspec.Struct, frozen=True, omit_defaults=True):
     reason: str | None = None
 
 
-@post("/jobs", roles=PUBLISHERS, status_code=200, errors=[429], not_json=Code.PAYLOAD_NOT_JSON)
+@post(
+    "/jobs",
+    roles=PUBLISHERS,
+    confined=True,
+    status_code=200,
+    errors=[409, 429],
+    not_json=Code.PAYLOAD_NOT_JSON,
+)
 async def submit_job(
     call: Call,
     data: JSONBody[JobBody],
@@ -91,31 +97,31 @@ async def submit_job(
     *,
     dry_run: FromQuery[bool] = False,
     idempotency_key: IdempotencyKey = "",
-    tenant: TenantId = "",
 ) -> Accepted:
     """Submit a job.
 
-    The answer comes once the job is stored. A repeated idempotency key returns the first job.
-    With `dry_run` it is only judged, and the answer has no ids.
+    The answer comes once the job is stored. A repeated idempotency key returns the first job, or
+    409 if the topic or payload differs. With `dry_run` it is only judged, and gets no ids.
     """
-    job = checked(call, data, body, tenant=tenant, idempotency_key=idempotency_key)
+    job = checked(call, data, body, idempotency_key=idempotency_key)
     (receipt,) = await submit(call, [job], dry_run=dry_run)
     return accepted(receipt)
 
 
-@post("/jobs/batch", roles=PUBLISHERS, status_code=200, not_json=Code.PAYLOAD_NOT_JSON)
+@post(
+    "/jobs/batch", roles=PUBLISHERS, confined=True, status_code=200, not_json=Code.PAYLOAD_NOT_JSON
+)
 async def submit_jobs(
     call: Call,
     data: JSONBody[BatchBody],
     *,
     dry_run: FromQuery[bool] = False,
-    tenant: TenantId = "",
 ) -> BatchAnswer:
     """Submit several jobs, in order. Each is accepted or refused on its own."""
     found: list[JobBody | Problem] = []
     for raw in map(bytes, data.jobs):
         try:
-            found.append(checked(call, parse_body(raw, JobBody), raw, tenant=tenant))
+            found.append(checked(call, parse_body(raw, JobBody), raw))
         except RefusedError as error:
             call.gateway.service.refuse(error.code)
             found.append(Problem.of(error.refusal))
@@ -130,63 +136,35 @@ def _answer(receipt: Receipt) -> Accepted | Problem:
     return accepted(receipt)
 
 
-def checked(
-    call: Call, job: JobBody, text: bytes, *, tenant: str, idempotency_key: str = ""
-) -> JobBody:
-    """Check the shape of `job`, which was parsed from `text`, and add what the headers say."""
+def checked(call: Call, job: JobBody, text: bytes, *, idempotency_key: str = "") -> JobBody:
+    """Check the shape of `job`, which was parsed from `text`, and add its tenant and key."""
     if job.payload:
         parse_body(text, StrictJobBody)
     submissions.check_shape(job)
-    tenant = tenant or call.headers.get("x-cordum-tenant", "")
-    return submissions.with_headers(job, tenant, idempotency_key)
+    return msgspec.structs.replace(
+        job,
+        tenant_id=tenant_for(call.key, call.tenant, job.tenant_id) or None,
+        idempotency_key=job.idempotency_key or idempotency_key or None,
+    )
 
 
 async def submit(call: Call, bodies: list[JobBody], *, dry_run: bool = False) -> list[Receipt]:
-    """Store each payload, then submit the jobs. One refused as `overloaded` keeps no payload."""
-    retention = math.ceil(call.gateway.service.settings.retention_seconds)
-    pipeline, now = call.gateway.redis.pipeline(transaction=False), rfc3339(now_ms())
-    batch, stored_keys = [], []
-    for body in bodies:
-        job_id, trace_id = str(uuid.uuid4()), str(uuid.uuid4())
-        value, request = submissions.stored_value(body, now), submissions.job_request(body, job_id)
-        if not dry_run:
-            stored_keys.append(key := payloads.CONTEXT + job_id)
-            pipeline.set(key, value, ex=retention)
-        elif len(value) > PAYLOAD_BYTES:
-            raise payloads.too_large(len(value))
-        parts = (request.SerializeToString(), trace_id, call.actor, not body.payload)
-        batch.append(Submission(*parts, payload=value if dry_run else b""))
-    await pipeline.execute()
-    try:
-        receipts = await call.ask(SubmitJobs(batch, dry_run=dry_run)) if batch else []
-    except RefusedError as error:
-        # After any other error the jobs may have been stored.
-        if error.code == Code.OVERLOADED:
-            await _delete_payloads(call, stored_keys)
-        raise
-    # Matched by position: after a repeated idempotency key, a receipt has the earlier job's id.
-    unused = [
-        key
-        for key, receipt in zip(stored_keys, receipts, strict=not dry_run)
-        if key != payloads.CONTEXT + receipt.job_id
-        or (receipt.refusal and receipt.refusal.code == Code.OVERLOADED)
+    """One command carries all the payloads: together they are no larger than a request's body."""
+    now, caller = rfc3339(now_ms()), call.caller
+    batch = [
+        Submission(
+            submissions.job_request(body, str(uuid.uuid4())).SerializeToString(),
+            str(uuid.uuid4()),
+            caller,
+            wrapped=not body.payload,
+            payload=submissions.stored_value(body, now),
+        )
+        for body in bodies
     ]
-    await _delete_payloads(call, unused)
-    return receipts
+    return await call.ask(SubmitJobs(batch, dry_run=dry_run)) if batch else []
 
 
-async def _delete_payloads(call: Call, keys: list[str]) -> None:
-    """If Redis is down they are left to expire, so that the caller still gets its receipts."""
-    try:
-        if keys:
-            await call.gateway.redis.unlink(*keys)
-    except Exception as error:
-        if not call.gateway.service.is_outage(error):
-            raise
-        call.gateway.service.log_outage(error)
-
-
-@get("/jobs", roles=READERS)
+@get("/jobs", roles=READERS, confined=True)
 async def list_jobs(
     call: Call,
     *,
@@ -194,7 +172,6 @@ async def list_jobs(
     cursor: Cursor = None,
     job_state: Annotated[str, QueryParameter(name="state", max_length=parsing.FILTER_CHARS)] = "",
     topic: Filter = "",
-    tenant: Filter = "",
     worker: Filter = "",
 ) -> JobList:
     """List jobs, newest first.
@@ -207,41 +184,40 @@ async def list_jobs(
             f"{quoted(job_state)} is not a job state. Use PENDING, DISPATCHED, RUNNING, "
             "SUCCEEDED, FAILED, CANCELLED, TIMEOUT or DENIED."
         )
-    return await page_of_jobs(call, ListJobs(limit, cursor, state, topic, worker), tenant)
+    return await page_of_jobs(call, ListJobs(call.tenant, limit, cursor, state, topic, worker))
 
 
-async def page_of_jobs(call: Call, command: ListJobs, tenant: str = "") -> JobList:
+async def page_of_jobs(call: Call, command: ListJobs) -> JobList:
     page = await call.ask(command)
-    items = [JobSummary(**asdict(job)) for job in page.items if tenant in ("", job.tenant)]
+    items = [JobSummary(**asdict(job)) for job in page.items]
     return JobList(items, parsing.next_cursor(page))
 
 
-@get("/jobs/{job_id:str}", roles=READERS, errors=[404])
+@get("/jobs/{job_id:str}", roles=READERS, confined=True, errors=[404, 409])
 async def get_job(call: Call, job_id: FromPath[str]) -> Job:
     """Read a job, with its input and its result."""
-    job = await call.ask(ReadJob(known_id(job_id)))
-    # A pointer that was refused may name the validator's copy of another job's input.
-    inputs = () if job.error_code == Code.INVALID_POINTER else (payloads.CONTEXT, payloads.INPUT)
-    redis = call.gateway.redis
-    context, result = await asyncio.gather(
-        stored_payloads.read_json(redis, job.context_ptr, inputs),
-        stored_payloads.read_json(redis, job.result_ptr or "", (payloads.RESULT, payloads.OUTPUT)),
-    )
+    job = await call.ask(ReadJob(known_id(job_id), call.tenant))
+    # A pointer that was refused may name another job's input.
+    context_ptr = "" if job.error_code == Code.INVALID_POINTER else job.context_ptr
+    stored = await call.ask(ReadPayloads([context_ptr, job.result_ptr or ""], job.tenant))
+    context, result = map(stored_payloads.as_json, stored)
     status = job.state if job.error_code else None
     return Job(**asdict(job), context=context, result=result, error_status=status)
 
 
-@post("/jobs/{job_id:str}/cancel", roles=PUBLISHERS, status_code=200, errors=[404])
+@post(
+    "/jobs/{job_id:str}/cancel", roles=PUBLISHERS, confined=True, status_code=200, errors=[404, 409]
+)
 async def cancel_job(call: Call, job_id: FromPath[str], *, reason: Filter = "") -> Cancelled:
     """Cancel a job."""
-    outcome = await call.ask(CancelJob(known_id(job_id), call.actor, reason))
+    outcome = await call.ask(CancelJob(known_id(job_id), call.tenant, call.actor, reason))
     return Cancelled(job_id, outcome.state, None if outcome.changed else "the job had ended")
 
 
 def accepted(receipt: Receipt) -> Accepted:
     if receipt.refusal:
         raise JobRefusedError(receipt.refusal, receipt.job_id or None)
-    return Accepted(receipt.job_id, receipt.trace_id, receipt.state, receipt.warnings)
+    return msgspec.convert(receipt, Accepted, from_attributes=True)
 
 
 def known_id(job_id: str) -> str:

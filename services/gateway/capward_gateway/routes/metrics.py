@@ -31,7 +31,7 @@ async def get_metrics(call: Call) -> bytes:
     bus, authority = call.gateway.service.bus, call.gateway.registry.authority
     replicas, waiting, workers, intakes, log = await asyncio.gather(
         find_replicas(bus, SURVEY_SECONDS),
-        call.gateway.if_answered(CountWaiting(), ANSWER_SECONDS),
+        call.gateway.if_answered(CountWaiting(call.tenant), ANSWER_SECONDS),
         call.gateway.if_answered(CountWorkers(), ANSWER_SECONDS),
         call.gateway.if_answered(ReadIntakes(), ANSWER_SECONDS),
         call.gateway.if_answered(ReadLogStatus(), ANSWER_SECONDS),

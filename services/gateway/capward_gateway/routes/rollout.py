@@ -72,19 +72,19 @@ async def reverse_rollout(call: Call, data: JSONBody[BackBody]) -> Rollout:
     return await call.ask(ReverseRollout(data.phase, actor=call.actor))
 
 
-@get("/explain/job/{job_id:path}", roles=VIEWERS, errors=[404])
+@get("/explain/job/{job_id:path}", roles=VIEWERS, confined=True, errors=[404, 409])
 async def explain_job(call: Call, job_id: FromPath[str]) -> Explanation:
-    """Give every reason why a job does not run, for each worker."""
-    return await call.ask(Explain("job", job_id))
+    """Give every reason why a job does not run. A tenant's key is told of no worker."""
+    return await call.ask(Explain("job", job_id, call.tenant, call.sees_mesh))
 
 
 @get("/explain/worker/{worker_id:path}", roles=VIEWERS, errors=[404])
 async def explain_worker(call: Call, worker_id: FromPath[str]) -> Explanation:
     """Give every reason why a worker gets no jobs, for each topic."""
-    return await call.ask(Explain("worker", worker_id))
+    return await call.ask(Explain("worker", worker_id, call.tenant, call.sees_mesh))
 
 
-@get("/explain/topic/{name:str}", roles=VIEWERS)
+@get("/explain/topic/{name:str}", roles=VIEWERS, confined=True)
 async def explain_topic(call: Call, name: FromPath[str]) -> Explanation:
-    """Give every reason why a topic's jobs do not run, for each worker."""
-    return await call.ask(Explain("topic", name))
+    """Give every reason why a topic's jobs do not run. A tenant's key is told of no worker."""
+    return await call.ask(Explain("topic", name, call.tenant, call.sees_mesh))

@@ -67,7 +67,7 @@ class Check(msgspec.Struct, frozen=True):
     passed: bool
 
 
-@get("/schemas", roles=READERS)
+@get("/schemas", roles=READERS, confined=True)
 async def list_schemas(call: Call, *, limit: Limit = 100, cursor: Cursor = None) -> SchemaList:
     """List schemas, newest first."""
     entries = (await call.gateway.registry.confirmed()).schemas
@@ -78,7 +78,7 @@ async def list_schemas(call: Call, *, limit: Limit = 100, cursor: Cursor = None)
     return SchemaList(await _read(call, ids[start:end]), more)
 
 
-@get("/schemas/{schema_id:path}", roles=READERS, errors=[404])
+@get("/schemas/{schema_id:path}", roles=READERS, confined=True, errors=[404])
 async def get_schema(call: Call, schema_id: FromPath[str]) -> Schema:
     """Read one schema."""
     entries = (await call.gateway.registry.confirmed()).schemas
@@ -91,7 +91,7 @@ async def get_schema(call: Call, schema_id: FromPath[str]) -> Schema:
     return found[0]
 
 
-@get("/schema-versions/{schema_id:path}", roles=READERS, errors=[404])
+@get("/schema-versions/{schema_id:path}", roles=READERS, confined=True, errors=[404])
 async def list_schema_versions(call: Call, schema_id: FromPath[str]) -> VersionList:
     """List every text that a schema has had, newest first, also after it was removed."""
     if not (versions := await call.ask(registry.ReadSchemaVersions(schema_id))):

@@ -13,6 +13,7 @@ from capward.mesh.api.dispatcher import CountWaiting
 from capward.mesh.api.evidence import LogStatus, ReadLogStatus
 from capward.mesh.api.projector import IntakeFill, ReadIntakes
 from capward.mesh.policy.records import Flags
+from capward.mesh.protocol.names import ALL_TENANTS
 from capward.mesh.runtime.discovery import survey
 from capward.mesh.runtime.settings import SERVICES
 from capward.mesh.runtime.status import ReplicaStatus
@@ -54,7 +55,7 @@ async def read_status(gateway: Gateway) -> Status:
     bus, authority = gateway.service.bus, gateway.registry.authority
     replicas, waiting, log, intakes = await asyncio.gather(
         find_replicas(bus),
-        gateway.if_answered(CountWaiting(), WAITING_SECONDS),
+        gateway.if_answered(CountWaiting(ALL_TENANTS), WAITING_SECONDS),
         gateway.if_answered(ReadLogStatus(), WAITING_SECONDS),
         gateway.if_answered(ReadIntakes(), WAITING_SECONDS),
     )

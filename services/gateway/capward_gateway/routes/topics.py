@@ -15,6 +15,7 @@ from capward.mesh.api.projector import ListWorkers
 from capward.mesh.api.registry import DeleteTopic, PutTopic
 from capward.mesh.policy.records import Mode, TopicRegistration, TopicStatus, load
 from capward.mesh.protocol.names import quoted
+from capward.mesh.protocol.workers import WorkerSnapshot
 from capward_gateway.access import ADMINS, READERS
 from capward_gateway.calls import Call, or_created
 
@@ -48,7 +49,10 @@ class TopicBody(_OptionalFields, frozen=True, forbid_unknown_fields=True):
 
 
 class Topic(_OptionalFields, frozen=True, omit_defaults=True):
-    """A registration. A count is left out when the service that knows it does not answer."""
+    """A registration. A count is left out when the service that knows it does not answer.
+
+    A tenant's key gets its own `waiting_jobs`, and no `active_worker_count`.
+    """
 
     name: str
     pool: str
@@ -66,7 +70,7 @@ class TopicList(msgspec.Struct, frozen=True):
     registry_empty: bool
 
 
-@get("/topics", roles=READERS)
+@get("/topics", roles=READERS, confined=True)
 async def list_topics(call: Call) -> TopicList:
     """List topics by name."""
     topics = (await call.gateway.registry.confirmed()).topics
@@ -74,7 +78,7 @@ async def list_topics(call: Call) -> TopicList:
     return TopicList(items, not items)
 
 
-@get("/topics/{name:str}", roles=READERS, errors=[404])
+@get("/topics/{name:str}", roles=READERS, confined=True, errors=[404])
 async def get_topic(call: Call, name: FromPath[str]) -> Topic:
     """Read one topic."""
     topic = (await call.gateway.registry.confirmed()).topics.get(name)
@@ -103,10 +107,14 @@ def _view(topic: TopicRegistration) -> Topic:
     return msgspec.convert(topic, Topic, from_attributes=True)
 
 
+async def _fleet(call: Call) -> list[WorkerSnapshot] | None:
+    return await call.gateway.if_answered(ListWorkers(), COUNT_SECONDS) if call.sees_mesh else None
+
+
 async def _with_counts(call: Call, topics: Iterable[TopicRegistration]) -> list[Topic]:
     workers, waiting = await asyncio.gather(
-        call.gateway.if_answered(ListWorkers(), COUNT_SECONDS),
-        call.gateway.if_answered(CountWaiting(), COUNT_SECONDS),
+        _fleet(call),
+        call.gateway.if_answered(CountWaiting(call.tenant), COUNT_SECONDS),
     )
     serving = Counter(name for each in workers or () if each.liveness for name in each.topics)
     return [

@@ -18,7 +18,7 @@ class Trust(msgspec.Struct, frozen=True):
     rotated_at: str
 
 
-@get("/trust", roles=(*READERS, "worker"))
+@get("/trust", roles=(*READERS, "worker"), confined=True)
 async def get_trust(call: Call) -> Trust:
     """Read the mesh's sender id and public keys."""
     return await _read(call)

@@ -41,7 +41,8 @@ async def get_worker(
     With `/jobs` after the id, list that worker's latest `limit` jobs.
     """
     if worker_id.endswith("/jobs") and not await call.ask(ListWorkers(worker_id)):
-        return await page_of_jobs(call, ListJobs(limit, worker=worker_id.removesuffix("/jobs")))
+        worker = worker_id.removesuffix("/jobs")
+        return await page_of_jobs(call, ListJobs(call.tenant, limit, worker=worker))
     found = await call.ask(ListWorkers(worker_id, refused)) if is_worker_id(worker_id) else []
     if not found:
         raise RefusedError(
