@@ -1,0 +1,224 @@
+"""The one place that decides who may read or write which payload.
+
+Requests from all callers are grouped into one call of the script in `lua/apply.lua`, which checks
+each operation against the jobs' records and applies it in the same step. A large value is stored
+under a new key before that call, or fetched after it, so that Lua never copies it.
+"""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Final
+
+from redis.asyncio import Redis
+from redis.exceptions import OutOfMemoryError
+
+from capward.errors import Refusal, UnavailableError
+from capward.mesh.base.backlog import Backlog
+from capward.mesh.base.units import MIB
+from capward.mesh.policy.authority import Authority
+from capward.mesh.protocol.payloads import INPUT, RESULT, UPLOAD_VALUE
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.mesh.runtime.service import Service
+from capward_payloads import refusals, scripts
+from capward_payloads.operations import (
+    Answer,
+    Delete,
+    Found,
+    Operation,
+    Party,
+    Publisher,
+    Read,
+    Worker,
+    Write,
+)
+from capward_payloads.scripts import CALL_BYTES, LUA_BYTES, STAGED_MS
+from capward_payloads.settings import Settings
+
+READ_ROOM: Final = 4 * MIB  # what one request reads before it stops
+CALL_OPERATIONS: Final = 1024  # in one Redis call, unless a single request has more
+HOLD_SECONDS: Final = 4.0  # through an outage; the stock SDKs give up after 5
+FETCHES: Final = 4  # of large values at once
+SERVED_JOBS: Final = 1024  # remembered for each party on the shared login
+DAY_SECONDS: Final = 86400
+
+Argument = bytes | str | int
+
+
+@dataclass(slots=True)
+class _Request:
+    party: Party
+    operations: Sequence[Operation]
+    room: int
+    size: int  # of what it writes
+    deadline: float
+    replies: "asyncio.Future[list[Any]]"  # each a Refusal, or as the script gave it
+
+
+class PayloadStore:
+    def __init__(self, service: Service[Settings], registry: RegistryCopy, redis: Redis) -> None:
+        self._service, self._registry, self._redis = service, registry, redis
+        self._lifetime_ms = int(1000 * max(service.settings.retention_seconds, DAY_SECONDS))
+        parts = ("uploads", "attempts", "apply")
+        self._writing = redis.register_script(scripts.source(*parts, allow_oom=False))
+        self._reading = redis.register_script(scripts.source(*parts, allow_oom=True))
+        self._fetching = asyncio.Semaphore(FETCHES)
+        # Two stages, so that small requests do not wait behind large ones.
+        self._small, self._large = Backlog[_Request](), Backlog[_Request]()
+        service.stage(self._small, self._handle, self._drop)
+        service.stage(self._large, self._handle, self._drop)
+
+    async def apply(
+        self, party: Party, operations: Sequence[Operation], room: int = READ_ROOM
+    ) -> list[Answer]:
+        """Apply the first so many operations in one step, and answer those.
+
+        It stops only before a Read, once `room` bytes have been read. After UnavailableError the
+        operations may or may not have been applied.
+        """
+        size = sum(len(each.data) for each in operations if isinstance(each, Write))
+        future: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
+        deadline = time.monotonic() + HOLD_SECONDS
+        backlog = self._large if size > MIB or len(operations) > CALL_OPERATIONS else self._small
+        if not backlog.put(_Request(party, operations, max(room, 1), size, deadline, future)):
+            raise UnavailableError("the payloads service is busy or stopping")
+        answers: list[Answer] = []
+        for operation, reply in zip(operations, await future, strict=False):
+            if isinstance(reply, list) and isinstance(operation, Read):
+                answers.append(await self._found(party, operation, *reply))
+            else:
+                answers.append(reply)
+        return answers
+
+    async def _found(
+        self, party: Party, read: Read, size: int, left: int, data: bytes, key: bytes, worker: bytes
+    ) -> Answer:
+        if key:
+            wanted = min(read.length, size - read.offset)
+            try:
+                async with self._fetching:
+                    part = await self._redis.getrange(key, read.offset, read.offset + wanted - 1)
+            except Exception as error:
+                if not self._service.is_outage(error):
+                    raise
+                raise UnavailableError("the payloads service cannot reach Redis") from None
+            if not isinstance(part, bytes) or len(part) != wanted:  # claimed or replaced just now
+                return (await self.apply(party, [read]))[0]
+            data = part
+        if isinstance(party, Worker) and not party.id:
+            _note_served(party.served, read.name[len(INPUT) :].rpartition(b":")[0], worker)
+        self._service.counts["payloads_read"] += bool(read.length)
+        self._service.counts["payload_bytes_read"] += len(data)
+        return Found(size, data, left)
+
+    async def _handle(self, batch: list[_Request]) -> None:
+        try:
+            authority = await self._registry.current()
+            for requests in _calls(batch):
+                try:
+                    await self._call(requests, authority)
+                except OutOfMemoryError:
+                    writers = [each for each in requests if _writes(each)]
+                    _fail(writers, UnavailableError("Redis is full"))
+                    await self._call(requests, authority)
+        except Exception as error:
+            if self._service.is_outage(error):
+                late = [each for each in batch if each.deadline < time.monotonic()]
+                _fail(late, UnavailableError("the payloads service cannot reach its servers"))
+                if all(each.replies.done() for each in batch):
+                    self._service.log_outage(error)
+                    return
+            raise
+
+    async def _drop(self, batch: list[_Request]) -> None:
+        _fail(batch, UnavailableError("the payloads service failed; its log says why"))
+
+    async def _call(self, requests: list[_Request], authority: Authority) -> None:
+        if not (requests := [each for each in requests if not each.replies.done()]):
+            return
+        arguments: list[Argument] = [self._lifetime_ms]
+        staged: dict[str, bytes] = {}
+        refused: list[list[Refusal | None]] = []
+        for request in requests:
+            party = request.party
+            refused.append([refusals.beforehand(party, op, authority) for op in request.operations])
+            arguments += (*_party(party, authority), request.room, refused[-1].count(None))
+            for operation, refusal in zip(request.operations, refused[-1], strict=True):
+                if refusal is None:
+                    arguments += _operation(party, operation, staged)
+        if staged:
+            async with self._redis.pipeline(transaction=False) as pipeline:
+                for key, data in staged.items():
+                    pipeline.set(key, data, px=STAGED_MS)
+                await pipeline.execute()
+        script = self._writing if any(map(_writes, requests)) else self._reading
+        results = await script(args=arguments)
+        for request, known, replies in zip(requests, refused, results, strict=True):
+            if not request.replies.done():
+                request.replies.set_result(list(self._merge(request, known, iter(replies))))
+
+    def _merge(
+        self, request: _Request, refused: list[Refusal | None], replies: Iterator[Any]
+    ) -> Iterator[Any]:
+        for operation, refusal in zip(request.operations, refused, strict=True):
+            if (reply := refusal or next(replies, ...)) is ...:
+                return
+            if isinstance(reply, list) and isinstance(reply[0], bytes):
+                reply = refusals.of_script(operation.name, *reply)
+            if isinstance(reply, Refusal):
+                self._service.refuse(reply.code)
+            elif reply and isinstance(operation, Write):
+                self._service.counts["payloads_written"] += not operation.offset
+                self._service.counts["payload_bytes_written"] += len(operation.data)
+            yield bool(reply) if isinstance(reply, int) else reply
+
+
+def _note_served(served: dict[bytes, bytes], job_id: bytes, worker: bytes) -> None:
+    served[job_id] = worker if served.pop(job_id, worker) == worker else b""
+    if len(served) > SERVED_JOBS:
+        del served[next(iter(served))]
+
+
+def _writes(request: _Request) -> bool:
+    return any(isinstance(each, Write) for each in request.operations)
+
+
+def _fail(requests: list[_Request], error: Exception) -> None:
+    for request in requests:
+        if not request.replies.done():
+            request.replies.set_exception(error)
+
+
+def _calls(batch: list[_Request]) -> Iterator[list[_Request]]:
+    """The batch in parts that each keep Redis busy only briefly."""
+    first = operations = size = 0
+    for index, request in enumerate(batch):
+        operations, size = operations + len(request.operations), size + request.size
+        if index > first and (operations > CALL_OPERATIONS or size > CALL_BYTES):
+            yield batch[first:index]
+            first, operations, size = index, len(request.operations), request.size
+    yield batch[first:]
+
+
+def _party(party: Party, authority: Authority) -> tuple[Argument, ...]:
+    if isinstance(party, Publisher):
+        quota = authority.quotas_of(party.owner).stored_bytes if party.owner else -1
+        return b"publisher", party.owner, int(party.inputs_only), quota
+    return b"shared" if party.shared else b"worker", party.id, b"0", b"-1"
+
+
+def _operation(party: Party, op: Operation, staged: dict[str, bytes]) -> tuple[Argument, ...]:
+    if isinstance(op, Read):
+        return b"read", op.name, op.offset, op.length
+    if isinstance(op, Write):
+        value, data, size = UPLOAD_VALUE + secrets.token_hex(16), op.data, op.size or len(op.data)
+        if len(data) == size > LUA_BYTES:
+            staged[value], data = data, b""
+        lifetime = "keep" if op.keep_lifetime else op.lifetime_ms or ""
+        served = party.served.get(op.name[len(RESULT) :], b"") if isinstance(party, Worker) else b""
+        return b"write", op.name, value, data, op.offset, size, op.only_if, lifetime, served
+    if isinstance(op, Delete):
+        return b"delete", op.name
+    return b"expire", op.name, "" if op.lifetime_ms is None else op.lifetime_ms, "".join(op.only_if)
