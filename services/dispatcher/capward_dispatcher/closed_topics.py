@@ -4,18 +4,19 @@ import asyncio
 from contextlib import suppress
 from typing import Final
 
+from capward.mesh.protocol.names import ALL_TENANTS
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward_dispatcher.engine import Engine
 from capward_dispatcher.operations import DenyWaiting
-from capward_dispatcher.store import JobStore
+from capward_dispatcher.queries import Queries
 
 CHECK_SECONDS: Final = 0.5  # for jobs that reach such a topic's queue later, as retries do
 
 
 class ClosedTopics:
-    def __init__(self, registry: RegistryCopy, store: JobStore, engine: Engine) -> None:
+    def __init__(self, registry: RegistryCopy, queries: Queries, engine: Engine) -> None:
         self._registry = registry
-        self._store = store
+        self._queries = queries
         self._engine = engine
         self._changed = asyncio.Event()
         registry.on_change(lambda _: self._changed.set())
@@ -25,7 +26,7 @@ class ClosedTopics:
         self._changed.clear()
         denied, seq = 0, self._engine.seq
         for topic in filter(
-            self._registry.authority.refusal_for, await self._store.count_waiting()
+            self._registry.authority.refusal_for, await self._queries.count_waiting(ALL_TENANTS)
         ):
             # It may have been registered just now, and then it stays so for the jobs up to `seq`.
             if refusal := (await self._registry.confirmed()).refusal_for(topic):

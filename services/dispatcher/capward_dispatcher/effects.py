@@ -1,6 +1,7 @@
 """What an outbox entry stands for: evidence records first, then packets. No I/O."""
 
 from binascii import a2b_base64
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Final
 
@@ -9,8 +10,9 @@ import msgspec
 from capward.mesh.base.times import rfc3339
 from capward.mesh.edge.placement import Decision, summary_of
 from capward.mesh.policy.authority import SCHEDULER_ID
+from capward.mesh.policy.records import Tenant
 from capward.mesh.protocol import packets, payloads, subjects
-from capward.mesh.protocol.limits import BUNDLE_BYTES
+from capward.mesh.protocol.limits import BUNDLE_BYTES, PAGE_BYTES
 from capward.mesh.transport.evidence import FORMAT_VERSION, Kind, Record
 from capward.wire.packet_pb2 import BusPacket
 from capward_dispatcher import jobs
@@ -19,8 +21,12 @@ from capward_dispatcher.lifecycle import EventKind
 from capward_dispatcher.operations import Entry, Event
 
 _ANNOUNCED: Final = frozenset(
-    {EventKind.OUTCOME, EventKind.REFUSED, EventKind.REPEAT, EventKind.PROGRESS, EventKind.STOP}
+    {EventKind.OUTCOME, EventKind.REFUSED, EventKind.REPEAT, EventKind.UNSTORED}
+    | {EventKind.PROGRESS, EventKind.STOP}
 )
+_OUTCOME_SUBJECTS: Final = (subjects.OUTCOME, subjects.OUTCOMES)
+
+Announced = tuple[bytes, bytes]  # an outcome's packet, and its output if that is small and at hand
 
 
 def records(entry: Entry, placements: Mapping[str, Decision] = {}) -> list[Record]:
@@ -57,11 +63,8 @@ def records(entry: Entry, placements: Mapping[str, Decision] = {}) -> list[Recor
                 kind, actor = Kind.DEAD_LETTER_DELETED, job.actor
             case _:
                 continue
-        found.append(
-            Record(
-                FORMAT_VERSION, time, kind, job.id, job.topic, worker, actor, nonce, code, detail
-            )
-        )
+        about = job.id, job.topic, worker, actor, nonce, code, detail, job.tenant
+        found.append(Record(FORMAT_VERSION, time, kind, *about))
     return found
 
 
@@ -92,36 +95,64 @@ def _output(job: Job) -> Any:
 
 
 def announcements(
-    entry: Entry, sender: str, report_bug: Callable[[str], None]
+    entry: Entry, sender: str, tenants: Mapping[str, Tenant], report_bug: Callable[[str], None]
 ) -> Iterator[tuple[str, bytes]]:
-    """Subjects and packets that may be sent again without harm. A repeat is byte for byte."""
-    outcomes = []
+    """Subjects and packets that may be sent again without harm. A repeat is byte for byte.
+
+    The logins for all tenants hear each one, and so does the account of the job's own tenant.
+    """
+    outcomes: list[Announced] = []
+    by_account = defaultdict[int, list[Announced]](list)
     for event in entry.events:
-        if event.kind in _ANNOUNCED:
-            try:
-                subject, packet = _announcement(event, sender, entry.at_ms)
-            except Exception:
-                report_bug(event.job.trace)
-                continue
-            if subject == subjects.OUTCOME:
-                outcomes.append(packet.SerializeToString())
-            else:
-                yield subject, packet.SerializeToString()
-    for group in packets.split_by_bytes(outcomes, len, BUNDLE_BYTES):
-        yield subjects.OUTCOMES, packets.bundle(sender, group).SerializeToString()
-        for data in group:
-            yield subjects.OUTCOME, data
+        if event.kind not in _ANNOUNCED:
+            continue
+        job = event.job
+        try:
+            subject, packet = _announcement(event, sender, entry.at_ms)
+        except Exception:
+            report_bug(job.trace)
+            continue
+        data, tenant = packet.SerializeToString(), tenants.get(job.tenant)
+        account = tenant.account if tenant and not tenant.removing else None
+        if subject == subjects.OUTCOME:
+            outcomes.append((data, entry.values.get(job.output) or b""))
+            if account is not None:
+                by_account[account].append(outcomes[-1])
+            continue
+        yield subject, data
+        if account is not None and subject == subjects.VERIFIED_PROGRESS:
+            yield subjects.of_account(subject, account), data
+    for account, own in by_account.items():
+        names = (subjects.of_account(each, account) for each in _OUTCOME_SUBJECTS)
+        yield from _outcomes(sender, own, *names)
+    yield from _outcomes(sender, outcomes, *_OUTCOME_SUBJECTS, subjects.BARE_OUTCOMES)
+
+
+def _outcomes(
+    sender: str, outcomes: list[Announced], single: str, bundled: str, bare: str = ""
+) -> Iterator[tuple[str, bytes]]:
+    for group in packets.split_by_bytes(outcomes, lambda o: len(o[0]) + len(o[1]), BUNDLE_BYTES):
+        inner, outputs = zip(*group, strict=True)
+        packet = packets.bundle(sender, inner)
+        without_outputs = bare and packet.SerializeToString()
+        packet.mesh.bundle.outputs.extend(outputs)
+        yield bundled, packet.SerializeToString()
+        if without_outputs:
+            yield bare, without_outputs
+        for data in inner:
+            yield single, data
 
 
 def _announcement(event: Event, sender: str, at_ms: int) -> tuple[str, BusPacket]:
     job = event.job
     if event.kind is EventKind.STOP:
-        packet = packets.envelope(sender, job.attempt_id, at_ms)
+        packet = packets.envelope(sender, job.trace, at_ms)
         cancel = packet.job_cancel
         cancel.job_id, cancel.requested_by = job.id, job.ended_by or sender
         cancel.reason, cancel.dispatch.dispatch_id = "the attempt is closed", job.attempt_id
         return subjects.worker_control(job.worker), packet
     packet = packets.envelope(sender, job.trace, job.updated)
+    packet.mesh.tenant = job.tenant
     if job.ended:
         jobs.fill_outcome(job, sender, packet.job_result, packet.mesh.outcome)
         return subjects.OUTCOME, packet
@@ -129,19 +160,20 @@ def _announcement(event: Event, sender: str, at_ms: int) -> tuple[str, BusPacket
     return subjects.VERIFIED_PROGRESS, packet
 
 
-def dispatch(job: Job) -> BusPacket:
+def dispatch(job: Job, payload: bytes | None) -> BusPacket:
     """A fresh envelope around the request, which now points at the mesh's copy of the payload."""
-    attempt_id = job.attempt_id
-    packet = packets.envelope(SCHEDULER_ID, attempt_id, job.sent)
+    packet = packets.envelope(SCHEDULER_ID, job.trace, job.sent)
     request = packet.job_request
     request.MergeFromString(a2b_base64(job.request))
     request.context_ptr = payloads.pointer(job.input)
     request.ClearField("context_ref")  # it would name bytes that nobody judged
     identity = request.dispatch
-    identity.dispatch_id, identity.attempt = attempt_id, job.attempts
+    identity.dispatch_id, identity.attempt = job.attempt_id, job.attempts
     identity.assigned_worker_id = job.worker
     attempt = packet.mesh.attempt
-    attempt.job_trace_id = job.trace
+    attempt.job_trace_id, request.tenant_id = job.trace, job.tenant
+    if payload and len(job.request) < PAGE_BYTES:
+        attempt.payload = payload
     attempt.time_left_ms = (
         min(job.timeout, job.deadline - job.sent) if job.deadline else job.timeout
     )

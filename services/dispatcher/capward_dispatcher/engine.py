@@ -23,6 +23,7 @@ from capward.mesh.runtime.verdicts import VerdictFollower
 from capward.mesh.transport import evidence
 from capward.mesh.transport.bus import REQUEST_SECONDS
 from capward_dispatcher import effects
+from capward_dispatcher.bus_clock import BusClock
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.lifecycle import EventKind
 from capward_dispatcher.operations import (
@@ -74,6 +75,7 @@ class Engine:
     ) -> None:
         self.on_validations: Callable[[list[Validation]], None] = lambda validations: None
         self.clock = self.seq = 0  # as in the latest answer
+        self.bus_clock = BusClock()
         self._sender = JobSender(service, registry, router, verdicts, self.later)
         self._runner = Runner(service, store)
         self._service = service
@@ -179,7 +181,7 @@ class Engine:
         updates, groups = self._router.take_updates(self._registry.revision.number)
         first, self._own = [*updates, *self._own], []
         ops = [*first, *(op for work in works for op in work.ops)]
-        runs, replies = await self._runner.apply(Batch(ops, groups, sending))
+        runs, replies = await self._runner.apply(Batch(ops, groups, sending, self.bus_clock.now()))
         outdated = zip(updates, replies, strict=False)
         self._router.postpone(update.id for update, reply in outdated if reply)
         for run in runs:
@@ -226,7 +228,7 @@ class Engine:
             records = effects.records(entry, await self._sender.placements(sends))
             await service.retry_outages(partial(evidence.append, service.bus, records, entry.id))
             published = self._published
-            await self._sender.send(self._still_open(sends), started + SEND_SECONDS)
+            await self._sender.send(self._still_open(sends), entry.values, started + SEND_SECONDS)
             await service.retry_outages(partial(self._announce, entry))
         except Exception:
             service.report_bug(*(event.job.trace for event in entry.events))
@@ -244,6 +246,6 @@ class Engine:
         return jobs
 
     async def _announce(self, entry: Entry) -> None:
-        service = self._service
-        for subject, data in effects.announcements(entry, service.bus.sender, service.report_bug):
-            await service.bus.nats.publish(subject, data)
+        bus, tenants = self._service.bus, self._registry.authority.tenants
+        for message in effects.announcements(entry, bus.sender, tenants, self._service.report_bug):
+            await bus.nats.publish(*message)

@@ -10,16 +10,20 @@ from capward.mesh.base.times import now_ms
 from capward.mesh.edge.placement import Why
 from capward.mesh.policy import advice, eligibility
 from capward.mesh.policy.authority import Authority
-from capward.mesh.protocol.names import quoted
+from capward.mesh.protocol.names import ALL_TENANTS, quoted
 from capward.mesh.protocol.workers import Standing, WorkerSnapshot
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.transport.bus import Bus
-from capward_dispatcher.jobs import not_found
+from capward_dispatcher.queries import Queries
 from capward_dispatcher.router import Router
 from capward_dispatcher.store import JobStore, Slots
 
 SHOWN: Final = 200
 _PLACEMENT: Final = frozenset(Why)
+_FOR_TENANTS: Final[dict[str, str]] = {
+    Code.WORKERS_BUSY: "every worker for {} is busy",
+    Code.NO_WORKERS: "no worker can take {}. Ask whoever runs the mesh.",
+}
 
 
 def _own_reasons(
@@ -38,11 +42,15 @@ def _own_reasons(
 
 
 def _topic_reasons(
-    authority: Authority, worker: WorkerSnapshot, name: str, requires: Iterable[str] = ()
+    authority: Authority,
+    worker: WorkerSnapshot,
+    name: str,
+    requires: Iterable[str] = (),
+    tenant: str = ALL_TENANTS,
 ) -> list[Refusal]:
     if (topic := authority.topics.get(name)) is None:
         return list(filter(None, [authority.refusal_for(name)]))
-    codes = eligibility.topic_obstacles(authority, worker, topic, requires)
+    codes = eligibility.topic_obstacles(authority, worker, topic, requires, tenant)
     return [advice.worded(code, authority, worker, topic, requires) for code in codes]
 
 
@@ -54,16 +62,24 @@ def _nearest(parts: list[Reasons]) -> list[Reasons]:
 
 
 class Explainer:
-    def __init__(self, bus: Bus, registry: RegistryCopy, store: JobStore, router: Router) -> None:
+    def __init__(
+        self, bus: Bus, registry: RegistryCopy, store: JobStore, queries: Queries, router: Router
+    ) -> None:
         self._bus = bus
         self._registry = registry
         self._store = store
+        self._queries = queries
         self._router = router
 
     async def explain(self, command: Explain) -> Explanation:
         authority = await self._registry.confirmed()
-        explain = {"job": self._job, "worker": self._worker, "topic": self._topic}[command.kind]
-        return await explain(authority, command.name)
+        if command.kind == "job":
+            return await self._job(authority, command)
+        if command.kind == "topic":
+            return await self._topic(authority, command)
+        if not command.shows_fleet:
+            raise RefusedError(Code.FORBIDDEN, "only a key for all tenants may ask about workers")
+        return await self._worker(authority, command.name)
 
     async def _workers(self, worker_id: str = "") -> list[tuple[WorkerSnapshot, Slots | None]]:
         members = await self._bus.ask(ListWorkers(worker_id))
@@ -72,8 +88,9 @@ class Explainer:
         return [*zip(members, slots, strict=True), *((worker, None) for worker in refused)]
 
     async def _topic(
-        self, authority: Authority, name: str, requires: Iterable[str] = ()
+        self, authority: Authority, command: Explain, requires: Iterable[str] = ()
     ) -> Explanation:
+        name, tenant = command.name, command.tenant
         refusal = authority.refusal_for(name)
         if name not in authority.topics and refusal:
             return Explanation(name, "its jobs are refused", [refusal])
@@ -82,7 +99,7 @@ class Explainer:
                 worker.worker_id,
                 [
                     *_own_reasons(authority, worker, slots),
-                    *_topic_reasons(authority, worker, name, requires),
+                    *_topic_reasons(authority, worker, name, requires, tenant),
                     *self._router.misplaced(worker, name),
                 ],
             )
@@ -99,17 +116,19 @@ class Explainer:
                 if busy
                 else Refusal(Code.NO_WORKERS, f"no worker can take {name}. {fix}")
             )
-        waiting = (await self._store.count_waiting()).get(name, 0)
+        waiting = (await self._queries.count_waiting(tenant)).get(name, 0)
+        if not command.shows_fleet:
+            if refusal and refusal.code in _FOR_TENANTS:
+                refusal = Refusal(refusal.code, _FOR_TENANTS[refusal.code].format(name))
+            return Explanation(name, f"{waiting} waiting", [refusal] if refusal else [])
         summary = f"{waiting} waiting; of {len(parts)} workers {free} can take a job, {busy} busy"
         shown = _nearest(parts)
         return Explanation(
             name, summary, [refusal] if refusal else [], shown, [], len(parts) - len(shown)
         )
 
-    async def _job(self, authority: Authority, job_id: str) -> Explanation:
-        (job,) = await self._store.jobs([job_id])
-        if job is None:
-            raise not_found(job_id)
+    async def _job(self, authority: Authority, command: Explain) -> Explanation:
+        job = await self._queries.find(job_id := command.name, command.tenant)
         if job.ended:
             reasons = [Refusal(job.code, job.message, job.violations)] if job.code else []
             return Explanation(job_id, f"it has ended as {job.state}", reasons)
@@ -121,8 +140,12 @@ class Explainer:
             left = max(0, job.sent + job.timeout - now_ms()) // 1000
             summary = f"attempt {job.attempts} is with {job.worker}, and times out in {left} s"
             return Explanation(job_id, summary, [])
-        found = await self._topic(authority, job.topic, job.requires)
-        delay = self._router.why_waiting(job) if job.retry_at else None
+        about = Explain("topic", job.topic, job.tenant, command.shows_fleet)
+        found = await self._topic(authority, about, job.requires)
+        delay = self._router.why_waiting(job, shows_fleet=False) if job.retry_at else None
+        if job.state == "BLOCKED":
+            held = "every free worker has yet to answer an attempt with this job id"
+            delay = Refusal(Code.WORKERS_BUSY, held)
         reasons = [delay, *found.reasons] if delay else found.reasons
         summary = f"it waits on {job.topic}: {found.summary}"
         return Explanation(job_id, summary, reasons, found.workers, [], found.left_out)

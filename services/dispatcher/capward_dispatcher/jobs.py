@@ -1,4 +1,4 @@
-"""A job as it is stored in `job:<id>`, and the ways in which it is shown."""
+"""A job as it is stored in `job:<ref>`, and the ways in which it is shown."""
 
 import base64
 from typing import Final
@@ -21,6 +21,9 @@ _CAP_CODES: Final[dict[str, cap_pb2.ErrorCode]] = {
     Code.UNKNOWN_TOPIC: cap_pb2.ERROR_CODE_JOB_NOT_FOUND,
     Code.TOPIC_DISABLED: cap_pb2.ERROR_CODE_JOB_PERMISSION_DENIED,
     Code.DUPLICATE_IDEMPOTENCY_KEY: cap_pb2.ERROR_CODE_JOB_DUPLICATE,
+    Code.IDEMPOTENCY_CONFLICT: cap_pb2.ERROR_CODE_JOB_DUPLICATE,
+    Code.FORBIDDEN: cap_pb2.ERROR_CODE_JOB_PERMISSION_DENIED,
+    Code.QUOTA_EXCEEDED: cap_pb2.ERROR_CODE_JOB_RESOURCE_EXHAUSTED,
     Code.OVERLOADED: cap_pb2.ERROR_CODE_JOB_RESOURCE_EXHAUSTED,
     Code.TIMEOUT: cap_pb2.ERROR_CODE_JOB_TIMEOUT,
     Code.DEADLINE_EXCEEDED: cap_pb2.ERROR_CODE_JOB_TIMEOUT,
@@ -29,12 +32,10 @@ _CAP_CODES: Final[dict[str, cap_pb2.ErrorCode]] = {
 
 
 class Job(msgspec.Struct, frozen=True, gc=False):
-    """An Admission's fields, and those that the script adds. Times are Unix milliseconds.
+    """An Admission's fields, and those that the script adds. Times are Unix milliseconds."""
 
-    A cancel that came before its job is stored in its place, without a state.
-    """
-
-    id: str = ""
+    ref: str = msgspec.field(name="id", default="")  # see lua/jobs.lua
+    tenant: str = ""
     state: str = ""  # one of lifecycle.STATES
     trace: str = ""
     actor: str = ""
@@ -43,6 +44,7 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     priority: int = 0
     requires: tuple[str, ...] = ()
     deadline: int = 0
+    original: str = ""
     input: str = ""
     digest: str = ""
     schema_digest: str = ""
@@ -77,6 +79,10 @@ class Job(msgspec.Struct, frozen=True, gc=False):
     artifacts: tuple[str, ...] = ()
 
     @property
+    def id(self) -> str:
+        return self.ref.partition("\t")[0]
+
+    @property
     def attempt_id(self) -> str:
         return f"{self.trace}.{self.nonce}"
 
@@ -90,6 +96,15 @@ class Job(msgspec.Struct, frozen=True, gc=False):
 
 def not_found(job_id: str) -> RefusedError:
     return RefusedError(Code.NOT_FOUND, f"there is no job {quoted(job_id)}, or it has expired")
+
+
+def no_letter(job_id: str) -> RefusedError:
+    return RefusedError(Code.NOT_FOUND, f"there is no dead letter for job {quoted(job_id)}")
+
+
+def ambiguous(job_id: str) -> RefusedError:
+    message = f"several tenants have a job {quoted(job_id)}. Name the tenant."
+    return RefusedError(Code.AMBIGUOUS_JOB_ID, message)
 
 
 def fill_outcome(
@@ -123,6 +138,7 @@ def to_state(job: Job, sender: str, waiting: Refusal | None) -> mesh_pb2.JobStat
         job_id=job.id,
         trace_id=job.trace,
         topic=job.topic,
+        tenant=job.tenant,
         status=packets.STATUS_OF[job.shown_state],
     )
     fill_progress(job, state.progress)
@@ -141,7 +157,7 @@ def to_view(job: Job, waiting: Refusal | None) -> JobView:
         state=job.shown_state,
         topic=job.topic,
         trace_id=job.trace,
-        tenant=request.tenant_id or meta.tenant_id,
+        tenant=job.tenant,
         priority=_PRIORITY_NAMES.get(request.priority, "interactive"),
         attempts=job.attempts,
         created_at=rfc3339(job.created),
@@ -156,7 +172,7 @@ def to_view(job: Job, waiting: Refusal | None) -> JobView:
         parent_job_id=request.parent_job_id or None,
         retry_of=job.retry_of or None,
         worker_id=job.worker if job.attempts and job.shown_state != "PENDING" else None,
-        result_ptr=payloads.pointer(job.output) if job.output else None,
+        result_ptr=payloads.pointer(job.output) if job.output and job.ended else None,
         progress=job.progress,
         waiting=waiting,
         error_code=job.code or None,

@@ -17,6 +17,7 @@ class Holds(StrEnum):
     DEADLINE = "deadline"
     QUEUE = "queue"
     DELAY = "delay"
+    BLOCK = "block"  # every free worker still holds a job with its id
     SLOT = "slot"  # an open attempt, with its timeout
     VALIDATION = "validation"  # its result waits for the validator
     RETENTION = "retention"  # all its keys expire
@@ -37,6 +38,7 @@ class EventKind(StrEnum):
     STOP = "stop"  # the worker is to stop an attempt that was closed
     REPEAT = "repeat"  # an ended job was submitted again
     TURNED_AWAY = "turned_away"  # another job was submitted under this one's id
+    UNSTORED = "unstored"  # a job was refused, and nothing is kept of it
     LETTER_DELETED = "letter_deleted"
 
 
@@ -51,6 +53,7 @@ def _ends(*states: str) -> dict[str, EventKind]:
 
 
 _UNANSWERED: Final = (Holds.PAYLOAD, Holds.DEADLINE)
+_BACK_TO_QUEUE: Final = {"PENDING": EventKind.NONE, **_ends("CANCELLED", "TIMEOUT")}
 _FROM_ATTEMPT: Final = {
     "RUNNING": EventKind.PROGRESS,
     "PENDING": EventKind.ATTEMPT_ENDED,
@@ -69,13 +72,14 @@ STATES: Final = {
     "PENDING": State(
         "PENDING",
         (*_UNANSWERED, Holds.QUEUE),
-        {"DISPATCHED": EventKind.SEND, **_ends("CANCELLED", "TIMEOUT", "DENIED")},
+        {
+            "DISPATCHED": EventKind.SEND,
+            "BLOCKED": EventKind.NONE,
+            **_ends("CANCELLED", "TIMEOUT", "DENIED"),
+        },
     ),
-    "DELAYED": State(
-        "PENDING",
-        (*_UNANSWERED, Holds.DELAY),
-        {"PENDING": EventKind.NONE, **_ends("CANCELLED", "TIMEOUT")},
-    ),
+    "BLOCKED": State("PENDING", (*_UNANSWERED, Holds.BLOCK), _BACK_TO_QUEUE),
+    "DELAYED": State("PENDING", (*_UNANSWERED, Holds.DELAY), _BACK_TO_QUEUE),
     "DISPATCHED": State("DISPATCHED", (*_UNANSWERED, Holds.SLOT), _FROM_ATTEMPT),
     "RUNNING": State("RUNNING", (*_UNANSWERED, Holds.SLOT), _FROM_ATTEMPT),
     "VALIDATING": State(

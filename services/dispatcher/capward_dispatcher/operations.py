@@ -1,8 +1,10 @@
 """What crosses between Python and the script, as MessagePack. Times are in milliseconds.
 
-lua/main.lua names the function for each operation. Every operation is safe to repeat.
+lua/main.lua names the function for each operation. Every operation is safe to repeat. An `id`
+without a `tenant` beside it is a job's ref.
 """
 
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, Generic, Literal, TypeVar, get_args
 
@@ -11,10 +13,13 @@ import msgspec
 from capward.errors import Refusal
 from capward.mesh.api.dispatcher import Admission, Cancellation, Report
 from capward.mesh.api.validator import OutputVerdict, Receipt
+from capward.mesh.policy.records import Quotas
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.lifecycle import EventKind
 
 R_co = TypeVar("R_co", covariant=True)
+
+Values = Mapping[str, bytes | None]  # small inputs and outputs, by key
 
 
 class Operation(
@@ -28,10 +33,15 @@ def reply_decoder(kind: type[Operation[Any]]) -> msgspec.msgpack.Decoder[Any]:
     return msgspec.msgpack.Decoder(get_args(vars(kind)["__orig_bases__"][0])[0])
 
 
-class Admit(Operation[Receipt | Literal["copy_expired"]], frozen=True):
-    """There is a receipt if the submitter waits for one, unless the job is new and PENDING."""
+class Admit(Operation[Receipt | Literal["again"]], frozen=True):
+    """There is a receipt if the submitter waits for one, unless the job is new and PENDING.
+
+    "again" means that its payload's source has gone.
+    """
 
     job: Admission
+    quotas: Quotas | None = None  # unless they are the defaults
+    unstored: bool = False  # its refusal is only announced
 
 
 class ApplyReport(Operation[None], frozen=True):
@@ -44,10 +54,11 @@ class ApplyVerdict(Operation[None], frozen=True):
     verdict: OutputVerdict
 
 
-class Cancel(Operation[Cancellation], frozen=True):
+class Cancel(Operation[Cancellation | Literal["ambiguous"]], frozen=True):
     """No reply if there is no such job. If `early`, the cancel then waits a minute for it."""
 
     id: str
+    tenant: str
     actor: str
     message: str = ""
     early: bool = False
@@ -55,6 +66,7 @@ class Cancel(Operation[Cancellation], frozen=True):
 
 class DeleteLetter(Operation[bool], frozen=True):
     id: str
+    tenant: str
     actor: str
 
 
@@ -64,6 +76,14 @@ class DenyWaiting(Operation[int], frozen=True):
     topic: str
     refusal: Refusal
     up_to_seq: int
+
+
+class EraseTenant(Operation[int], frozen=True):
+    """A slice of its jobs, if it existed by then. The reply is 0 once none is left."""
+
+    tenant: str
+    up_to_seq: int
+    last: bool = False  # its record goes too, and the name is free
 
 
 class SetAside(Operation[None], frozen=True):
@@ -94,6 +114,7 @@ class UpdateWorker(Operation[bool], frozen=True):
     idle: bool = False
     idle_before: int = 0
     instance: str = ""  # the process, if it is known to be the only one
+    inline: bool = False  # it takes payloads in packets, and names its attempts
 
 
 class DoubtWorker(Operation[None], frozen=True):
@@ -133,6 +154,7 @@ class Group(msgspec.Struct, frozen=True):
 
     topics: dict[str, Terms]
     offers: frozenset[str]
+    tenants: frozenset[str] = frozenset()  # with none, all
 
 
 class Batch(msgspec.Struct, frozen=True):
@@ -141,6 +163,7 @@ class Batch(msgspec.Struct, frozen=True):
     ops: list[Operation[Any]]
     groups: dict[str, Group] = {}  # by id: those that its workers may be the first to join
     sending: bool = True  # whether to fill free slots
+    bus_now: int = 0  # a time that the broker's clock has surely reached
 
 
 class Request(Batch, frozen=True, kw_only=True):
@@ -149,7 +172,7 @@ class Request(Batch, frozen=True, kw_only=True):
     time: str  # RFC 3339, for dead letters
     retention_ms: int
     max_waiting: int
-    topic_reserve: int
+    reserve: int
     fails_over: bool
     now: int | None  # in place of Redis's clock
 
@@ -160,6 +183,7 @@ class Validation(msgspec.Struct, frozen=True, array_like=True):
     id: str
     topic: str
     nonce: str
+    output: str  # its key
 
 
 class Answer(msgspec.Struct, frozen=True):
@@ -184,6 +208,7 @@ class Entry(msgspec.Struct, frozen=True):
     id: str
     at_ms: int
     events: list[Event]
+    values: Values  # only for the run that made it
 
     def jobs(self, kind: EventKind) -> list[Job]:
         return [event.job for event in self.events if event.kind is kind]

@@ -20,7 +20,15 @@ from capward.mesh.edge.placement import Decision
 from capward.mesh.policy import attestation, eligibility
 from capward.mesh.policy.authority import Authority, Change
 from capward.mesh.policy.eligibility import NOTHING, Eligibility, EligibilityCache
-from capward.mesh.protocol.workers import BUNDLES_LABEL, INSTANCE_LABEL, Standing, WorkerSnapshot
+from capward.mesh.protocol import subjects
+from capward.mesh.protocol.workers import (
+    BUNDLES_LABEL,
+    INSTANCE_LABEL,
+    PAYLOADS_LABEL,
+    PRIVATELY,
+    Standing,
+    WorkerSnapshot,
+)
 from capward.mesh.runtime.verdicts import Verdicts
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.operations import Group, Terms, UpdateWorker
@@ -38,6 +46,11 @@ def _terms(authority: Authority, name: str) -> Terms:
         bool(topic.output_schema_id) and authority.schema_mode(topic) != "off",
         bool(topic.placement_policy),
     )
+
+
+def _may_take(group: Group, job: Job) -> bool:
+    serves = not group.tenants or job.tenant in group.tenants
+    return serves and job.topic in group.topics and group.offers.issuperset(job.requires)
 
 
 class Router:
@@ -86,7 +99,8 @@ class Router:
     def _define(self, found: Eligibility) -> tuple[str, Group]:
         if len(self._known) >= eligibility.KINDS_KEPT:
             self._known.clear()
-        group = Group({name: _terms(self._authority, name) for name in found.topics}, found.offers)
+        terms = {name: _terms(self._authority, name) for name in found.topics}
+        group = Group(terms, found.offers, found.tenants)
         group_id = hashlib.sha256(msgspec.json.encode(group, order="sorted")).hexdigest()[:24]
         self._known[found.digest] = group_id, group
         return group_id, group
@@ -136,6 +150,7 @@ class Router:
             not worker.active_jobs,
             worker.idle_before_ms,
             "" if worker.duplicated else worker.labels.get(INSTANCE_LABEL, ""),
+            PAYLOADS_LABEL in worker.labels,
         )
 
     def _is_revoked(self, worker_id: str) -> bool:
@@ -162,12 +177,18 @@ class Router:
             if (terms := group.topics.get(job.topic))
             and (terms.timeout, terms.retries, terms.checked)
             == (job.timeout, job.retries, job.checked)
-            and group.offers.issuperset(job.requires)
+            and _may_take(group, job)
             and job.topic not in barred
         ]
 
     def takes_bundles(self, worker_id: str) -> bool:
         return BUNDLES_LABEL in self._seen(worker_id).labels
+
+    def way_to(self, worker_id: str) -> tuple[str, bool]:
+        """The subject for its jobs, and whether small payloads go with them."""
+        way = self._seen(worker_id).labels.get(PAYLOADS_LABEL)
+        subject = subjects.worker_private_jobs if way == PRIVATELY else subjects.worker_jobs
+        return subject(worker_id), way is not None
 
     def _seen(self, worker_id: str) -> WorkerSnapshot:
         return self._fleet.workers.get(worker_id) or WorkerSnapshot(worker_id)
@@ -198,7 +219,7 @@ class Router:
         worker = None if report.attested else self._fleet.workers.get(report.sender)
         return Code.IMPERSONATION if worker and worker.pinned else ""
 
-    def why_waiting(self, job: Job) -> Refusal | None:
+    def why_waiting(self, job: Job, *, shows_fleet: bool) -> Refusal | None:
         if job.shown_state != "PENDING":
             return None
         if job.retry_at:
@@ -208,12 +229,10 @@ class Router:
             )
         if refusal := self._authority.refusal_for(job.topic):
             return refusal
-        groups = self._groups.values()
-        if any(
-            job.topic in each.topics and each.offers.issuperset(job.requires) for each in groups
-        ):
+        if any(_may_take(group, job) for group in self._groups.values()):
             return Refusal(Code.WORKERS_BUSY, f"every worker for {job.topic} is busy")
-        return Refusal(Code.NO_WORKERS, f"no worker can take {job.topic}. {self._hint(job)}")
+        hint = self._hint(job) if shows_fleet else "It runs as soon as one can."
+        return Refusal(Code.NO_WORKERS, f"no worker can take {job.topic}. {hint}")
 
     def _hint(self, job: Job) -> str:
         authority, now = self._authority, now_ms()
@@ -223,7 +242,9 @@ class Router:
         reasons: Counter[str] = Counter()
         for worker in islice(near, EXPLAINED_WORKERS):
             reasons.update(eligibility.worker_obstacles(authority, worker, now))
-            reasons.update(eligibility.topic_obstacles(authority, worker, topic, job.requires))
+            reasons.update(
+                eligibility.topic_obstacles(authority, worker, topic, job.requires, job.tenant)
+            )
             reasons.update({each.code for each in self.misplaced(worker, topic.name)})
         if not reasons:
             return f"It runs as soon as one starts in pool {pools}."

@@ -9,17 +9,21 @@ import re
 from importlib.resources import files
 from typing import Any, Final
 
+import msgspec
+
+from capward.mesh.policy.authority import DEFAULT_QUOTAS
 from capward.mesh.protocol import payloads
-from capward.mesh.protocol.limits import PAYLOAD_BYTES
+from capward.mesh.protocol.limits import INLINE_BYTES
+from capward.mesh.protocol.names import DEFAULT_TENANT
 from capward_dispatcher.lifecycle import STATES
 
 LEASE_SECONDS: Final = 3.0  # then another replica finishes an outbox entry
 SAMPLES: Final = 100  # the latest jobs of each topic, on which a new schema can be tried
 SLICE: Final = 256  # jobs that bulk work changes in one run, before other work has its turn
-TOPIC_QUEUES: Final = 4096  # different sets of `requires` among one topic's waiting jobs
+TOPIC_QUEUES: Final = 4096  # different sets of `requires` among a tenant's waiting jobs of a topic
 
 _FOLDER: Final = files("capward_dispatcher")
-MIGRATIONS: Final = [(_FOLDER / "migrations" / f"{n}.lua").read_text() for n in (1,)]
+MIGRATIONS: Final = [(_FOLDER / "migrations" / f"{n}.lua").read_text() for n in (1, 2)]
 
 
 class Keys:
@@ -28,9 +32,17 @@ class Keys:
     job = "job:"
     letter = "dlq:entry:"
     letters = "dlq:index"
-    result = payloads.RESULT
+    input = payloads.INPUT
     output = payloads.OUTPUT
+    upload_bytes = payloads.UPLOAD_BYTES
+    upload_expiries = payloads.UPLOAD_EXPIRIES
+    upload_name = payloads.UPLOAD_NAME
+    upload_sizes = payloads.UPLOAD_SIZES
+    upload_value = payloads.UPLOAD_VALUE
+    blocked = "dispatch:blocked:"
+    blocks = "dispatch:blocks"
     brokers = "dispatch:brokers"
+    cancelled = "dispatch:cancelled:"
     contested = "dispatch:contested:"
     damaged = "dispatch:damaged:"
     deadlines = "dispatch:deadlines"
@@ -50,8 +62,11 @@ class Keys:
     samples = "dispatch:recent:"
     state = "dispatch:state"
     suspects = "dispatch:suspects"
+    tenant_queues = "dispatch:tenant_queues:"
+    tenants = "dispatch:tenants"
     timeouts = "dispatch:timeouts"
     topic_queues = "dispatch:topic_queues:"
+    twins = "dispatch:twins:"
     validations = "dispatch:validations"
     waiting = "dispatch:waiting"
     workers = "dispatch:workers"
@@ -77,10 +92,12 @@ def _literal(value: Any) -> str:
 def _shared() -> dict[str, Any]:
     return {
         "format": str(len(MIGRATIONS) + 1),
+        "default_tenant": DEFAULT_TENANT,
+        "quotas": msgspec.structs.asdict(DEFAULT_QUOTAS),
         "keys": {name: key for name, key in vars(Keys).items() if not name.startswith("_")},
         "limits": {
+            "inline_bytes": INLINE_BYTES,
             "lease_ms": int(LEASE_SECONDS * 1000),
-            "payload_bytes": PAYLOAD_BYTES,
             "samples": SAMPLES,
             "slice": SLICE,
             "topic_queues": TOPIC_QUEUES,

@@ -5,6 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import Final
 
 from nats.aio.msg import Msg
@@ -12,7 +13,7 @@ from nats.errors import MaxPayloadError
 
 from capward.mesh.edge.placement import Decision
 from capward.mesh.policy.authority import SCHEDULER_ID
-from capward.mesh.protocol import packets, signing, subjects
+from capward.mesh.protocol import packets, signing
 from capward.mesh.protocol.limits import BUNDLE_BYTES
 from capward.mesh.protocol.signing import PrivateKey
 from capward.mesh.runtime.registry_copy import RegistryCopy
@@ -22,7 +23,7 @@ from capward.mesh.runtime.verdicts import VerdictFollower, node_of
 from capward.mesh.transport.bus import NO_RESPONDERS, status_of
 from capward_dispatcher import effects
 from capward_dispatcher.jobs import Job
-from capward_dispatcher.operations import UndoSend
+from capward_dispatcher.operations import UndoSend, Values
 from capward_dispatcher.router import Router
 
 BUNDLES_KEPT: Final = 2048  # a bounce comes within a round trip to the server
@@ -74,7 +75,7 @@ class JobSender:
         found = ((job.nonce, self._router.placement_of(job.worker, job.topic)) for job in placed)
         return {nonce: decision for nonce, decision in found if decision}
 
-    async def send(self, jobs: list[Job], send_by: float) -> None:
+    async def send(self, jobs: list[Job], values: Values, send_by: float) -> None:
         """Their intents must be stored. What cannot go is put back, and has had no attempt."""
         by_worker = defaultdict[str, list[Job]](list)
         for job in jobs:
@@ -85,12 +86,16 @@ class JobSender:
                 lambda: self._signer.key(self._registry.authority)
             )
         for worker, own in by_worker.items():
+            subject, inline = self._router.way_to(worker)
+            given = values if inline else {}
             groups: Iterable[list[Job]] = ([job] for job in own)
             if len(own) > 1 and self._router.takes_bundles(worker):
-                groups = packets.split_by_bytes(own, _weight, BUNDLE_BYTES)
+                groups = packets.split_by_bytes(own, partial(_weight, given), BUNDLE_BYTES)
             for group in groups:
                 if allowed := self._allowed(worker, group, send_by):
-                    await self._publish(worker, allowed, key if worker in enrolled else None)
+                    await self._publish(
+                        subject, allowed, given, key if worker in enrolled else None
+                    )
 
     def _allowed(self, worker: str, jobs: list[Job], send_by: float) -> list[Job]:
         allowed = []
@@ -102,11 +107,13 @@ class JobSender:
                 self._later(UndoSend(worker, nonce))
         return allowed
 
-    async def _publish(self, worker: str, jobs: list[Job], key: PrivateKey | None) -> None:
+    async def _publish(
+        self, subject: str, jobs: list[Job], values: Values, key: PrivateKey | None
+    ) -> None:
         dispatches = {}
         for job in jobs:
             try:
-                dispatches[job.nonce] = effects.dispatch(job)
+                dispatches[job.nonce] = effects.dispatch(job, values.get(job.input))
             except Exception:  # this one alone times out
                 self._service.report_bug(job.trace)
         if not dispatches:
@@ -119,10 +126,10 @@ class JobSender:
             if len(self._bundled) > BUNDLES_KEPT:
                 del self._bundled[next(iter(self._bundled))]
         data = signing.signed(packet, key) if key else packet.SerializeToString()
-        bounce = f"{self._bounces}.{first}.{worker}"
+        bounce = f"{self._bounces}.{first}.{jobs[0].worker}"
         with suppress(MaxPayloadError):  # on a server with a lower limit; it times out
-            await self._nats.publish(subjects.worker_jobs(worker), data, bounce)
+            await self._nats.publish(subject, data, bounce)
 
 
-def _weight(job: Job) -> int:
-    return len(job.request) + _ENVELOPE_BYTES
+def _weight(values: Values, job: Job) -> int:
+    return len(job.request) + len(values.get(job.input) or b"") + _ENVELOPE_BYTES

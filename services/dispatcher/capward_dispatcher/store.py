@@ -1,15 +1,15 @@
-"""The dispatcher's keys in Redis. One script makes every change; the rest only reads."""
+"""The dispatcher's keys in Redis. One script makes every change, and queries.py only reads."""
 
+import asyncio
 from collections.abc import Callable, Sequence
-from typing import Any, Final, TypeVar
+from contextlib import suppress
+from typing import Any, Final
 
 import msgspec
 from redis.asyncio import Redis
 from redis.exceptions import ResponseError
 
 from capward.errors import CapwardError
-from capward.mesh.api.commands import Listing
-from capward.mesh.api.dispatcher import DeadLetter, ListJobs
 from capward.mesh.base.errors import SetupError
 from capward.mesh.base.times import now_ms, rfc3339
 from capward.mesh.connect import redis_client
@@ -17,15 +17,11 @@ from capward.mesh.transport import redis_migrations
 from capward_dispatcher import script
 from capward_dispatcher.jobs import Job
 from capward_dispatcher.lifecycle import EventKind
-from capward_dispatcher.operations import Answer, Batch, Entry, Event, Request
+from capward_dispatcher.operations import Answer, Batch, Entry, Event, Request, Values
 from capward_dispatcher.script import Keys
 from capward_dispatcher.settings import Settings
 
-T = TypeVar("T")
-
-SCAN_ITEMS: Final = 10_000  # looked at for one page of a filtered listing
-READ_ITEMS: Final = 200
-TOPIC_RESERVE: Final = 1000  # each topic may always fill one part in so many of `max_waiting`
+RESERVE: Final = 1000  # each topic and tenant may fill one part in so many of `max_waiting`
 
 
 class ScriptError(CapwardError):
@@ -87,12 +83,14 @@ class JobStore:
             time=rfc3339(now_ms()),
             retention_ms=max(1, int(settings.retention_seconds * 1000)),
             max_waiting=settings.max_waiting,
-            topic_reserve=max(1, settings.max_waiting // TOPIC_RESERVE),
+            reserve=max(1, settings.max_waiting // RESERVE),
             fails_over=settings.fails_over,
             now=self._clock() if self._clock else None,
         )
         try:
-            entry, placed, packed = await self._script(args=[msgspec.msgpack.encode(request)])
+            entry, placed, packed, *given = await self._script(
+                args=[msgspec.msgpack.encode(request)]
+            )
         except ResponseError as error:
             match str(error).split(" ", 2):
                 case ["JOB", job_id, cause]:
@@ -105,9 +103,11 @@ class JobStore:
                     ) from None
             raise
         answer = _ANSWER.decode(packed) if packed else None
-        return self._entry(request.id, entry), self._entry(request.placed_id, placed), answer
+        values = {key.decode(): value for key, value in zip(*given, strict=True)}
+        first = self._entry(request.id, entry, values)
+        return first, self._entry(request.placed_id, placed, values), answer
 
-    def _job(self, data: bytes | memoryview | None) -> Job | None:
+    def decode(self, data: bytes | memoryview | None) -> Job | None:
         """One that cannot be read costs only itself."""
         try:
             return _JOB.decode(data) if data else None
@@ -115,7 +115,7 @@ class JobStore:
             self._report_bug()
             return None
 
-    def _entry(self, entry_id: str, data: bytes | None) -> Entry | None:
+    def _entry(self, entry_id: str, data: bytes | None, values: Values) -> Entry | None:
         """Lua wraps each packed job as a string, though it is no text."""
         if not data:
             return None
@@ -128,16 +128,17 @@ class JobStore:
             self._report_bug()
             return None
         views = [memoryview(text) for text in texts]
-        jobs = [self._job(view[_STRING_HEADS.get(view[0], 1) :]) for view in views]
-        events = zip(kinds, jobs, codes, strict=True)
-        return Entry(entry_id, at_ms, [Event(kind, job, code) for kind, job, code in events if job])
+        jobs = [self.decode(view[_STRING_HEADS.get(view[0], 1) :]) for view in views]
+        found = zip(kinds, jobs, codes, strict=True)
+        events = [Event(kind, job, code) for kind, job, code in found if job]
+        return Entry(entry_id, at_ms, events, values)
 
     async def entry(self, entry_id: str) -> Entry | None:
-        return self._entry(entry_id, await self._redis.hget(Keys.outbox, entry_id))
+        return self._entry(entry_id, await self._redis.hget(Keys.outbox, entry_id), {})
 
-    async def jobs(self, ids: Sequence[str]) -> list[Job | None]:
-        found = await self._redis.mget([Keys.job + each for each in ids]) if ids else []
-        return [job if job and job.state else None for job in map(self._job, found)]
+    async def jobs(self, refs: Sequence[str]) -> list[Job | None]:
+        found = await self._redis.mget([Keys.job + each for each in refs]) if refs else []
+        return [job if job and job.state else None for job in map(self.decode, found)]
 
     async def worker_ids(self) -> set[str]:
         return {each.decode() for each in await self._redis.hkeys(Keys.workers)}
@@ -146,51 +147,20 @@ class JobStore:
         found = await self._redis.hmget(Keys.workers, ids) if ids else []
         return [msgspec.msgpack.decode(data, type=Slots) if data else None for data in found]
 
-    async def samples(self, topic: str) -> list[Job]:
-        ids = await self._redis.lrange(Keys.samples + topic, 0, script.SAMPLES - 1)
-        return [job for job in await self.jobs([each.decode() for each in ids]) if job]
+    async def rewrite_log(self) -> None:
+        """Have Redis drop what was deleted from its append-only file, and wait until it has."""
+        if await self._is_rewriting():  # that one began too early
+            await self._rewritten()
+        with suppress(ResponseError):  # another has just begun, or a hosted Redis forbids it
+            await self._redis.bgrewriteaof()
+        await self._rewritten()
 
-    async def list_jobs(self, query: ListJobs) -> Listing[Job]:
-        def wanted(data: bytes) -> Job | None:
-            if not (job := self._job(data)) or not job.state:
-                return None
-            fits = query.state in ("", job.shown_state) and query.topic in ("", job.topic)
-            return job if fits and query.worker in ("", job.worker) else None
+    async def _is_rewriting(self) -> bool:
+        with suppress(ResponseError):
+            info = await self._redis.info("persistence")
+            return bool(info["aof_rewrite_in_progress"] or info["aof_rewrite_scheduled"])
+        return False
 
-        return await self._page(Keys.index, Keys.job, query.limit, query.cursor, wanted)
-
-    async def list_letters(self, limit: int, cursor: int | None) -> Listing[DeadLetter]:
-        decode = msgspec.json.Decoder(DeadLetter).decode
-        return await self._page(Keys.letters, Keys.letter, limit, cursor, decode)
-
-    async def has_letter(self, job_id: str) -> bool:
-        return bool(await self._redis.exists(Keys.letter + job_id))
-
-    async def _page(
-        self,
-        index: str,
-        prefix: str,
-        limit: int,
-        cursor: int | None,
-        wanted: Callable[[bytes], T | None],
-    ) -> Listing[T]:
-        items: list[T] = []
-        for _ in range(SCAN_ITEMS // READ_ITEMS):
-            start = "+inf" if cursor is None else f"({cursor}"
-            page = await self._redis.zrevrangebyscore(
-                index, start, "-inf", 0, READ_ITEMS, withscores=True
-            )
-            if not page:
-                return Listing(items)
-            found = await self._redis.mget([prefix + name.decode() for name, _ in page])
-            for (_, score), data in zip(page, found, strict=True):
-                if data and (item := wanted(data)):
-                    if len(items) == limit:
-                        return Listing(items, cursor)
-                    items.append(item)
-                cursor = int(score)
-        return Listing(items, cursor)
-
-    async def count_waiting(self) -> dict[str, int]:
-        found = await self._redis.hgetall(Keys.waiting)
-        return {topic.decode(): int(count) for topic, count in found.items()}
+    async def _rewritten(self) -> None:
+        while await self._is_rewriting():
+            await asyncio.sleep(0.1)

@@ -70,6 +70,7 @@ class Ticker:
         if self._clustered and time.monotonic() - asked_at > REPEAT_SECONDS:  # the first was lost
             self._engine.note_servers("none")
         self._clustered = bool(state.nodes)
+        self._engine.bus_clock.set(state.at_ms)
         self._engine.note_servers(state.nodes)
         self._engine.confirm(published)
         return self._watermark.advance(stored_time, state)

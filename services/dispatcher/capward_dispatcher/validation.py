@@ -31,7 +31,9 @@ class OutputValidation:
                 self._taken.add(each)
 
     async def _validate(self, batch: list[Validation]) -> None:
-        verdicts = await self._bus.ask(ValidateOutputs([(each.id, each.topic) for each in batch]))
+        verdicts = await self._bus.ask(
+            ValidateOutputs([(each.output, each.topic) for each in batch])
+        )
         found = dict(zip(batch, verdicts, strict=True))
         await self._apply({each: verdict for each, verdict in found.items() if verdict})
         for each, verdict in found.items():
@@ -40,7 +42,9 @@ class OutputValidation:
 
     async def _validate_slowly(self, batch: list[Validation]) -> None:
         for each in filter(self._taken.__contains__, batch):
-            (verdict,) = await self._bus.ask(ValidateOutputs([(each.id, each.topic)], patient=True))
+            (verdict,) = await self._bus.ask(
+                ValidateOutputs([(each.output, each.topic)], patient=True)
+            )
             assert verdict
             await self._apply({each: verdict})
 

@@ -1,15 +1,21 @@
-"""Child jobs. A worker may submit them only with its token, in every mode, on named topics."""
+"""Child jobs. A worker may submit them only with its token, in every mode, on named topics.
+
+A child belongs to the tenant of its parent, which the worker must be running.
+"""
 
 from nats.aio.msg import Msg
 
 from capward.errors import Code, Refusal, RefusedError
 from capward.mesh.api import receipts
+from capward.mesh.api.dispatcher import FindParent
 from capward.mesh.api.validator import Receipt, Submission, SubmitJobs
 from capward.mesh.base.times import now_ms
 from capward.mesh.policy import eligibility
+from capward.mesh.policy.callers import Caller
 from capward.mesh.policy.records import WorkerCredential
-from capward.mesh.protocol.names import quoted
+from capward.mesh.protocol.names import is_id, quoted
 from capward.mesh.runtime.service import Service
+from capward.mesh.transport.bus import Bus
 from capward.mesh.transport.intake import Arrival
 from capward.wire.mesh_pb2 import Submissions
 from capward_verifier import worker_packets
@@ -24,22 +30,31 @@ async def submit(service: Service, authenticator: Authenticator, message: Msg) -
     except RefusedError as error:
         service.refuse(error.code)
         raise
-    refusals = [_refusal(credential, item) for item in items]
-    service.refusals.update(refusal.code for refusal in refusals if refusal)
-    allowed = [
-        Submission(
-            item.request.SerializeToString(),
-            item.trace_id or claim.packet.trace_id,
-            f"worker:{claim.sender}",
-            payload=item.payload,
-        )
-        for item, refusal in zip(items, refusals, strict=True)
-        if not refusal
-    ]
     bus = service.bus
+    parents = {item.request.parent_job_id for item in items}
+    callers = {parent: await _caller(bus, claim.sender, parent) for parent in parents}
+    refusals: list[Refusal | None] = []
+    allowed = []
+    for item in items:
+        caller, refusal = callers[item.request.parent_job_id], _refusal(credential, item)
+        refusals.append(refusal or (caller if isinstance(caller, Refusal) else None))
+        if isinstance(caller, Caller) and not refusal:
+            trace_id = item.trace_id or claim.packet.trace_id
+            request = item.request.SerializeToString()
+            allowed.append(Submission(request, trace_id, caller, payload=item.payload))
+    service.refusals.update(refusal.code for refusal in refusals if refusal)
     judged = iter(await bus.ask(SubmitJobs(allowed)) if allowed else ())
     answers = [Receipt("", "", "DENIED", no) if no else next(judged) for no in refusals]
     await bus.nats.publish(message.reply, receipts.reply_to(claim.packet, bus.sender, answers))
+
+
+async def _caller(bus: Bus, worker_id: str, parent: str) -> Caller | Refusal:
+    if parent and not is_id(parent):
+        return Refusal(Code.INVALID_ID, f"{quoted(parent)} is not the id of a parent job")
+    try:
+        return Caller(await bus.ask(FindParent(worker_id, parent)), f"worker:{worker_id}")
+    except RefusedError as error:
+        return error.refusal
 
 
 def _refusal(credential: WorkerCredential, item: Submissions.Item) -> Refusal | None:

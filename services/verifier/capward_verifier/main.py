@@ -15,6 +15,7 @@ from capward.mesh.api.dispatcher import ApplyReports, Report
 from capward.mesh.api.projector import StoreHandshakes
 from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
 from capward.mesh.base.times import now_ms
+from capward.mesh.base.units import MIB
 from capward.mesh.policy import attestation
 from capward.mesh.policy.attestation import Proof
 from capward.mesh.policy.authority import Authority
@@ -38,6 +39,7 @@ from capward_verifier.worker_packets import Claim
 
 MARKER: Final = Arrival("", b"", 0)
 USES_SECONDS: Final = 5.0
+REPORTS_BYTES: Final = 4 * MIB  # in one command
 WAITING_PACKETS: Final = 8192  # heartbeats, and as many progress reports, of 16 KiB at most
 REPORTERS: Final = 1000  # workers whose reports are counted between two markers, for previews
 _PLAIN_SUBJECT: Final = re.compile(r"[\w-]{1,64}(\.[\w-]{1,64}){1,8}", re.ASCII)
@@ -115,14 +117,15 @@ class Verifier:
         batch = BatchResult()
         for claim in claims:
             try:
-                if claim.arrival.subject == subjects.PUBLISHER_CANCEL:
-                    batch.reports += worker_packets.reports(claim, batch.refusals, attested=False)
+                if worker_packets.is_from_publisher(claim):
+                    batch.reports.append(worker_packets.withdrawal(claim, authority))
                 else:
                     proof = self._authenticator.proof_of(authority, claim)
                     batch.doubtful |= proof.offered and not proof.credential
                     _add(batch, authority, claim, proof, self._authenticator.session_of(claim))
             except RefusedError as error:
                 batch.refusals[error.code] += 1
+                batch.doubtful |= error.code == Code.UNAUTHENTICATED
             except Unchecked as unchecked:
                 batch.unchecked.append((claim.arrival, unchecked))
         return batch
@@ -137,13 +140,17 @@ class Verifier:
             await bus.announce(api.WorkersSeen(marker=True, reports=reports))
         if batch.handshakes:
             await bus.ask(StoreHandshakes(batch.handshakes))
-        for start in range(0, len(batch.reports), 2 * BATCH_ITEMS):
-            await bus.ask(ApplyReports(batch.reports[start : start + 2 * BATCH_ITEMS]))
+        for group in packets.split_by_bytes(batch.reports, _weight, REPORTS_BYTES):
+            await bus.ask(ApplyReports(group))
         if len(self._reporters) < REPORTERS:
             self._reporters.update(batch.reporters)
         counts["heartbeats"] += len(batch.heartbeats)
         counts["handshakes"] += len(batch.handshakes)
         counts["reports"] += len(batch.reports)
+
+
+def _weight(report: Report) -> int:
+    return max(len(report.output), REPORTS_BYTES // (2 * BATCH_ITEMS))
 
 
 def _add(

@@ -1,6 +1,7 @@
 """Parsing a worker's packet: its shape, its ids and its numbers. No token is passed on."""
 
 import math
+import re
 from collections import Counter
 from typing import Final
 
@@ -11,7 +12,9 @@ from capward.mesh.api.dispatcher import Report
 from capward.mesh.api.verifier import Handshake, Heartbeat
 from capward.mesh.base.backlog import BATCH_ITEMS
 from capward.mesh.base.units import KIB
+from capward.mesh.policy import callers
 from capward.mesh.policy.attestation import Proof
+from capward.mesh.policy.authority import Authority
 from capward.mesh.protocol import limits, names, packets, payloads, subjects
 from capward.mesh.transport.intake import Arrival
 from capward.wire import cap_pb2
@@ -32,6 +35,11 @@ _SIZES: Final = {
     subjects.HEARTBEAT: limits.HEARTBEAT_BYTES,
     subjects.HANDSHAKE: limits.HANDSHAKE_BYTES,
 }
+# How the SDKs begin when they cannot store a result, and then what tells an outage from bad output.
+_UNWRITTEN: Final = re.compile(
+    r"result write failed.*?(conn|timed out|timeout|deadline|unavailable|closed|socket|pipe|eof)",
+    re.IGNORECASE,
+)
 _ROLES: Final = (cap_pb2.COMPONENT_ROLE_WORKER, cap_pb2.COMPONENT_ROLE_UNSPECIFIED)
 
 
@@ -49,7 +57,7 @@ class Claim(msgspec.Struct, frozen=True, gc=False):
 
 def read(arrival: Arrival) -> Claim:
     """Raise RefusedError unless it is what its subject is for."""
-    data, subject = arrival.data, arrival.subject
+    data, (_, subject) = arrival.data, subjects.split_account(arrival.subject)
     if (limit := _SIZES.get(subject)) and len(data) > limit:
         raise RefusedError(Code.PACKET_TOO_LARGE, f"the limit on {subject} is {limit // KIB} KiB")
     packet = packets.parse(data)
@@ -67,6 +75,10 @@ def read(arrival: Arrival) -> Claim:
     if subject != subjects.PUBLISHER_CANCEL and not names.is_worker_id(sender):
         raise RefusedError(Code.INVALID_ID, f"a worker id is {names.WORKER_ID_RULE}")
     return Claim(arrival, packet, sender, tokens)
+
+
+def is_from_publisher(claim: Claim) -> bool:
+    return claim.arrival.subject.endswith(subjects.PUBLISHER_CANCEL)
 
 
 def _check_sender(claim: Claim, inner: str) -> None:
@@ -123,26 +135,41 @@ def reports(claim: Claim, refusals: Counter[str], *, attested: bool) -> list[Rep
         parse = _progress if subject == subjects.PROGRESS else _cancel
         return [parse(claim, attested=attested)]
     if not packet.HasField("mesh"):
-        return [_result(claim, packet.job_result, attested=attested)]
+        return [_result(claim, packet.job_result, b"", attested=attested)]
     if len(further := packet.mesh.results.items) >= BATCH_ITEMS:
         raise RefusedError(Code.PACKET_TOO_LARGE, f"a packet holds up to {BATCH_ITEMS} results")
-    found = []
+    found, outputs = [], iter(packet.mesh.results.outputs)
     for body in (packet.job_result, *further):
         try:
-            found.append(_result(claim, body, attested=attested))
+            found.append(_result(claim, body, next(outputs, b""), attested=attested))
         except RefusedError as error:
             refusals[error.code] += 1
     return found
 
 
-def _cancel(claim: Claim, *, attested: bool) -> Report:
-    body, withdrawn = claim.packet.job_cancel, claim.arrival.subject == subjects.PUBLISHER_CANCEL
+def withdrawal(claim: Claim, authority: Authority) -> Report:
+    """A publisher's cancel."""
+    arrival, body = claim.arrival, claim.packet.job_cancel
+    caller = callers.on_bus(authority, arrival.subject, None, claim.sender, arrival.at_ms)
     return Report(
-        "withdraw" if withdrawn else "cancel",
+        "withdraw",
         _job_id(body.job_id),
-        packets.actor_of(claim.packet) if withdrawn else claim.sender,
+        caller.actor,
+        tenant=caller.scope(packets.tenant_named_by(claim.packet)),
+        message=body.reason[: limits.MESSAGE_CHARS],
+    )
+
+
+def _cancel(claim: Claim, *, attested: bool) -> Report:
+    body = claim.packet.job_cancel
+    return Report(
+        "cancel",
+        _job_id(body.job_id),
+        claim.sender,
         _attempt(claim, body.dispatch),
-        attested,
+        bool(body.dispatch.dispatch_id),
+        claim.arrival.at_ms,
+        attested=attested,
         message=body.reason[: limits.MESSAGE_CHARS],
     )
 
@@ -160,14 +187,15 @@ def _progress(claim: Claim, *, attested: bool) -> Report:
         _job_id(body.job_id),
         claim.sender,
         _attempt(claim, body.dispatch),
-        attested,
+        bool(body.dispatch.dispatch_id),
+        attested=attested,
         message=body.message[: limits.MESSAGE_CHARS],
         percent=body.percent,
         step=body.step_id[: limits.NAME_CHARS],
     )
 
 
-def _result(claim: Claim, body: cap_pb2.JobResult, *, attested: bool) -> Report:
+def _result(claim: Claim, body: cap_pb2.JobResult, output: bytes, *, attested: bool) -> Report:
     _check_sender(claim, body.worker_id)
     job_id, ptr = _job_id(body.job_id), body.result_ptr
     if not body.status or (state := packets.STATE_OF.get(body.status)) is None:
@@ -176,15 +204,26 @@ def _result(claim: Claim, body: cap_pb2.JobResult, *, attested: bool) -> Report:
     fault = None
     if ptr and ptr != own:
         fault = Refusal(Code.INVALID_POINTER, f"the worker's result_ptr must be {own}")
+    try:
+        text = output.decode()
+    except UnicodeDecodeError:
+        text, fault = "", Refusal(Code.PAYLOAD_NOT_JSON, "the result is not UTF-8 text")
+    named = bool(body.dispatch.dispatch_id)
+    like_sdk = state == "FAILED" and not named and not body.error_code
     artifacts = pointers[: limits.LIST_ITEMS] if (pointers := body.artifact_ptrs) else ()
     return Report(
         "result",
         job_id,
         claim.sender,
         _attempt(claim, body.dispatch),
-        attested,
-        state,
+        named,
+        claim.arrival.at_ms,
+        attested=attested,
+        state=state,
         stored=ptr == own,
+        output=text,
+        unread=like_sdk and not body.execution_ms,
+        unwritten=like_sdk and bool(_UNWRITTEN.match(body.error_message, 0, limits.MESSAGE_CHARS)),
         code=body.error_code[: limits.NAME_CHARS],
         message=body.error_message[: limits.MESSAGE_CHARS],
         execution_ms=min(max(0, body.execution_ms), 2**53),

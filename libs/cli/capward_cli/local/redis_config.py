@@ -24,7 +24,7 @@ RULES: Final[Mapping[str, tuple[str, ...]]] = {
     "dispatcher": (
         _keys("RW", "job:", "dispatch:", "dlq:", INPUT, OUTPUT, _UPLOADS, RESULT),
         _SERVICE,
-        "+bgrewriteaof",  # so that what a removed tenant stored leaves the disk
+        "+bgrewriteaof +info",  # so that what a removed tenant stored leaves the disk
     ),
     "evaluator": (_keys("RW", "placement:"), _SERVICE),
     "payloads": (

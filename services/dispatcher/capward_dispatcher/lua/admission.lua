@@ -1,55 +1,63 @@
--- Storing the validator's decisions. The first decision for a job id stands.
+-- Storing the validator's decisions. The first decision for a tenant's job id stands.
 --
--- The validator's copy of a payload expires soon unless a job claims it here, and is deleted at
--- once if the job is not stored, or is refused for lack of room or as a repeat.
+-- A job past its tenant's quota is not stored, not even as refused, since that would take room too.
 
 local clock, jobs, lifecycle = require 'clock', require 'jobs', require 'lifecycle'
-local outbox, queues, retention = require 'outbox', require 'queues', require 'retention'
-local sorted, state, store = require 'sorted', require 'state', require 'store'
-local keys = require('shared').keys
+local outbox, payloads, queues = require 'outbox', require 'payloads', require 'queues'
+local retention, shared, state = require 'retention', require 'shared', require 'state'
+local store, tenants = require 'store', require 'tenants'
+local keys = shared.keys
 local admission = {}
 
-local KEPT_REQUEST_CHARS = 16 * 1024 -- of a job that is refused for lack of room or as a repeat
+local RECORD_BYTES = 1024 -- about what a job takes in Redis, beside its request and its values
+local KEPT_REQUEST_CHARS = 16 * 1024 -- of a job that is refused without its payload
+local DIGEST_CHARS = 32 -- all that is known of a job from format 1
 
-local all_copies_exist = false
+local WITHOUT_PAYLOAD = {
+  overloaded = true, duplicate_idempotency_key = true, idempotency_conflict = true,
+}
 
--- One call for the whole run, which nearly always spares one for each job.
-function admission.check_copies(names)
-  for first = 1, #names, store.CHUNK do
-    local last = math.min(first + store.CHUNK - 1, #names)
-    if redis.call('EXISTS', unpack(names, first, last)) <= last - first then return end
-  end
-  all_copies_exist = true
-end
-
-local function receipt(job)
+local function receipt(job, replayed)
   local refusal = job.state == 'DENIED'
     and {code = job.code, message = job.message, violations = job.violations} or nil
   return {
-    job_id = job.id, trace_id = job.trace, state = lifecycle.shown_state(job), refusal = refusal,
-    warnings = job.warnings,
+    job_id = jobs.public_id(job.id), trace_id = job.trace, state = lifecycle.shown_state(job),
+    refusal = refusal, warnings = job.warnings, tenant = job.tenant, replayed = replayed,
   }
 end
 
-local function drop_copy(new, known)
-  if new.input and new.input ~= (known and known.input) then store.expire(new.input, '0') end
+local function unstored(new, refusal)
+  return new.answered and {
+    job_id = new.id, trace_id = new.trace, state = 'DENIED', refusal = refusal, tenant = new.tenant,
+  }
 end
 
-local function unstored(new, refusal)
-  return {job_id = new.id, trace_id = new.trace, state = 'DENIED', refusal = refusal}
+local function drop_values(new) new.payload, new.source = nil, nil end
+
+-- A submitter that waits for no receipt hears of it as an outcome.
+local function refuse_unstored(new, refusal)
+  if refusal ~= new.refusal then outbox.count(refusal.code) end
+  if new.answered then return unstored(new, refusal) end
+  outbox.add('unstored', cmsgpack.pack({
+    id = new.id, tenant = new.tenant, trace = new.trace, topic = new.topic, state = 'DENIED',
+    ended = true, updated = clock.now, code = refusal.code, message = refusal.message,
+  }))
+end
+
+local function has_same_bytes(job, new)
+  return not (job.digest and new.digest)
+    or job.digest:sub(1, DIGEST_CHARS) == new.digest:sub(1, DIGEST_CHARS)
 end
 
 local function again(job, new)
-  drop_copy(new, job)
-  local told_by = job.digest and 'digest' or 'input'
-  local same_payload = not job[told_by] or not new[told_by] or job[told_by] == new[told_by]
-  if job.fingerprint == new.fingerprint and same_payload then
+  if job.fingerprint == new.fingerprint and has_same_bytes(job, new) then
     if job.ended then outbox.add('repeat', cmsgpack.pack(job)) end
-    return receipt(job)
+    return new.answered and receipt(job, true)
   end
   outbox.count('duplicate_job_id')
   if not store.get(keys.contested .. job.id) then
     store.set(keys.contested .. job.id, '1', jobs.retention)
+    drop_values(new)
     new.code, new.request = 'duplicate_job_id', nil
     outbox.add('turned_away', cmsgpack.pack(new))
   end
@@ -58,82 +66,99 @@ local function again(job, new)
   })
 end
 
+local function bytes_of(new)
+  local size = (new.payload or new.source) and new.size or 0
+  return RECORD_BYTES + #(new.request or '') + #(new.original or '') + size
+end
+
 local function create(job)
   state.seq = state.seq + 1
   job.seq, job.created, job.attempts, job.answered = state.seq, clock.now, 0, nil
-  sorted.put(keys.index, job.id, job.seq)
+  tenants.charge(job, bytes_of(job))
+  payloads.keep_input(job)
+  jobs.give_ref(job)
+  retention.index(job)
 end
 
 local function deny(job, refusal)
-  create(job)
   job.violations, job.idempotency, job.refusal = refusal.violations, nil, nil
-  if refusal.code == 'overloaded' or refusal.code == 'duplicate_idempotency_key' then
-    drop_copy(job)
-    job.input = nil
-    if job.request and #job.request > KEPT_REQUEST_CHARS then job.request = nil end
-  end
+  create(job)
   lifecycle.move(job, 'DENIED', refusal)
 end
 
-local function accept(job, early_cancel)
+local function accept(job)
+  local early_cancel = clock.steady <= (state.cancels_until or 0)
+    and require('commands').take_early_cancel(job)
   create(job)
-  if job.idempotency then store.set(keys.idempotency .. job.idempotency, job.id) end
+  if job.idempotency then store.set(retention.idempotency_key(job), job.id) end
   if job.retry_of then
-    require('commands').delete_letter({id = job.retry_of, actor = job.actor})
+    require('commands').delete_letter({id = job.retry_of, tenant = job.tenant, actor = job.actor})
   end
   lifecycle.move(job, 'PENDING')
-  job.digest, job.schema_digest = nil, nil -- they are in the evidence; `input` tells repeats apart
+  job.schema_digest = nil -- it is in the evidence
   if early_cancel then
-    early_cancel.id = job.id
-    require('commands').cancel(early_cancel)
+    require('commands').cancel_job(job, early_cancel)
   else
     retention.add_sample(job)
   end
 end
 
+local function first_with_key(new)
+  local ref = new.idempotency and store.get(retention.idempotency_key(new))
+  local first = ref and jobs.get(ref)
+  return first and first.tenant == new.tenant and first
+end
+
+-- A job from format 1 has no `content`, and its wrapper's bytes hold the time of its submission.
+local function is_repeat(first, new)
+  if first.topic ~= new.topic then return false end
+  if first.content and new.content then return first.content == new.content end
+  return first.wrapped and new.wrapped or has_same_bytes(first, new)
+end
+
 local function refusal_of(new, first)
   if first then
-    outbox.count('duplicate_idempotency_key')
-    local message = 'job ' .. first.id .. ' was submitted with the same idempotency key'
-    return {code = 'duplicate_idempotency_key', message = message}
+    local id = jobs.public_id(first.id)
+    if is_repeat(first, new) then
+      local message = 'job ' .. id .. ' was submitted with the same idempotency key'
+      return {code = 'duplicate_idempotency_key', message = message}
+    end
+    local other = first.topic ~= new.topic and 'topic' or 'payload'
+    local message = 'job ' .. id .. ' has this idempotency key, and another ' .. other
+    return {code = 'idempotency_conflict', message = message .. '. Use a new key.'}
   end
   if new.refusal then return new.refusal end
   local message = queues.lack_of_room(new)
-  if message then
-    outbox.count('overloaded')
-    return {code = 'overloaded', message = message}
-  end
-end
-
-local function first_with_key(new)
-  local id = new.idempotency and store.get(keys.idempotency .. new.idempotency)
-  local first = id and jobs.get(id)
-  return first and first.state and first
+  return message and {code = 'overloaded', message = message}
 end
 
 function admission.admit(op)
   local new = op.job
-  local answered, known = new.answered, jobs.get(new.id)
-  if known and known.state then
-    local reply = again(known, new)
-    return answered and reply
-  end
+  local answered, known = new.answered, jobs.find(new.id, new.tenant)
+  if known then return again(known, new) end
   local first = first_with_key(new)
-  if first and answered then
-    drop_copy(new)
-    return receipt(first)
-  end
+  if first and answered and is_repeat(first, new) then return receipt(first, true) end
+  if op.unstored then return refuse_unstored(new, new.refusal) end
   local refusal = refusal_of(new, first)
-  if refusal and answered and (refusal.code == 'overloaded' or new.retry_of) then
-    drop_copy(new) -- the submitter may send this id again, and a dead letter stays the only one
-    return unstored(new, refusal)
-  elseif refusal then
+  local is_bare = refusal and WITHOUT_PAYLOAD[refusal.code]
+  if is_bare then
+    drop_values(new)
+    if new.request and #new.request > KEPT_REQUEST_CHARS then new.request = nil end
+  elseif payloads.is_missing(new) then
+    return 'again'
+  end
+  -- The submitter may send this id again, and a dead letter stays the only one.
+  local is_kept = not (refusal and answered and (is_bare or new.retry_of))
+  local bytes = is_kept and bytes_of(new) - (payloads.is_counted(new) and new.size or 0) or 0
+  local would_wait = not refusal or refusal.code == 'overloaded'
+  local excess = tenants.refusal(new.tenant, op.quotas or shared.quotas, bytes, would_wait)
+  if excess or not is_kept then return refuse_unstored(new, excess or refusal) end
+  if refusal then
+    if refusal ~= new.refusal then outbox.count(refusal.code) end
     deny(new, refusal)
-  elseif all_copies_exist or redis.call('EXISTS', new.input) == 1 then
-    accept(new, known)
-    if not known then return nil end -- Python knows the receipt of a job that simply waits
   else
-    return 'copy_expired'
+    accept(new)
+    if not new.ended then return nil end -- Python knows the receipt of a job that simply waits
   end
   return answered and receipt(new)
 end

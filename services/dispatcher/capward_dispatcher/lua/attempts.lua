@@ -5,6 +5,7 @@ local move = lifecycle.move
 local attempts = {}
 
 local PAGE = 256 -- jobs read at once
+local FREE_LOSSES = 10 -- their delays add up to four minutes
 
 local MESSAGES = {
   timeout = 'the worker did not answer within the topic\'s timeout_seconds',
@@ -17,7 +18,7 @@ local MESSAGES = {
 function attempts.retry_or_end(job, how)
   local code = how.code
   how.message = how.message or MESSAGES[code] or 'the worker asked for another attempt'
-  if job.attempts <= job.retries then
+  if job.attempts - (job.lost or 0) <= job.retries then
     job.progress = nil
     return move(job, how.delayed and 'DELAYED' or 'PENDING', how)
   end
@@ -31,6 +32,12 @@ function attempts.retry_or_end(job, how)
   move(job, 'FAILED', how)
 end
 
+-- The worker could not reach the payloads service. That uses no retry, unless it goes on and on.
+function attempts.lose(job, message)
+  job.lost = math.min((job.lost or 0) + 1, FREE_LOSSES)
+  attempts.retry_or_end(job, {code = 'unavailable', message = message, delayed = true})
+end
+
 function attempts.miss_deadline(job, how)
   how.code, how.message = 'deadline_exceeded', 'the deadline passed'
   move(job, 'TIMEOUT', how)
@@ -40,8 +47,8 @@ end
 -- `budget.left`; returns false if that ran out before all were looked at.
 function attempts.end_on(worker, budget, ending)
   local nonces, ids = {}, {}
-  for nonce, id in pairs((slots.held_by(worker))) do
-    nonces[#ids + 1], ids[#ids + 1] = nonce, id
+  for nonce, attempt in pairs(slots.attempts(worker)) do
+    if not attempt.closed_at then nonces[#ids + 1], ids[#ids + 1] = nonce, attempt.ref end
   end
   local function consider(job, _, nonce)
     if not lifecycle.holds(job, 'slot') or job.nonce ~= nonce then -- it is gone or was set aside

@@ -1,30 +1,68 @@
 -- What publishers and operators ask for, and what follows from their removing a topic.
 
 local clock, jobs, lifecycle = require 'clock', require 'jobs', require 'lifecycle'
-local outbox, queues, shared = require 'outbox', require 'queues', require 'shared'
-local sorted, state, store = require 'sorted', require 'state', require 'store'
+local outbox, queues, retention = require 'outbox', require 'queues', require 'retention'
+local shared, sorted, state = require 'shared', require 'sorted', require 'state'
+local store, tenants = require 'store', require 'tenants'
 local keys, SLICE = shared.keys, shared.limits.slice
 local commands = {}
 
-local EARLY_CANCEL_MS = '60000'
+local EARLY_CANCEL_MS = 60000
+local EARLY_CANCELS = 10000 -- of one tenant in that time
+
+-- An early cancel from a login for all tenants has '' as its tenant.
+local function early_key(id, tenant) return keys.cancelled .. id .. '\t' .. tenant end
+
+local function cancel_early(op)
+  if op.tenant ~= '' then
+    local tenant = tenants.open(op.tenant)
+    if clock.steady > (tenant.cancels_until or 0) then
+      tenant.cancels, tenant.cancels_until = 0, clock.steady + EARLY_CANCEL_MS
+    end
+    if tenant.cancels >= EARLY_CANCELS then return outbox.count('quota_exceeded') end
+    tenant.cancels = tenant.cancels + 1
+  end
+  local said = cmsgpack.pack({actor = op.actor, message = op.message})
+  store.set(early_key(op.id, op.tenant), said, store.digits(EARLY_CANCEL_MS))
+  state.cancels_until = clock.steady + EARLY_CANCEL_MS
+end
+
+function commands.take_early_cancel(new)
+  for _, key in ipairs({early_key(new.id, new.tenant), early_key(new.id, '')}) do
+    local said = store.get(key)
+    if said then
+      store.set(key, false)
+      return store.decode(said)
+    end
+  end
+end
+
+function commands.cancel_job(job, said)
+  job.ended_by = said.actor
+  local message = said.message or 'the job was cancelled'
+  lifecycle.move(job, 'CANCELLED', {code = 'cancelled', message = message, unanswered = true})
+end
 
 function commands.cancel(op)
-  local job, message = jobs.get(op.id), op.message or 'the job was cancelled'
-  if not job and op.early then
-    jobs.put(op.id, {actor = op.actor, message = message}, EARLY_CANCEL_MS)
+  local found = op.tenant == '' and jobs.find_all(op.id) or {jobs.find(op.id, op.tenant) or nil}
+  local job = found[1]
+  if found[2] then
+    if op.early then outbox.count('ambiguous_job_id') end
+    return 'ambiguous'
+  elseif not job then
+    if op.early then cancel_early(op) end
+    return nil
   end
-  if not job or not job.state then return nil end
-  if job.ended then return {state = job.state, changed = false} end
-  job.ended_by = op.actor
-  lifecycle.move(job, 'CANCELLED', {code = 'cancelled', message = message, unanswered = true})
-  return {state = job.state, changed = true}
+  local changed = not job.ended
+  if changed then commands.cancel_job(job, op) end
+  return {state = job.state, changed = changed}
 end
 
 function commands.delete_letter(op)
-  if not store.get(keys.letter .. op.id) then return nil end
-  store.set(keys.letter .. op.id, false)
-  sorted.put(keys.letters, op.id, false)
-  outbox.add('letter_deleted', cmsgpack.pack({id = op.id, actor = op.actor}))
+  local job = jobs.find(op.id, op.tenant)
+  if not (job and store.get(keys.letter .. job.id)) then return nil end
+  retention.remove_dead_letter(job.id, job.tenant)
+  outbox.add('letter_deleted', cmsgpack.pack({id = op.id, tenant = op.tenant, actor = op.actor}))
   return true
 end
 
@@ -55,7 +93,15 @@ end
 local SET_ASIDE = 'the dispatcher cannot process this job; its log says why'
 local SALVAGED = {
   'trace', 'actor', 'topic', 'request', 'fingerprint', 'input', 'original', 'idempotency', 'worker',
+  'tenant', 'digest', 'output',
 }
+
+local function tenant_that_lists(ref)
+  for _, name in ipairs(redis.call('HKEYS', keys.tenants)) do
+    if redis.call('ZSCORE', keys.index .. ':' .. name, ref) then return name end
+  end
+  return shared.default_tenant
+end
 
 -- The script raised on this job. It fails, as a dead letter with whatever can still be read, and
 -- its record is kept for inspection. Other indexes drop it when they next come to it.
@@ -65,7 +111,7 @@ function commands.set_aside(op)
   if old.ended and old.message == SET_ASIDE then return end
   if text then store.set(keys.damaged .. op.id, text, jobs.retention) end
   local had_ended = redis.call('PTTL', keys.job .. op.id) >= 0
-  if had_ended then return jobs.put(op.id, false) end
+  if had_ended then return jobs.delete(op.id) end
   if old.state == 'PENDING' and old.id == op.id then pcall(queues.remove, old) end
   state.seq = state.seq + 1
   local job = {id = op.id, trace = op.id, seq = state.seq, created = clock.now, attempts = 0}
@@ -73,7 +119,8 @@ function commands.set_aside(op)
     if type(old[name]) == 'string' then job[name] = old[name] end
   end
   job.wrapped = old.wrapped == true or nil
-  sorted.put(keys.index, job.id, job.seq)
+  job.tenant, job.bytes = job.tenant or tenant_that_lists(op.id), tonumber(old.bytes)
+  retention.index(job)
   lifecycle.move(job, 'FAILED', {code = 'internal_error', message = SET_ASIDE})
 end
 

@@ -1,21 +1,24 @@
 -- Groups of interchangeable workers. A group's id is a digest of its definition, which therefore
--- never changes: what its workers offer, and its topics with the terms of an attempt on each.
+-- never changes: what its workers offer, whom they serve, and its topics with their terms.
 --
---   groups          each group's size, offers and topics
+--   groups          each group's size, offers, topics and, unless it serves all, tenants
 --   routes          for each topic, its groups and their terms
 --   ready:<group>   the queues that the group may serve, by the rank of their first job
 --
 -- So a free slot finds its job, and a new job its slot, without a look at any other queue.
 
-local keys, run, sorted = require('shared').keys, require 'run', require 'sorted'
+local run, shared, sorted = require 'run', require 'shared', require 'sorted'
 local state, store = require 'state', require 'store'
+local keys = shared.keys
 local groups = {}
 
 local records, routes = store.records(keys.groups), store.records(keys.routes)
 
 local function can_serve(id, queue_name)
+  local group, tenant = records.get(id), queue_name:match('^[^\t\n]*\t([^\n]*)')
+  if group.tenants and not group.tenants[tenant or shared.default_tenant] then return false end
   for need in queue_name:gmatch('\n([^\n]*)') do
-    if not records.get(id).offers[need] then return false end
+    if not group.offers[need] then return false end
   end
   return true
 end
@@ -24,6 +27,10 @@ local function create(id, definition)
   local group = {size = 0, offers = {}, topics = {}}
   records.put(id, group)
   for _, offer in ipairs(definition.offers) do group.offers[offer] = true end
+  for _, tenant in ipairs(definition.tenants) do
+    group.tenants = group.tenants or {}
+    group.tenants[tenant] = true
+  end
   for topic, terms in pairs(definition.topics) do
     group.topics[#group.topics + 1] = topic
     local route = routes.get(topic) or {}

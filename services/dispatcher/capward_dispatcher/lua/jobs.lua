@@ -1,4 +1,8 @@
--- Job records: a `Job` of jobs.py in `job:<id>`. Each is read and decoded once in a run.
+-- Job records: a `Job` of jobs.py in `job:<ref>`. Each is read and decoded once in a run.
+--
+-- A job's `id` here is its ref. That is the id which its submitter chose, unless another tenant has
+-- that id already. The job is then a twin: its ref has a tab and a number added, and is listed by
+-- tenant in `twins:<id>`. Jobs that have met another with their id are `shared`.
 
 local clock, keys, run = require 'clock', require('shared').keys, require 'run'
 local sorted, store = require 'sorted', require 'store'
@@ -6,17 +10,22 @@ local sorted, store = require 'sorted', require 'store'
 -- `at_fault` is the job to set aside if the run raises now. `retention` is in digits.
 local jobs = {at_fault = false, retention = store.digits(run.retention_ms)}
 
-local known = {} -- by id: text until it is needed, and false if there is no such job
-local unsaved = {} -- by id: the packed record
+local known = {} -- by ref: text until it is needed, and false if there is no such job
+local unsaved = {} -- by ref: the packed record
+local twinned = {} -- by id: whether it has twins, where that is known
 
-function jobs.is_read(id) return known[id] ~= nil end
+function jobs.public_id(ref) return ref:match('^[^\t]*') end
 
-function jobs.prefetch(ids)
-  for first = 1, #ids, store.CHUNK do
+function jobs.is_read(ref) return known[ref] ~= nil end
+
+function jobs.is_changed(ref) return unsaved[ref] ~= nil end
+
+function jobs.prefetch(refs)
+  for first = 1, #refs, store.CHUNK do
     local names, wanted = {}, {}
-    for i = first, math.min(first + store.CHUNK - 1, #ids) do
-      if known[ids[i]] == nil then
-        names[#names + 1], wanted[#wanted + 1] = keys.job .. ids[i], ids[i]
+    for i = first, math.min(first + store.CHUNK - 1, #refs) do
+      if known[refs[i]] == nil then
+        names[#names + 1], wanted[#wanted + 1] = keys.job .. refs[i], refs[i]
       end
     end
     if #names > 0 then
@@ -25,54 +34,108 @@ function jobs.prefetch(ids)
   end
 end
 
--- `id` is first in this sorted set. If it has to be read, those behind it are read with it.
-function jobs.read_ahead(key, id)
-  if known[id] == nil then jobs.prefetch(sorted.upcoming(key)) end
+-- One call for many ids, which nearly always spares one for each.
+function jobs.rule_out_twins(ids)
+  for first = 1, #ids, store.CHUNK do
+    local names, last = {}, math.min(first + store.CHUNK - 1, #ids)
+    for i = first, last do names[#names + 1] = keys.twins .. ids[i] end
+    if redis.call('EXISTS', unpack(names)) == 0 then
+      for i = first, last do twinned[ids[i]] = false end
+    end
+  end
 end
 
--- The job, or false. A cancel that came before its job is a record without a state.
-function jobs.get(id)
-  local job = known[id]
-  if job == nil then job = redis.call('MGET', keys.job .. id)[1] end
+local function has_twins(id)
+  if twinned[id] == nil then twinned[id] = redis.call('EXISTS', keys.twins .. id) == 1 end
+  return twinned[id]
+end
+
+-- `ref` is first in this sorted set. If it has to be read, those behind it are read with it.
+function jobs.read_ahead(key, ref)
+  if known[ref] == nil then jobs.prefetch(sorted.upcoming(key)) end
+end
+
+-- The job, or false.
+function jobs.get(ref)
+  local job = known[ref]
+  if job == nil then job = redis.call('MGET', keys.job .. ref)[1] end
   if type(job) == 'string' then
     job = store.decode(job)
     if not job then
-      jobs.at_fault = id
+      jobs.at_fault = ref
       error('the record is damaged') -- store.py knows these words
     end
+    job = job.state and job or false
   end
-  known[id] = job
+  known[ref] = job
   return job
 end
 
--- Work that no operation asked for by this id: if it raises, the job is at fault.
-function jobs.visit(id, action, ...)
-  jobs.at_fault = id
-  action(jobs.get(id), id, ...)
+-- The tenant's job with this id, or false.
+function jobs.find(id, tenant)
+  local job = jobs.get(id)
+  if job and job.tenant == tenant then return job end
+  local ref = has_twins(id) and store.field(keys.twins .. id, tenant)
+  return ref and jobs.get(ref)
+end
+
+-- Every tenant's job with this id.
+function jobs.find_all(id)
+  local found = {jobs.get(id) or nil}
+  for _, ref in pairs(has_twins(id) and store.fields(keys.twins .. id) or {}) do
+    found[#found + 1] = jobs.get(ref) or nil
+  end
+  return found
+end
+
+-- Turn a new job's id into its ref.
+function jobs.give_ref(job)
+  local id = job.id
+  local other = jobs.get(id)
+  if not (other or has_twins(id)) then return end
+  job.shared = true
+  if not other then return end
+  job.id, twinned[id] = id .. '\t' .. store.digits(job.seq), true
+  store.set_field(keys.twins .. id, job.tenant, job.id)
+  if not (other.ended or other.shared) then
+    other.shared = true
+    unsaved[id] = cmsgpack.pack(other)
+  end
+end
+
+-- Work that no operation asked for by this ref: if it raises, the job is at fault.
+function jobs.visit(ref, action, ...)
+  jobs.at_fault = ref
+  action(jobs.get(ref), ref, ...)
   jobs.at_fault = false
 end
 
--- A record that is no job, or false. It is written as any other string, and `save` replaces it.
-function jobs.put(id, record, lifetime)
-  known[id] = record
-  store.set(keys.job .. id, record and cmsgpack.pack(record), lifetime)
+function jobs.delete(ref)
+  known[ref], unsaved[ref] = false, nil
+  store.set(keys.job .. ref, false)
+end
+
+-- Once a twin's record is gone.
+function jobs.forget_twin(ref, tenant)
+  local key = ref:find('\t', 1, true) and keys.twins .. jobs.public_id(ref)
+  if key and store.field(key, tenant) == ref then store.set_field(key, tenant, false) end
 end
 
 -- Returns the packed record. Only lifecycle.lua calls this.
 function jobs.save(job)
   job.updated = clock.now
-  local id, text = job.id, cmsgpack.pack(job)
-  known[id], unsaved[id] = job, text
+  local ref, text = job.id, cmsgpack.pack(job)
+  known[ref], unsaved[ref] = job, text
   return text
 end
 
 function jobs.commit()
   local lasting, n = {}, 0
-  for id, text in pairs(unsaved) do
-    if known[id].ended then
-      redis.call('SET', keys.job .. id, text, 'PX', jobs.retention)
+  for ref, text in pairs(unsaved) do
+    if known[ref].ended then
+      redis.call('SET', keys.job .. ref, text, 'PX', jobs.retention)
     else
-      lasting[n + 1], lasting[n + 2], n = keys.job .. id, text, n + 2
+      lasting[n + 1], lasting[n + 2], n = keys.job .. ref, text, n + 2
     end
   end
   store.in_chunks('MSET', nil, lasting)

@@ -2,20 +2,21 @@
 -- each state holds are the table in lifecycle.py. Here is what holding each thing means.
 
 local clock, jobs, outbox = require 'clock', require 'jobs', require 'outbox'
-local queues, retention, shared = require 'queues', require 'retention', require 'shared'
-local slots, sorted, store = require 'slots', require 'sorted', require 'store'
+local payloads, queues, retention = require 'payloads', require 'queues', require 'retention'
+local shared, slots, sorted = require 'shared', require 'slots', require 'sorted'
+local store = require 'store'
 local keys, STATES = shared.keys, shared.states
 local lifecycle = {}
 
 local FIRST_DELAY_MS, LONGEST_DELAY_MS = 500, 60000
+local BLOCKED_MS = 1000 -- then it looks again, since another worker may have come
 local VALIDATION_LEASE_MS = 5000 -- then any replica shows the result to the validator
+
+local NO_DEAD_LETTER = {duplicate_idempotency_key = true, idempotency_conflict = true}
 
 local acquire, release = {}, {}
 
-function acquire.payload(job)
-  store.expire(job.input, false)
-  if job.original then store.expire(job.original, false) end
-end
+function acquire.payload(job) store.expire(job.input, false) end
 
 function release.payload() end -- `retention` gives it a lifetime
 
@@ -40,23 +41,38 @@ function release.delay(job)
   sorted.put(keys.delays, job.id, false)
 end
 
+function acquire.block(job)
+  sorted.put(keys.blocked .. jobs.public_id(job.id), job.id, job.seq)
+  sorted.put(keys.blocks, job.id, clock.steady + BLOCKED_MS)
+end
+
+function release.block(job)
+  sorted.put(keys.blocked .. jobs.public_id(job.id), job.id, false)
+  sorted.put(keys.blocks, job.id, false)
+end
+
 acquire.slot = slots.take
 
 function release.slot(job, how)
   local worker = slots.worker(job.worker)
   if worker and how.unanswered then
-    slots.close(worker, job.nonce)
+    slots.close(worker, job)
     outbox.add('stop', cmsgpack.pack(job))
   elseif worker then
     slots.free(worker, job.nonce)
   end
+  if job.shared then queues.unblocked[jobs.public_id(job.id)] = true end
+  if not job.output then store.set(payloads.output_key(job), false) end
   job.sent, job.timeout, job.retries, job.due = nil, nil, nil, nil
-  if job.checked or job.due_steady then job.checked, job.due_steady = nil, nil end
+  if job.checked or job.due_steady or job.bus_sent then
+    job.checked, job.due_steady, job.bus_sent = nil, nil, nil
+  end
 end
 
 function acquire.validation(job)
+  local output = payloads.output_key(job)
   sorted.put(keys.validations, job.id, clock.steady + VALIDATION_LEASE_MS)
-  outbox.validations[#outbox.validations + 1] = {job.id, job.topic, job.nonce}
+  outbox.validations[#outbox.validations + 1] = {job.id, job.topic, job.nonce, output}
 end
 
 function release.validation(job) sorted.put(keys.validations, job.id, false) end
@@ -68,7 +84,7 @@ function acquire.retention(job, how, from)
 end
 
 function acquire.dead_letter(job)
-  if job.code ~= 'duplicate_idempotency_key' then retention.add_dead_letter(job) end
+  if not NO_DEAD_LETTER[job.code] then retention.add_dead_letter(job) end
 end
 
 local PLAINLY = {}
@@ -96,7 +112,19 @@ end
 
 -- Whether there is such a job, and its state holds this.
 function lifecycle.holds(job, held)
-  return job and job.state and STATES[job.state][held] or false
+  return job and STATES[job.state][held] or false
+end
+
+-- For each id that a worker has let go of, the job that has waited longest for it is queued again.
+function lifecycle.unblock()
+  local function requeue(job, ref, key)
+    if lifecycle.holds(job, 'block') then lifecycle.move(job, 'PENDING') end
+    sorted.put(key, ref, false)
+  end
+  for id in pairs(queues.unblocked) do
+    local ref = sorted.first(keys.blocked .. id)
+    if ref then jobs.visit(ref, requeue, keys.blocked .. id) end
+  end
 end
 
 function lifecycle.shown_state(job) return STATES[job.state].shown_as end

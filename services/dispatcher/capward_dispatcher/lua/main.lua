@@ -1,5 +1,6 @@
 -- One run: apply the operations, fill free slots, and commit it all with what is to be announced.
--- Returns the two outbox entries and an `Answer`; no answer if this run has been made before.
+-- Returns the two outbox entries, an `Answer`, and the keys and values that travel in packets.
+-- There is no answer if this run has been made before.
 
 local run, shared = require 'run', require 'shared'
 local keys = shared.keys
@@ -7,10 +8,10 @@ local keys = shared.keys
 local format = redis.call('GET', keys.format)
 if format and format ~= shared.format then return redis.error_reply('FORMAT ' .. format) end
 local earlier = redis.call('HMGET', keys.outbox, run.id, run.placed_id)
-if earlier[1] or earlier[2] then return {earlier[1], earlier[2], ''} end
+if earlier[1] or earlier[2] then return {earlier[1], earlier[2], '', {}, {}} end
 
 local clock, jobs, outbox = require 'clock', require 'jobs', require 'outbox'
-local queues, retention = require 'queues', require 'retention'
+local payloads, queues, retention = require 'payloads', require 'queues', require 'retention'
 local sorted, state, store = require 'sorted', require 'state', require 'store'
 
 -- The module and function for each record in operations.py. What it returns is the reply.
@@ -23,6 +24,7 @@ local OPERATIONS = {
   DeleteLetter = 'commands.delete_letter',
   DenyWaiting = 'commands.deny_waiting',
   DoubtWorker = 'workers.doubt',
+  EraseTenant = 'erasure.erase',
   NoteBroker = 'workers.note_broker',
   SetAside = 'commands.set_aside',
   Tick = 'tick.apply',
@@ -40,14 +42,14 @@ local function function_for(name)
 end
 
 local function prefetch()
-  local ids, copies = {}, {}
+  local ids, new_ids = {}, {}
   for _, op in ipairs(run.ops) do
     local about = op.job or op.report or op.verdict and op
     if about then ids[#ids + 1] = about.id end
-    if op.job then copies[#copies + 1] = op.job.input end
+    if op.job then new_ids[#new_ids + 1] = op.job.id end
   end
   jobs.prefetch(ids)
-  if copies[1] then require('admission').check_copies(copies) end
+  jobs.rule_out_twins(new_ids)
 end
 
 local answer = {replied = {}, replies = {}, clock = clock.steady}
@@ -61,16 +63,17 @@ local ok, fault = pcall(function()
       answer.replied[n], answer.replies[n] = position - 1, reply
     end
   end
+  if next(queues.unblocked) then require('lifecycle').unblock() end
   queues.index_changed()
   answer.more = run.sending and next(state.woken) ~= nil and require('schedule')()
+  queues.save()
+  retention.save()
 end)
 if not ok then
   local cause = type(fault) == 'table' and fault.err or tostring(fault)
   return redis.error_reply((jobs.at_fault and 'JOB ' .. jobs.at_fault or 'BUG') .. ' ' .. cause)
 end
 
-queues.save()
-retention.save()
 local entry, placed_entry = outbox.save()
 store.set(keys.state, cmsgpack.pack(state))
 store.commit()
@@ -78,4 +81,4 @@ jobs.commit()
 sorted.commit()
 store.commit_last()
 answer.refusals, answer.validations, answer.seq = outbox.refusals, outbox.validations, state.seq
-return {entry, placed_entry, cmsgpack.pack(answer)}
+return {entry, placed_entry, cmsgpack.pack(answer), payloads.passed_on()}

@@ -1,34 +1,44 @@
 -- What workers say about their jobs. Only the assigned worker's word on an open attempt counts.
 
 local attempts, clock, jobs = require 'attempts', require 'clock', require 'jobs'
-local lifecycle, outbox, run = require 'lifecycle', require 'outbox', require 'run'
-local shared, slots, store = require 'shared', require 'slots', require 'store'
-local keys, move = shared.keys, lifecycle.move
+local lifecycle, outbox, payloads = require 'lifecycle', require 'outbox', require 'payloads'
+local run, slots = require 'run', require 'slots'
+local move = lifecycle.move
 local reports = {}
 
 local UNDER_WAY = {PENDING = true, SCHEDULED = true, DISPATCHED = true, RUNNING = true}
 
 local function is_about(job, report)
   if not lifecycle.holds(job, 'slot') or job.worker ~= report.sender then return false end
-  if report.attempt == job.trace .. '.' .. job.nonce then return true end
-  local attempt, prefix = report.attempt or '', job.trace .. '.'
-  -- The SDK's helpers for progress and cancels name no attempt.
-  return report.kind ~= 'result' and (attempt == job.id or attempt:sub(1, #prefix) ~= prefix)
+  local attempt = report.attempt or ''
+  if attempt == job.trace .. '.' .. job.nonce then return true end
+  if report.named or report.kind == 'result' and attempt ~= job.trace then return false end
+  -- A stock worker names no attempt, and its helpers for progress and cancels not even the trace.
+  return report.kind == 'progress' or (report.at_ms or 0) >= (job.bus_sent or 0)
 end
 
--- An answer to a closed attempt gives its slot back, and so does one for a job that is gone.
-local function on_stale(job, report)
-  if report.kind == 'progress' or UNDER_WAY[report.state or ''] then
-    return outbox.count('stale_attempt')
+-- The worker's attempt that the report can only mean, and its nonce.
+local function attempt_of(worker, report)
+  local nonce = (report.attempt or ''):match('[^.]*$')
+  local named = slots.attempt(worker, nonce)
+  if named or report.named then return named, nonce end
+  for own, attempt in pairs(slots.attempts(worker)) do
+    if jobs.public_id(attempt.ref) == report.id then return attempt, own end
   end
-  local is_live = job and job.state and not job.ended
-  if not is_live then store.expire(keys.result .. report.id, jobs.retention) end
-  local worker, nonce = slots.worker(report.sender), (report.attempt or ''):match('[^.]*$')
-  local holder, is_closed
-  if worker then holder, is_closed = slots.holder(worker, nonce) end
-  if is_closed then
-    slots.free_closed(worker, nonce)
-  elseif holder == report.id and not is_live then
+end
+
+-- The job is a twin, or else the report is stale. An answer to a closed attempt then gives its slot
+-- back, and so does one for a job that is gone.
+local function twin_or_stale(report)
+  local worker, attempt, nonce = slots.worker(report.sender), nil, nil
+  if worker then attempt, nonce = attempt_of(worker, report) end
+  local is_open = attempt and not attempt.closed_at and jobs.public_id(attempt.ref) == report.id
+  local job = is_open and jobs.get(attempt.ref)
+  if is_about(job, report) then return job end
+  local is_answer = attempt and report.kind ~= 'progress' and not UNDER_WAY[report.state or '']
+  if is_answer and attempt.closed_at then
+    slots.free_closed(worker, nonce, attempt)
+  elseif is_answer and is_open and not (lifecycle.holds(job, 'slot') and job.nonce == nonce) then
     slots.free(worker, nonce)
   else
     outbox.count('stale_attempt')
@@ -40,36 +50,17 @@ local function fail(job, refusal)
   move(job, 'FAILED', refusal)
 end
 
--- For a topic without an output schema: copy the result to where its worker cannot change it.
-local function keep_output(job)
-  local source = keys.result .. job.id
-  local size = redis.pcall('STRLEN', source)
-  if type(size) == 'table' then
-    return fail(job, {code = 'payload_not_json', message = 'the result is not a Redis string'})
-  elseif size > shared.limits.payload_bytes then
-    local message = 'the result has ' .. size .. ' bytes; the limit is 2 MiB'
-    return fail(job, {code = 'payload_too_large', message = message})
-  elseif size > 0 or redis.call('EXISTS', source) == 1 then
-    job.output = keys.output .. job.id .. ':raw' -- no digest ends so
-    store.copy(source, job.output)
-  else
-    local message = 'nothing was stored at its result_ptr'
-    job.output_warning = {code = 'payload_missing', message = message}
-  end
-  move(job, 'SUCCEEDED')
-end
-
 local function on_success(job, report)
-  if run.fails_over and report.stored and redis.call('EXISTS', keys.result .. job.id) == 0 then
-    local message = 'nothing is stored at its result_ptr' -- it may have gone with the last primary
-    attempts.retry_or_end(job, {code = 'payload_missing', message = message})
-  elseif report.fault then
-    fail(job, report.fault)
+  if report.fault then return fail(job, report.fault) end
+  if report.output or report.stored or job.checked then payloads.keep_output(job, report.output) end
+  local missing = report.stored and not job.output
+    and {code = 'payload_missing', message = 'nothing was stored at its result_ptr'}
+  if missing and run.fails_over then -- it may have gone with the last primary
+    attempts.retry_or_end(job, missing)
   elseif job.checked then
     move(job, 'VALIDATING')
-  elseif report.stored then
-    keep_output(job)
   else
+    job.output_warning = missing or nil
     move(job, 'SUCCEEDED')
   end
 end
@@ -77,7 +68,8 @@ end
 function reports.apply(op)
   local report = op.report
   local job, said, message = jobs.get(report.id), report.state, report.message
-  if not is_about(job, report) then return on_stale(job, report) end
+  job = is_about(job, report) and job or twin_or_stale(report)
+  if not job then return end
   if report.kind == 'cancel' then
     said = 'CANCELLED'
   elseif report.kind == 'progress' or UNDER_WAY[said] then
@@ -97,6 +89,8 @@ function reports.apply(op)
     attempts.retry_or_end(job, {code = 'timeout', message = message})
   elseif said == 'CANCELLED' then
     move(job, 'CANCELLED', {code = 'cancelled', message = message or 'the worker gave the job up'})
+  elseif report.unread and not payloads.was_served(job) or report.unwritten and job.retries > 0 then
+    attempts.lose(job, message) -- without retries, a handler that has run must not run again
   else
     move(job, 'FAILED', {code = code, message = message or 'the worker failed'})
   end
@@ -106,8 +100,7 @@ end
 function reports.apply_verdict(op)
   local job, verdict = jobs.get(op.id), op.verdict
   if not lifecycle.holds(job, 'validation') or job.nonce ~= op.nonce then return end
-  if verdict.key and redis.call('EXISTS', verdict.key) == 0 then return end -- expired; ask again
-  job.output, job.output_digest = verdict.key, verdict.digest
+  job.output_digest = verdict.digest
   job.output_schema, job.output_warning = verdict.schema_digest, verdict.warning
   if not verdict.refusal then return move(job, 'SUCCEEDED') end
   outbox.count(verdict.refusal.code)
@@ -117,10 +110,10 @@ end
 -- A job that certainly did not reach its worker has had no attempt.
 function reports.undo_send(op)
   local worker = slots.worker(op.worker)
-  if not worker then return end
-  local id, is_closed = slots.holder(worker, op.nonce)
-  if is_closed then return slots.free_closed(worker, op.nonce) end
-  local job = id and jobs.get(id)
+  local attempt = worker and slots.attempt(worker, op.nonce)
+  if not attempt then return end
+  if attempt.closed_at then return slots.free_closed(worker, op.nonce, attempt) end
+  local job = jobs.get(attempt.ref)
   if not job or job.state ~= 'DISPATCHED' then return end
   if op.unreachable then worker.unreachable_at = worker.heartbeat_at end -- until its next one
   job.attempts = job.attempts - 1

@@ -3,16 +3,18 @@
 
 local attempts, clock, heap = require 'attempts', require 'clock', require 'heap'
 local jobs, lifecycle, queues = require 'jobs', require 'lifecycle', require 'queues'
-local run, shared, slots = require 'run', require 'shared', require 'slots'
-local sorted, state = require 'sorted', require 'state'
+local payloads, run, shared = require 'payloads', require 'run', require 'shared'
+local slots, sorted, state = require 'slots', require 'sorted', require 'state'
 local keys, first = shared.keys, sorted.first
 
 local SEND_LIMIT, SEND_BYTES = 512, 8 * 1024 * 1024 -- in one run
+local WORKERS_TRIED = 8 -- for a job whose id the best ones hold
 local PLACED = {placed = true}
 
 local sent, bytes = 0, 0
--- A queue that meets an expired job after the run's slice of those makes way for the others.
-local expired_left, postponed = shared.limits.slice, {}
+-- A queue that meets a job which cannot go, after the run's slice of those, makes way for others.
+local unsent_left, postponed = shared.limits.slice, {}
+local held = {} -- by worker, once it is needed: the refs of its attempts, by their public id
 
 local function has_room() return sent < SEND_LIMIT and bytes < SEND_BYTES end
 
@@ -27,26 +29,64 @@ local function best_group(queue)
   return best, best_worker
 end
 
-local function send(job, terms, worker_id)
+local function refs_held_by(worker)
+  if not held[worker.id] then
+    held[worker.id] = {}
+    for _, attempt in pairs(slots.attempts(worker)) do
+      held[worker.id][jobs.public_id(attempt.ref)] = attempt.ref
+    end
+  end
+  return held[worker.id]
+end
+
+-- A worker knows its jobs by their ids, and a stock one cannot tell two attempts apart either.
+local function would_confuse(worker, job)
+  if not job.shared and worker.closed == 0 then return false end
+  local ref = refs_held_by(worker)[jobs.public_id(job.id)]
+  return ref and not (ref == job.id and worker.inline)
+end
+
+-- The next best worker that the job would not confuse, with its group.
+local function another_worker(job, queue, group, worker)
+  local passed_over = {}
+  while worker and would_confuse(worker, job) do
+    passed_over[#passed_over + 1] = worker
+    sorted.put(group.free, worker.id, false)
+    local id
+    group, id = best_group(queue)
+    worker = #passed_over < WORKERS_TRIED and id and slots.worker(id)
+  end
+  for _, each in ipairs(passed_over) do slots.save(each) end
+  return group, worker
+end
+
+local function send(job, terms, worker)
   sent, bytes = sent + 1, bytes + #job.request
-  job.worker, job.nonce, job.attempts = worker_id, run.id .. '-' .. sent, job.attempts + 1
+  job.worker, job.nonce, job.attempts = worker.id, run.id .. '-' .. sent, job.attempts + 1
   local due, due_steady = clock.due_in(terms.timeout)
   job.sent, job.timeout, job.retries, job.due = clock.now, terms.timeout, terms.retries, due
   if due_steady then job.due_steady = due_steady end
   if terms.checked then job.checked = true end
+  if worker.inline then
+    bytes = bytes + payloads.pass_on(job.input, job.size)
+  elseif job.shared or job.attempts > 1 then -- an answer to another attempt may still come
+    job.bus_sent = run.bus_now
+  end
+  if held[worker.id] then held[worker.id][jobs.public_id(job.id)] = job.id end
   lifecycle.move(job, 'DISPATCHED', terms.placed and PLACED)
 end
 
-local function take(job, id, queue, terms, worker_id)
-  if not lifecycle.holds(job, 'queue') then -- it is gone, or was set aside
-    queues.drop(queue, id)
-  elseif job.deadline and job.deadline <= clock.now then
-    expired_left = expired_left - 1
+local function take(job, ref, queue, group, worker)
+  if not lifecycle.holds(job, 'queue') then return queues.drop(queue, ref) end -- gone or set aside
+  if job.deadline and job.deadline <= clock.now then
     attempts.miss_deadline(job, {})
-    if expired_left <= 0 then postponed[queue] = true end
   else
-    send(job, terms, worker_id)
+    if would_confuse(worker, job) then group, worker = another_worker(job, queue, group, worker) end
+    if worker then return send(job, group.terms, worker) end
+    lifecycle.move(job, 'BLOCKED')
   end
+  unsent_left = unsent_left - 1
+  if unsent_left <= 0 then postponed[queue] = true end
 end
 
 -- Take the queue's first job, and then the others that rank before `bound`, while a slot is free.
@@ -58,7 +98,7 @@ local function serve(queue, bound)
     local worker = slots.worker(worker_id)
     if worker and worker.listed == group.id then
       jobs.read_ahead(queue.key, id)
-      jobs.visit(id, take, queue, group.terms, worker_id)
+      jobs.visit(id, take, queue, group, worker)
     else -- its record was lost
       sorted.put(group.free, worker_id, false)
     end

@@ -1,12 +1,13 @@
 -- Workers' records and slots.
 --
---   held:<worker>   an entry for each attempt that takes a slot, by nonce: '=' and the job's id
---                   while it is open, or else the time when it was closed without an answer
+--   held:<worker>   an entry for each attempt that takes a slot, by nonce: '=' and the job's ref
+--                   while it is open; once it is closed without an answer, the time and the ref
 --   free:<group>    the group's workers that have a free slot, the best first
 --   timeouts        for each worker, a working time before which none of its attempts is due
 
-local clock, keys, sorted = require 'clock', require('shared').keys, require 'sorted'
-local state, store = require 'state', require 'store'
+local clock, jobs, keys = require 'clock', require 'jobs', require('shared').keys
+local queues, sorted, state = require 'queues', require 'sorted', require 'state'
+local store = require 'store'
 
 local LOAD_STEPS, TURNS = 1000, 2 ^ 42
 
@@ -67,35 +68,34 @@ function slots.free(worker, nonce)
 end
 
 -- The worker has not answered and may still be running the job, so the slot stays taken.
-function slots.close(worker, nonce)
+function slots.close(worker, job)
   worker.closed = worker.closed + 1
-  store.set_field(held_key[worker.id], nonce, store.digits(clock.now))
+  store.set_field(held_key[worker.id], job.nonce, store.digits(clock.now) .. ' ' .. job.id)
   slots.save(worker)
 end
 
--- The id of the attempt's job if it is open; else nil, and whether it is closed.
-function slots.holder(worker, nonce)
+local function attempt_in(entry)
+  if entry:sub(1, 1) == '=' then return {ref = entry:sub(2)} end
+  local closed_at, ref = entry:match('(%d*) ?(.*)')
+  return {ref = ref, closed_at = tonumber(closed_at) or 0}
+end
+
+-- The job's `ref`, and `closed_at` unless the attempt is open. False if it takes no slot.
+function slots.attempt(worker, nonce)
   local entry = store.field(held_key[worker.id], nonce)
-  if entry and entry:sub(1, 1) == '=' then return entry:sub(2) end
-  return nil, entry ~= false
+  return entry and attempt_in(entry)
 end
 
-function slots.free_closed(worker, nonce)
-  worker.closed = worker.closed - 1
+-- The same for each of the worker's attempts, by nonce.
+function slots.attempts(worker)
+  local found = store.fields(held_key[worker.id])
+  for nonce, entry in pairs(found) do found[nonce] = attempt_in(entry) end
+  return found
+end
+
+function slots.free_closed(worker, nonce, attempt)
+  worker.closed, queues.unblocked[jobs.public_id(attempt.ref)] = worker.closed - 1, true
   slots.free(worker, nonce)
-end
-
--- By nonce: the ids of the jobs that are open on the worker, and when each other one was closed.
-function slots.held_by(worker)
-  local open, closed = {}, {}
-  for nonce, entry in pairs(store.fields(held_key[worker.id])) do
-    if entry:sub(1, 1) == '=' then
-      open[nonce] = entry:sub(2)
-    else
-      closed[nonce] = tonumber(entry)
-    end
-  end
-  return open, closed
 end
 
 return slots

@@ -9,7 +9,8 @@ local store = {}
 local CHUNK = 2000 -- arguments in one command; even, and well within Lua's stack
 store.CHUNK = CHUNK
 
-local strings, hashes, lifetimes, copies, last_commands, tables = {}, {}, {}, {}, {}, {}
+local strings, hashes, lifetimes, last_commands, tables = {}, {}, {}, {}, {}
+local renames, copies = {}, {} -- each source, by its target
 
 function store.digits(number) return format('%d', number) end
 
@@ -42,10 +43,11 @@ function store.set(key, text, lifetime) strings[key], lifetimes[key] = text, lif
 
 -- A lifetime of false keeps the key for good, and one of '0' deletes it.
 function store.expire(key, lifetime)
-  if not copies[key] then lifetimes[key] = lifetime end
+  if lifetime == '0' then store.set(key, false) else lifetimes[key] = lifetime end
 end
 
--- The copy gets the lifetime of its source.
+-- The target gets the lifetime of its source. A copy may be of what the run has renamed.
+function store.rename(source, target) renames[target] = source end
 function store.copy(source, target) copies[target] = source end
 
 -- Any other command, on which no job depends. It is sent last, and may fail.
@@ -124,6 +126,8 @@ function store.commit()
       store.set_field(key, id, records.known[id] and cmsgpack.pack(records.known[id]))
     end
   end
+  for target, source in pairs(renames) do call('RENAME', source, target) end
+  for target, source in pairs(copies) do call('COPY', source, target) end
   commit_strings()
   commit_hashes()
   for key, lifetime in pairs(lifetimes) do
@@ -133,7 +137,6 @@ function store.commit()
       call('PEXPIRE', key, lifetime)
     end
   end
-  for target, source in pairs(copies) do call('COPY', source, target, 'REPLACE') end
 end
 
 function store.commit_last()

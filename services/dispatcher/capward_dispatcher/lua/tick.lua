@@ -63,11 +63,14 @@ local function follow(mark)
   end)
 end
 
+local function requeue(job) lifecycle.move(job, 'PENDING') end
+
 function tick.apply(op)
   more = retention.sweep()
   local mark = op.mark > 0 and clock.advance(op.mark)
   if mark then follow(mark) end
-  each_due_job(keys.delays, clock.steady, 'delay', function(job) lifecycle.move(job, 'PENDING') end)
+  each_due_job(keys.delays, clock.steady, 'delay', requeue)
+  each_due_job(keys.blocks, clock.steady, 'block', requeue)
   if op.takes_validations then
     each_due_job(keys.validations, clock.steady, 'validation', lifecycle.renew_validation)
   end

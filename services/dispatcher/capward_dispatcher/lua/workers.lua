@@ -34,8 +34,8 @@ end
 -- A worker whose record was lost may still hold slots.
 local function create(id)
   local worker = {id = id, load = 0, closed = 0, turn = 0, doubt = 0, settled = 0}
-  for _, entry in pairs(store.fields(keys.held .. id)) do
-    worker.load, worker.closed = worker.load + 1, worker.closed + (tonumber(entry) and 1 or 0)
+  for _, attempt in pairs(slots.attempts(worker)) do
+    worker.load, worker.closed = worker.load + 1, worker.closed + (attempt.closed_at and 1 or 0)
     slots.watch(worker, 0)
   end
   return worker
@@ -60,9 +60,8 @@ end
 
 local function free_closed_before(worker, moment)
   if worker.closed == 0 then return end
-  local _, closed = slots.held_by(worker)
-  for nonce, closed_at in pairs(closed) do
-    if closed_at < moment then slots.free_closed(worker, nonce) end
+  for nonce, attempt in pairs(slots.attempts(worker)) do
+    if (attempt.closed_at or moment) < moment then slots.free_closed(worker, nonce, attempt) end
   end
 end
 
@@ -97,6 +96,7 @@ local function when_live(worker, op)
   local is_barred = worker.suspect and worker.suspect.why == 'revoked' -- until its attempts end
   local knows_group = set_group(worker, not is_barred and op.group or nil)
   worker.slots, worker.heartbeat_at = op.slots or 0, op.heartbeat_at or 0
+  worker.inline = op.inline
   if worker.unreachable_at ~= worker.heartbeat_at then worker.unreachable_at = nil end
   if math.max(worker.doubt, worker.settled) > clock.now then -- the clock has stepped back
     worker.doubt, worker.settled = math.min(worker.doubt, clock.now), 0

@@ -66,6 +66,7 @@ class Report(Value, frozen=True):
     id: str
     sender: str
     attempt: str = ""  # its dispatch id, or else the envelope's trace id
+    named: bool = False  # that is a dispatch id
     at_ms: int = 0  # when it reached its stream, by the broker's clock
     tenant: str = ""  # of a publisher that cancels
     attested: bool = False

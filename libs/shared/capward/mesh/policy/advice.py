@@ -33,6 +33,8 @@ _WORDS: Final[dict[str, str]] = {
     Code.WRONG_POOL: "{topic} runs in pool {pools}, and {worker} is in {pool}",
     Code.TOPIC_NOT_ALLOWED: "credential {credential} does not allow {topic}. "
     "Allow it with `capward credential rotate --topic`.",
+    Code.TENANT_NOT_SERVED: "credential {credential} does not serve this tenant. "
+    "Allow it with `capward credential rotate --tenant`.",
     Code.TOPIC_NOT_READY: "{topic} is not among the ready topics of {worker}",
     Code.REQUIRES_UNMET: "{topic} requires {requires}, more than {worker} and its pool offer",
 }

@@ -19,7 +19,7 @@ from capward.mesh.policy.authority import (
     Change,
 )
 from capward.mesh.policy.records import TopicRegistration
-from capward.mesh.protocol.names import topic_matches
+from capward.mesh.protocol.names import ALL_TENANTS, topic_matches
 from capward.mesh.protocol.workers import INSTANCE_LABEL, STATE_LABEL, Standing, WorkerSnapshot
 
 KINDS_KEPT: Final = 20_000  # kinds of worker whose eligibility is remembered
@@ -50,8 +50,9 @@ def topic_obstacles(
     worker: WorkerSnapshot,
     topic: TopicRegistration,
     requires: Iterable[str] = (),
+    tenant: str = ALL_TENANTS,
 ) -> Iterator[str]:
-    """Every reason why it gets no job of this topic. `requires` is the job's own."""
+    """Every reason why it gets no job of this topic. `requires` and `tenant` are the job's own."""
     if topic.status == "disabled":
         yield Code.TOPIC_DISABLED
     if worker.pool not in topic.all_pools:
@@ -64,6 +65,8 @@ def topic_obstacles(
     needed = {need.lower() for need in (*topic.requires, *requires)}
     if needed and not needed <= _offers(authority, worker):
         yield Code.REQUIRES_UNMET
+    if tenant and (served := _tenants(authority, worker)) and tenant not in served:
+        yield Code.TENANT_NOT_SERVED
 
 
 def allows(patterns: Collection[str], topic: str) -> bool:
@@ -75,6 +78,12 @@ def _allow_list(authority: Authority, worker: WorkerSnapshot) -> tuple[str, ...]
         return None
     credential = authority.credential_for(worker.worker_id)
     return credential.allowed_topics if credential else None
+
+
+def _tenants(authority: Authority, worker: WorkerSnapshot) -> tuple[str, ...]:
+    """With none it serves all. The list holds whatever the attestation mode."""
+    credential = authority.credential_for(worker.worker_id)
+    return credential.tenants if credential else ()
 
 
 def _offers(authority: Authority, worker: WorkerSnapshot) -> frozenset[str]:
@@ -89,6 +98,7 @@ class Eligibility(msgspec.Struct, frozen=True):
     digest: str = ""
     topics: tuple[str, ...] = ()
     offers: frozenset[str] = frozenset()
+    tenants: frozenset[str] = frozenset()  # with none, all
 
 
 NOTHING: Final = Eligibility()
@@ -122,7 +132,14 @@ class EligibilityCache:
         allowed = _allow_list(authority, worker)
         barred = authority.policies_in_use and self._barring(authority, worker, at_ms)
         offered = frozenset(worker.capabilities.items())
-        kind = (worker.pool, worker.ready_topics, offered, allowed, barred)
+        kind = (
+            worker.pool,
+            worker.ready_topics,
+            offered,
+            allowed,
+            barred,
+            _tenants(authority, worker),
+        )
         if (found := self._known.get(kind)) is None:
             if len(self._known) >= KINDS_KEPT:
                 self._known.clear()
@@ -147,6 +164,6 @@ class EligibilityCache:
         )
         if not topics:
             return NOTHING
-        offers = _offers(authority, worker)
-        digest = hashlib.sha256(msgspec.json.encode([topics, sorted(offers)])).hexdigest()[:24]
-        return Eligibility(digest, tuple(topics), offers)
+        offers, tenants = _offers(authority, worker), frozenset(_tenants(authority, worker))
+        kind = msgspec.json.encode([topics, sorted(offers), sorted(tenants)])
+        return Eligibility(hashlib.sha256(kind).hexdigest()[:24], tuple(topics), offers, tenants)

@@ -95,6 +95,11 @@ def actor_of(packet: BusPacket) -> str:
     return f"bus:{packet.sender_id[:NAME_CHARS]}"
 
 
+def tenant_named_by(packet: BusPacket) -> str:
+    """Whose job a publisher's cancel means, or ""."""
+    return packet.mesh.tenant or packet.job_cancel.identity.tenant_id or packet.identity.tenant_id
+
+
 def refusal_to_wire(refusal: Refusal) -> mesh_pb2.Refusal:
     return mesh_pb2.Refusal(
         code=refusal.code,

@@ -5,6 +5,7 @@ subject, to any reply subject that the publisher cared to name.
 """
 
 from collections.abc import Callable
+from datetime import datetime
 from typing import Final
 
 import msgspec
@@ -61,6 +62,7 @@ class StreamState(msgspec.Struct, frozen=True):
     first_seq: int
     last_seq: int
     nodes: str = ""  # in a cluster: its leader, and the copies that the leader hears from
+    at_ms: int = 0  # by the clock that stamps its packets
 
 
 async def info_of(bus: Bus, stream: Stream) -> StreamInfo:
@@ -76,7 +78,8 @@ async def state_of(bus: Bus, stream: Stream) -> StreamState:
         if not copy.get("offline") and copy.get("active", 0) < _QUIET_SECONDS * NANOSECONDS
     )
     nodes = " ".join([cluster.get("leader", ""), *heard]) if cluster.get("name") else ""
-    return msgspec.convert(info["state"] | {"nodes": nodes}, StreamState)
+    at_ms = int(datetime.fromisoformat(info["ts"]).timestamp() * 1000)
+    return msgspec.convert(info["state"] | {"nodes": nodes, "at_ms": at_ms}, StreamState)
 
 
 async def store(

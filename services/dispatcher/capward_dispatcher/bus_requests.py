@@ -1,0 +1,83 @@
+"""What publishers ask on the bus: the states of their jobs, and cancels that are answered."""
+
+from collections.abc import Sequence
+
+from nats.aio.msg import Msg
+
+from capward.errors import Code, RefusedError
+from capward.mesh.api.dispatcher import CancelJob
+from capward.mesh.base.backlog import BATCH_ITEMS
+from capward.mesh.base.times import now_ms
+from capward.mesh.policy import callers
+from capward.mesh.policy.authority import Authority
+from capward.mesh.policy.callers import Caller
+from capward.mesh.protocol import packets
+from capward.mesh.protocol.limits import MESSAGE_CHARS
+from capward.mesh.protocol.names import ALL_TENANTS, is_id
+from capward.mesh.runtime.registry_copy import RegistryCopy
+from capward.wire import mesh_pb2
+from capward.wire.packet_pb2 import BusPacket
+from capward_dispatcher import jobs
+from capward_dispatcher.handlers import Handlers
+from capward_dispatcher.jobs import Job
+from capward_dispatcher.queries import Queries
+from capward_dispatcher.router import Router
+
+
+class BusRequests:
+    def __init__(
+        self,
+        sender: str,
+        registry: RegistryCopy,
+        queries: Queries,
+        router: Router,
+        handlers: Handlers,
+    ) -> None:
+        self._sender = sender
+        self._registry = registry
+        self._queries = queries
+        self._router = router
+        self._handlers = handlers
+
+    async def _caller(self, message: Msg, packet: BusPacket) -> Caller:
+        def by(authority: Authority) -> Caller:
+            sender = packet.sender_id
+            return callers.on_bus(authority, message.subject, message.headers, sender, now_ms())
+
+        try:
+            return by(await self._registry.current())
+        except RefusedError:  # its key may have been issued a moment ago
+            return by(await self._registry.confirmed())
+
+    async def on_query(self, message: Msg) -> mesh_pb2.Mesh:
+        """`capward.job.get`."""
+        packet = packets.parse(message.data)
+        if not (ids := packet.mesh.job_query.job_ids[:BATCH_ITEMS]):
+            raise RefusedError(Code.INVALID_REQUEST, "name the jobs in mesh.job_query.job_ids")
+        caller = await self._caller(message, packet)
+        return await self._states(ids, caller, caller.scope(packet.mesh.tenant))
+
+    async def on_withdrawal(self, message: Msg) -> mesh_pb2.Mesh:
+        """`capward.job.withdraw`."""
+        packet = packets.parse(message.data)
+        said = packet.job_cancel
+        if not is_id(said.job_id):
+            raise RefusedError(Code.INVALID_ID, "name the job in job_cancel.job_id")
+        caller = await self._caller(message, packet)
+        caller.require_writer()
+        tenant = caller.scope(packets.tenant_named_by(packet))
+        await self._handlers.cancel(CancelJob(said.job_id, tenant, caller.actor, said.reason))
+        return await self._states([said.job_id], caller, tenant)
+
+    async def _states(self, ids: Sequence[str], caller: Caller, tenant: str) -> mesh_pb2.Mesh:
+        def state_of(job_id: str, found: list[Job]) -> mesh_pb2.JobState:
+            if len(found) == 1:
+                why = self._router.why_waiting(found[0], shows_fleet=caller.tenant == ALL_TENANTS)
+                return jobs.to_state(found[0], self._sender, why)
+            refusal = packets.refusal_to_wire(jobs.ambiguous(job_id).refusal) if found else None
+            return mesh_pb2.JobState(job_id=job_id[:MESSAGE_CHARS], refusal=refusal)
+
+        usable = [job_id if is_id(job_id) else "" for job_id in ids]
+        states = map(state_of, ids, await self._queries.find_all(usable, tenant))
+        fitting = next(packets.split_by_bytes(states, mesh_pb2.JobState.ByteSize))
+        return mesh_pb2.Mesh(job_states=mesh_pb2.JobStates(items=fitting))

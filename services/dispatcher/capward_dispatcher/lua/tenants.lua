@@ -1,0 +1,74 @@
+-- What each tenant uses, and its quotas. It has a record from its first job until its removal.
+--
+--   epoch             tells it from an earlier tenant of that name
+--   seq               orders its jobs and dead letters, so that its cursors say nothing of others
+--   waiting, bytes    its jobs in queues, and what all its jobs take up
+--   spent, spent_at   the submissions that its rate has not yet made up for, and as of when
+--   erasing           it takes no more jobs
+
+local clock, shared, state = require 'clock', require 'shared', require 'state'
+local store = require 'store'
+local keys = shared.keys
+local tenants = {}
+
+local records = store.records(keys.tenants, {'epoch', 'seq', 'waiting', 'bytes'})
+local opened, uploads = {}, {}
+
+tenants.find = records.get
+
+-- The record, made if need be. The caller may change it.
+function tenants.open(name)
+  local tenant = opened[name]
+  if not tenant then
+    tenant = records.get(name)
+    if not tenant then
+      state.seq = state.seq + 1
+      tenant = {epoch = state.seq, seq = 0, waiting = 0, bytes = 0}
+    end
+    records.put(name, tenant)
+    opened[name] = tenant
+  end
+  return tenant
+end
+
+function tenants.forget(name)
+  opened[name] = nil
+  records.put(name, false)
+end
+
+function tenants.charge(job, bytes)
+  local tenant = tenants.open(job.tenant)
+  job.bytes, tenant.bytes = (job.bytes or 0) + bytes, tenant.bytes + bytes
+end
+
+local function exceeded(quotas, name, advice)
+  local message = 'the tenant has reached its quota %s of %d. %s'
+  return {code = 'quota_exceeded', message = message:format(name, quotas[name], advice)}
+end
+
+-- Why the tenant may not store so many bytes more now, or nil. `waits` if the job would be queued.
+function tenants.refusal(name, quotas, bytes, waits)
+  local tenant = tenants.open(name)
+  if tenant.erasing then return {code = 'forbidden', message = 'the tenant is being removed'} end
+  if waits and tenant.waiting >= quotas.waiting_jobs then
+    return exceeded(quotas, 'waiting_jobs', 'Send the job again once some have run.')
+  end
+  uploads[name] = uploads[name] or tonumber(store.field(keys.upload_bytes, name) or 0)
+  if tenant.bytes + uploads[name] + bytes > quotas.stored_bytes then
+    return exceeded(quotas, 'stored_bytes', 'Jobs count until their retention ends.')
+  end
+  local rate = quotas.submissions_per_second
+  local spent = math.min(tenant.spent or 0, rate)
+  spent = math.max(0, spent - rate * (clock.steady - (tenant.spent_at or 0)) / 1000)
+  if spent + 1 > rate then return exceeded(quotas, 'submissions_per_second', 'Slow down.') end
+  tenant.spent, tenant.spent_at = spent + 1, clock.steady
+end
+
+-- An upload has become a job's input, and counts as that from now on.
+function tenants.release_upload(owner, bytes)
+  local left = tonumber(store.field(keys.upload_bytes, owner) or 0) - bytes
+  store.set_field(keys.upload_bytes, owner, left > 0 and store.digits(left))
+  uploads[owner] = nil
+end
+
+return tenants

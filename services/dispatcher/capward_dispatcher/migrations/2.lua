@@ -1,0 +1,190 @@
+-- Format 2 to 3: each job belongs to the tenant that its request names, or to `default`. It moves
+-- into that tenant's queues, indexes and counts, and what its worker wrote becomes its output.
+
+local call, pack = redis.call, cmsgpack.pack
+local PAGE, CURSOR, RECORD_BYTES = '500', 'dispatch:migrated', 1024
+local ALPHABET = 'ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/'
+
+local function digits(number) return string.format('%d', number) end
+
+-- A damaged record is left as it is, for the dispatcher to set aside.
+local function decode(text)
+  local ok, record = pcall(cmsgpack.unpack, text or '')
+  return ok and type(record) == 'table' and record
+end
+
+local SEXTETS = {}
+for i = 1, 64 do SEXTETS[ALPHABET:byte(i)] = i - 1 end
+
+local function from_base64(text)
+  return (text:gsub('....', function(four)
+    local n = 0
+    for i = 1, 4 do n = n * 64 + (SEXTETS[four:byte(i)] or 0) end
+    local bytes = string.char(math.floor(n / 65536), math.floor(n / 256) % 256, n % 256)
+    return bytes:sub(1, #four:match('[^=]*') - 1)
+  end))
+end
+
+-- The strings and nested messages of a protobuf message, by field number.
+local function fields_of(data)
+  local fields, at = {}, 1
+  local function varint()
+    local value, scale = 0, 1
+    repeat
+      local byte = data:byte(at) or 0
+      value, scale, at = value + byte % 128 * scale, scale * 128, at + 1
+    until byte < 128
+    return value
+  end
+  while at <= #data do
+    local tag = varint()
+    local wire = tag % 8
+    local size = (wire == 0 or wire == 2) and varint() or wire == 1 and 8 or 4
+    if wire == 2 then fields[(tag - wire) / 8] = data:sub(at, at + size - 1) end
+    if wire ~= 0 then at = at + size end
+  end
+  return fields
+end
+
+local function is_tenant(name)
+  local _, characters = name:gsub('[^\128-\191]', '')
+  return characters <= 128 and not name:find('%c') and name:find('[^. *]')
+end
+
+local state = decode(call('GET', 'dispatch:state')) or {}
+local time = call('TIME')
+local steady = time[1] * 1000 + math.floor(time[2] / 1000) + (state.rewound or 0)
+
+local tenants = {}
+local function tenant_named(name)
+  tenants[name] = tenants[name] or decode(call('HGET', 'dispatch:tenants', name))
+    or {epoch = 0, seq = state.seq or 0, waiting = 0, bytes = 0}
+  return tenants[name]
+end
+
+local function index_queue(name, topic)
+  local rank = call('ZRANGE', 'dispatch:queue:' .. name, '0', '0', 'WITHSCORES')[2]
+  local siblings = name:find('\n', 1, true) and 'dispatch:tenant_queues:' .. name:match('[^\n]*')
+  if rank then
+    call('ZADD', 'dispatch:topic_queues:' .. topic, rank, name)
+    if siblings then call('ZADD', siblings, '0', name) end
+  else
+    call('ZREM', 'dispatch:topic_queues:' .. topic, name)
+    if siblings then call('ZREM', siblings, name) end
+  end
+end
+
+local function move_to_queue(job)
+  local needs = job.requires and '\n' .. table.concat(job.requires, '\n') or ''
+  local old, new = job.topic .. needs, job.topic .. '\t' .. job.tenant .. needs
+  local rank = call('ZSCORE', 'dispatch:queue:' .. old, job.id)
+  if rank and job.tenant ~= 'default' then
+    call('ZREM', 'dispatch:queue:' .. old, job.id)
+    call('ZADD', 'dispatch:queue:' .. new, rank, job.id)
+    index_queue(new, job.topic)
+  end
+  index_queue(old, job.topic)
+  tenant_named(job.tenant).waiting = tenant_named(job.tenant).waiting + 1
+end
+
+local function move_idempotency_key(job, key)
+  local old, new = 'dispatch:once:' .. job.idempotency, 'dispatch:once:' .. job.tenant .. '\t'
+  job.idempotency = nil
+  if call('GET', old) ~= job.id then return end
+  if key and call('RENAMENX', old, new .. key) == 1 then job.idempotency = key end
+  call('DEL', old)
+end
+
+-- An open attempt may have read its input, which an empty output stands for.
+local function move_result(job)
+  local result, output = 'res:' .. job.id, 'output:' .. job.id .. ':' .. job.nonce
+  if call('TYPE', result).ok == 'string' then
+    call('RENAME', result, output)
+    call('PERSIST', output)
+  elseif job.state ~= 'VALIDATING' then
+    call('SET', output, '', 'NX')
+  end
+  if job.state == 'VALIDATING' and call('STRLEN', output) > 0 then job.output = output end
+end
+
+local function move_dead_letter(job)
+  local key = 'dlq:entry:' .. job.id
+  local text, seq = call('GET', key), call('ZSCORE', 'dlq:index', job.id)
+  if not (text and seq) then return end
+  local letter = cjson.decode(text)
+  letter.tenant = job.tenant
+  call('SET', key, cjson.encode(letter), 'KEEPTTL')
+  call('ZADD', 'dlq:index:' .. job.tenant, seq, job.id)
+end
+
+local function move(job, seq)
+  local request = fields_of(from_base64(job.request or ''))
+  local meta = fields_of(request[16] or '')
+  local named = request[13] or meta[1]
+  job.tenant = named and is_tenant(named) and named or 'default'
+  if job.state == 'PENDING' then move_to_queue(job) end
+  if job.idempotency then move_idempotency_key(job, meta[4]) end
+  if job.state == 'DISPATCHED' or job.state == 'RUNNING' or job.state == 'VALIDATING' then
+    move_result(job)
+  elseif job.worker then
+    call('DEL', 'res:' .. job.id)
+  end
+  -- The payloads service makes each `ctx:` key an upload for all tenants.
+  job.original = job.original and not job.input and 'upload:name:\t' .. job.original or nil
+  job.digest = job.digest or job.input and job.input:match('[^:]*$')
+  job.size = job.input and call('STRLEN', job.input)
+  job.output_size = job.output and call('STRLEN', job.output)
+  job.bytes = RECORD_BYTES + #(job.request or '') + (job.size or 0)
+    + (job.ended and job.output_size or 0)
+  tenant_named(job.tenant).bytes = tenant_named(job.tenant).bytes + job.bytes
+  call('ZADD', 'dispatch:index:' .. job.tenant, seq, job.id)
+  if job.ended then
+    local due = digits(steady + call('PTTL', 'job:' .. job.id))
+    local entry = table.concat({job.tenant, '0', digits(job.bytes), job.id}, '\n')
+    call('ZADD', 'dispatch:expiries', due, entry)
+    move_dead_letter(job)
+  end
+  call('SET', 'job:' .. job.id, pack(job), 'KEEPTTL')
+end
+
+-- The groups' indexes name queues as they were. The dispatcher defines groups anew.
+local function dissolve_groups()
+  for _, id in ipairs(call('HKEYS', 'dispatch:groups')) do
+    call('DEL', 'dispatch:ready:' .. id, 'dispatch:free:' .. id)
+  end
+  local workers = call('HGETALL', 'dispatch:workers')
+  for i = 1, #workers, 2 do
+    local worker = decode(workers[i + 1])
+    if worker then
+      worker.group, worker.listed = nil, nil
+      call('HSET', 'dispatch:workers', workers[i], pack(worker))
+    end
+  end
+  call('DEL', 'dispatch:groups', 'dispatch:routes')
+end
+
+local after = call('GET', CURSOR)
+if not after then
+  dissolve_groups()
+  call('DEL', 'dispatch:expiries')
+end
+local page = call(
+  'ZRANGEBYSCORE', 'dispatch:index', '(' .. (after or '0'), '+inf', 'WITHSCORES', 'LIMIT', '0', PAGE
+)
+for i = 1, #page, 2 do
+  local text = call('GET', 'job:' .. page[i])
+  local job = decode(text)
+  if not text then
+    call('ZREM', 'dispatch:index', page[i])
+    call('ZREM', 'dlq:index', page[i])
+  elseif job and job.id == page[i] and job.state and not job.tenant then
+    move(job, page[i + 1])
+  end
+end
+for name, tenant in pairs(tenants) do call('HSET', 'dispatch:tenants', name, pack(tenant)) end
+if #page == 0 then
+  call('DEL', CURSOR)
+  return false
+end
+call('SET', CURSOR, page[#page])
+return true
