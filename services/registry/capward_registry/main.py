@@ -9,9 +9,8 @@ from capward.mesh.api import registry as api
 from capward.mesh.api.registry import KeyIssued
 from capward.mesh.edge import placement
 from capward.mesh.policy.authority import Revision
-from capward.mesh.policy.records import Role
 from capward.mesh.runtime.service import Service
-from capward.mesh.transport.bus import Bus
+from capward.mesh.transport.evidence import TENANT_FORGOTTEN
 from capward_registry.bulk_handlers import BulkHandlers
 from capward_registry.node_handlers import NodeHandlers
 from capward_registry.rules import (
@@ -21,10 +20,12 @@ from capward_registry.rules import (
     credentials,
     policies,
     pool_map,
+    tenant_removal,
+    tenants,
     topics,
     trust,
 )
-from capward_registry.rules.state import DEFAULT_KEY, PACKS_KEY, Plan, State
+from capward_registry.rules.state import DEFAULT_KEY, FREED_ACCOUNTS_KEY, PACKS_KEY, Plan, State
 from capward_registry.settings import Settings
 from capward_registry.store.access import RegistryAccess, deadline, now, retry_if_stale
 from capward_registry.store.live_copy import LiveCopy
@@ -36,13 +37,16 @@ ANNOUNCE_SECONDS: Final = 0.5
 COMPILE_SECONDS: Final = 5.0
 
 
-def _new_key(name: str, role: Role, key: str) -> KeyIssued:
-    return KeyIssued(key, secrets.token_hex(8), name, role, now())
+def _new_key_id() -> str:
+    return secrets.token_hex(8)
 
 
 class Handlers:
-    def __init__(self, bus: Bus, registry: RegistryAccess, live_copy: LiveCopy) -> None:
-        self._bus = bus
+    def __init__(
+        self, service: Service[Settings], registry: RegistryAccess, live_copy: LiveCopy
+    ) -> None:
+        self._bus = service.bus
+        self._pool_size = service.settings.tenant_accounts
         self._registry = registry
         self._write = registry.write
         self._live_copy = live_copy
@@ -120,12 +124,31 @@ class Handlers:
         await self._write("trust.rotate", command.actor, rule, [trust.PRIVATE_KEY])
 
     async def issue_key(self, command: api.IssueKey) -> Any:
-        issued = _new_key(command.name, command.role, secrets.token_hex(TOKEN_BYTES))
-        return await self._write("key.issue", command.actor, lambda s: api_keys.issue(s, issued))
+        secret, rights = secrets.token_hex(TOKEN_BYTES), (command.tenant, command.topics)
+        issued = KeyIssued(secret, _new_key_id(), command.name, command.role, now(), *rights)
+        rule = partial(api_keys.issue, issued=issued, pool_size=self._pool_size)
+        return await self._write("key.issue", command.actor, rule, [FREED_ACCOUNTS_KEY])
+
+    async def rotate_key(self, command: api.RotateKey) -> Any:
+        secret = secrets.token_hex(TOKEN_BYTES)
+        rule = partial(api_keys.rotate, command=command, secret=secret, now=now())
+        return await self._write("key.rotate", command.actor, rule)
 
     async def revoke_key(self, command: api.RevokeKey) -> None:
         at = now()
         await self._write("key.revoke", command.actor, lambda s: api_keys.revoke(s, command.id, at))
+
+    async def put_tenant(self, command: api.PutTenant) -> Any:
+        rule = partial(tenants.put, command=command, now=now())
+        return await self._write("tenant.put", command.actor, rule)
+
+    async def remove_tenant(self, command: api.RemoveTenant) -> None:
+        rule = partial(tenant_removal.remove, name=command.name, now=now())
+        await self._write("tenant.remove", command.actor, rule)
+
+    async def forget_tenant(self, command: api.ForgetTenant) -> None:
+        rule = partial(tenant_removal.forget, name=command.name, now=now())
+        await self._write(TENANT_FORGOTTEN, command.actor, rule, [FREED_ACCOUNTS_KEY])
 
 
 async def _serve(service: Service[Settings], handlers: object) -> None:
@@ -139,7 +162,7 @@ async def wire(service: Service[Settings]) -> None:
     settings = service.settings
 
     def seed(state: State) -> Plan:
-        admin = _new_key(api_keys.ADMIN, "admin", settings.api_key)
+        admin = KeyIssued(settings.api_key, _new_key_id(), api_keys.ADMIN, "admin", now())
         return config.seed(state, settings.seed_flags.as_flags(observe=settings.observe), admin)
 
     storage = Storage(redis := service.redis())
@@ -147,7 +170,7 @@ async def wire(service: Service[Settings]) -> None:
     live_copy = LiveCopy(service, storage, seed, stream)
     await service.retry_outages(live_copy.current)
     registry = RegistryAccess(service, live_copy, storage)
-    basic, bulk = Handlers(service.bus, registry, live_copy), BulkHandlers(service, registry)
+    basic, bulk = Handlers(service, registry, live_copy), BulkHandlers(service, registry)
     await service.retry_outages(bulk.fill_from_pool_map)
     first_keys = partial(trust.rotate, now=now(), only_if_missing=True)
     await service.retry_outages(

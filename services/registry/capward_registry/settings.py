@@ -5,7 +5,7 @@ from typing import Final
 import msgspec
 
 from capward.mesh.policy.records import Flags, Mode
-from capward.mesh.runtime.settings import ServiceSettings
+from capward.mesh.runtime.settings import TENANT_ACCOUNTS, Count, ServiceSettings
 
 CLOSED: Final = Flags("enforce", "enforce")
 
@@ -26,4 +26,5 @@ class Settings(ServiceSettings, frozen=True):
     api_key: str = ""  # the first admin key, stored on first start
     pools_path: str = ""  # a pools.yaml that fills an empty topic registry
     observe: bool = False  # the first flags are those for adopting a fleet
+    tenant_accounts: Count = TENANT_ACCOUNTS  # as many as NATS was configured with
     seed_flags: SeedFlags = SeedFlags()

@@ -6,11 +6,14 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code, RefusedError
+from capward.mesh.base.times import parse_rfc3339, rfc3339
 from capward.mesh.policy.records import R, load
 from capward.mesh.protocol.limits import LIST_ITEMS, NAME_CHARS
 from capward.mesh.protocol.names import quoted
 
 TEXT_RULE: Final = f"1 to {NAME_CHARS} printable characters"
+PATTERN_RULE: Final = "a topic name, in which '*' may stand for one part and a final '>' for more"
+OVERLAP_SECONDS: Final = 90 * 86400
 
 
 def invalid(message: str) -> RefusedError:
@@ -45,6 +48,17 @@ def normalized_list(
         if not fits(item):
             raise invalid(f"{what} has the entry {quoted(item)}. Use {rule}.")
     return kept
+
+
+def check_overlap(seconds: float) -> None:
+    if not 0 <= seconds <= OVERLAP_SECONDS:
+        raise invalid(f"the overlap must be from 0 to {OVERLAP_SECONDS // 86400} days")
+
+
+def overlap_end(seconds: float, now: str) -> str:
+    """Up to when a secret counts that is replaced now."""
+    check_overlap(seconds)
+    return rfc3339(parse_rfc3339(now) + int(1000 * seconds))
 
 
 def unknown_fields(kind: type[msgspec.Struct], record: Any) -> dict[str, Any]:

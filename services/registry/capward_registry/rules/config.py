@@ -100,6 +100,6 @@ def _check_size(state: State, key: str, edits: list[Edit]) -> None:
 def seed(state: State, flags: Flags, admin: KeyIssued) -> Plan:
     """What a first start stores. Whatever is in Redis already wins."""
     edits = [] if FLAGS in state.data(DEFAULT_KEY) else [defaults.seeded(flags)]
-    if admin.key and all(key.name != admin.name for key in api_keys.in_force(state)):
+    if admin.key and not api_keys.in_force(state, "name", admin.name):
         edits += api_keys.issue(state, admin).edits
     return Plan(edits)

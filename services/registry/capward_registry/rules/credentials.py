@@ -4,6 +4,7 @@ A record is never deleted, and a token that was revoked never attests again.
 """
 
 import re
+from collections.abc import Iterator
 from typing import Any, Final
 
 from msgspec.structs import replace
@@ -14,30 +15,32 @@ from capward.mesh.base.times import parse_rfc3339, rfc3339
 from capward.mesh.policy.authority import fingerprint
 from capward.mesh.policy.records import WorkerCredential
 from capward.mesh.protocol import names, signing
-from capward.mesh.protocol.names import quoted
+from capward.mesh.protocol.limits import LIST_ITEMS
+from capward.mesh.protocol.names import DEFAULT_TENANT, quoted
+from capward_registry.rules import tenants
 from capward_registry.rules.api_keys import ADMIN
 from capward_registry.rules.checks import (
+    PATTERN_RULE,
     TEXT_RULE,
+    check_overlap,
     invalid,
     is_text,
     normalized_list,
+    overlap_end,
     parsed,
     unknown_fields,
 )
 from capward_registry.rules.state import WORKERS_KEY, Edit, Plan, State
 
 CREATORS: Final = ("pack-install", "admin", "api")
-SECRET_FIELDS: Final = frozenset({"credential_hash", "previous", "key_hash"})
+SECRET_FIELDS: Final = frozenset({"credential_hash", "previous", "key_hash", "previous_hash"})
 # Only the parameters are checked closely. A hash that is cut short simply matches no token.
 _HASH: Final = re.compile(
     r"\$argon2id\$v=19\$m=\d{1,9},t=\d{1,3},p=\d{1,3}\$[A-Za-z0-9+/$.]{1,256}"
 )
 ENROLMENT: Final = ("proof_public_key", "proof_key_id", "agent_id", "tenant_id")
 PLACE: Final = ("node", "evidence_source", "node_link")
-DEFAULT_TENANT: Final = "default"
 PEM_CHARS: Final = 1024
-OVERLAP_SECONDS: Final = 90 * 86400
-_PATTERN_RULE: Final = "a topic name, in which '*' may stand for one part and a final '>' for more"
 
 
 def redacted(record: Any) -> Any:
@@ -91,15 +94,35 @@ def _place(credential: WorkerCredential, what: str) -> dict[str, Any]:
     return fields
 
 
+def _served(credential: WorkerCredential, what: str) -> list[str]:
+    """Neither trimmed nor thinned out: a name may end in a space, and no names mean everyone."""
+    served = sorted(set(credential.tenants))
+    if len(served) > LIST_ITEMS:
+        raise invalid(f"tenants of {what} has {len(served)} entries; the limit is {LIST_ITEMS}")
+    for name in served:
+        tenants.check_name(name)
+    return served
+
+
+def _kept_tenants(stored: dict[str, Any]) -> tuple[str, ...]:
+    """For a write that does not name them, which must not open the worker to everyone."""
+    return tuple(stored.get("tenants") or ())
+
+
+def _check_tenants(state: State, record: dict[str, Any]) -> None:
+    for name in () if record["revoked_at"] else record.get("tenants", ()):
+        tenants.check_open(state, name)
+
+
 def _record(credential: WorkerCredential) -> dict[str, Any]:
     _check_id(credential.worker_id)
     what = f"credential {quoted(credential.worker_id)}"
 
     def patterns(field: str) -> list[str]:
         listed = getattr(credential, field)
-        return normalized_list(listed, f"{field} of {what}", names.is_topic_pattern, _PATTERN_RULE)
+        return normalized_list(listed, f"{field} of {what}", names.is_topic_pattern, PATTERN_RULE)
 
-    added = {"submit_topics": patterns("submit_topics")}
+    added = {"submit_topics": patterns("submit_topics"), "tenants": _served(credential, what)}
     added |= _enrolment(credential, what) | _place(credential, what)
     return {
         "worker_id": credential.worker_id,
@@ -119,6 +142,8 @@ def _edit(worker_id: str, record: dict[str, Any]) -> Edit:
     shown: dict[str, Any] = {"revoked": bool(record.get("revoked_at"))}
     if isinstance(credential_hash := record.get("credential_hash"), str):
         shown["credential"] = fingerprint(credential_hash)
+    if served := record.get("tenants"):
+        shown["tenants"] = served
     return Edit(WORKERS_KEY, worker_id, record, shown)
 
 
@@ -143,8 +168,7 @@ def _creator(actor: str) -> str:
 
 def requested(command: IssueCredential, stored: dict[str, Any]) -> dict[str, Any]:
     """The record that a command asks for. Cheap, so that bad input never costs a hash."""
-    if not 0 <= command.overlap_seconds <= OVERLAP_SECONDS:
-        raise invalid(f"the overlap must be from 0 to {OVERLAP_SECONDS // 86400} days")
+    check_overlap(command.overlap_seconds)
     # A revoked key is not carried over, and neither is the id of a key that is replaced.
     stale = stored.get("revoked_at") or command.proof_public_key is not None
     fields: dict[str, Any] = {name: getattr(command, name) for name in (*ENROLMENT, *PLACE)}
@@ -159,6 +183,7 @@ def requested(command: IssueCredential, stored: dict[str, Any]) -> dict[str, Any
             submit_topics=command.submit_topics,
             created_by=_creator(command.actor),
             expires_at=command.expires_at,
+            tenants=_kept_tenants(stored) if command.tenants is None else command.tenants,
             **fields,
         )
     )
@@ -167,20 +192,22 @@ def requested(command: IssueCredential, stored: dict[str, Any]) -> dict[str, Any
 def issue(state: State, command: IssueCredential, token: str, hashed: str, now: str) -> Plan:
     stored = _stored(state, command.worker_id)
     wanted = requested(command, stored)
+    _check_tenants(state, wanted)
     if "expires_at" in wanted and wanted["expires_at"] <= now:
         raise invalid(f"expires_at is {wanted['expires_at']}, which has passed")
     # A pack still owns a credential that was rotated, and revokes it when it is uninstalled.
     issued = {"credential_hash": hashed, "pack_id": stored.get("pack_id"), "created_at": now}
-    until = rfc3339(parse_rfc3339(now) + int(1000 * command.overlap_seconds))
-    record = _replacing(stored, wanted | issued, until)
+    record = _replacing(stored, wanted | issued, overlap_end(command.overlap_seconds, now))
     answer = CredentialIssued(token, redacted(record), created=not stored)
     return state.plan([_edit(command.worker_id, record)], answer)
 
 
 def for_pack(state: State, wanted: WorkerCredential, hashed: str | None, now: str) -> Edit:
     """Without a new hash, only the allow-lists change."""
-    stored, record = _stored(state, wanted.worker_id), _record(wanted)
+    stored = _stored(state, wanted.worker_id)
+    record = _record(replace(wanted, tenants=_kept_tenants(stored)))
     if hashed:
+        _check_tenants(state, record)
         record = _replacing(stored, record | {"credential_hash": hashed}, now)
     else:
         record = stored | {name: record[name] for name in ("allowed_pools", "allowed_topics")}
@@ -198,10 +225,22 @@ def revoke(state: State, worker_id: str, actor: str, now: str) -> Plan:
     return Plan([_edit(worker_id, _record(exact))])
 
 
+def without_tenant(state: State, tenant: str, now: str) -> Iterator[Edit]:
+    """Take the tenant off every credential, and revoke those that serve no other."""
+    for worker_id in state.data(WORKERS_KEY):
+        stored = _stored(state, worker_id)
+        if tenant not in (served := _kept_tenants(stored)):
+            continue
+        if others := [name for name in served if name != tenant]:
+            yield _edit(worker_id, stored | {"tenants": others})
+        else:
+            yield _edit(worker_id, stored | {"revoked_at": stored.get("revoked_at") or now})
+
+
 def patched(
     state: State, worker_id: str, fields: Any, actor: str, now: str, *, imported: bool = False
 ) -> Edit:
-    """One entry of a patch to the workers document. Without a hash, the stored one stays."""
+    """One entry of a patch to the workers document. The hash and tenants stay unless given."""
     what = f"credential {quoted(worker_id)}"
     if fields is None:
         raise invalid(f"{what} cannot be deleted, so that its id stays resolvable. Revoke it.")
@@ -209,7 +248,8 @@ def patched(
         raise invalid(f"{what} must be an object whose worker_id is the key that it stands under")
     stored = _stored(state, worker_id)
     defaults = {"created_by": _creator(actor), "created_at": now}
-    defaults |= {name: stored[name] for name in (*defaults, "credential_hash") if stored.get(name)}
+    kept = (*defaults, "credential_hash", "tenants")
+    defaults |= {name: stored[name] for name in kept if stored.get(name)}
     given = {name: value for name, value in fields.items() if value not in (None, "")}
     fixed = {"worker_id": worker_id, "previous": None}
     credential = parsed(WorkerCredential, defaults | given | fixed, what)
@@ -219,6 +259,7 @@ def patched(
     if stored.get("revoked_at") and credential.revoked_at:
         credential = replace(credential, revoked_at=stored["revoked_at"])
     record = _replacing(stored, _record(credential), now)
+    _check_tenants(state, record)
     return _edit(worker_id, record | unknown_fields(WorkerCredential, fields))
 
 

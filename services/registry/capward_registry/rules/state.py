@@ -32,6 +32,9 @@ NODES_KEY: Final = config_key(SYSTEM, authority.NODES)
 PACKS_KEY: Final = config_key(SYSTEM, "packs")
 OWNERS_KEY: Final = config_key(SYSTEM, "owners")  # what each declaration has made
 IMPORTS_KEY: Final = config_key(SYSTEM, "imports")
+# `registry` is no config scope, so the config routes can neither read nor patch these two.
+TENANTS_KEY: Final = config_key("registry", authority.TENANTS)
+FREED_ACCOUNTS_KEY: Final = config_key("registry", "freed_accounts")  # number to time
 # No patch may change these.
 OWN_KEYS: Final = (KEYS_KEY, TRUST_KEY, POLICIES_KEY, NODES_KEY, PACKS_KEY, OWNERS_KEY, IMPORTS_KEY)
 # The documents that the other services copy. They are always in a State.
@@ -40,6 +43,7 @@ SECTIONS: Final = {
     WORKERS_KEY: authority.WORKERS,
     DEFAULT_KEY: authority.DEFAULT,
     KEYS_KEY: authority.KEYS,
+    TENANTS_KEY: authority.TENANTS,
     TRUST_KEY: authority.TRUST,
     POLICIES_KEY: authority.POLICIES,
     NODES_KEY: authority.NODES,
@@ -61,6 +65,7 @@ class Edit(msgspec.Struct, frozen=True):
     value: Any
     shown: dict[str, Any] = {}  # what the evidence may say in clear
     meta: bool = False  # the entry is in the document's `meta`
+    tenant: str = ""  # whom the entry belongs to, for the evidence
 
 
 class Plan(msgspec.Struct, frozen=True):

@@ -6,7 +6,7 @@ and made by a compare-and-set. So it happens once, whichever replica starts firs
 
 from typing import Final, NamedTuple
 
-from capward_registry.rules.state import Rule
+from capward_registry.rules.state import Plan, Rule, State
 
 
 class Migration(NamedTuple):
@@ -14,4 +14,9 @@ class Migration(NamedTuple):
     documents: tuple[str, ...] = ()  # the keys that it reads or edits, other than `SECTIONS`
 
 
-MIGRATIONS: Final[list[Migration]] = []
+def _bind_keys(state: State) -> Plan:
+    """No record changes. But a reader of format 1 would let a tenant's key act for all."""
+    return Plan([])
+
+
+MIGRATIONS: Final[list[Migration]] = [Migration(_bind_keys)]

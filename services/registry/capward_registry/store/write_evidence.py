@@ -49,6 +49,7 @@ def intents(origin: Origin, state: State, edits: Iterable[Edit], time: str) -> l
             operation=origin.operation,
             topic=edit.name if edit.key == TOPICS_KEY and not edit.meta else "",
             worker=edit.name if edit.key == WORKERS_KEY and not edit.meta else "",
+            tenant=edit.tenant,
             detail={
                 "action": origin.action,
                 "target": _target(edit),

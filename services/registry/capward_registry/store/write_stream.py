@@ -86,7 +86,6 @@ class WriteStream:
         starts = range(0, len(data), PAGE_BYTES)
         for index, start in enumerate(starts):
             page = Page(index, len(starts), data[start : start + PAGE_BYTES])
-            # NATS 2.9 ignores an expected sequence of 0 unless it is the subject's.
             expected = {"Nats-Expected-Last-Subject-Sequence": str(after)}
             try:
                 after = await streams.store(

@@ -34,6 +34,7 @@ EVIDENCE_BYTES: Final = 2**30  # the stream's budget, at which new jobs are refu
 LIVENESS_SECONDS: Final = 30  # a silent worker is dead after this
 MAX_INTAKE: Final = 200_000  # submissions not yet validated, before `overloaded`
 RETENTION_SECONDS: Final = 86400  # how long a job is kept after its outcome
+TENANT_ACCOUNTS: Final = 1024  # NATS accounts in the pool, numbered from 0
 
 
 class ProcessSettings(msgspec.Struct, frozen=True):

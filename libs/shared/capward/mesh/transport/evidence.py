@@ -23,6 +23,8 @@ OVER_BUDGET: Final = Refusal(
     "the evidence log has reached its size budget. "
     "Run `capward evidence archive`, or raise CAPWARD_EVIDENCE_BYTES.",
 )
+# The action of the registry's write after which a tenant's name may be another tenant's.
+TENANT_FORGOTTEN: Final = "tenant.forget"
 CANONICAL: Final = msgspec.json.Encoder(order="sorted")
 
 
