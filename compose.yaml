@@ -51,6 +51,7 @@ x-settings: &settings
 
 services:
   # Generates the secrets once, and gives each container a volume with only its own.
+  # The mesh is closed. To adopt a fleet, add --observe here before the first start.
   init:
     <<: *hardened
     build: *build
@@ -63,7 +64,6 @@ services:
       - --nats-port=${CAPWARD_NATS_PORT:-4222}
       - --redis-port=${CAPWARD_REDIS_PORT:-6379}
       - --grpc-port=${CAPWARD_GRPC_PORT:-9080}
-      - --worker-identities
     volumes:
       - state:/var/lib/capward
       - nats-data:/var/lib/capward/data/nats
@@ -78,6 +78,7 @@ services:
       - dispatcher-secrets:/var/lib/capward/secrets/dispatcher
       - evidence-secrets:/var/lib/capward/secrets/evidence
       - evaluator-secrets:/var/lib/capward/secrets/evaluator
+      - payloads-secrets:/var/lib/capward/secrets/payloads
       - gateway-secrets:/var/lib/capward/secrets/gateway
 
   nats:
@@ -97,7 +98,6 @@ services:
     <<: *server
     image: redis:7.2-alpine
     command: [redis-server, secrets/redis/redis.conf, --bind, 0.0.0.0, --port, "6379"]
-    ports: ["127.0.0.1:${CAPWARD_REDIS_PORT:-6379}:6379"]
     volumes:
       - redis-secrets:/var/lib/capward/secrets/redis:ro
       - redis-data:/var/lib/capward/data/redis
@@ -115,6 +115,8 @@ services:
       CAPWARD_NATS_URL_FILE: /var/lib/capward/secrets/registry/nats_url
       CAPWARD_REDIS_URL_FILE: /var/lib/capward/secrets/registry/redis_url
       CAPWARD_API_KEY_FILE: /var/lib/capward/secrets/registry/api_key
+      CAPWARD_OBSERVE_FILE: /var/lib/capward/secrets/registry/observe
+      CAPWARD_TENANT_ACCOUNTS_FILE: /var/lib/capward/secrets/registry/tenant_accounts
       SCHEMA_ENFORCEMENT: ${SCHEMA_ENFORCEMENT:-}
       WORKER_ATTESTATION: ${WORKER_ATTESTATION:-}
       WORKER_READINESS_REQUIRED: ${WORKER_READINESS_REQUIRED:-}
@@ -186,13 +188,29 @@ services:
     volumes:
       - evaluator-secrets:/var/lib/capward/secrets/evaluator:ro
 
+  # What stock SDKs reach at REDIS_URL. Redis itself publishes nothing.
+  payloads:
+    <<: *service
+    command: [run, payloads]
+    environment:
+      <<: *settings
+      CAPWARD_NATS_URL_FILE: /var/lib/capward/secrets/payloads/nats_url
+      CAPWARD_REDIS_URL_FILE: /var/lib/capward/secrets/payloads/redis_url
+      CAPWARD_PUBLISHER_PASSWORD_FILE: /var/lib/capward/secrets/payloads/publisher_password
+      CAPWARD_WORKER_PASSWORD_FILE: /var/lib/capward/secrets/payloads/worker_password
+      CAPWARD_HTTP_HOST: 0.0.0.0
+      CAPWARD_ALLOW_PLAINTEXT: "true" # the port below is published on loopback only
+      CAPWARD_PAYLOAD_PORT: "6380"
+    ports: ["127.0.0.1:${CAPWARD_REDIS_PORT:-6379}:6380"]
+    volumes:
+      - payloads-secrets:/var/lib/capward/secrets/payloads:ro
+
   gateway:
     <<: *service
     command: [run, gateway]
     environment:
       <<: *settings
       CAPWARD_NATS_URL_FILE: /var/lib/capward/secrets/gateway/nats_url
-      CAPWARD_REDIS_URL_FILE: /var/lib/capward/secrets/gateway/redis_url
       CAPWARD_HTTP_HOST: 0.0.0.0
       CAPWARD_ALLOW_PLAINTEXT: "true" # the ports below are published on loopback only
       CAPWARD_HTTP_PORT: "8081"
@@ -215,4 +233,5 @@ volumes:
   dispatcher-secrets:
   evidence-secrets:
   evaluator-secrets:
+  payloads-secrets:
   gateway-secrets:

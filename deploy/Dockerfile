@@ -12,7 +12,8 @@ WORKDIR /var/lib/capward
 RUN useradd --uid 10001 --user-group --no-create-home capward \
     && mkdir -p data/nats data/redis data/evidence secrets/nats secrets/redis \
         secrets/registry secrets/verifier secrets/validator secrets/projector \
-        secrets/dispatcher secrets/evidence secrets/evaluator secrets/gateway \
+        secrets/dispatcher secrets/evidence secrets/evaluator secrets/payloads \
+        secrets/gateway \
     && chown -R capward:capward .
 USER 10001:10001
 ENTRYPOINT ["capward"]

@@ -140,7 +140,9 @@ class Cluster:
                 for name in reversed(SERVICES):
                     for _ in range(self._scale.get(name, 1)):
                         self.add(name, wait=False)
-                self.http = api_client(self.connection.api_url, self.connection.api_key)
+                self.http = api_client(
+                    self.connection.api_url, self.connection.api_key, self.connection.tls_ca
+                )
                 until(lambda: listens(self._http_port), SETTLE_SECONDS)
             self.wait_healthy()
         except BaseException:
@@ -273,6 +275,8 @@ class Cluster:
         line = next(line for line in config.splitlines() if "sentinel-pass" in line)
         login = f"sentinel:{line.split()[-1].strip(chr(34))}"
         url = f"redis://{login}@{LOOPBACK}:{server.port}"
+        if ca := self.connection.tls_ca:
+            url = f"rediss{url.removeprefix('redis')}?ssl_ca_certs={ca}"
         return Redis.from_url(url, protocol=2, decode_responses=True, socket_timeout=5)
 
     def _views(self):

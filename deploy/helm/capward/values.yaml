@@ -22,6 +22,12 @@ gateway:
   allowPlaintext: false
   serviceType: ClusterIP
 
+# What stock SDKs reach at REDIS_URL.
+payloads:
+  # By default the gateway's certificate, and with neither, the gateway's allowPlaintext.
+  tlsSecret: ""
+  serviceType: ClusterIP
+
 evidence:
   # Each replica has an index of its own.
   index: {size: 20Gi, storageClass: ""}
@@ -47,4 +53,5 @@ services:
   dispatcher: {}
   evidence: {replicas: 1}
   evaluator: {}
+  payloads: {}
   gateway: {}

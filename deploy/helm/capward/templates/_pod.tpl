@@ -15,6 +15,14 @@ labels:
   app.kubernetes.io/managed-by: {{ .root.Release.Service }}
 {{- end }}
 
+{{/* The certificate's Secret, for the two services that clients connect to. */}}
+{{- define "capward.tlsSecret" -}}
+{{- $values := .root.Values }}
+{{- if eq .name "gateway" }}{{ $values.gateway.tlsSecret }}
+{{- else if eq .name "payloads" }}{{ ($values.payloads).tlsSecret | default $values.gateway.tlsSecret }}
+{{- end }}
+{{- end }}
+
 {{/* What the chart decides wins over `env`, and both win over the Secret. */}}
 {{- define "capward.env" -}}
 {{- $values := .root.Values }}
@@ -28,11 +36,17 @@ labels:
 {{- else if eq .name "gateway" }}
   {{- $_ := set $fixed "CAPWARD_HTTP_PORT" "8081" }}
   {{- $_ = set $fixed "CAPWARD_GRPC_PORT" "9080" }}
-  {{- if $values.gateway.tlsSecret }}
-    {{- $_ = set $fixed "CAPWARD_TLS_CERT" "/etc/capward/tls/tls.crt" }}
+{{- else if eq .name "payloads" }}
+  {{- $_ := set $fixed "CAPWARD_PAYLOAD_PORT" "6380" }}
+{{- end }}
+{{- if has .name (list "gateway" "payloads") }}
+  {{- if include "capward.tlsSecret" . }}
+    {{- $_ := set $fixed "CAPWARD_TLS_CERT" "/etc/capward/tls/tls.crt" }}
     {{- $_ = set $fixed "CAPWARD_TLS_KEY" "/etc/capward/tls/tls.key" }}
   {{- else if $values.gateway.allowPlaintext }}
-    {{- $_ = set $fixed "CAPWARD_ALLOW_PLAINTEXT" "true" }}
+    {{- $_ := set $fixed "CAPWARD_ALLOW_PLAINTEXT" "true" }}
+    {{- $_ = set $fixed "CAPWARD_TLS_CERT" "" }}
+    {{- $_ = set $fixed "CAPWARD_TLS_KEY" "" }}
   {{- else }}
     {{- fail "API keys would travel unencrypted. Set gateway.tlsSecret, or, if something else protects the network, gateway.allowPlaintext=true." }}
   {{- end }}
@@ -50,7 +64,7 @@ labels:
 
 {{- define "capward.pod" -}}
 {{- $values := .root.Values -}}
-{{- $tls := and (eq .name "gateway") $values.gateway.tlsSecret -}}
+{{- $tls := include "capward.tlsSecret" . -}}
 metadata:
   labels: {{- include "capward.selector" . | nindent 4 }}
   annotations: {{ toJson .own.podAnnotations }}
@@ -93,6 +107,8 @@ spec:
         {{- if eq .name "gateway" }}
         - {name: http, containerPort: 8081}
         - {name: grpc, containerPort: 9080}
+        {{- else if eq .name "payloads" }}
+        - {name: payloads, containerPort: 6380}
         {{- end }}
       startupProbe:
         httpGet: {path: /healthz, port: health}
@@ -106,7 +122,7 @@ spec:
         httpGet: {path: /readyz, port: health}
         periodSeconds: 5
         timeoutSeconds: 3
-      {{- if eq .name "gateway" }}
+      {{- if has .name (list "gateway" "payloads") }}
       lifecycle:
         preStop: # requests keep coming until the endpoint's removal has spread
           exec: {command: [sleep, "5"]}

@@ -1,4 +1,5 @@
-{{- range $name, $given := .Values.services }}
+{{- /* `helm upgrade --reuse-values` brings an older chart's list of services. */}}
+{{- range $name, $given := merge (deepCopy .Values.services) (dict "payloads" dict) }}
 {{- $own := deepCopy $.Values.defaults }}
 {{- range $key, $value := $given }}{{ $_ := set $own $key $value }}{{ end }}
 {{- $it := dict "root" $ "name" $name "own" $own }}

@@ -30,10 +30,14 @@ class Files(msgspec.Struct, frozen=True):
     ca: str
 
 
-def issue(directory: Path, names: Iterable[str]) -> Files:
-    """Write a server certificate for these host names and addresses, and a CA if there is none."""
+def issue(directory: Path, names: Iterable[str], *, peers: bool = False) -> Files:
+    """Write a server certificate for these host names and addresses, and a CA if there is none.
+
+    With `peers` it is a client's too, as the nodes of a NATS cluster demand of each other.
+    """
     alternatives = x509.SubjectAlternativeName(map(_alternative, dict.fromkeys(names)))
-    usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
+    as_client = [ExtendedKeyUsageOID.CLIENT_AUTH] if peers else []
+    usage = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, *as_client])
     return _issue(directory / "server", "capward", usage, alternatives)
 
 

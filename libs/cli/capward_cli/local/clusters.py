@@ -8,6 +8,7 @@ from typing import Final
 
 from capward.mesh.base.errors import SetupError
 from capward_cli.local import redis_config
+from capward_cli.local.exposure import Exposure
 from capward_cli.local.folder import Folder, State, make_private, write_secret
 from capward_cli.local.provision import PRIMARY_NAME, Addresses, check_addresses
 
@@ -59,9 +60,10 @@ def host_and_port(address: str) -> tuple[str, str]:
     return host.strip("[]"), port
 
 
-def _listening(option: str, address: str) -> list[str]:
-    host, port = host_and_port(address)
-    return [option, host, "--port", port]
+def hosts(servers: Addresses, routes: str) -> list[str]:
+    """Every host that a certificate for these servers must name."""
+    lists = (servers.nats, routes, servers.redis, servers.sentinels, servers.payloads)
+    return [host_and_port(each)[0] for text in lists if text for each in text.split(",")]
 
 
 def _routes(nodes: list[str], given: str) -> list[str]:
@@ -75,12 +77,13 @@ def _password(state: State, user: str) -> str:
     return hmac.new(state.stream_key.encode(), f"login {user}".encode(), "sha256").hexdigest()
 
 
-def nats(folder: Folder, state: State, addresses: str, routes: str) -> Commands:
+def nats(folder: Folder, state: State, addresses: str, routes: str, exposure: Exposure) -> Commands:
     """In a cluster, each node gets a file: a single server's configuration, plus its routes."""
     nodes, password = addresses.split(","), _password(state, "route")
+    tls = exposure.seen_from(folder.path)
     if len(nodes) == 1:
         start = ["nats-server", "--config", folder.relative(folder.nats_config)]
-        return {"nats": start + _listening("--addr", addresses)}
+        return {"nats": start + tls.nats_arguments(*host_and_port(addresses))}
     peers = _routes(nodes, routes)
     commands = {}
     for number, (node, route) in enumerate(zip(nodes, peers, strict=True), 1):
@@ -95,21 +98,25 @@ def nats(folder: Folder, state: State, addresses: str, routes: str) -> Commands:
             "routes": [f"nats://route:{password}@{peer}" for peer in peers if peer != route],
             "no_advertise": True,  # nats-py would try advertised nodes without its login
         }
+        if tls.secure:  # nodes check each other's certificates in both directions
+            files = {"cert_file": tls.cert, "key_file": tls.key, "ca_file": tls.ca}
+            config["cluster"]["tls"] = {name: path for name, path in files.items() if path}
         path = folder.nats_config.with_name(f"{name}.conf")
         write_secret(path, json.dumps(config, indent=2) + "\n")
         commands[name] = ["nats-server", "--config", folder.relative(path)]
-        commands[name] += _listening("--addr", node)
+        commands[name] += tls.nats_arguments(*host_and_port(node))
     return commands
 
 
-def redis(folder: Folder, state: State, servers: Addresses) -> Commands:
+def redis(folder: Folder, state: State, servers: Addresses, exposure: Exposure) -> Commands:
     """Redis and Sentinel note in their configuration who the primary is.
 
     So that file is data, written only once. Users are in files that are written every time.
     """
     if not servers.sentinels:
         start = ["redis-server", folder.relative(folder.redis_config)]
-        return {"redis": start + _listening("--bind", servers.redis)}
+        tls = exposure.seen_from(folder.data("redis"))  # Redis works in its data's folder
+        return {"redis": start + tls.redis_arguments(*host_and_port(servers.redis))}
     nodes, sentinels = servers.redis.split(","), servers.sentinels.split(",")
     passwords = state.redis | {user: _password(state, user) for user in redis_config.PEERS}
     users = folder.secrets("redis") / "replicated.acl"
@@ -129,7 +136,8 @@ def redis(folder: Folder, state: State, servers: Addresses) -> Commands:
             ]
             write_secret(path, "\n".join([*place, *lines, ""]))
         commands[name] = ["redis-server", folder.relative(path), *mode]
-        commands[name] += _listening("--bind", address)
+        tls = exposure.seen_from(path.parent)
+        commands[name] += tls.redis_arguments(*host_and_port(address), replicated=True)
 
     if not (first := folder.data("redis") / "redis-1").exists():
         _copy_single_server_data(folder.data("redis"), first)

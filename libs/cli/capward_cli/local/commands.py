@@ -47,6 +47,18 @@ TenantAccounts = Annotated[
         show_default="1024",
     ),
 ]
+Names = Annotated[
+    list[str] | None,
+    typer.Option(help="A host name that clients use; URLs get the first. Repeatable."),
+]
+Tls = Annotated[
+    bool, typer.Option("--tls", help="Use TLS everywhere, with a CA kept in the folder.")
+]
+TlsCert = Annotated[Path | None, typer.Option(help="Use TLS with this certificate.")]
+TlsKey = Annotated[Path | None, typer.Option(help="The key of --tls-cert.")]
+TlsCa = Annotated[
+    Path | None, typer.Option(help="The CA of --tls-cert.", show_default="the system's")
+]
 Identities = Annotated[bool, typer.Option("--worker-identities", hidden=True)]  # always on
 
 
@@ -64,18 +76,11 @@ def up(
     host: Annotated[
         str, typer.Option(metavar="ADDRESS", help="Where to listen. Beyond loopback, add --tls.")
     ] = "127.0.0.1",
-    name: Annotated[
-        list[str] | None,
-        typer.Option(help="A host name that clients use; URLs get the first. Repeatable."),
-    ] = None,
-    tls: Annotated[
-        bool, typer.Option("--tls", help="Use TLS everywhere, with a CA kept in the folder.")
-    ] = False,
-    tls_cert: Annotated[Path | None, typer.Option(help="Use TLS with this certificate.")] = None,
-    tls_key: Annotated[Path | None, typer.Option(help="The key of --tls-cert.")] = None,
-    tls_ca: Annotated[
-        Path | None, typer.Option(help="The CA of --tls-cert.", show_default="the system's")
-    ] = None,
+    name: Names = None,
+    tls: Tls = False,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_ca: TlsCa = None,
     allow_plaintext: Annotated[
         bool, typer.Option("--allow-plaintext", help="Listen beyond loopback without TLS.")
     ] = False,

@@ -4,13 +4,19 @@ from typing import Annotated
 
 import typer
 
+from capward.mesh.base.errors import SetupError
 from capward_cli import output
 from capward_cli.arguments import Directory
 from capward_cli.local.commands import (
     Identities,
+    Names,
     Observe,
     SharedLogin,
     TenantAccounts,
+    Tls,
+    TlsCa,
+    TlsCert,
+    TlsKey,
     setup_errors,
 )
 
@@ -39,6 +45,11 @@ def render(
     ] = "127.0.0.1:6380",
     port: Annotated[int, typer.Option(min=1, max=65535, help="The gateway's HTTP port.")] = 8081,
     grpc_port: Annotated[int, typer.Option(min=1, max=65535, help="Its gRPC port.")] = 9080,
+    name: Names = None,
+    tls: Tls = False,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    tls_ca: TlsCa = None,
     worker_identities: Identities = False,
     observe: Observe = False,
     shared_worker_login: SharedLogin = None,
@@ -47,15 +58,22 @@ def render(
     """Write server configuration, settings and logins. Existing secrets are kept."""
     from capward_cli.local import clusters, own_servers, provision
     from capward_cli.local.boundary import Choices
+    from capward_cli.local.exposure import Exposure
     from capward_cli.local.folder import Folder
-    from capward_cli.local.ports import Ports
+    from capward_cli.local.ports import LOOPBACK, Ports
 
     folder = Folder(directory)
     with setup_errors():
-        servers = provision.Addresses(nats, redis, sentinels=sentinels, payloads=payloads)
+        exposure = Exposure.from_options(
+            LOOPBACK, name, tls_cert, tls_key, tls_ca, secure=tls, allow_plaintext=False
+        )
+        exposure.check_files()
+        if sentinels and tls_cert and not tls_ca:
+            raise SetupError("--sentinels with --tls-cert needs --tls-ca: replicas trust only that")
+        servers = provision.Addresses(nats, redis, exposure.secure, sentinels, payloads)
         ports = Ports(http=port, grpc=grpc_port)
         clusters.check(folder, servers, nats_routes)
         choices = Choices(observe, shared_worker_login, tenant_accounts)
         with provision.prepared(folder, servers, choices) as state:
-            written = own_servers.complete(folder, state, servers, ports, nats_routes)
+            written = own_servers.complete(folder, state, servers, ports, nats_routes, exposure)
     output.result(written, *own_servers.next_steps(written).splitlines())

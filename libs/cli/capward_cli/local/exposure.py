@@ -1,9 +1,11 @@
-"""Where `capward up` listens, and with which certificate."""
+"""Where a mesh listens, and with which certificate."""
 
 import ipaddress
+import os
 import re
 import socket
 import ssl
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Final, Self
@@ -88,6 +90,28 @@ class Exposure(msgspec.Struct, frozen=True):
             ready._test_handshake()
         return ready
 
+    def prepare_for(self, folder: Folder, hosts: Iterable[str]) -> Self:
+        """With its files in place, for servers on these hosts that somebody else starts."""
+        if not self.generated:
+            return self
+        from capward_cli.local import certificates  # cryptography is slow to import
+
+        names = [*self.names, *hosts, LOOPBACK, "localhost"]
+        files = certificates.issue(folder.path / "tls", names, peers=True)
+        return msgspec.structs.replace(self, **msgspec.structs.asdict(files))
+
+    def check_files(self) -> None:
+        if self.cert:
+            tls.server_context(self.cert, self.key)
+            tls.client_context(self.ca)
+
+    def seen_from(self, directory: Path) -> Self:
+        """Generated files get relative paths, so that the folder can be copied elsewhere."""
+        if not self.generated:
+            return self
+        cert, key, ca = (os.path.relpath(f, directory) for f in (self.cert, self.key, self.ca))
+        return msgspec.structs.replace(self, cert=cert, key=key, ca=ca)
+
     def _test_handshake(self) -> None:
         """Shake hands in memory, so that a fault is told now and not in every log."""
         up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
@@ -104,17 +128,18 @@ class Exposure(msgspec.Struct, frozen=True):
                 "Give its CA with --tls-ca, and a host that it names with --name."
             ) from None
 
-    def nats_arguments(self, port: int) -> list[object]:
+    def nats_arguments(self, host: str, port: object) -> list[str]:
         secured = ["--tls", "--tlscert", self.cert, "--tlskey", self.key] if self.secure else []
-        return ["--addr", self.host, "--port", port, *secured]
+        return [*secured, "--addr", host, "--port", str(port)]
 
-    def redis_arguments(self, port: int) -> list[object]:
-        """Always on loopback, which only a generated certificate is sure to name."""
-        if not self.generated:
-            return ["--bind", LOOPBACK, "--port", port]
-        files = ["--tls-cert-file", self.cert, "--tls-key-file", self.key]
-        ports = ["--port", 0, "--tls-port", port]  # 0 closes the plain one
-        return ["--bind", LOOPBACK, *ports, *files, "--tls-auth-clients", "no"]
+    def redis_arguments(self, host: str, port: object, *, replicated: bool = False) -> list[str]:
+        if not self.secure:
+            return ["--bind", host, "--port", str(port)]
+        options = ["--tls-cert-file", self.cert, "--tls-key-file", self.key]
+        options += ["--tls-auth-clients", "no"]
+        if replicated:  # which is also how a Sentinel reaches the servers and its peers
+            options += ["--tls-replication", "yes", "--tls-ca-cert-file", self.ca]
+        return [*options, "--bind", host, "--port", "0", "--tls-port", str(port)]  # 0: no plain one
 
     def listener_settings(self) -> dict[str, str]:
         """For the services that clients connect to: the gateway and the payloads service."""

@@ -38,7 +38,6 @@ class State(msgspec.Struct, frozen=True):
     ports: Ports | None = None
     callout_key: str = ""
     evidence_key: str = ""
-    worker_identities: bool = True
     # These defaults are for a file without the field. `Folder.load` makes a new mesh closed.
     shared_worker_login: bool = True
     observe: bool = True  # an empty registry starts with the flags for adopting a fleet
@@ -87,7 +86,6 @@ class Folder:
         users = (*SERVICES, *ROLES)
         return msgspec.structs.replace(
             state,
-            worker_identities=True,
             callout_key=state.callout_key or _secret(),
             evidence_key=state.evidence_key or _secret(),
             nats={user: _secret() for user in (*users, SYSTEM_USER)} | state.nats,

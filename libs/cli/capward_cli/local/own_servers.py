@@ -5,8 +5,10 @@ from collections.abc import Mapping
 from typing import Final, TypedDict
 from urllib.parse import urlsplit
 
+from capward.mesh.protocol import nats_version
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import clusters, provision
+from capward_cli.local.exposure import Exposure
 from capward_cli.local.folder import ROLES, Folder, State, write_json, write_secret
 from capward_cli.local.ports import Ports
 
@@ -25,7 +27,12 @@ class Written(TypedDict):
 
 
 def complete(
-    folder: Folder, state: State, servers: provision.Addresses, ports: Ports, routes: str
+    folder: Folder,
+    state: State,
+    servers: provision.Addresses,
+    ports: Ports,
+    routes: str,
+    exposure: Exposure,
 ) -> Written:
     """Add logins, settings and start commands to the files of `provision.prepared`."""
 
@@ -34,15 +41,24 @@ def complete(
         write_secret(path, "".join(f"{name}={value}\n" for name, value in variables.items()))
         return folder.relative(path)
 
+    exposure = exposure.prepare_for(folder, clusters.hosts(servers, routes))
+    tls = exposure.seen_from(folder.path)
+    trust = _paths(CAPWARD_TLS_CA=tls.ca)
+    certificate = _paths(CAPWARD_TLS_CERT=tls.cert, CAPWARD_TLS_KEY=tls.key)
+    payload_port = clusters.host_and_port(servers.payloads)[1]
     places: dict[str, dict[str, object]] = {
-        "gateway": {"CAPWARD_HTTP_PORT": ports.http, "CAPWARD_GRPC_PORT": ports.grpc},
-        "payloads": {"CAPWARD_PAYLOAD_PORT": clusters.host_and_port(servers.payloads)[1]},
+        "gateway": {
+            "CAPWARD_HTTP_PORT": ports.http,
+            "CAPWARD_GRPC_PORT": ports.grpc,
+            **certificate,
+        },
+        "payloads": {"CAPWARD_PAYLOAD_PORT": payload_port, **certificate},
         "evidence": {
             "CAPWARD_DATA_DIR": folder.relative(folder.data("evidence")),
             "CAPWARD_ARCHIVE_DIR": folder.relative(folder.data("archive")),
         },
     }
-    logins = provision.logins(state, ports, servers=servers)
+    logins = provision.logins(state, ports, exposure, servers)
     write_json(folder.connection_file, logins)
     users = folder.secrets("redis") / USERS_FILE
     write_secret(users, _users(folder.redis_config.read_text()))
@@ -50,20 +66,25 @@ def complete(
     services = {}
     for name in SERVICES:
         own = provision.secrets_of(name, state, servers)
-        services[name] = settings(name, {**own, **shared, **places.get(name, {})})
+        services[name] = settings(name, {**own, **shared, **trust, **places.get(name, {})})
     urls = {"NATS_URL": logins.nats, "REDIS_URL": logins.redis}
     roles = {
-        role: settings(role, {name: by[role] for name, by in urls.items() if role in by})
+        role: settings(role, {name: by[role] for name, by in urls.items() if role in by} | trust)
         for role in ROLES
     }
-    nats = clusters.nats(folder, state, servers.nats, routes)
+    nats = clusters.nats(folder, state, servers.nats, routes, exposure)
     return Written(
         directory=str(folder.path),
-        servers=nats | clusters.redis(folder, state, servers),
+        servers=nats | clusters.redis(folder, state, servers, exposure),
         redis_users=folder.relative(users),
         services=services,
         roles=roles,
     )
+
+
+def _paths(**variables: str) -> dict[str, str]:
+    """Those that are set, as a shell must read them."""
+    return {name: shlex.quote(path) for name, path in variables.items() if path}
 
 
 def at_address(url: str, address: str) -> str:
@@ -89,6 +110,7 @@ The configuration is in {written["directory"]}. Back up state.json: it holds eve
 In that folder:
 1. Start the servers.
      {servers}
+   NATS must be {nats_version.FLOOR_TEXT} or later. Only the services should reach Redis.
    For an existing NATS, copy all of nats.conf but JetStream's store_dir.
    For an existing Redis, add the lines of {written["redis_users"]}, set maxmemory-policy to
    noeviction, and turn the default user off or give it a password.

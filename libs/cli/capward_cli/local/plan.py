@@ -10,7 +10,7 @@ from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local.children import Child
 from capward_cli.local.exposure import LOCAL, Exposure
 from capward_cli.local.folder import Folder
-from capward_cli.local.ports import Ports
+from capward_cli.local.ports import LOOPBACK, Ports
 from capward_cli.local.programs import service_command
 from capward_dispatcher.settings import Settings as DispatcherSettings
 from capward_evidence.settings import Settings as EvidenceSettings
@@ -104,9 +104,15 @@ def servers(
     environment: Mapping[str, str],
     exposure: Exposure = LOCAL,
 ) -> Iterator[Child]:
+    # Redis is on loopback, which only a generated certificate is sure to name.
+    private = exposure if exposure.generated else LOCAL
     arguments = {
-        "nats": ["--config", folder.nats_config, *exposure.nats_arguments(ports.nats)],
-        "redis": [folder.redis_config, *exposure.redis_arguments(ports.redis)],
+        "nats": [
+            "--config",
+            folder.nats_config,
+            *exposure.nats_arguments(exposure.host, ports.nats),
+        ],
+        "redis": [folder.redis_config, *private.redis_arguments(LOOPBACK, ports.redis)],
     }
     for name, program in programs.items():
         command = [program, *map(str, arguments[name])]
