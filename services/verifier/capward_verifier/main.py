@@ -22,13 +22,11 @@ from capward.mesh.policy.authority import Authority
 from capward.mesh.protocol import packets, subjects
 from capward.mesh.protocol.limits import HEARTBEAT_BYTES
 from capward.mesh.protocol.workers import Standing
-from capward.mesh.runtime import process
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport import streams
 from capward.mesh.transport.intake import Arrival, Intake
-from capward_verifier import child_jobs, worker_packets
-from capward_verifier.auth_callout import AuthCallout
+from capward_verifier import child_jobs, logins, worker_packets
 from capward_verifier.authenticator import Authenticator
 from capward_verifier.exchange import TrustExchange
 from capward_verifier.nodes import NodeRequests
@@ -195,9 +193,7 @@ async def wire(service: Service[Settings]) -> None:
     exchange = TrustExchange(service, registry, sessions, redis)
     for subject in (subjects.CHALLENGE, subjects.AUTHENTICATE):
         await service.serve(subject, exchange.on_message)
-    if service.settings.callout_key:
-        nats = await process.connect_system_account(service, service.settings.system_url)
-        await AuthCallout(service, registry, authenticator, nats).start()
+    await logins.serve(service, registry, authenticator, redis)
 
     async def listen(subject: str) -> Backlog[Arrival]:
         backlog: Backlog[Arrival] = Backlog(WAITING_PACKETS)

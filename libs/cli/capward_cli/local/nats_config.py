@@ -39,6 +39,7 @@ SYSTEM: Final = "SYSTEM"
 CALLOUT_SECONDS: Final = 5
 # Left out, the limit follows the free disk space at start, and streams may fail to load.
 FILE_STORE_BYTES: Final = 1024 * 1024 * MIB
+SUBSCRIPTIONS: Final = 1000  # of each connection in a tenant's account
 REPLY_WINDOW: Final = "30s"  # how long the server keeps the way back to a public requester
 
 _DISCOVERY: Final = "$SRV.>"
@@ -170,7 +171,10 @@ def render(state: State, store: str) -> str:
         user = {"user": name, "password": state.nats[name], "permissions": allowed}
         accounts[account].setdefault("users", []).append(user)
     for number in range(state.tenant_accounts):
-        accounts[bus_rights.tenant_account(number)] = {"imports": _tenant_imports(number)}
+        accounts[bus_rights.tenant_account(number)] = {
+            "imports": _tenant_imports(number),
+            "limits": {"max_subs": SUBSCRIPTIONS},
+        }
     callout = {
         "issuer": nats_jwt.Issuer(state.callout_key).nkey,
         "account": SYSTEM,

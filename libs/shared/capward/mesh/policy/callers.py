@@ -17,7 +17,7 @@ from capward.mesh.protocol.limits import NAME_CHARS
 from capward.mesh.protocol.names import ALL_TENANTS, quoted
 
 REQUEST_INFO: Final = "Nats-Request-Info"  # what the server says of a request's sender
-KEY_USER: Final = "key:"  # how a `connection_name` begins
+KEY_USER: Final = "*key:"  # how a `connection_name` begins, and no worker's id
 WRITING_ROLES: Final = ("admin", "publisher")
 
 

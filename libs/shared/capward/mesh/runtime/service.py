@@ -6,7 +6,6 @@ counted, and costs the one item that caused it.
 
 import asyncio
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -24,6 +23,7 @@ from capward.errors import Code, Refusal, RefusedError, UnavailableError
 from capward.mesh.api.commands import Command
 from capward.mesh.base.backlog import Backlog
 from capward.mesh.base.errors import SetupError
+from capward.mesh.base.fair_share import FairShare
 from capward.mesh.protocol import packets, subjects
 from capward.mesh.protocol.limits import MESSAGE_CHARS
 from capward.mesh.runtime.service_log import JobLog
@@ -44,7 +44,7 @@ C = TypeVar("C", bound=Command[Any])
 
 RETRY_SECONDS: Final = (0.02, 0.05, 0.1, 0.1, 0.1, 0.25)  # the last one repeats
 QUIET_SECONDS: Final = 10.0  # between log lines about the same outage
-OPEN_REQUESTS: Final = 4096  # for services and the operator, and as many for all other parties
+OPEN_REQUESTS: Final = 8192  # of which one party may hold half
 DRAIN_SECONDS: Final = 3.0
 UNREMARKABLE_STATES: Final = ("SUCCEEDED", "CANCELLED")
 BUG_TRACES: Final = 20  # in one line
@@ -58,7 +58,7 @@ def _trace_of(cause: object) -> str:
 
 
 def _party_of(subject: str) -> str:
-    """The tenant's account or the worker that alone can send there; or ""."""
+    """The tenant's account or the worker that alone can send there; "" for all others."""
     if subject.startswith(subjects.WORKER_PAYLOAD):
         return subject
     account, _ = subjects.split_account(subject)
@@ -82,7 +82,7 @@ class Service(StatusTracker, Generic[S]):
         self._intakes: list[Intake] = []
         self._stages: list[tuple[Backlog[Any], asyncio.Task[None]]] = []
         self._requests: set[asyncio.Task[None]] = set()
-        self._held: Counter[str] = Counter()  # of those, by party
+        self._places = FairShare(OPEN_REQUESTS)
         self._tasks: set[asyncio.Task[None]] = set()
         self._logged_outage_at = float("-inf")
 
@@ -256,10 +256,9 @@ class Service(StatusTracker, Generic[S]):
             party = _party_of(message.subject)
             if not subjects.may_reply(message.subject, message.reply):
                 self.refuse(Code.INVALID_REQUEST)
-            elif self._has_room_for(party):
+            elif self._places.take(party):
                 task = self.spawn(run(message))
                 self._requests.add(task)
-                self._held[party] += 1
                 task.add_done_callback(partial(self._answered, party))
             else:
                 await self.bus.reply(message.reply, busy)
@@ -268,16 +267,9 @@ class Service(StatusTracker, Generic[S]):
         busy = Mesh(refusal=packets.refusal_to_wire(refusal))
         await self.subscribe(subject, receive, shared=shared)
 
-    def _has_room_for(self, party: str) -> bool:
-        """No party holds more requests than it leaves room for, so others always find some."""
-        taken = len(self._requests) - self._held[""] if party else 0
-        return self._held[party] < OPEN_REQUESTS - taken
-
     def _answered(self, party: str, task: "asyncio.Task[None]") -> None:
         self._requests.discard(task)
-        self._held[party] -= 1
-        if not self._held[party]:
-            del self._held[party]
+        self._places.release(party)
 
     def _refusal_for(self, error: Exception, request: Msg) -> Refusal:
         if isinstance(error, RefusedError):

@@ -11,7 +11,6 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from capward.mesh.base.times import now_ms
 
-ACCOUNT: Final = "MESH"
 AUTH: Final = "$SYS.REQ.USER.AUTH"
 LIST: Final = "$SYS.REQ.SERVER.PING.CONNZ"
 KICK: Final = "$SYS.REQ.SERVER.*.KICK"
