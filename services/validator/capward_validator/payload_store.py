@@ -1,7 +1,7 @@
-"""Reading payloads, and copying the validated bytes to where their writer cannot reach."""
+"""Reading payloads and results. The bytes under a key never change, so nothing is copied."""
 
-from collections.abc import AsyncIterator, Mapping, Sequence
-from typing import Final
+from collections.abc import Sequence
+from typing import Final, NamedTuple
 
 from redis.asyncio import Redis
 
@@ -11,61 +11,64 @@ from capward.mesh.protocol import payloads
 from capward.mesh.protocol.limits import PAYLOAD_BYTES
 from capward.mesh.protocol.names import quoted
 
-READ_BYTES: Final = 16 * MIB  # in one call, so that a batch of large payloads fits in memory
-UNCLAIMED_MS: Final = 60_000  # a copy waits so long for the dispatcher, which then asks for another
+READ_BYTES: Final = 2 * MIB  # after which one call reads no further value
 
-# For each key its value; or its size if it is too large, -1 if absent, -2 if it is no string.
-_READ: Final = """#!lua flags=no-writes
-local limit, room, found = tonumber(ARGV[1]), tonumber(ARGV[2]), {}
-for i = 3, #ARGV do
-  local size = redis.pcall('STRLEN', ARGV[i])
-  if type(size) == 'table' then
-    if not string.find(size.err, 'WRONGTYPE') then return size end
-    found[i - 2] = -2
-  elseif size > limit then
-    found[i - 2] = size
-  else
-    found[i - 2] = redis.call('GET', ARGV[i]) or -1
-    room = room - size
-    if room <= 0 then break end
+# Two items for each key. First the key that holds the bytes, if the given one is an upload's name.
+# Then the bytes; or their size if that is too large, -1 if absent, -2 if that is too early to say.
+_READ: Final = f"""#!lua flags=no-writes
+local room, found = {READ_BYTES}, {{}}
+for i, key in ipairs(ARGV) do
+  local source, value = '', -1
+  if string.sub(key, 1, {len(payloads.UPLOAD_NAME)}) == '{payloads.UPLOAD_NAME}' then
+    key = redis.call('GET', key)
+    source = key or ''
+    if not key and redis.call('EXISTS', '{payloads.UPLOAD_FORMAT}') == 0 then value = -2 end
   end
+  local size = key and redis.call('STRLEN', key) or 0
+  if size > {PAYLOAD_BYTES} then
+    value = size
+  elseif key then
+    value, room = redis.call('GET', key) or -1, room - size
+  end
+  found[2 * i - 1], found[2 * i] = source, value
+  if room <= 0 then break end
 end
 return found
 """
-# A key holds the digest of its value, so one that exists is right already.
-_WRITE: Final = """#!lua
-for i = 2, #ARGV, 2 do
-  if not redis.call('SET', ARGV[i], ARGV[i + 1], 'NX', 'PX', ARGV[1]) then
-    redis.call('PEXPIRE', ARGV[i], ARGV[1], 'GT')
-  end
-end
-"""
 
 
-def _fault(key: str, sign: int) -> Refusal:
-    if sign == -1:
-        message = f"nothing is stored at {quoted(key)}. Store the payload before pointing at it."
-        return Refusal(Code.PAYLOAD_MISSING, message)
-    if sign == -2:
-        return Refusal(Code.PAYLOAD_NOT_JSON, f"{quoted(key)} is not a Redis string")
-    return payloads.too_large(sign).refusal
+class Stored(NamedTuple):
+    source: str  # the key that holds the bytes
+    data: bytes | Refusal | None  # None while the payloads service has yet to migrate its store
+
+
+def missing(key: str) -> Refusal:
+    if key.startswith(payloads.UPLOAD_NAME):
+        name = quoted(key.partition("\t")[2])
+        message = f"nothing is stored at {name}. Store the payload before pointing at it."
+    elif key.startswith(payloads.OUTPUT):
+        message = "the worker stored no result. Store it before pointing at it."
+    else:
+        message = "the payload is no longer stored. Submit the job anew."
+    return Refusal(Code.PAYLOAD_MISSING, message)
+
+
+def _stored(key: str, source: bytes, value: bytes | int) -> Stored:
+    if isinstance(value, bytes):
+        if value or not key.startswith(payloads.OUTPUT):  # an empty output marks a served input
+            return Stored(source.decode() or key, value)
+    elif value == -2:
+        return Stored("", None)
+    elif value > 0:
+        return Stored("", payloads.too_large(value).refusal)
+    return Stored("", missing(key))
 
 
 class PayloadStore:
     def __init__(self, redis: Redis) -> None:
         self._read = redis.register_script(_READ)
-        self._write = redis.register_script(_WRITE)
 
-    async def read(self, keys: Sequence[str]) -> AsyncIterator[list[bytes | Refusal]]:
-        """The values in order, in as few pieces as fit."""
-        while keys:
-            found = await self._read(args=[PAYLOAD_BYTES, READ_BYTES, *keys])
-            yield [
-                value if isinstance(value, bytes) else _fault(key, value)
-                for key, value in zip(keys, found, strict=False)
-            ]
-            keys = keys[len(found) :]
-
-    async def write(self, copies: Mapping[str, bytes]) -> None:
-        if copies:
-            await self._write(args=[UNCLAIMED_MS, *(x for pair in copies.items() for x in pair)])
+    async def read(self, keys: Sequence[str]) -> list[Stored]:
+        """The values of the first so many keys, and of one at least."""
+        found = await self._read(args=keys)
+        return list(map(_stored, keys, found[::2], found[1::2]))

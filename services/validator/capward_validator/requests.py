@@ -8,39 +8,61 @@ import msgspec
 from google.protobuf.message import DecodeError
 
 from capward.errors import Code, Refusal, RefusedError
-from capward.mesh.api.validator import Receipt, Submission
+from capward.mesh.api.validator import Submission
 from capward.mesh.base.units import KIB
+from capward.mesh.policy import eligibility
+from capward.mesh.policy.callers import Caller
 from capward.mesh.protocol import names, packets, payloads
-from capward.mesh.protocol.limits import ID_CHARS, NAME_CHARS, REQUEST_BYTES, REQUEST_ITEMS
-from capward.mesh.protocol.names import quoted
-from capward.mesh.transport.intake import Arrival
+from capward.mesh.protocol.limits import (
+    ID_CHARS,
+    NAME_CHARS,
+    PAYLOAD_BYTES,
+    REQUEST_BYTES,
+    REQUEST_ITEMS,
+)
+from capward.mesh.protocol.names import DEFAULT_TENANT, quoted
 from capward.wire import cap_pb2
+from capward.wire.packet_pb2 import BusPacket
+from capward_validator import identity
 
 BUDGET_TOKENS: Final = 10_000_000_000  # SDK workers drop a job with more, and say nothing
 DEADLINE_MS: Final = 10 * 365 * 86400 * 1000  # a later deadline is none
-KEY_CHARS: Final = 1024
+
+
+class Origin(msgspec.Struct, frozen=True, gc=False):
+    """Who sent a job, and when."""
+
+    caller: Caller
+    at_ms: int
+    named: tuple[str, ...] = ()  # the tenants on its envelope
+    may_point: bool = False  # at an upload of the caller's
+    is_retry: bool = False
+
+    @classmethod
+    def of(cls, packet: BusPacket, caller: Caller, at_ms: int) -> "Origin":
+        return cls(caller, at_ms, (packet.identity.tenant_id, packet.mesh.tenant), may_point=True)
 
 
 class Candidate(msgspec.Struct, gc=False):
     """A job that has an id, and so can be given an outcome."""
 
     fields: dict[str, Any]  # of its Admission, as far as they are known
+    tenant: str
     topic: str
-    source: str  # the key to read its payload from
+    key: str  # to read its payload from: an upload's name, or an earlier job's input
+    inline: bytes  # its payload, if that came with it
+    size: int  # of what is held here
     fault: Refusal | None
-    inline: bytes = b""  # its payload, if that came with it
-    is_stored: bool = False  # the dispatcher has it, or its refusal
-    receipt: Receipt | None = None
 
 
-def from_packet(arrival: Arrival) -> Candidate:
+def from_packet(packet: BusPacket, caller: Caller, at_ms: int) -> Candidate:
     """Raise RefusedError if there is no job to tell of the refusal."""
-    packet = packets.parse(arrival.data)
+    fault = packets.envelope_fault(packet)
     if packet.WhichOneof("payload") != "job_request":
-        fault = packets.envelope_fault(packet) if arrival.data else None
-        raise RefusedError(fault.code if fault else Code.MALFORMED_PACKET, "there is no job in it")
-    found = candidate(packet.job_request, packet.trace_id, packets.actor_of(packet), arrival.at_ms)
-    found.fault = packets.envelope_fault(packet) or found.fault
+        code = fault.code if fault and packet.ByteSize() else Code.MALFORMED_PACKET
+        raise RefusedError(code, "there is no job in it")
+    found = candidate(packet.job_request, packet.trace_id, Origin.of(packet, caller, at_ms))
+    found.fault = fault or found.fault
     return found
 
 
@@ -49,54 +71,67 @@ def from_submission(given: Submission, at_ms: int) -> Candidate:
         request = cap_pb2.JobRequest.FromString(given.request)
     except DecodeError:
         raise RefusedError(Code.MALFORMED_PACKET, "that is not a JobRequest") from None
-    found = candidate(request, given.trace_id, given.actor, at_ms, given.payload, given.copy)
+    origin = Origin(given.caller, at_ms, is_retry=bool(given.retry_of))
+    found = candidate(request, given.trace_id, origin, given.payload, given.source)
     found.fields |= {"wrapped": given.wrapped, "retry_of": given.retry_of}
     return found
 
 
 def candidate(
-    request: cap_pb2.JobRequest,
-    trace_id: str,
-    actor: str,
-    at_ms: int,
-    inline: bytes = b"",
-    copy: str = "",
+    request: cap_pb2.JobRequest, trace_id: str, origin: Origin, inline: bytes = b"", key: str = ""
 ) -> Candidate:
-    job_id, topic = request.job_id, request.topic
+    """This changes `request`. Raise RefusedError if it has no usable id."""
+    job_id, topic, caller = request.job_id, request.topic, origin.caller
     if not names.is_id(job_id):
         code = Code.INVALID_ID if job_id else Code.MISSING_ID
         raise RefusedError(code, f"{quoted(job_id)} is not a job id. Use {names.ID_RULE}.")
-    data = request.SerializeToString(deterministic=True)
+    submitted = request.SerializeToString(deterministic=True)
+    tenant, fault = caller.tenant or DEFAULT_TENANT, None
+    if not (origin.is_retry and caller.tenant):  # a dead letter's tenant is settled
+        try:
+            tenant = identity.tenant_of(request, caller, origin.named)
+        except RefusedError as error:
+            fault = error.refusal
+    identity.set_from_login(request, tenant, caller.actor)
+    data = request.SerializeToString()
     traceable = 0 < len(trace_id) <= ID_CHARS and trace_id.isprintable()
     fields: dict[str, Any] = {
         "id": job_id,
+        "tenant": tenant,
         "trace": trace_id if traceable else job_id,
-        "actor": actor,
-        "fingerprint": hashlib.blake2b(data, digest_size=12).hexdigest(),
+        "actor": caller.actor,
+        "fingerprint": hashlib.blake2b(submitted, digest_size=12).hexdigest(),
         "topic": topic[:NAME_CHARS],
     }
-    key = payloads.key_of(request.context_ptr)
     if len(data) <= REQUEST_BYTES:
         fields["request"] = base64.b64encode(data).decode()
-    if not inline and key.startswith(payloads.CONTEXT) and len(key) <= KEY_CHARS:
+    if inline:
+        key = ""
+    elif origin.may_point:
+        name = payloads.key_of(request.context_ptr)
+        if 0 < len(name) <= payloads.UPLOAD_NAME_CHARS:
+            key = payloads.upload_key(caller.tenant, name)
+    if key.startswith(payloads.UPLOAD_NAME):
         fields["original"] = key
-    try:
-        if trace_id and not traceable:
-            raise RefusedError(
-                Code.INVALID_ID, f"a trace id is 1 to {ID_CHARS} printable characters"
-            )
-        _check(request, len(data), has_payload=bool(inline or copy or "original" in fields))
-        _describe(request, fields, at_ms)
-    except RefusedError as error:
-        return Candidate(fields, topic, "", error.refusal, inline)
-    return Candidate(fields, topic, copy or key, None, inline)
+    if len(inline) > PAYLOAD_BYTES:
+        fault, inline = fault or payloads.too_large(len(inline)).refusal, b""
+    if not fault:
+        try:
+            if trace_id and not traceable:
+                message = f"a trace id is 1 to {ID_CHARS} printable characters"
+                raise RefusedError(Code.INVALID_ID, message)
+            _check(request, len(data), origin, has_payload=bool(inline or key))
+            _describe(request, fields, origin.at_ms)
+        except RefusedError as error:
+            fault = error.refusal
+    return Candidate(fields, tenant, topic, key, inline, len(data) + len(inline), fault)
 
 
 def _invalid(message: str) -> RefusedError:
     return RefusedError(Code.INVALID_REQUEST, message)
 
 
-def _check(request: cap_pb2.JobRequest, size: int, *, has_payload: bool) -> None:
+def _check(request: cap_pb2.JobRequest, size: int, origin: Origin, *, has_payload: bool) -> None:
     if size > REQUEST_BYTES:
         raise RefusedError(
             Code.PACKET_TOO_LARGE,
@@ -105,11 +140,19 @@ def _check(request: cap_pb2.JobRequest, size: int, *, has_payload: bool) -> None
         )
     if not request.topic:
         raise RefusedError(Code.MISSING_ID, "the job names no topic")
+    if (allowed := origin.caller.topics) and not eligibility.allows(allowed, request.topic):
+        raise RefusedError(
+            Code.TOPIC_NOT_ALLOWED,
+            f"this key may not submit on {quoted(request.topic)}, "
+            f"only on {quoted(', '.join(allowed))}",
+        )
     if not has_payload:
         raise RefusedError(
             Code.INVALID_POINTER,
-            f"context_ptr is {quoted(request.context_ptr)}. Store the payload in Redis under "
-            f"{payloads.CONTEXT}<name> and point at {payloads.pointer(payloads.CONTEXT)}<name>.",
+            f"context_ptr is {quoted(request.context_ptr)}. Store the payload under a name of up "
+            f"to {payloads.UPLOAD_NAME_CHARS} characters, and point at {payloads.SCHEME}<name>."
+            if origin.may_point
+            else "the job has no payload",
         )
     if not 0 <= request.priority <= cap_pb2.JOB_PRIORITY_CRITICAL:
         raise _invalid(f"priority {request.priority} is none of CAP's")
@@ -140,5 +183,4 @@ def _describe(request: cap_pb2.JobRequest, fields: dict[str, Any], at_ms: int) -
     if key := meta.idempotency_key:
         if len(key) > ID_CHARS:
             raise _invalid(f"the idempotency key has more than {ID_CHARS} characters")
-        scoped = msgspec.json.encode([request.tenant_id or meta.tenant_id, key])
-        fields["idempotency"] = hashlib.sha256(scoped).hexdigest()
+        fields["idempotency"] = key

@@ -1,110 +1,150 @@
 """Validating batches of inputs and outputs against their topics' rules.
 
-A payload that is slow to check gets None in place of a verdict, so that its batch can go on. The
-caller asks again with `patient`, apart from its other work.
+No payload holds up its batch. One that is slow to check is put off, and the caller asks again with
+`patient`, apart from its other work. So are a tenant's further payloads once it has had its turn.
 """
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
-from functools import partial
+import hashlib
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from enum import Enum, auto
 from typing import Any, Final, TypeVar
 
-from capward.errors import Code, Refusal, RefusedError
+from capward.errors import Code, Refusal, RefusedError, UnavailableError
 from capward.mesh.api.dispatcher import Admission
 from capward.mesh.api.validator import OutputVerdict, Trial, TrySchema, ValidateOutputs
 from capward.mesh.policy.authority import Authority
 from capward.mesh.protocol import payloads
-from capward.mesh.protocol.payloads import copy_key
+from capward.mesh.protocol.names import quoted
 from capward.mesh.runtime.registry_copy import RegistryCopy
-from capward.mesh.schemas.compiler import compile_schema
-from capward_validator.payload_store import PayloadStore
+from capward.mesh.schemas.compiler import compile_schema, digest_of
+from capward_validator.payload_store import PayloadStore, Stored
 from capward_validator.requests import Candidate
 from capward_validator.rules import Rule, Rules
 
-V = TypeVar("V", Admission, OutputVerdict)
+T = TypeVar("T")
 
-SLOW_PAYLOADS: Final = 8  # of one schema in a batch, after which its others are not even tried
+TURN_SECONDS: Final = 0.05  # for the payloads of one tenant in one batch
+READ_SECONDS: Final = 2e-9  # what a byte from Redis is taken to cost
 NO_RULE: Final = Rule()
 FAILED: Final = Refusal(Code.INTERNAL_ERROR, "the validator failed on this job; its log says why")
+
+
+class PutOff(Enum):
+    NEXT_TURN = auto()
+    SLOW = auto()
+
+
+Judged = Admission | PutOff | Refusal  # a bare refusal is not to be stored
 
 
 def _unwrapped(value: Any) -> Any:
     return value.get("context", value) if isinstance(value, dict) else value
 
 
+def content_of(value: Any, *, wrapped: bool) -> str:
+    """The same for two payloads that differ in key order, whitespace or a wrapper's time."""
+    if wrapped and isinstance(value, dict):
+        value = {name: item for name, item in value.items() if name != "created_at"}
+    return digest_of(value)
+
+
 class _Batch:
-    """The checks of one batch, and the copies that are to be stored for it."""
+    """The checks of one batch, and the time that each tenant has had."""
 
     def __init__(self, report_bug: Callable[[str], None], *, patient: bool) -> None:
-        self.patient = patient
-        self.copies: dict[str, bytes] = {}
+        self._patient = patient
         self._report_bug = report_bug
-        self._slow: Counter[str] = Counter()  # by schema
+        self.spent: defaultdict[str, float] = defaultdict(float)
 
-    def _faults(
-        self, rule: Rule, data: bytes, what: str, trace_id: str = "", *, wrapped: bool = False
-    ) -> tuple[Refusal | None, Refusal | None] | None:
-        """Why it cannot be checked, and how it breaks the schema. None if that is slow to tell."""
-        if self._slow and self._slow[rule.schema_id] >= SLOW_PAYLOADS:
-            return None
-        try:
-            value = payloads.parse_json(data, what)
-            value = _unwrapped(value) if wrapped else value
-            return None, rule.breach(value, what, patient=self.patient)
-        except TimeoutError:
-            self._slow[rule.schema_id] += 1
-            return None
-        except RefusedError as error:
-            return error.refusal, None
-        except Exception:
-            self._report_bug(trace_id)
-            return FAILED, None
+    async def run(self, check: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.to_thread(check, *arguments) if self._patient else check(*arguments)
 
-    def admission(
-        self, candidate: Candidate, rule: Rule, data: bytes | Refusal
-    ) -> Admission | None:
-        fields, warnings = candidate.fields, rule.warnings
-        fault = candidate.fault or rule.refusal
-        if isinstance(data, Refusal):
-            return Admission(**fields, refusal=fault or data)
-        if not fault:
-            wrapped = fields.get("wrapped", False)
-            if not (
-                found := self._faults(rule, data, "the payload", fields["trace"], wrapped=wrapped)
-            ):
-                return None
-            fault, breach = found
-            if breach and rule.mode == "warn":
-                warnings += (breach,)
+    def inputs(self, page: list[tuple[Candidate, Rule, Stored]]) -> list[Judged]:
+        found: list[Judged] = []
+        spent, before = self.spent, time.perf_counter()
+        for candidate, rule, (source, data) in page:
+            if spent[candidate.tenant] > TURN_SECONDS:
+                found.append(PutOff.NEXT_TURN)
+                continue
+            if isinstance(data, bytes):
+                found.append(self._admission(candidate, rule, source, data))
+                spent[candidate.tenant] += len(data) * READ_SECONDS
+            elif fault := candidate.fault or rule.refusal or data:
+                found.append(Admission(**candidate.fields, refusal=fault))
+            elif self._patient:
+                raise UnavailableError("the payloads service has not opened its store yet")
             else:
-                fault = fault or breach
-        key, digest = copy_key(payloads.INPUT, fields["id"], data)
-        if kept := not fault or candidate.inline:  # a dead letter needs its payload for a retry
-            self.copies[key] = data
+                found.append(PutOff.SLOW)
+            now = time.perf_counter()
+            spent[candidate.tenant] += now - before
+            before = now
+        return found
+
+    def _admission(self, candidate: Candidate, rule: Rule, source: str, data: bytes) -> Judged:
+        fields, warnings, content, text = candidate.fields, rule.warnings, "", ""
+        fault, wrapped = candidate.fault or rule.refusal, fields.get("wrapped", False)
+        try:
+            if "idempotency" in fields or not fault:
+                value = payloads.parse_unambiguous(data)
+                if "idempotency" in fields:
+                    content = content_of(value, wrapped=wrapped)
+                if not fault and rule.schema:
+                    value = _unwrapped(value) if wrapped else value
+                    fault = rule.breach(value, "the payload", patient=self._patient)
+                    if fault and rule.mode == "warn":
+                        fault, warnings = None, (*warnings, fault)
+        except TimeoutError:
+            return PutOff.SLOW
+        except RefusedError as error:
+            fault = fault or error.refusal
+        except Exception:
+            self._report_bug(fields["trace"])
+            fault = FAILED
+        if not source:
+            try:
+                text = data.decode()
+            except UnicodeDecodeError:  # so it is refused, and there is nothing to retry
+                return Admission(**fields, refusal=fault)
         return Admission(
             **fields,
-            input=key if kept else "",
-            digest=digest,
+            content=content,
+            payload=text,
+            source=source,
+            size=len(data),
+            digest=hashlib.sha256(data).hexdigest(),
             schema_digest=rule.schema_digest,
             refusal=fault,
             warnings=warnings,
         )
 
-    def verdict(self, job_id: str, rule: Rule, data: bytes | Refusal) -> OutputVerdict | None:
-        key = digest = ""
-        if isinstance(data, Refusal):
-            fault: Refusal | None = data
-        elif found := self._faults(rule, data, "the result"):
-            fault = found[0] or found[1]
-            key, digest = copy_key(payloads.OUTPUT, job_id, data)
-        else:
+    def outputs(self, page: list[tuple[Rule, Stored]]) -> list[OutputVerdict | None]:
+        return [self._verdict(rule, stored.data) for rule, stored in page]
+
+    def _verdict(self, rule: Rule, data: bytes | Refusal | None) -> OutputVerdict | None:
+        if not isinstance(data, bytes):
+            fault, digest = data, ""
+        elif self.spent[rule.schema_id] > TURN_SECONDS:
             return None
+        else:
+            began, digest = time.perf_counter(), hashlib.sha256(data).hexdigest()
+            try:
+                value = payloads.parse_unambiguous(data, "the result")
+                fault = rule.breach(value, "the result", patient=self._patient)
+            except TimeoutError:
+                self.spent[rule.schema_id] += time.perf_counter() - began
+                return None
+            except RefusedError as error:
+                fault = error.refusal
+            except Exception:
+                self._report_bug("")
+                fault = FAILED
         if fault and rule.mode == "enforce":
-            return OutputVerdict("", digest, rule.schema_digest, refusal=fault)
-        if isinstance(data, bytes):
-            self.copies[key] = data
-        return OutputVerdict(key, digest, rule.schema_digest, warning=fault)
+            return OutputVerdict(digest, rule.schema_digest, refusal=fault)
+        return OutputVerdict(digest, rule.schema_digest, warning=fault)
 
 
 class Validation:
@@ -120,101 +160,89 @@ class Validation:
         self._store = store
         self._report_bug = report_bug
 
-    async def inputs(
-        self, candidates: list[Candidate], *, patient: bool, dry_run: bool = False
-    ) -> list[Admission | None]:
-        """In order. The payloads of those that pass are copied on return."""
+    async def inputs(self, candidates: list[Candidate], *, patient: bool) -> list[Judged]:
+        """In order. Each tenant's first is never left for the next turn."""
 
-        async def validate(authority: Authority) -> list[Admission | None]:
+        async def validate(authority: Authority) -> list[Judged]:
             topics = {each.topic for each in candidates if not each.fault}
             rules = {name: await self._rules.for_input(authority, name) for name in topics}
-            batch = _Batch(self._report_bug, patient=patient)
-            given, stored = [], []  # each: its position, itself, its rule and its data or key
-            for number, each in enumerate(candidates):
-                rule = NO_RULE if each.fault else rules[each.topic]
-                if data := each.inline or each.fault or rule.refusal:
-                    given.append((number, each, rule, data))
-                else:
-                    stored.append((number, each, rule))
-            verdicts = await self._check(
-                batch, lambda: [batch.admission(*each[1:]) for each in given], dry_run=dry_run
-            )
-            verdicts += await self._check_stored(
-                batch,
-                (each.source for _, each, _ in stored),
-                lambda n, data: batch.admission(*stored[n][1:], data),
-            )
-            if not (given and stored):
-                return verdicts
-            found = dict(zip((each[0] for each in (*given, *stored)), verdicts, strict=True))
-            return [found[number] for number in range(len(candidates))]
+            batch, found = _Batch(self._report_bug, patient=patient), {}
+            left = list(enumerate(candidates))
+            while left := [each for each in left if batch.spent[each[1].tenant] <= TURN_SECONDS]:
+                keys = [each.key for _, each in left if each.key]
+                values, page = iter(await self._store.read(keys) if keys else ()), []
+                for _, each in left:
+                    if not (stored := next(values, None) if each.key else _given(each)):
+                        break
+                    page.append((each, NO_RULE if each.fault else rules[each.topic], stored))
+                numbers = (number for number, _ in left)
+                found.update(zip(numbers, await batch.run(batch.inputs, page), strict=False))
+                left = left[len(page) :]
+            removed = _removed(authority, {each.tenant for each in candidates})
+            return [
+                removed.get(each.tenant) or found.get(number, PutOff.NEXT_TURN)
+                for number, each in enumerate(candidates)
+            ]
 
-        return await self._with_current_registry(validate)
+        def is_refused(judged: Judged) -> bool:
+            return isinstance(judged, Refusal) or bool(getattr(judged, "refusal", None))
+
+        return await self._with_current_registry(validate, is_refused)
 
     async def outputs(self, command: ValidateOutputs) -> list[OutputVerdict | None]:
-        jobs = command.jobs
-
         async def validate(authority: Authority) -> list[OutputVerdict | None]:
-            topics = {topic for _, topic in jobs}
+            topics = {topic for _, topic in command.jobs}
             rules = {name: await self._rules.for_output(authority, name) for name in topics}
             batch = _Batch(self._report_bug, patient=command.patient)
-            return await self._check_stored(
-                batch,
-                (payloads.RESULT + job_id for job_id, _ in jobs),
-                lambda n, data: batch.verdict(jobs[n][0], rules[jobs[n][1]], data),
-            )
+            verdicts: list[OutputVerdict | None] = []
+            while left := command.jobs[len(verdicts) :]:
+                values = await self._store.read([key for key, _ in left])
+                page = [(rules[job[1]], each) for job, each in zip(left, values, strict=False)]
+                verdicts += await batch.run(batch.outputs, page)
+            return verdicts
 
-        return await self._with_current_registry(validate)
+        return await self._with_current_registry(validate, lambda each: bool(each and each.refusal))
 
     async def try_schema(self, command: TrySchema) -> Trial:
         """Payloads that have expired are not counted."""
         binding, tried, failures = command.binding, 0, {}
         schema = await asyncio.to_thread(compile_schema, binding.schema_id, command.bundle.schemas)
-        samples = [each for each in command.samples if getattr(each, binding.side)]
-        waiting = iter(samples)
-        async for values in self._store.read([getattr(each, binding.side) for each in samples]):
-            for data, sample in zip(values, waiting, strict=False):
+        left = [each for each in command.samples if getattr(each, binding.side)]
+        while left:
+            values = await self._store.read([getattr(each, binding.side) for each in left])
+            for (_, data), sample in zip(values, left, strict=False):
                 if isinstance(data, bytes):
-                    tried += 1
-                    try:
-                        value = payloads.parse_json(data)
-                    except RefusedError:  # the result of a topic that had no schema
-                        value = None
+                    tried, value = tried + 1, None
+                    with suppress(RefusedError):  # the result of a topic that had no schema
+                        value = payloads.parse_unambiguous(data)
                     if sample.wrapped and binding.side == "input":
                         value = _unwrapped(value)
                     if violations := await asyncio.to_thread(schema.violations, value):
                         failures[sample.job_id] = violations
+            left = left[len(values) :]
         return Trial(tried, failures)
 
     async def _with_current_registry(
-        self, validate: Callable[[Authority], Awaitable[list[V | None]]]
-    ) -> list[V | None]:
+        self, validate: Callable[[Authority], Awaitable[list[T]]], is_refused: Callable[[T], bool]
+    ) -> list[T]:
         """A refusal stands only if no acknowledged write was missing when it was made."""
         authority = await self._registry.current()
         revision = self._registry.revision
         verdicts = await validate(authority)
-        if any(verdict and verdict.refusal for verdict in verdicts):
+        if any(map(is_refused, verdicts)):
             authority = await self._registry.confirmed()
             if self._registry.revision != revision:
                 return await validate(authority)
         return verdicts
 
-    async def _check(
-        self, batch: _Batch, check: Callable[[], list[V | None]], *, dry_run: bool = False
-    ) -> list[V | None]:
-        verdicts = await asyncio.to_thread(check) if batch.patient else check()
-        copies, batch.copies = batch.copies, {}
-        if not dry_run:
-            await self._store.write(copies)
-        return verdicts
 
-    async def _check_stored(
-        self, batch: _Batch, keys: Iterable[str], check: Callable[[int, bytes | Refusal], V | None]
-    ) -> list[V | None]:
-        def check_page(start: int, values: list[bytes | Refusal]) -> list[V | None]:
-            return [check(number, data) for number, data in enumerate(values, start)]
+def _given(candidate: Candidate) -> Stored:
+    return Stored("", candidate.inline or candidate.fault)
 
-        verdicts: list[V | None] = []
-        async for values in self._store.read(list(keys)):
-            verdicts += await self._check(batch, partial(check_page, len(verdicts), values))
-        return verdicts
+
+def _removed(authority: Authority, tenants: set[str]) -> dict[str, Refusal]:
+    return {
+        name: Refusal(Code.FORBIDDEN, f"the tenant {quoted(name)} is being removed")
+        for name in tenants
+        if (record := authority.tenants.get(name)) and record.removing
+    }

@@ -31,6 +31,7 @@ def reply_to(request: BusPacket, sender: str, receipts: list[Receipt]) -> bytes:
     for receipt in receipts:
         status = packets.STATUS_OF[receipt.state]
         item = add(job_id=receipt.job_id, trace_id=receipt.trace_id, status=status)
+        item.tenant, item.replayed = receipt.tenant, receipt.replayed
         if receipt.refusal or receipt.warnings:
             if receipt.refusal:
                 item.refusal.CopyFrom(packets.refusal_to_wire(receipt.refusal))

@@ -4,6 +4,9 @@ A publisher writes an upload, under any name, and a job then claims its bytes as
 writes its attempt's `output:*`. Only services reach Redis, so a pointer grants nothing by itself.
 """
 
+import gc
+import json
+from collections import Counter
 from typing import Any, Final
 
 import msgspec
@@ -11,6 +14,7 @@ import msgspec
 from capward.errors import Code, RefusedError
 from capward.mesh.base.units import MIB
 from capward.mesh.protocol.limits import JSON_DEPTH, PAYLOAD_BYTES
+from capward.mesh.protocol.names import quoted
 
 SCHEME: Final = "redis://"
 INPUT: Final = "input:"  # then the job's id, a colon and a suffix without one
@@ -57,8 +61,7 @@ def parse_json(data: bytes, what: str = "the payload") -> Any:
         raise RefusedError(Code.PAYLOAD_NOT_JSON, f"{what} is not UTF-8 text") from None
     except msgspec.DecodeError as error:
         raise RefusedError(Code.PAYLOAD_NOT_JSON, f"{what} is not JSON ({error})") from None
-    # With few brackets it cannot be deep, which spares most payloads the walk.
-    if data.count(b"[") + data.count(b"{") > JSON_DEPTH and _deeper_than(value, JSON_DEPTH):
+    if len(data) > 2 * JSON_DEPTH and _deeper_than(value, JSON_DEPTH):
         raise _too_deep(what)
     return value
 
@@ -68,12 +71,36 @@ def _too_deep(what: str) -> RefusedError:
 
 
 def _deeper_than(value: Any, limit: int) -> bool:
-    level = [value] if isinstance(value, list | dict) else []
+    level = [value]
     for _ in range(limit):
-        level = [
-            child
-            for node in level
-            for child in (node.values() if isinstance(node, dict) else node)
-            if isinstance(child, list | dict)
-        ]
-    return bool(level)
+        if not (level := gc.get_referents(*level)):  # what the lists and dicts hold, found in C
+            return False
+    return any(isinstance(node, list | dict) for node in level)
+
+
+def parse_unambiguous(data: bytes, what: str = "the payload") -> Any:
+    """As `parse_json`, but refuse a repeated key, of which parsers keep the first or the last.
+
+    Each member of an object has a colon, so one that was dropped shows when the value is encoded
+    again. Only a colon that was written as an escape could make up for it.
+    """
+    value = parse_json(data, what)
+    if not isinstance(value, list | dict):
+        return value
+    colons = data.count(b":")
+    if colons <= (len(value) if isinstance(value, dict) else 1):
+        return value
+    has_escaped_colon = b"\\" in data and (b"\\u003a" in data or b"\\u003A" in data)
+    if has_escaped_colon or msgspec.json.encode(value).count(b":") != colons:
+
+        def check(members: list[tuple[str, Any]]) -> None:
+            if len(dict(members)) < len(members):
+                key = Counter(key for key, _ in members).most_common(1)[0][0]
+                message = f"{what} has the key {quoted(key)} twice in one object. Keep one."
+                raise RefusedError(Code.PAYLOAD_NOT_JSON, message)
+
+        try:
+            json.loads(data.decode(), object_pairs_hook=check, parse_int=len, parse_float=len)
+        except RecursionError:  # in a member that was dropped
+            raise _too_deep(what) from None
+    return value

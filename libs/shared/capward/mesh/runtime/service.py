@@ -224,6 +224,8 @@ class Service(StatusTracker, Generic[S]):
         self.repeat(intake.renew_pull, 0.25)
         self.repeat(intake.recreate, 0.25)
         self.repeat(intake.read_stranded, 1)
+        if stream.is_shared_by_accounts:
+            self.repeat(intake.overtake, 0.2)
 
     async def subscribe(
         self, subject: str, receive: Callable[[Msg], Awaitable[None]], *, shared: bool = True

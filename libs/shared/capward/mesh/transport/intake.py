@@ -2,12 +2,19 @@
 
 A packet stays in the stream until it is acknowledged, and comes again, to any replica, if
 that takes too long. No pull is made while enough is waiting here.
+
+A stream delivers in order, so where accounts share one, an account's flood would hold up the
+others. Their packets are then read by subject, ahead of the pull, and deleted once dealt with.
 """
 
+import asyncio
+import base64
 import time
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Final, NamedTuple
+from datetime import datetime
+from typing import Any, Final, NamedTuple
 
 import msgspec
 from nats.aio.msg import Msg
@@ -25,6 +32,7 @@ PULL_SECONDS: Final = 1
 EXPIRED: Final = "408"
 HELD_ITEMS: Final = 2 * BATCH_ITEMS
 HELD_BYTES: Final = 16 * MIB
+OVERTAKING_ITEMS: Final = 256  # in one round; each costs two requests
 _PULL: Final = msgspec.json.encode(
     {"batch": BATCH_ITEMS, "expires": PULL_SECONDS * NANOSECONDS, "max_bytes": HELD_BYTES}
 )
@@ -68,7 +76,10 @@ class Intake:
         self._bus = bus
         self._stream = stream
         self._replicas = replicas  # a durable consumer has as many as its stream
-        self._held: dict[int, int] = {}  # sequence to bytes
+        self.waiting: dict[str, int] = {}  # where accounts share it: the packets on each subject
+        self._held: dict[int, Arrival] = {}  # by sequence
+        self._held_bytes = 0
+        self._last_seen = 0  # the stream's last sequence at the round of `overtake` before
         self._inbox = ""
         self._credit = 0
         self._pulled_at = self._unanswered_since = 0.0
@@ -106,13 +117,17 @@ class Intake:
         arrival = Arrival(
             message.subject, message.data, at_ms, message.reply, sequence, behind, message.headers
         )
-        if sequence not in self._held and self.backlog.put(arrival):
-            self._held[sequence] = len(message.data)
+        self._hold(arrival)
         if self._credit <= 0:
             await self._pull()
 
+    def _hold(self, arrival: Arrival) -> None:
+        if arrival.sequence not in self._held and self.backlog.put(arrival):
+            self._held[arrival.sequence] = arrival
+            self._held_bytes += len(arrival.data)
+
     def _is_full(self) -> bool:
-        return len(self._held) >= HELD_ITEMS or sum(self._held.values()) >= HELD_BYTES
+        return len(self._held) >= HELD_ITEMS or self._held_bytes >= HELD_BYTES
 
     async def _pull(self) -> None:
         if self._credit > 0 or self._stopped or self._broken or not self._bus.nats.is_connected:
@@ -126,21 +141,26 @@ class Intake:
 
     async def ack(self, arrivals: Iterable[Arrival]) -> None:
         """Call only once the effect is stored. Packets that no stream holds are passed over."""
-        publish = self._bus.nats.publish
+        publish, fetched = self._bus.nats.publish, []
         for arrival in arrivals:
-            if arrival.sequence:
-                self._held.pop(arrival.sequence, None)
-                await (publish(arrival.reply) if arrival.reply else self._delete(arrival))
+            if arrival.sequence and arrival.reply:
+                self.release(arrival)
+                await publish(arrival.reply)
+            elif arrival.sequence:
+                fetched.append(arrival)
+        if fetched:
+            await asyncio.gather(*map(self._delete, fetched))
         await self._pull()
 
     def release(self, arrival: Arrival) -> None:
         """Let go of a packet that was not dealt with, so that the stream delivers it again."""
-        self._held.pop(arrival.sequence, None)
+        if self._held.pop(arrival.sequence, None):
+            self._held_bytes -= len(arrival.data)
 
     async def renew_pull(self) -> None:
         """Pull again, since a pull is lost silently with its server or its consumer's leader.
 
-        NATS 2.9 also says nothing if a packet comes just as the pull expires, so pulls overlap.
+        Pulls overlap, so that there is no moment without one.
         """
         now = time.monotonic()
         if now - self._pulled_at > PULL_SECONDS / 2:
@@ -174,20 +194,60 @@ class Intake:
         while now - since > STRANDED_SECONDS and not self._is_full() and not self._stopped:
             if (arrival := await self._stored_from(first)) is None or arrival.sequence > last:
                 break
-            if arrival.sequence not in self._held and self.backlog.put(arrival):
-                self._held[arrival.sequence] = len(arrival.data)
+            self._hold(arrival)
             first = arrival.sequence + 1
 
-    async def _stored_from(self, sequence: int) -> Arrival | None:
-        found = await streams.message_at(self._bus, self._stream, sequence, or_next=True)
-        if found is None or found.time is None:
-            return None
-        at_ms = round(found.time.timestamp() * 1000)
-        return Arrival(found.subject or "", found.data or b"", at_ms, sequence=found.seq or 0)
+    async def overtake(self) -> None:
+        """Read what the pull has not reached since the last round, for accounts with little here.
+
+        Replicas may read the same packet, as after a redelivery.
+        """
+        stream = self._stream
+        state = await streams.state_of(self._bus, stream)
+        last, self._last_seen, self.waiting = self._last_seen, state.last_seq, state.subjects
+        if len(state.subjects) < 2 or state.first_seq > last or self._stopped:
+            return
+        consumer = await self._ask(f"CONSUMER.INFO.{stream.name}.{stream.owner}", {})
+        if (reached := consumer["delivered"]["stream_seq"]) >= last:
+            return
+        held = Counter(arrival.subject for arrival in self._held.values())
+        quiet = sorted(state.subjects, key=state.subjects.__getitem__)
+        if not self._is_full():
+            quiet.pop()  # the pull is busy with the largest
+        quiet = [subject for subject in quiet if held[subject] < OVERTAKING_ITEMS]
+        share = max(1, OVERTAKING_ITEMS // max(1, len(quiet)))
+
+        async def read(subject: str) -> None:
+            sequence = reached
+            for _ in range(min(share, state.subjects[subject])):
+                arrival = await self._stored_from(sequence + 1, subject)
+                if arrival is None or (sequence := arrival.sequence) > last:
+                    break
+                self._hold(arrival)
+
+        await asyncio.gather(*map(read, quiet[:OVERTAKING_ITEMS]))
+
+    async def _ask(self, api: str, query: dict[str, Any]) -> dict[str, Any]:
+        data = msgspec.json.encode(query) if query else b""
+        return await self._bus.jetstream_json(f"$JS.API.{api}", data, None, repeat=True)
+
+    async def _stored_from(self, sequence: int, subject: str = ">") -> Arrival | None:
+        query = {"seq": sequence, "next_by_subj": subject}
+        try:
+            found = (await self._ask(f"STREAM.MSG.GET.{self._stream.name}", query))["message"]
+        except JetStreamError as error:
+            if error.not_found:
+                return None
+            raise
+        at_ms = int(datetime.fromisoformat(found["time"]).timestamp() * 1000)
+        data = base64.b64decode(found.get("data", ""))
+        return Arrival(found["subject"], data, at_ms, sequence=found["seq"])
 
     async def _delete(self, arrival: Arrival) -> None:
+        query = {"seq": arrival.sequence, "no_erase": True}
         with suppress(JetStreamError):  # it may be gone already, and is read again if it is not
-            await self._bus.jetstream(lambda js: js.delete_msg(self._stream.name, arrival.sequence))
+            await self._ask(f"STREAM.MSG.DELETE.{self._stream.name}", query)
+        self.release(arrival)
 
     async def stop(self) -> None:
         """Take no more. What was on its way is in the backlog on return."""

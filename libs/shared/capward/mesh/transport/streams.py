@@ -2,6 +2,10 @@
 
 Intake streams are `no_ack`: a stream that acknowledged would answer requests on its
 subject, to any reply subject that the publisher cared to name.
+
+Tenants' accounts have intake streams of their own, with one subject for each account. NATS limits
+a subject by count only, so those streams limit each packet's size too. They have no limit on the
+whole, which one account could use up for the others.
 """
 
 from collections.abc import Callable
@@ -20,11 +24,13 @@ from nats.js.api import (
 
 from capward.mesh.base import formats
 from capward.mesh.base.errors import SetupError
-from capward.mesh.base.units import MIB
+from capward.mesh.base.units import KIB, MIB
 from capward.mesh.protocol import subjects
 from capward.mesh.transport.bus import Bus, JetStreamError
 
 NANOSECONDS: Final = 1_000_000_000
+ACCOUNT_PACKETS: Final = 250_000  # of one account in one stream; NATS drops further ones
+_DEDUPLICATE_SECONDS: Final = 0.1  # the least there is: all accounts share a stream's message ids
 _DESCRIPTION: Final = "capward format "
 _NOT_CLUSTERED: Final = 10074
 _QUIET_SECONDS: Final = 1.5  # a stream's copies hear from each other every second
@@ -37,6 +43,12 @@ class Stream(msgspec.Struct, frozen=True):
     max_bytes: int = -1
     # Each changes the configuration. The packets need none, since their messages only gain fields.
     migrations: tuple[Callable[[StreamConfig], StreamConfig], ...] = ()
+    packet_bytes: int = -1  # with headers; NATS drops a larger one
+    subject_packets: int = -1
+
+    @property
+    def is_shared_by_accounts(self) -> bool:
+        return self.subject_packets > 0
 
     @property
     def description(self) -> str:
@@ -50,7 +62,21 @@ CANCELS: Final = Stream(
 )
 HANDSHAKES: Final = Stream("CAPWARD_HANDSHAKES", (subjects.HANDSHAKE,), "verifier", 64 * MIB)
 EVIDENCE: Final = Stream("CAPWARD_EVIDENCE", (subjects.EVIDENCE,), "evidence")
-WORK_QUEUES: Final = (SUBMISSIONS, RESULTS, CANCELS, HANDSHAKES)
+TENANT_SUBMISSIONS: Final = Stream(
+    "CAPWARD_TENANT_SUBMISSIONS",
+    (subjects.of_account(subjects.SUBMIT, "*"),),
+    "validator",
+    packet_bytes=16 * KIB,
+    subject_packets=ACCOUNT_PACKETS,
+)
+TENANT_CANCELS: Final = Stream(
+    "CAPWARD_TENANT_CANCELS",
+    (subjects.of_account(subjects.PUBLISHER_CANCEL, "*"),),
+    "verifier",
+    packet_bytes=4 * KIB,
+    subject_packets=ACCOUNT_PACKETS,
+)
+WORK_QUEUES: Final = (SUBMISSIONS, RESULTS, CANCELS, HANDSHAKES, TENANT_SUBMISSIONS, TENANT_CANCELS)
 STREAMS: Final = (*WORK_QUEUES, EVIDENCE)
 # Exists only where Redis can fail over.
 REGISTRY: Final = Stream("CAPWARD_REGISTRY", (subjects.REGISTRY_WRITES,), "registry", 256 * MIB)
@@ -70,7 +96,8 @@ async def info_of(bus: Bus, stream: Stream) -> StreamInfo:
 
 
 async def state_of(bus: Bus, stream: Stream) -> StreamState:
-    info = await bus.jetstream_json(f"$JS.API.STREAM.INFO.{stream.name}", b"", None, repeat=True)
+    query = b'{"subjects_filter":">"}' if stream.is_shared_by_accounts else b""
+    info = await bus.jetstream_json(f"$JS.API.STREAM.INFO.{stream.name}", query, None, repeat=True)
     cluster = info.get("cluster", {})
     heard = sorted(
         copy["name"]
@@ -143,6 +170,13 @@ async def _create(bus: Bus, stream: Stream, replicas: int) -> StreamInfo:
         deny_delete=is_log,
         deny_purge=stream is REGISTRY,
     )
+    if stream.is_shared_by_accounts:
+        config = config.evolve(
+            max_msg_size=stream.packet_bytes,
+            max_msgs_per_subject=stream.subject_packets,
+            discard_new_per_subject=True,
+            duplicate_window=_DEDUPLICATE_SECONDS,
+        )
     try:
         return await bus.jetstream(lambda js: js.add_stream(config))
     except JetStreamError as error:
