@@ -156,6 +156,7 @@ class Validator:
                 caller = callers.on_bus(await self._registry.current(), *login)
             except RefusedError:
                 caller = callers.on_bus(await self._registry.confirmed(), *login)
+            caller.require_writer()
             self._room.check(caller.tenant, {items[0].request.topic})  # before the work of reading
         except RefusedError as error:
             self._service.refuse(error.code, len(items) if items else 1)
@@ -183,6 +184,5 @@ async def wire(service: Service[Settings]) -> None:
     validator.admitting.start()
     await service.answer(SubmitJobs, validator.submit)
     await service.serve(subjects.SUBMIT_REQUEST, validator.on_request)
-    await service.serve(subjects.of_account(subjects.SUBMIT_REQUEST, "*"), validator.on_request)
     service.repeat(validator.watch_intake, 0.5)
     service.repeat(validator.watch_evidence, 0.25)

@@ -14,7 +14,7 @@ from capward_validator.requests import Candidate
 
 SPARED_SHARE: Final = 1 / 16  # of a batch in a flood: jobs of other topics that still pass
 SHED_PACKETS: Final = ACCOUNT_PACKETS // 2  # of one account in the stream
-TENANT_REQUESTS: Final = 1024  # open at once: a quarter of what a service takes
+TENANT_REQUESTS: Final = 1024  # open at once, so that the gateway has places left for others
 TENANT_BYTES: Final = 64 * MIB  # in those
 OVERLOADED: Final = Refusal(
     Code.OVERLOADED, "too many jobs are waiting to be judged. Slow down, or add validators."
@@ -66,9 +66,10 @@ class Room:
             return
         if held.requests >= TENANT_REQUESTS or held.bytes >= TENANT_BYTES:
             raise UnavailableError("the validator is busy with this tenant's other requests")
-        if self._jobs >= self._limit and held.topics.total() >= self._limit / len(self._held):
-            if self._jobs >= 2 * self._limit or not held.topics.keys().isdisjoint(topics):
-                raise RefusedError(OVERLOADED.code, OVERLOADED.message)
+        is_over = self._jobs >= self._limit and held.topics.total() >= self._limit / len(self._held)
+        is_spared = self._jobs < 2 * self._limit and held.topics.keys().isdisjoint(topics)
+        if is_over and not is_spared:
+            raise RefusedError(OVERLOADED.code, OVERLOADED.message)
 
     @contextmanager
     def taken(self, candidates: list[Candidate]) -> Iterator[None]:
