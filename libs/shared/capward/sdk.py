@@ -1,11 +1,16 @@
 """For workers written with the CAP SDK (`cap-sdk-python`)."""
 
+import logging
 import os
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from capward.mesh.connect import worker_settings
+from capward.errors import Code, RefusedError, UnavailableError
+from capward.mesh.base.environment import lookup
+from capward.mesh.connect import connection_file, logins, tls, worker_settings
+from capward.mesh.connect.logins import Logins
 
 __all__ = ["trust_options", "with_token"]
 
@@ -15,25 +20,31 @@ A = TypeVar("A")
 def with_token(agent: A, token: str | None = None) -> A:
     """Make a `cap.runtime.Agent` put its token on every packet, and return it.
 
-    The token defaults to CAPWARD_WORKER_TOKEN. Call this before the agent starts.
+    Where its URL for NATS or for Redis holds no login, its id and token become one. The token
+    defaults to CAPWARD_WORKER_TOKEN. Call this before the agent starts.
     """
     secret = worker_settings.token_in(dict(os.environ)) if token is None else token.strip()
     if not secret:
-        raise ValueError("there is no token. Pass one, or set CAPWARD_WORKER_TOKEN.")
+        raise ValueError(
+            "there is no token. Pass one, or set CAPWARD_WORKER_TOKEN. "
+            "`capward credential create ID --topic TOPIC` prints a new one."
+        )
     kind = type(agent)
     if not isinstance(getattr(kind, "session_token", None), property):
         raise TypeError(f"with_token takes a cap.runtime.Agent, not a {kind.__name__}")
     agent.__class__ = type(kind.__name__, (kind,), {"session_token": property(lambda _: secret)})
+    settings = vars(agent)  # an Agent has no way to change them once it is made
+    worker_id, ca = settings["_sender_id"], tls.ca_from(os.environ)
+    server = Logins(settings["_nats_url"], ca)
+    settings["_connect_fn"] = _connect_fn(server, worker_id, secret, settings["_connect_fn"])
+    settings["_redis_url"] = _payload_url(settings["_redis_url"], worker_id, secret, ca)
     return agent
 
 
 def trust_options(env_file: str | os.PathLike[str] | None = None) -> dict[str, Any]:
     """Arguments for an `Agent` in CAP's trust mode, from what `capward worker enrol` wrote."""
-    import nats
     from cap.worker_trust import WorkerTrustConfig
 
-    from capward.mesh.connect import tls
-    from capward.mesh.connect.connection import Logins
     from capward.mesh.protocol import signing
 
     environment = worker_settings.environment_with(env_file)
@@ -41,21 +52,15 @@ def trust_options(env_file: str | os.PathLike[str] | None = None) -> dict[str, A
         raise ValueError(
             "CAPWARD_TRUST_FILE is not set. `capward worker enrol` writes a .env with it."
         )
-    enrolment, logins = trust.enrolment, Logins.find("worker", None, None, environment)
+    enrolment, server = trust.enrolment, Logins.find("worker", None, environment)
     worker_id = worker_settings.own_id(environment.get("CAPWARD_WORKER_ID") or enrolment.worker_id)
-    login: dict[str, Any] = worker_settings.nats_login(
-        logins.nats, worker_id, worker_settings.token_in(environment)
-    )
-    login |= tls.nats_options(logins.nats, logins.ca)
-    redis_url = logins.redis
-    if logins.ca and redis_url.startswith("rediss://"):
-        redis_url += ("&" if "?" in redis_url else "?") + urlencode({"ssl_ca_certs": logins.ca})
+    token = worker_settings.token_in(environment)
     return {
-        "nats_url": logins.nats,
-        "redis_url": redis_url,
+        "nats_url": server.nats,
+        "redis_url": _payload_url(_find_payload_port(environment), worker_id, token, server.ca),
         "worker_id": worker_id,
         "pool": environment.get("CAPWARD_POOL", ""),
-        "connect_fn": partial(nats.connect, **login),
+        "connect_fn": _connect_fn(server, worker_id, token),
         "private_key": trust.key,
         "worker_trust_mode": "enforce",
         "worker_trust": WorkerTrustConfig(
@@ -70,3 +75,50 @@ def trust_options(env_file: str | os.PathLike[str] | None = None) -> dict[str, A
             sdk_version="cap-python/v2",
         ),
     }
+
+
+def _find_payload_port(environment: Mapping[str, str]) -> str:
+    if url := lookup(environment, "REDIS_URL"):
+        return url
+    folder = connection_file.default_directory(environment)
+    if not (folder / connection_file.FILE_NAME).exists():
+        raise UnavailableError("REDIS_URL is not set; see `capward env --role worker`")
+    return connection_file.read(folder).redis["worker"]
+
+
+def _payload_url(url: str, worker_id: str, token: str, ca: str) -> str:
+    if token and not any(logins.login_in(url)):
+        url = logins.with_login(url, worker_id, token)
+    if ca and url.startswith("rediss://") and "ssl_ca_certs=" not in url:
+        url += ("&" if "?" in url else "?") + urlencode({"ssl_ca_certs": ca})
+    return url
+
+
+def _connect_fn(server: Logins, worker_id: str, token: str, own: Any = None) -> Any:
+    """nats-py does not unquote a URL's login, so the login goes in its options.
+
+    What the program's `own` function binds, such as a login or a TLS context, is left as it is.
+    """
+    import nats
+
+    options: dict[str, Any] = dict(logins.for_worker(server.nats, worker_id, token))
+    if own and (not isinstance(own, partial) or own.keywords.keys() & {"user", "token"}):
+        options = {}
+    elif server.ca:
+        options |= tls.nats_options(server.nats, server.ca)
+    bound = own.keywords if isinstance(own, partial) else {}
+    connect = partial(own or nats.connect, **{k: v for k, v in options.items() if k not in bound})
+
+    async def connect_or_explain(**given: Any) -> Any:
+        is_open = False
+
+        async def on_error(error: Exception) -> None:
+            if not is_open and "authorization violation" in str(error).lower():
+                raise RefusedError(Code.UNAUTHENTICATED, worker_settings.bad_token(worker_id))
+            logging.getLogger("nats").error("nats: encountered error", exc_info=error)
+
+        connection = await connect(**given, error_cb=on_error)
+        is_open = True
+        return connection
+
+    return connect_or_explain if "user" in options and "error_cb" not in bound else connect

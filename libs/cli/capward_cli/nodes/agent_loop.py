@@ -11,7 +11,8 @@ from capward.errors import RefusedError, UnavailableError
 from capward.mesh.base.environment import lookup
 from capward.mesh.base.errors import SetupError
 from capward.mesh.connect import worker_settings
-from capward.mesh.connect.connection import Connection, Logins
+from capward.mesh.connect.connection import Connection
+from capward.mesh.connect.logins import Logins, for_worker
 from capward.mesh.protocol import names
 from capward_cli import output
 from capward_cli.nodes import requests
@@ -27,7 +28,7 @@ def run(step: Step, pause: float) -> None:
 
 
 async def _connect_and_repeat(step: Step, pause: float) -> None:
-    """The login comes from a worker's variables. Redis is not needed."""
+    """The login comes from a worker's variables."""
     loop, stop = asyncio.get_running_loop(), asyncio.Event()
     if task := asyncio.current_task():
         loop.add_signal_handler(signal.SIGTERM, task.cancel)
@@ -37,8 +38,8 @@ async def _connect_and_repeat(step: Step, pause: float) -> None:
     if not names.is_credential_id(wanted) or not token:
         raise SetupError("set CAPWARD_WORKER_ID and CAPWARD_WORKER_TOKEN to the node's credential")
     worker_id = worker_settings.own_id(wanted)
-    logins = Logins.find("worker", None, "redis://", environment)  # never connected to
-    nats_login = worker_settings.nats_login(logins.nats, worker_id, token)
+    logins = Logins.find("worker", None, environment)
+    nats_login = for_worker(logins.nats, worker_id, token)
     connection = Connection(logins, worker_id, logging.getLogger("capward"), **nats_login)
 
     async def ask(subject: str, body: Any) -> bytes:

@@ -61,12 +61,17 @@ class BlockingJob:
 
     def __init__(self, job: Job, run: _LoopThread) -> None:
         self.id = job.id
+        self.replayed = job.replayed
         self.warnings: tuple[Refusal, ...] = job.warnings
         self._job = job
         self._run = run
 
     def __repr__(self) -> str:
         return f"BlockingJob({self.id!r})"
+
+    @property
+    def tenant(self) -> str:
+        return self._job.tenant
 
     @overload
     def result(self, *, timeout: float | None = None) -> Any: ...
@@ -118,10 +123,11 @@ class BlockingClient:
         nats_url: str | None = None,
         redis_url: str | None = None,
         *,
+        api_key: str | None = None,
         name: str = "capward-client",
         timeout: float = 30.0,
     ) -> None:
-        self._client = Client(nats_url, redis_url, name=name, timeout=timeout)
+        self._client = Client(nats_url, redis_url, api_key=api_key, name=name, timeout=timeout)
         self._run = _LoopThread()
 
     def __enter__(self) -> Self:
@@ -148,8 +154,9 @@ class BlockingClient:
         answers = self._run(self._client.submit_many(topic, list(payloads), **options))
         return [BlockingJob(each, self._run) if isinstance(each, Job) else each for each in answers]
 
-    def job(self, job_id: str) -> BlockingJob:
-        return BlockingJob(self._run.call(lambda: self._client.job(job_id)), self._run)
+    def job(self, job_id: str, *, tenant: str | None = None) -> BlockingJob:
+        job = self._run.call(lambda: self._client.job(job_id, tenant=tenant))
+        return BlockingJob(job, self._run)
 
     def fleet(self) -> BlockingFleet:
         return BlockingFleet(self._run(self._client.fleet()), self._run)

@@ -13,24 +13,26 @@ from capward.client._tracker import Tracker
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.base.backlog import BATCH_ITEMS
 from capward.mesh.base.tasks import end
-from capward.mesh.connect import submitting
-from capward.mesh.connect.connection import Connection, Logins
+from capward.mesh.connect import logins, submitting
+from capward.mesh.connect.connection import Connection
+from capward.mesh.connect.pieces import PayloadClient
 from capward.mesh.connect.submitting import Options, Submitter
 from capward.mesh.protocol import names, packets, subjects
-from capward.wire import cap_pb2, mesh_pb2
+from capward.wire import mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
 log = logging.getLogger("capward.client")
 
-Sent = tuple[Job, "asyncio.Future[mesh_pb2.Receipt]"]
+Sent = tuple[Job, "asyncio.Future[mesh_pb2.Receipt]", bool]  # and whether its id is new
 
 
 class Client:
     """Use as `async with Client() as client`.
 
-    The URLs default to NATS_URL and REDIS_URL, and then to the mesh in CAPWARD_DIR or ./.capward.
-    `name` is how the evidence names this publisher. A call that the mesh has not answered after
-    `timeout` seconds raises UnavailableError.
+    The URL defaults to NATS_URL, and then to the mesh in CAPWARD_DIR or ./.capward. The login is
+    the first of: `api_key`, the one in the URL, CAPWARD_API_KEY, and that mesh's own. `redis_url`
+    is not used. `name` is how the evidence names a publisher that has no key. A call that the mesh
+    has not answered after `timeout` seconds raises UnavailableError.
     """
 
     def __init__(
@@ -38,17 +40,21 @@ class Client:
         nats_url: str | None = None,
         redis_url: str | None = None,
         *,
+        api_key: str | None = None,
         name: str = "capward-client",
         timeout: float = 30.0,
     ) -> None:
         self._name = name
         self._timeout = timeout
-        self._connection = Connection(Logins.find("publisher", nats_url, redis_url), name, log)
-        self._tracker = Tracker(self._connection, self._envelope, timeout)
+        server, login = logins.for_client(nats_url, api_key, log)
+        self._connection = connection = Connection(server, name, log, **login)
+        self._payloads = PayloadClient(connection, subjects.JOB_PAYLOAD, self._envelope, timeout)
+        self._tracker = Tracker(connection, self._payloads, self._envelope, timeout)
         self._submitter = Submitter(
-            self._connection, subjects.SUBMIT_REQUEST, self._envelope, timeout
+            connection, subjects.SUBMIT_REQUEST, self._envelope, timeout, self._payloads
         )
-        self._connection.on_missed_messages = self._tracker.poll_soon
+        connection.on_missed_messages = self._tracker.poll_soon
+        connection.on_refused = self._tracker.end_all
         self._fleet: Fleet | None = None
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -59,15 +65,15 @@ class Client:
         except BaseException:
             await self._connection.close()
             raise
-        self._spawn(self._submitter.run(may_use_redis=True))
-        self._spawn(self._tracker.read_results())
+        self._spawn(self._submitter.run())
         self._spawn(self._tracker.poll())
         return self
 
     async def __aexit__(self, *_: object) -> None:
         tasks, self._tasks = self._tasks, []
         await end(tasks)
-        self._tracker.close()
+        await self._tracker.close()
+        await self._payloads.close()
         await self._connection.close()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
@@ -116,47 +122,49 @@ class Client:
         return answers
 
     def _send(self, topic: str, payload: Any, options: Options) -> Sent:
-        item = submitting.item_for(topic, submitting.encode(payload), options)
-        job = self._tracker.track(item.request.job_id)  # first: the outcome may beat the receipt
-        self._tracker.submitting.add(job.id)
-        return job, self._submitter.submit(item)
+        data, item = submitting.encode(payload), submitting.item_for(topic, options)
+        job = self._tracker.expect(item.request.job_id)  # first: the outcome may beat the receipt
+        return job, self._submitter.submit(item, data), not options.get("job_id")
 
     async def _received(self, sent: Sent) -> Job:
-        job, pending = sent
-        try:
-            receipt = await pending
-        finally:
-            self._tracker.submitting.discard(job.id)
+        job, pending, has_new_id = sent
+        receipt = await pending
         if receipt.HasField("refusal"):
             raise packets.refused_from_wire(receipt.refusal)
-        if receipt.job_id != job.id or receipt.status != cap_pb2.JOB_STATUS_PENDING:
-            job = self.job(receipt.job_id) if job._outcome is None else job  # a repeat
+        is_same = receipt.job_id == job.id
+        if is_same:
+            self._tracker.admitted(job, receipt)
+        else:  # its idempotency key was used before
+            job = self._tracker.follow(receipt.job_id, receipt.tenant)
+        job.replayed = not is_same or (receipt.replayed and not has_new_id)
         if receipt.warnings:
             job.warnings = tuple(packets.refused_from_wire(w).refusal for w in receipt.warnings)
         return job
 
-    def job(self, job_id: str) -> Job:
-        """A handle on a job, whoever submitted it."""
+    def job(self, job_id: str, *, tenant: str | None = None) -> Job:
+        """A handle on a job, whoever submitted it. Name the tenant if several may have that id."""
         self._check_open()
         if not names.is_id(job_id):
             raise RefusedError(Code.INVALID_ID, f"a job id is {names.ID_RULE}")
-        job = self._tracker.track(job_id)
-        self._tracker.poll_soon(job_id)
-        return job
+        if tenant and not names.is_tenant(tenant):
+            raise RefusedError(Code.INVALID_REQUEST, f"a tenant's name is {names.TENANT_RULE}")
+        return self._tracker.follow(job_id, tenant or "")
 
     async def fleet(self) -> Fleet:
         """Return once the first snapshot is in."""
         self._check_open()
-        if self._fleet is None:
-            self._fleet = Fleet(self._connection.nats)
-            self._spawn(self._fleet._follow())
+        self._connection.check(subjects.SNAPSHOT_REQUEST)
+        if (fleet := self._fleet) is None:
+            fleet = self._fleet = Fleet(self._connection)
+            self._spawn(fleet._follow())
         try:
             async with asyncio.timeout(self._timeout):
-                while self._fleet.stale:
+                while fleet.stale:
+                    self._connection.check(subjects.SNAPSHOT_REQUEST)
                     await asyncio.sleep(0.005)
         except TimeoutError:
             raise UnavailableError("no snapshot of the fleet has come") from None
-        return self._fleet
+        return fleet
 
 
 def _numbered(options: Options, number: int) -> Options:

@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Mapping
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Final
 
-from nats.aio.client import Client
-
+from capward.errors import RefusedError
+from capward.mesh.connect.connection import Connection
 from capward.mesh.connect.fleet import ASK_SECONDS, FleetFollower
+from capward.mesh.protocol import subjects
 from capward.mesh.protocol.workers import WorkerSnapshot
 
 STALE_SECONDS: Final = 5.0  # the projector announces at least once a second
@@ -16,8 +18,9 @@ STALE_SECONDS: Final = 5.0  # the projector announces at least once a second
 class Fleet:
     """Made by a client, and kept current for as long as that is open."""
 
-    def __init__(self, nats: Client) -> None:
-        self._follower = FleetFollower(nats, self._on_change)
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._follower = FleetFollower(connection.nats, self._on_change)
         self._changed = asyncio.Event()
 
     @property
@@ -43,4 +46,6 @@ class Fleet:
         await self._follower.open()
         while True:
             await asyncio.sleep(ASK_SECONDS)
-            await self._follower.catch_up()
+            with suppress(RefusedError):
+                self._connection.check(subjects.SNAPSHOT_REQUEST)
+                await self._follower.catch_up()

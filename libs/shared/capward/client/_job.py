@@ -12,8 +12,11 @@ from capward.mesh.base.backlog import Backlog
 from capward.mesh.protocol import packets
 from capward.mesh.protocol.packets import Progress
 from capward.wire import cap_pb2, mesh_pb2
+from capward.wire.packet_pb2 import BusPacket
 
 T = TypeVar("T")
+
+Announcement = tuple[BusPacket, bytes]  # of an outcome, with the output if that is small
 
 PROGRESS_KEPT: Final = 1000  # for a reader that has fallen behind
 
@@ -28,21 +31,24 @@ def progress_of(message: cap_pb2.JobProgress) -> Progress:
     return Progress(message.percent, message.message, message.step_id)
 
 
-def _status_of(state: mesh_pb2.JobState) -> Status:
-    return Status(
-        packets.STATE_OF[state.status],
-        packets.refused_from_wire(state.waiting).refusal if state.HasField("waiting") else None,
-        progress_of(state.progress) if state.HasField("progress") else None,
+class Job:
+    """Made by a client.
+
+    `tenant` is empty until the mesh has said whose job this is. `replayed` means that the job had
+    been submitted before. `warnings` say what a stricter setting would have refused.
+    """
+
+    __slots__ = (
+        *("__weakref__", "_early", "_ended", "_outcome", "_queries", "_readers"),
+        *("id", "replayed", "tenant", "warnings"),
     )
 
-
-class Job:
-    """Made by a client. `warnings` say what a stricter setting would have refused."""
-
-    __slots__ = ("__weakref__", "_ended", "_outcome", "_queries", "_readers", "id", "warnings")
-
-    def __init__(self, queries: JobQueries, job_id: str) -> None:
+    def __init__(self, queries: JobQueries, job_id: str, tenant: str) -> None:
         self.id = job_id
+        self.tenant = tenant
+        self.replayed = False
+        # Until its receipt is in: the outcomes heard for this id, or None if any may be missed.
+        self._early: list[Announcement | None] | None = None
         self.warnings: tuple[Refusal, ...] = ()
         self._queries = queries
         self._outcome: bytes | CapwardError | None = None  # the result's JSON, or why there is none
@@ -73,17 +79,27 @@ class Job:
         return msgspec.json.decode(self._outcome or b"null", type=type)
 
     async def status(self) -> Status:
-        return _status_of(await self._queries.state_of(self.id))
+        return self._status_of(await self._queries.state_of(self.id, self.tenant))
 
     async def cancel(self, reason: str = "") -> Status:
         """A job that has ended keeps its state."""
-        return _status_of(await self._queries.cancel(self.id, reason))
+        return self._status_of(await self._queries.cancel(self.id, self.tenant, reason))
+
+    def _status_of(self, state: mesh_pb2.JobState) -> Status:
+        self.tenant = self.tenant or state.tenant
+        return Status(
+            packets.STATE_OF[state.status],
+            packets.refused_from_wire(state.waiting).refusal if state.HasField("waiting") else None,
+            progress_of(state.progress) if state.HasField("progress") else None,
+        )
 
     async def progress(self) -> AsyncIterator[Progress]:
         """The latest report, and each further one until the job ends."""
         reports: Backlog[Progress] = Backlog(PROGRESS_KEPT)
         self._readers += (reports,)
         try:
+            if not self.tenant:
+                await self.status()
             await self._queries.subscribe_to_progress()
             last = (await self.status()).progress
             if len(reports):  # these may be older than what was just read

@@ -2,130 +2,220 @@
 
 The mesh announces outcomes, but the client can miss an announcement. So the tracker also polls:
 for a job that another process submitted, after each reconnect, and every POLL_SECONDS.
+
+An id names a job only together with its tenant. An announced denial may concern another
+submission of that id, which the mesh did not store, so it only prompts a poll.
 """
 
 import asyncio
 import time
-from collections.abc import Callable
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Final
-from weakref import WeakValueDictionary
 
 from google.protobuf.message import DecodeError
 from nats.aio.msg import Msg
 
 from capward.client._job import Job, progress_of
 from capward.client._queries import JobQueries, no_such_job
-from capward.errors import CapwardError, JobFailedError, RefusedError, UnavailableError
-from capward.mesh.base.backlog import BATCH_ITEMS, Backlog
+from capward.errors import CapwardError, Code, JobFailedError, RefusedError, UnavailableError
+from capward.mesh.base.backlog import BATCH_ITEMS
+from capward.mesh.base.tasks import end
 from capward.mesh.connect.connection import RETRY_SECONDS, Connection
-from capward.mesh.protocol import packets, payloads, subjects
+from capward.mesh.connect.pieces import PayloadClient
+from capward.mesh.protocol import packets, subjects
 from capward.wire import cap_pb2, mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
 POLL_SECONDS: Final = 15.0
 UNKNOWN_SECONDS: Final = 3.0  # a job that was only published may not have been judged yet
-READ_ITEMS: Final = 128  # results in one call
 _ENDED: Final = frozenset(packets.STATUS_OF[state] for state in packets.TERMINAL_STATES)
+_FINAL_REFUSALS: Final = (Code.FORBIDDEN, Code.UNAUTHENTICATED, Code.INVALID_REQUEST)
 
 
 class Tracker:
     def __init__(
-        self, connection: Connection, envelope: Callable[[], BusPacket], seconds: float
+        self,
+        connection: Connection,
+        payloads: PayloadClient,
+        envelope: Callable[[], BusPacket],
+        seconds: float,
     ) -> None:
         self._connection = connection
+        self._payloads = payloads
         self._queries = JobQueries(connection, envelope, seconds, self._on_progress)
-        self._open: WeakValueDictionary[str, Job] = WeakValueDictionary()
-        self._unread: Backlog[tuple[Job, str]] = Backlog(1 << 24)
-        self._to_poll: set[str] = set()
-        self._unknown: dict[str, float] = {}  # when each job was first reported as unknown
+        self._open: dict[str, list[weakref.ref[Job]]] = {}  # the handles without an outcome, by id
+        self._reading: dict[Job, asyncio.Task[None]] = {}
+        self._to_poll: set[Job] = set()
+        self._unknown: dict[Job, float] = {}  # when each job was first reported as unknown
         self._wake = asyncio.Event()
-        self.submitting: set[str] = set()
 
     async def open(self) -> None:
         await self._connection.nats.subscribe(subjects.OUTCOMES, cb=self._on_outcomes)
 
-    def track(self, job_id: str) -> Job:
-        if (job := self._open.get(job_id)) is None:
-            job = self._open[job_id] = Job(self._queries, job_id)
+    def expect(self, job_id: str) -> Job:
+        """A handle for a job that is about to be submitted."""
+        job = self._track(job_id, "")
+        job._early = []
         return job
 
-    def poll_soon(self, *ids: str) -> None:
-        """Ask about these jobs soon; with none, about all."""
-        self._to_poll.update(ids or self._open)
+    def admitted(self, job: Job, receipt: mesh_pb2.Receipt) -> None:
+        early, job._early, job.tenant = job._early or (), None, receipt.tenant
+        if receipt.replayed or receipt.status != cap_pb2.JOB_STATUS_PENDING or None in early:
+            self.poll_soon([job])
+        for announcement in filter(None, early):
+            self._on_announcement(job, *announcement)
+
+    def follow(self, job_id: str, tenant: str) -> Job:
+        self.poll_soon([job := self._track(job_id, tenant)])
+        return job
+
+    def _track(self, job_id: str, tenant: str) -> Job:
+        job = Job(self._queries, job_id, tenant)
+        others = [each for each in self._open.get(job_id, ()) if each()]
+        self._open[job_id] = [*others, weakref.ref(job)]
+        return job
+
+    def _handles(self, job_id: str) -> list[Job]:
+        """Drops those that nobody holds any longer."""
+        handles = [job for each in self._open.get(job_id, ()) if (job := each())]
+        if not handles:
+            self._open.pop(job_id, None)
+        return handles
+
+    def _all_handles(self) -> list[Job]:
+        return [job for job_id in list(self._open) for job in self._handles(job_id)]
+
+    def _forget(self, job: Job) -> bool:
+        """False if it had an outcome already."""
+        handles = self._open.pop(job.id, ())
+        if others := [each for each in handles if each() is not job]:
+            self._open[job.id] = others
+        return len(others) < len(handles)
+
+    def _end(self, job: Job, error: CapwardError) -> None:
+        if self._forget(job):
+            job._end(error)
+
+    def poll_soon(self, jobs: Iterable[Job] | None = None) -> None:
+        """Ask about these jobs soon, or about all."""
+        for job in self._all_handles() if jobs is None else jobs:
+            if job._early is None:
+                self._to_poll.add(job)
+            elif None not in job._early:
+                job._early.append(None)
         self._wake.set()
 
-    def close(self) -> None:
-        closed = UnavailableError("the client was closed")
-        for job in [*self._open.values(), *(job for job, _ in self._unread.drain())]:
-            job._end(closed)
+    def end_all(self, error: CapwardError) -> None:
+        for job in self._all_handles():
+            if job._early is None:  # the others get their submission's answer
+                self._end(job, error)
 
-    def _on_progress(self, report: cap_pb2.JobProgress) -> None:
-        if job := self._open.get(report.job_id):
-            job._report(progress_of(report))
+    async def close(self) -> None:
+        closed = UnavailableError("the client was closed")
+        for job in [*self._all_handles(), *self._reading]:
+            job._end(closed)
+        await end(self._reading.values())
+
+    def _on_progress(self, tenant: str, report: cap_pb2.JobProgress) -> None:
+        for job in self._handles(report.job_id):
+            if job.tenant == tenant:
+                job._report(progress_of(report))
 
     async def _on_outcomes(self, message: Msg) -> None:
         """Only bundles count: a publisher can direct a reply here, but no reply is a bundle."""
         with suppress(RefusedError, DecodeError):
-            for data in packets.parse(message.data).mesh.bundle.packets:
+            bundle = packets.parse(message.data).mesh.bundle
+            outputs = bundle.outputs
+            for number, data in enumerate(bundle.packets):
                 packet = BusPacket.FromString(data)
-                self._on_result(packet.job_result, packet.mesh)
+                for job in self._handles(packet.job_result.job_id):
+                    output = outputs[number] if number < len(outputs) else b""
+                    self._on_announcement(job, packet, output)
+
+    def _on_announcement(self, job: Job, packet: BusPacket, output: bytes) -> None:
+        result, mesh = packet.job_result, packet.mesh
+        if job._early is not None:
+            job._early.append((packet, output))
+        elif job.tenant and job.tenant != mesh.tenant:
+            return
+        elif not job.tenant or result.status == cap_pb2.JOB_STATUS_DENIED:
+            self.poll_soon([job])
+        else:
+            self._on_result(job, result, mesh.outcome, output)
 
     def _on_result(
-        self, result: cap_pb2.JobResult, details: mesh_pb2.Mesh | mesh_pb2.JobState
+        self, job: Job, result: cap_pb2.JobResult, outcome: mesh_pb2.Outcome, output: bytes = b""
     ) -> None:
-        if result.status not in _ENDED or (job := self._open.pop(result.job_id, None)) is None:
+        if result.status not in _ENDED or not self._forget(job):
             return
-        if result.status == cap_pb2.JOB_STATUS_SUCCEEDED:
-            if key := payloads.key_of(result.result_ptr):
-                self._unread.put((job, key))
-            else:
-                job._end(b"null")
-            return
-        violations = packets.violations_from_wire(details.outcome.violations)
-        why = result.error_code, result.error_message, violations
-        state = packets.STATE_OF[result.status]
-        job._end(RefusedError(*why) if state == "DENIED" else JobFailedError(job.id, state, *why))
+        if result.status != cap_pb2.JOB_STATUS_SUCCEEDED:
+            violations = packets.violations_from_wire(outcome.violations)
+            why = result.error_code, result.error_message, violations
+            state = packets.STATE_OF[result.status]
+            failure = (
+                RefusedError(*why) if state == "DENIED" else JobFailedError(job.id, state, *why)
+            )
+            job._end(failure)
+        elif output or not result.result_ptr:
+            job._end(output or b"null")
+        else:
+            self._reading[job] = asyncio.create_task(self._read_result(job, result.result_ptr))
 
-    async def read_results(self) -> None:
-        while batch := await self._unread.take(READ_ITEMS):
-            failure: CapwardError = UnavailableError("the client was closed")
-            try:
-                read = partial(self._connection.redis.mget, [key for _, key in batch])
-                for (job, _), data in zip(batch, await self._connection.stored(read), strict=True):
-                    job._end(no_such_job(job.id) if data is None else data)
-            except CapwardError as error:
-                failure = error
-            finally:
-                for job, _ in batch:
-                    job._end(failure)
+    async def _read_result(self, job: Job, pointer: str) -> None:
+        try:
+            job._end(await self._payloads.read(pointer))
+        except RefusedError as error:
+            job._end(no_such_job(job.id) if error.code == Code.PAYLOAD_MISSING else error)
+        finally:
+            del self._reading[job]
 
     async def poll(self) -> None:
+        everything_at = time.monotonic() + POLL_SECONDS
         while True:
-            try:
-                await asyncio.wait_for(self._wake.wait(), POLL_SECONDS)
-            except TimeoutError:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._wake.wait(), everything_at - time.monotonic())
+            if time.monotonic() >= everything_at:
                 self.poll_soon()
+                everything_at = time.monotonic() + POLL_SECONDS
             self._wake.clear()
-            ids, self._to_poll = [each for each in self._to_poll if each in self._open], set()
-            unknown, self._unknown = self._unknown, {}
-            with suppress(CapwardError):
-                while ids:
-                    states = await self._queries.states_of(ids[:BATCH_ITEMS])
-                    del ids[: len(states)]
-                    for state in states:
-                        self._on_state(state, unknown.get(state.job_id, time.monotonic()))
-            if again := [*ids, *self._unknown]:
-                await asyncio.sleep(RETRY_SECONDS)
-                self.poll_soon(*again)
+            await self._poll_once()
 
-    def _on_state(self, state: mesh_pb2.JobState, unknown_since: float) -> None:
-        if state.HasField("result"):
-            self._on_result(state.result, state)
-        elif state.status or state.job_id in self.submitting:
-            return
+    async def _poll_once(self) -> None:
+        by_tenant = defaultdict[str, list[Job]](list)
+        while self._to_poll:
+            if (job := self._to_poll.pop())._outcome is None:
+                by_tenant[job.tenant].append(job)
+        unknown, self._unknown = self._unknown, {}
+        again: list[Job] = []
+        for tenant, jobs in by_tenant.items():
+            try:
+                while jobs:
+                    ids = [job.id for job in jobs[:BATCH_ITEMS]]
+                    states = await self._queries.states_of(ids, tenant)
+                    for job, state in zip(jobs, states, strict=False):
+                        self._on_state(job, state, unknown.get(job, time.monotonic()))
+                    del jobs[: len(states)]
+            except CapwardError as error:
+                if isinstance(error, RefusedError) and error.code in _FINAL_REFUSALS:
+                    for job in jobs:
+                        self._end(job, error)
+                else:
+                    again += jobs
+        if again := [*again, *self._unknown]:
+            await asyncio.sleep(RETRY_SECONDS)
+            self.poll_soon(again)
+
+    def _on_state(self, job: Job, state: mesh_pb2.JobState, unknown_since: float) -> None:
+        if state.HasField("refusal"):
+            self._end(job, packets.refused_from_wire(state.refusal))
+        elif state.status:
+            job.tenant = job.tenant or state.tenant
+            if state.HasField("result"):
+                self._on_result(job, state.result, state.outcome)
         elif time.monotonic() - unknown_since < UNKNOWN_SECONDS:
-            self._unknown[state.job_id] = unknown_since
-        elif job := self._open.pop(state.job_id, None):
-            job._end(no_such_job(job.id))
+            self._unknown[job] = unknown_since
+        else:
+            self._end(job, no_such_job(job.id))

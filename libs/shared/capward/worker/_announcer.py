@@ -13,8 +13,16 @@ import msgspec
 
 from capward import __version__
 from capward.errors import Code
+from capward.mesh.connect import worker_settings
 from capward.mesh.protocol import packets
-from capward.mesh.protocol.workers import BUNDLES_LABEL, INSTANCE_LABEL, STATE_LABEL, Standing
+from capward.mesh.protocol.workers import (
+    BUNDLES_LABEL,
+    INSTANCE_LABEL,
+    PAYLOADS_LABEL,
+    PRIVATELY,
+    STATE_LABEL,
+    Standing,
+)
 from capward.wire import cap_pb2, mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 from capward.worker._handlers import log
@@ -44,15 +52,15 @@ def _memory_percent() -> float:
 
 
 class Announcer:
-    def __init__(self, config: WorkerConfig, topics: Iterable[str]) -> None:
+    def __init__(self, config: WorkerConfig, topics: Iterable[str], *, has_own_login: bool) -> None:
         self.state = ""  # "" while serving, then DRAINING, then STOPPED
-        self.mesh_is_capward = False  # known once a notice arrives; other CAP meshes send none
         self.wants_handshake = True
         self.drain_is_known = False  # the mesh has confirmed that it is draining
         self.token = config.token
         self.wants_session = False  # the mesh no longer accepts the session token
         self.serialize: Callable[[BusPacket], bytes] = lambda packet: packet.SerializeToString()
         self._config = config
+        self._takes_payloads = PRIVATELY if has_own_login else "yes"
         self._topics = sorted(topics)
         self._instance = secrets.token_hex(8)
         self._sampled = (time.monotonic(), time.process_time())
@@ -88,6 +96,7 @@ class Announcer:
     def heartbeat(self, active_jobs: int) -> bytes:
         config, packet = self._config, self.envelope()
         own = {INSTANCE_LABEL: self._instance, BUNDLES_LABEL: "yes"}
+        own[PAYLOADS_LABEL] = self._takes_payloads
         own |= {STATE_LABEL: self.state} if self.state else {}
         packet.heartbeat.CopyFrom(
             cap_pb2.Heartbeat(
@@ -108,7 +117,6 @@ class Announcer:
         """Log what has changed in how the mesh sees this process."""
         if notice.instance != self._instance:
             return
-        self.mesh_is_capward = True
         codes = {problem.code for problem in notice.problems}
         # NOT_READY means that the handshake is late or lost, so it is sent again.
         self.wants_handshake = Code.NOT_READY in codes
@@ -126,3 +134,5 @@ class Announcer:
             log.info("the mesh accepts this worker as %s", notice.standing)
         for problem in problems:
             log.warning("%s", problem)
+        if notice.standing == Standing.REFUSED and not self.token:
+            log.error("%s", worker_settings.NO_TOKEN)

@@ -21,6 +21,7 @@ class Outcome(msgspec.Struct, frozen=True, gc=False):
     output: bytes = b""
     code: str = ""
     message: str = ""
+    stored: bool = False  # its output was too large to go inline, and has been written
 
 
 class Handler:

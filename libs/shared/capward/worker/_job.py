@@ -12,8 +12,9 @@ from capward.errors import CapwardError, Code, RefusedError
 from capward.mesh.base.units import KIB
 from capward.mesh.connect import submitting
 from capward.mesh.connect.submitting import Options, Submitter
-from capward.mesh.protocol import packets, payloads
+from capward.mesh.protocol import packets
 from capward.mesh.protocol.limits import CHILD_BYTES, MESSAGE_CHARS, NAME_CHARS
+from capward.mesh.protocol.names import DEFAULT_TENANT
 from capward.wire.packet_pb2 import BusPacket
 
 
@@ -51,7 +52,7 @@ class Job:
     """One attempt. A handler gets it by taking a second parameter."""
 
     __slots__ = (
-        *("_attempt_id", "_children", "_due", "_key", "_packet", "_channels", "_stop", "_task"),
+        *("_attempt_id", "_children", "_due", "_packet", "_channels", "_stop", "_task"),
         *("_thread", "id", "topic"),
     )
 
@@ -59,10 +60,9 @@ class Job:
         request = packet.job_request
         self.id: str = request.job_id
         self.topic: str = request.topic
-        self._key = payloads.key_of(request.context_ptr)
         self._channels = channels
         self._packet = packet
-        self._attempt_id: str = packet.trace_id
+        self._attempt_id: str = request.dispatch.dispatch_id or packet.trace_id
         left_ms = packet.mesh.attempt.time_left_ms or request.budget.deadline_ms
         self._due = time.monotonic() + left_ms / 1000 if left_ms else float("inf")
         self._stop = ""  # the state to report, once it has been told to stop
@@ -80,7 +80,12 @@ class Job:
 
     @property
     def trace_id(self) -> str:
-        return self._packet.mesh.attempt.job_trace_id or self._attempt_id
+        return self._packet.mesh.attempt.job_trace_id or self._packet.trace_id
+
+    @property
+    def tenant(self) -> str:
+        """Whose job it is. The mesh sets this from the submitter's login."""
+        return self._packet.job_request.tenant_id or DEFAULT_TENANT
 
     @property
     def labels(self) -> Mapping[str, str]:
@@ -119,9 +124,9 @@ class Job:
             message = f"a child job's payload may have {limit}, not {len(data)} bytes"
             raise RefusedError(Code.PAYLOAD_TOO_LARGE, message)
         defaults: Options = {"job_id": self._child_id(topic, data), "trace_id": self.trace_id}
-        item = submitting.item_for(topic, data, defaults | options)
+        item = submitting.item_for(topic, defaults | options)
         item.request.parent_job_id = self.id
-        receipt = await self._channels.children.submit(item)
+        receipt = await self._channels.children.submit(item, data)
         if receipt.HasField("refusal"):
             raise packets.refused_from_wire(receipt.refusal)
         return receipt.job_id

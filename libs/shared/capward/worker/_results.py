@@ -1,4 +1,4 @@
-"""Sending results to the mesh: a batch is stored in one Redis call, then published.
+"""Sending results to the mesh: those that are ready together share a packet.
 
 A single NATS server acknowledges no result. So the worker keeps each one until the server answers
 a ping DURABLE_SECONDS later, and sends it again if the connection breaks before that.
@@ -14,19 +14,28 @@ from typing import Final
 
 from nats.errors import Error as NatsError
 
-from capward.errors import CapwardError, Code
 from capward.mesh.base.backlog import Backlog
+from capward.mesh.base.units import KIB
 from capward.mesh.connect.connection import RETRY_SECONDS, Connection
 from capward.mesh.protocol import packets, payloads, subjects
 from capward.worker._announcer import Announcer
-from capward.worker._handlers import Outcome, log
+from capward.worker._handlers import Outcome
 from capward.worker._job import Job
 from capward.worker._receipts import Receipts
 
-PACKET_RESULTS: Final = 64  # they fit even with the longest messages
+RESULT_BYTES: Final = 4 * KIB  # the most that a result takes beside its output and message
 DURABLE_SECONDS: Final = 2.0  # by then the server has written what it received
 
 Finished = tuple[Job, Outcome, int]  # with the milliseconds that it ran
+
+
+def result_pointer(job: Job) -> str:
+    return payloads.pointer(payloads.RESULT + job.id)
+
+
+def _weight(finished: Finished) -> int:
+    outcome = finished[1]
+    return RESULT_BYTES + len(outcome.output) + 4 * len(outcome.message)  # 4 bytes a character
 
 
 class ResultSender:
@@ -44,31 +53,23 @@ class ResultSender:
 
     async def run(self) -> None:
         while batch := await self.finished.take():
-            outputs = {payloads.RESULT + job.id: end.output for job, end, _ in batch if end.output}
-            try:
-                if outputs:
-                    await self._connection.stored(partial(self._connection.redis.mset, outputs))
-            except CapwardError as error:
-                log.error("results cannot be stored: %s", error)
-                unstored = Outcome("FAILED_RETRYABLE", b"", Code.WORKER_FAILED, str(error))
-                batch = [(job, unstored if end.output else end, ms) for job, end, ms in batch]
-            size = PACKET_RESULTS if self._announcer.mesh_is_capward else 1
-            groups = (batch[start : start + size] for start in range(0, len(batch), size))
+            groups = packets.split_by_bytes(batch, _weight)
             await self._publish([self._packet(group) for group in groups])
             for job, _, _ in batch:
                 self._on_sent(job)
 
     def _packet(self, group: list[Finished]) -> bytes:
-        packet = self._announcer.envelope(group[0][0]._attempt_id)
+        packet = self._announcer.envelope(group[0][0].trace_id)
         sender = packet.sender_id
         for number, (job, outcome, execution_ms) in enumerate(group):
             result = packet.mesh.results.items.add() if number else packet.job_result
             result.job_id, result.worker_id = job.id, sender
             result.status, result.execution_ms = packets.STATUS_OF[outcome.state], execution_ms
             result.dispatch.dispatch_id = job._attempt_id
-            if outcome.output:
-                result.result_ptr = payloads.pointer(payloads.RESULT + job.id)
-            else:
+            packet.mesh.results.outputs.append(outcome.output)
+            if outcome.stored:
+                result.result_ptr = result_pointer(job)
+            elif not outcome.output:
                 result.error_code, result.error_message = outcome.code, outcome.message
         return self._announcer.serialize(packet)
 
@@ -79,7 +80,7 @@ class ResultSender:
             if nats.is_connected:
                 self.unconfirmed = True
                 send: Callable[[bytes], Awaitable[None]] = partial(nats.publish, subjects.RESULT)
-                if self._announcer.mesh_is_capward and self.receipts.needed:
+                if self.receipts.needed:
                     send = self.receipts.publish
                 else:
                     self._recent.append((time.monotonic(), results))

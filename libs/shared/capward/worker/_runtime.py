@@ -5,24 +5,26 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import TYPE_CHECKING, Any, Final
 
+import msgspec
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
-from capward.mesh.base.backlog import Backlog
 from capward.mesh.base.tasks import end
 from capward.mesh.connect import submitting, worker_settings
-from capward.mesh.connect.connection import Connection, Logins
+from capward.mesh.connect.connection import Connection
+from capward.mesh.connect.logins import Logins, for_worker, login_in
+from capward.mesh.connect.pieces import PayloadClient
 from capward.mesh.connect.submitting import Submitter
-from capward.mesh.protocol import packets, payloads, subjects
+from capward.mesh.protocol import packets, subjects
+from capward.mesh.protocol.limits import INLINE_BYTES
 from capward.mesh.protocol.workers import DRAINING, STOPPED
 from capward.worker._announcer import Announcer, WorkerConfig
 from capward.worker._handlers import Handler, Outcome, log
 from capward.worker._job import Job, JobChannels
-from capward.worker._results import ResultSender
+from capward.worker._results import ResultSender, result_pointer
 
 if TYPE_CHECKING:
     from capward.mesh.connect.enrolment import Trust
@@ -31,6 +33,10 @@ if TYPE_CHECKING:
 TICK_SECONDS: Final = 0.1  # for deadlines and progress
 DRAIN_NOTICE_SECONDS: Final = 1.0
 CHILD_SECONDS: Final = 30.0
+SHARED_REFUSED: Final = (
+    "NATS refused the login in NATS_URL. If the mesh has no shared worker login, take the URL from "
+    "`capward env --role worker`, and a token from `capward credential create ID --topic TOPIC`."
+)
 
 
 async def _until_one_ends(*tasks: "asyncio.Task[Any]") -> None:
@@ -49,11 +55,23 @@ class Runtime:
         trust: "Trust | None",
     ) -> None:
         self._loop = asyncio.get_running_loop()
-        self._config = config
         self._handlers = handlers
-        login = worker_settings.nats_login(logins.nats, config.id, config.token)
+        login = for_worker(logins.nats, config.id, config.token)
+        self._config = config = msgspec.structs.replace(
+            config, token=login.get("password", config.token)
+        )
+        self._has_own_login = bool(login)
         self._connection = Connection(logins, config.id, log, **login)
-        self._announcer = Announcer(config, handlers)
+        if not login:
+            has_login = login_in(logins.nats)[0]
+            self._connection.advice = SHARED_REFUSED if has_login else worker_settings.NO_TOKEN
+        self._announcer = Announcer(config, handlers, has_own_login=self._has_own_login)
+        self._payloads = PayloadClient(
+            self._connection,
+            subjects.worker_payload(config.id if login else None),
+            lambda: packets.envelope(config.id, config.id),  # the login says who asks
+            float("inf"),
+        )
         self._results = ResultSender(self._connection, self._announcer, self._on_sent)
         self._children = Submitter(
             self._connection, subjects.CHILD_SUBMIT, self._announcer.envelope, CHILD_SECONDS
@@ -67,7 +85,6 @@ class Runtime:
             self._announcer.token = ""  # the long-lived token is only for the NATS login
         self._threads = ThreadPoolExecutor(config.concurrency, "capward-job")
         self._jobs: dict[str, Job] = {}  # by attempt, until the result is on its way
-        self._arrived: Backlog[Job] = Backlog(1 << 24)
         self._attempts: set[asyncio.Task[None]] = set()
         self._progress: dict[Job, tuple[int, str, str]] = {}
         self._channels = JobChannels(self._loop, self._children, self._progress)
@@ -77,11 +94,10 @@ class Runtime:
     async def serve(self, stop: asyncio.Event) -> None:
         loops = [
             self._run_until_stopped(stop),
-            self._start_attempts(),
             self._results.run(),
             self._results.resend_unconfirmed(),
             self._check_running_jobs(),
-            self._children.run(may_use_redis=False),
+            self._children.run(),
         ]
         tasks = [asyncio.create_task(each) for each in loops]
         try:
@@ -93,6 +109,7 @@ class Runtime:
                 task.cancel()
             await end(tasks, patience=1)  # the first task has tasks of its own to end
             self._threads.shutdown(wait=False, cancel_futures=True)
+            await self._payloads.close()
             await self._connection.close()
 
     async def _run_until_stopped(self, stop: asyncio.Event) -> None:
@@ -113,11 +130,13 @@ class Runtime:
     async def _open(self) -> None:
         connection, worker_id = self._connection, self._config.id
         await connection.open(wait_forever=True)
-        await connection.stored(partial(connection.redis.get, f"{payloads.INPUT}-"))  # checks login
         if self._session:
             await self._session.establish()
         subscribe = connection.nats.subscribe
-        self._inbox = await subscribe(subjects.worker_jobs(worker_id), cb=self._on_job)
+        self._inboxes = [await subscribe(subjects.worker_jobs(worker_id), cb=self._on_job)]
+        if self._has_own_login:
+            private = subjects.worker_private_jobs(worker_id)
+            self._inboxes.append(await subscribe(private, cb=self._on_job))
         await subscribe(subjects.worker_control(worker_id), cb=self._on_control)
         log.info("%s serves %s in pool %s", worker_id, ", ".join(self._handlers), self._config.pool)
 
@@ -132,7 +151,8 @@ class Runtime:
         await asyncio.sleep(TICK_SECONDS)  # dispatchers hear of it just after we do
         if self._connection.nats.is_connected:
             with suppress(NatsError):
-                await self._inbox.drain()
+                for inbox in self._inboxes:
+                    await inbox.drain()
         while self._jobs or (
             self._results.unconfirmed and not await self._results.confirm_delivery()
         ):
@@ -174,7 +194,7 @@ class Runtime:
             for each in [*map(packets.parse, packet.mesh.bundle.packets)] or [packet]:
                 job = Job(self._channels, each)
                 if job.id and self._jobs.setdefault(job._attempt_id, job) is job:
-                    self._arrived.put(job)
+                    self._attempts.add(self._loop.create_task(self._attempt(job)))
 
     async def _on_control(self, message: Msg) -> None:
         with suppress(RefusedError):
@@ -189,26 +209,46 @@ class Runtime:
     def _on_sent(self, job: Job) -> None:
         del self._jobs[job._attempt_id]
 
-    async def _start_attempts(self) -> None:
-        while jobs := await self._arrived.take():
-            keys = [job._key for job in jobs]
-            cause = "the payload is gone"
-            try:
-                found = await self._connection.stored(partial(self._connection.redis.mget, keys))
-            except CapwardError as error:
-                found, cause = [None] * len(jobs), str(error)
-            for job, data in zip(jobs, found, strict=True):
-                handler = self._handlers.get(job.topic)
-                if handler and data is not None:
-                    self._attempts.add(self._loop.create_task(self._attempt(handler, job, data)))
-                    continue
-                why = Code.PAYLOAD_MISSING, cause
-                if not handler:
-                    why = Code.TOPIC_NOT_READY, job.topic
-                self._results.finished.put((job, Outcome("FAILED_RETRYABLE", b"", *why), 0))
+    async def _attempt(self, job: Job) -> None:
+        try:
+            outcome, ran_ms = await self._outcome_of(job)
+            self._results.finished.put((job, outcome, ran_ms))
+        finally:
+            self._attempts.discard(asyncio.current_task())
 
-    async def _attempt(self, handler: Handler, job: Job, data: bytes) -> None:
-        started, task = time.monotonic(), asyncio.current_task()
+    async def _outcome_of(self, job: Job) -> tuple[Outcome, int]:
+        """Reading and writing wait for as long as an outage lasts."""
+        if (handler := self._handlers.get(job.topic)) is None:
+            return Outcome("FAILED_RETRYABLE", b"", Code.TOPIC_NOT_READY, job.topic), 0
+        try:
+            data = job._packet.mesh.attempt.payload or await self._payloads.read(
+                job._packet.job_request.context_ptr
+            )
+        except CapwardError as error:
+            return Outcome(
+                job._stop or "FAILED_RETRYABLE", b"", Code.PAYLOAD_MISSING, str(error)
+            ), 0
+        started = time.monotonic()
+        outcome = await self._run(handler, job, data)
+        ran_ms = int(1000 * (time.monotonic() - started))
+        if self._progress and job in self._progress:
+            await self._send_progress(job)
+        if len(outcome.output) > INLINE_BYTES:
+            outcome = await self._store(job, outcome.output)
+        return outcome, ran_ms
+
+    async def _store(self, job: Job, output: bytes) -> Outcome:
+        while True:
+            try:
+                await self._payloads.write(result_pointer(job), output, job._attempt_id)
+                return Outcome("SUCCEEDED", stored=True)
+            except UnavailableError:
+                continue
+            except RefusedError as error:
+                log.error("the result of job %s cannot be stored: %s", job.id, error)
+                return Outcome("FAILED_RETRYABLE", b"", Code.WORKER_FAILED, str(error))
+
+    async def _run(self, handler: Handler, job: Job, data: bytes) -> Outcome:
         try:
             job.check()
             arguments = handler.arguments(data, job)
@@ -218,26 +258,22 @@ class Runtime:
                     self._threads, handler.call_blocking, arguments
                 )
             else:
-                job._task = task
+                job._task = asyncio.current_task()
                 value = await handler.function(*arguments)
-            # Output that no longer counts must not overwrite a later attempt's.
             outcome = (
                 Outcome(job._stop) if job._stop else Outcome("SUCCEEDED", submitting.encode(value))
             )
         except BaseException as error:  # a handler's sys.exit() ends its job, not the worker
             outcome = Outcome(job._stop) if job._stop else handler.failure(error, job)
         job._task = None
-        self._attempts.discard(task)
-        if self._progress and job in self._progress:
-            await self._send_progress(job)
-        self._results.finished.put((job, outcome, int(1000 * (time.monotonic() - started))))
+        return outcome
 
     async def _send_progress(self, job: Job) -> None:
         if (progress := self._progress.pop(job, None)) and self._connection.nats.is_connected:
             with suppress(NatsError):
-                packet = self._announcer.envelope(job._attempt_id)
+                packet = self._announcer.envelope(job.trace_id)
                 report = packet.job_progress
-                report.job_id = job.id
+                report.job_id, report.dispatch.dispatch_id = job.id, job._attempt_id
                 report.percent, report.message, report.step_id = progress
                 data = self._announcer.serialize(packet)
                 await self._connection.nats.publish(subjects.PROGRESS, data)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from capward.errors import CapwardError, UnavailableError
 from capward.mesh.connect import worker_settings
-from capward.mesh.connect.connection import Logins
+from capward.mesh.connect.logins import Logins
 from capward.mesh.protocol import names
 from capward.worker._announcer import WorkerConfig
 from capward.worker._handlers import Handler, log
@@ -24,8 +24,8 @@ class Worker:
     """What is not passed comes from the environment, and then from `env_file`:
 
     CAPWARD_WORKER_ID (an id, or a prefix ending in `*` under which it picks one),
-    CAPWARD_WORKER_TOKEN, CAPWARD_POOL, CAPWARD_REGION, NATS_URL and REDIS_URL. With
-    CAPWARD_TRUST_FILE, from `capward worker enrol`, it proves its key instead of sending its token.
+    CAPWARD_WORKER_TOKEN, CAPWARD_POOL, CAPWARD_REGION and NATS_URL. With CAPWARD_TRUST_FILE, from
+    `capward worker enrol`, it proves its key instead of sending its token. `redis_url` is not used.
     """
 
     def __init__(
@@ -63,7 +63,7 @@ class Worker:
             dict(labels or {}),
             heartbeat_seconds,
         )
-        self._logins = partial(Logins.find, "worker", nats_url, redis_url, environment)
+        self._logins = partial(Logins.find, "worker", nats_url, environment)
         self._handlers: dict[str, Handler] = {}
         self._stop = asyncio.Event()
 

@@ -1,100 +1,88 @@
-"""How a worker or a client connects to NATS and Redis."""
+"""A worker's or a client's connection to NATS."""
 
 import asyncio
 import logging
-import os
-from collections.abc import Awaitable, Callable, Mapping
+import re
+import time
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Final, TypeVar
+from typing import Any, Final
 
-import msgspec
 from nats.aio.client import Client
 from nats.errors import Error as NatsError
 from nats.errors import SlowConsumerError
-from redis import exceptions
-from tenacity import AsyncRetrying, retry_if_exception_type, wait_fixed
 
 from capward.errors import Code, RefusedError, UnavailableError
-from capward.mesh.base.environment import lookup
 from capward.mesh.base.units import MIB
-from capward.mesh.connect import connection_file, redis_client, tls
-
-T = TypeVar("T")
+from capward.mesh.connect import tls, worker_settings
+from capward.mesh.connect.logins import Logins, login_in
+from capward.mesh.protocol import subjects
 
 CONNECT_SECONDS: Final = 5.0
 RETRY_SECONDS: Final = 0.25
-_THROUGH_OUTAGES: Final = AsyncRetrying(
-    retry=retry_if_exception_type(exceptions.RedisError), wait=wait_fixed(RETRY_SECONDS)
+REVOKED_SECONDS: Final = 1.0  # a login that worked has ended once it is refused for this long
+REFUSED_RETRY_SECONDS: Final = 1.0  # each try costs the verifier a check
+_NOT_PERMITTED: Final = re.compile(r'permissions violation for \w+ to "([^"]*)"')
+
+_URL_REFUSED: Final = (
+    "NATS refused the login in NATS_URL. It is wrong or revoked, or this mesh has no such login; "
+    "see `capward env --role`."
+)
+_KEY_REFUSED: Final = (
+    "NATS refused the API key. It is wrong or revoked, its role has no use for the bus, or its "
+    "tenant has reached its quota of connections; see `capward key list`."
+)
+_NO_KEY: Final = (
+    "this mesh needs a login, and NATS_URL holds none. Pass api_key or set CAPWARD_API_KEY; "
+    "`capward key create NAME --role publisher` makes a key."
 )
 
 
-class Logins(msgspec.Struct, frozen=True):
-    nats: str
-    redis: str
-    ca: str = ""  # the file that tls:// and rediss:// servers are checked against
-
-    def __repr__(self) -> str:
-        return "Logins(...)"
-
-    @classmethod
-    def find(
-        cls,
-        role: str,
-        nats: str | None,
-        redis: str | None,
-        environment: Mapping[str, str] = os.environ,
-    ) -> "Logins":
-        """What is given; else NATS_URL and REDIS_URL; else the role's logins in a local mesh."""
-        nats = nats or lookup(environment, "NATS_URL")
-        redis = redis or lookup(environment, "REDIS_URL")
-        ca = tls.ca_from(environment)
-        if nats and redis:
-            return cls(nats, redis, ca)
-        folder = connection_file.default_directory(environment)
-        if not (folder / connection_file.FILE_NAME).exists():
-            raise UnavailableError(
-                f"{'REDIS_URL' if nats else 'NATS_URL'} is not set, and no mesh is running in "
-                f"{folder}. Start one with `capward up`, or see `capward env --role {role}`."
-            )
-        local = connection_file.read(folder)
-        return cls(nats or local.nats[role], redis or local.redis[role], ca or local.tls_ca)
-
-
 class Connection:
-    """Reconnects for as long as it is open."""
+    """Reconnects for as long as it is open. `login` replaces any in the URL."""
 
     def __init__(self, logins: Logins, name: str, log: logging.Logger, **login: Any) -> None:
-        self._login = login
         self.nats = Client()
-        self.redis: Any = redis_client.connect(logins.redis, "REDIS_URL", logins.ca)
         self.on_missed_messages: Callable[[], None] = lambda: None
+        self.on_refused: Callable[[RefusedError], None] = lambda _: None
+        # What a refused login is told.
+        self.advice = (
+            _KEY_REFUSED if login else _URL_REFUSED if login_in(logins.nats)[0] else _NO_KEY
+        )
+        # A worker's token can become valid later, and its jobs in hand must outlast an outage.
+        self._is_patient = "inbox_prefix" in login
+        if self._is_patient:
+            self.advice = worker_settings.bad_token(name)
+        self._login = login
         self._logins = logins
         self._name = name
         self._log = log
         self._last_error = "no answer"
-        self._refused = asyncio.Event()
+        self._gave_up = asyncio.Event()
         self._failures = tls.CertificateFailures(logins.nats)
         self._tls_failure = ""
-        self._reached_redis = False
+        self._refused_since: float | None = None
+        self._is_refused = False
+        self._forbidden: set[str] = set()
+        self._next_refusal: asyncio.Future[None] | None = None
 
     async def open(self, *, wait_forever: bool = False) -> None:
-        """Connect to NATS. Redis is connected to on first use."""
         seconds = None if wait_forever else CONNECT_SECONDS
         connecting = asyncio.create_task(self._connect())
-        refused = asyncio.create_task(self._refused.wait())
+        gave_up = asyncio.create_task(self._gave_up.wait())
         try:
             await asyncio.wait(
-                [connecting, refused], timeout=seconds, return_when="FIRST_COMPLETED"
+                [connecting, gave_up], timeout=seconds, return_when="FIRST_COMPLETED"
             )
             if connecting.done():
                 return connecting.result()
         finally:
             connecting.cancel()
-            refused.cancel()
+            gave_up.cancel()
         if self._tls_failure:
             raise UnavailableError(self._tls_failure)
-        if self._refused.is_set():
-            raise RefusedError(Code.UNAUTHENTICATED, "NATS refused the login in NATS_URL")
+        if self._gave_up.is_set():
+            raise RefusedError(Code.UNAUTHENTICATED, self.advice)
         raise UnavailableError(f"NATS cannot be reached: {self._last_error}")
 
     async def _connect(self) -> None:
@@ -114,28 +102,62 @@ class Connection:
         except (NatsError, ValueError):
             raise RefusedError(Code.INVALID_REQUEST, "NATS_URL is not a nats:// URL") from None
         self._failures.end()
+        self._on_login()
+
+    def check(self, subject: str) -> None:
+        """Raise RefusedError if NATS has refused this login, or its use of the subject."""
+        if self._is_refused:
+            raise RefusedError(Code.UNAUTHENTICATED, self.advice)
+        if subject in self._forbidden:
+            raise RefusedError(Code.FORBIDDEN, _why_forbidden(subject))
+
+    @property
+    def next_refusal(self) -> "asyncio.Future[None]":
+        """Done when there is a new reason to `check`. NATS ties no refusal to its request."""
+        if self._next_refusal is None or self._next_refusal.done():
+            self._next_refusal = asyncio.get_running_loop().create_future()
+        return self._next_refusal
 
     async def _on_error(self, error: Exception) -> None:
         if cause := self._failures.verdict(error):
             self._tls_failure = cause
-            self._refused.set()
+            self._gave_up.set()
             return
         text = str(error) or type(error).__name__
         if isinstance(error, SlowConsumerError):
             self.on_missed_messages()
         elif "authorization violation" in text.lower():
-            if self._login:  # NATS says the same while no verifier answers, so go on trying
-                text += ": the token is wrong, revoked or expired, or the mesh is down"
-            else:
-                self._refused.set()
-        if "permissions violation" in text:
-            text += ". NATS_URL has another role's login; see `capward env --role`"
+            self._on_login_refused()
+            text = self.advice
+            if not self._is_patient and not self._is_refused:
+                return
+        elif denied := _NOT_PERMITTED.search(text):
+            self._forbidden.add(denied[1])
+            self.next_refusal.set_result(None)
+            text += ". The login is another role's; see `capward env --role`"
         if text != self._last_error:
             self._last_error = text
             self._log.warning("NATS: %s", text)
 
+    def _on_login_refused(self) -> None:
+        self._refused_since = self._refused_since or time.monotonic()
+        has_lasted = time.monotonic() - self._refused_since >= REVOKED_SECONDS
+        if has_lasted:
+            self.nats.options["reconnect_time_wait"] = REFUSED_RETRY_SECONDS
+        if not self._is_patient:
+            self._gave_up.set()
+            if has_lasted:
+                self._is_refused = True
+                self.next_refusal.set_result(None)
+                self.on_refused(RefusedError(Code.UNAUTHENTICATED, self.advice))
+
+    def _on_login(self) -> None:
+        self._last_error, self._refused_since, self._is_refused = "no answer", None, False
+        self.nats.options["reconnect_time_wait"] = RETRY_SECONDS
+
     async def _on_reconnect(self) -> None:
-        self._last_error = "no answer"
+        self._on_login()
+        self._forbidden.clear()
         self._log.info("reconnected to NATS")
         self.on_missed_messages()
 
@@ -149,31 +171,18 @@ class Connection:
             return True
         return False
 
-    async def stored(self, action: Callable[[], Awaitable[T]]) -> T:
-        """Run a Redis call, and retry it for as long as Redis is down."""
-        try:  # the first try is on each job's path, where tenacity would add 50 microseconds
-            return await self._call_redis(action)
-        except exceptions.RedisError as error:
-            self._log.warning("waiting for Redis: %s", error)
-        return await _THROUGH_OUTAGES.copy()(self._call_redis, action)
-
-    async def _call_redis(self, action: Callable[[], Awaitable[T]]) -> T:
-        """Raises RedisError only for an outage."""
-        try:
-            answer = await action()
-        except (exceptions.AuthenticationError, exceptions.NoPermissionError):
-            message = "Redis refused the login in REDIS_URL, or it is another role's"
-            raise RefusedError(Code.FORBIDDEN, message) from None
-        except exceptions.RedisError as error:
-            if not self._reached_redis and (cause := tls.distrust(error, "Redis")):
-                raise UnavailableError(cause) from None
-            if not redis_client.is_outage(error):
-                raise UnavailableError(f"Redis: {error}") from None
-            raise
-        self._reached_redis = True
-        return answer
-
     async def close(self) -> None:
         with suppress(NatsError, OSError, AssertionError):  # it asserts that it was connected
             await self.nats.close()
-        await self.redis.aclose()
+
+
+def _why_forbidden(subject: str) -> str:
+    if subject == subjects.SNAPSHOT_REQUEST:
+        return "this login may not see the fleet, which takes a key for all tenants"
+    acts = {
+        subjects.SUBMIT_REQUEST: "submit jobs",
+        subjects.JOB_WITHDRAW: "cancel jobs",
+        subjects.JOB_GET: "read jobs",
+        subjects.JOB_PAYLOAD: "read or write payloads",
+    }
+    return f"the role of this login may not {acts.get(subject, f'use {subject}')}"

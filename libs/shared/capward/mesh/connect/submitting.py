@@ -5,32 +5,34 @@ answer is sent again with the same job ids, which the mesh takes as repeats.
 """
 
 import asyncio
+import hashlib
 import os
-import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from typing import Any, Final, Literal, TypedDict
 
 import msgspec
-from nats.aio.msg import Msg
-from nats.errors import Error as NatsError
-from redis.exceptions import RedisError
 
 from capward.errors import CapwardError, Code, RefusedError, UnavailableError
 from capward.mesh.base.backlog import Backlog
 from capward.mesh.base.tasks import end
 from capward.mesh.base.times import now_ms
-from capward.mesh.base.units import KIB
-from capward.mesh.connect.connection import RETRY_SECONDS, Connection
+from capward.mesh.connect.connection import Connection
+from capward.mesh.connect.pieces import PayloadClient
+from capward.mesh.connect.requests import request
 from capward.mesh.protocol import packets, payloads
-from capward.mesh.protocol.limits import PAGE_BYTES, PAYLOAD_BYTES, REQUEST_BYTES
+from capward.mesh.protocol.limits import INLINE_BYTES, PAGE_BYTES, PAYLOAD_BYTES, REQUEST_BYTES
 from capward.wire import mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
-ATTEMPT_SECONDS: Final = 10.0
-REPEAT_SECONDS: Final = 2.0  # a request is lost without an error if its receiver crashes
-SMALL_BYTES: Final = 64 * KIB  # a larger payload goes through Redis
-STORED_SECONDS: Final = 3600  # it waits there this long to be admitted
+UPLOAD_SHARE: Final = 32  # an upload weighs this much less in a request, which it keeps short
+# After any other refusal the job is a dead letter, whose payload a retry needs.
+_NOT_KEPT: Final = frozenset(
+    {
+        *(Code.OVERLOADED, Code.QUOTA_EXCEEDED, Code.FORBIDDEN),
+        *(Code.DUPLICATE_JOB_ID, Code.IDEMPOTENCY_CONFLICT),
+    }
+)
 
 Item = mesh_pb2.Submissions.Item
 
@@ -60,9 +62,9 @@ def encode(value: Any) -> bytes:
     return data
 
 
-def item_for(topic: str, payload: bytes, options: Options) -> Item:
+def item_for(topic: str, options: Options) -> Item:
     job_id = options.get("job_id") or new_id()
-    item = Item(trace_id=options.get("trace_id") or job_id, payload=payload)
+    item = Item(trace_id=options.get("trace_id") or job_id)
     request = item.request
     request.job_id, request.topic = job_id, topic
     if not options:
@@ -86,131 +88,138 @@ def item_for(topic: str, payload: bytes, options: Options) -> Item:
     return item
 
 
-async def request(
-    connection: Connection, subject: str, data: bytes, seconds: float
-) -> mesh_pb2.Mesh:
-    """Ask until the mesh answers, or the time is up. The request must be safe to repeat.
-
-    This is on each job's path, where tenacity would add 50 microseconds.
-    """
-    deadline = time.monotonic() + seconds
-    cause = "NATS is not connected"
-    while time.monotonic() < deadline:
-        if connection.nats.is_connected:
-            cause = "the mesh did not answer"
-            with suppress(NatsError):
-                reply = await _reply_to_latest(connection, subject, data, deadline)
-                mesh = packets.parse(reply.data).mesh
-                if not mesh.HasField("refusal"):
-                    return mesh
-                if mesh.refusal.code != Code.UNAVAILABLE:
-                    raise packets.refused_from_wire(mesh.refusal)
-                cause = mesh.refusal.message
-        await asyncio.sleep(RETRY_SECONDS)
-    raise UnavailableError(f"{cause}, for {seconds:g} s")
-
-
-async def _reply_to_latest(
-    connection: Connection, subject: str, data: bytes, deadline: float
-) -> Msg:
-    """Repeat the request until any copy is answered.
-
-    Only the latest one's reply counts: after an earlier refusal, a repeat may still be admitted.
-    """
-    tries: list[asyncio.Task[Msg]] = []
-    try:
-        while connection.nats.is_connected and (left := deadline - time.monotonic()) > 0:
-            asking = connection.nats.request(subject, data, min(left, ATTEMPT_SECONDS))
-            tries.append(latest := asyncio.create_task(asking))
-            await asyncio.wait([latest], timeout=REPEAT_SECONDS)
-            if latest.done() or any(each.done() and not each.exception() for each in tries):
-                return await tries.pop()
-            tries = [each for each in tries if not each.done()]
-        raise NatsError
-    finally:
-        if tries:
-            await end(tries)
-
-
 class Pending(msgspec.Struct, gc=False):
     item: Item
     size: int
     receipt: "asyncio.Future[mesh_pb2.Receipt]"
+    upload: "asyncio.Task[None] | None" = None
 
 
 class Submitter:
+    """Jobs reach the mesh in the order given. Without `uploads`, every payload goes inline."""
+
     def __init__(
         self,
         connection: Connection,
         subject: str,
         envelope: Callable[[], BusPacket],
         seconds: float,
+        uploads: PayloadClient | None = None,
     ) -> None:
         self._connection = connection
         self._subject = subject
         self._envelope = envelope
         self._seconds = seconds
+        self._uploads = uploads
         self.serialize: Callable[[BusPacket], bytes] = lambda packet: packet.SerializeToString()
         self._backlog: Backlog[Pending] = Backlog(1 << 24)
+        self._in_use: Counter[str] = Counter()  # the submissions under way with each upload
 
-    def submit(self, item: Item) -> "asyncio.Future[mesh_pb2.Receipt]":
-        receipt: asyncio.Future[mesh_pb2.Receipt] = asyncio.get_running_loop().create_future()
-        if not self._backlog.put(Pending(item, item.ByteSize(), receipt)):
+    def submit(self, item: Item, payload: bytes) -> "asyncio.Future[mesh_pb2.Receipt]":
+        pending = Pending(item, 0, asyncio.get_running_loop().create_future())
+        if not self._backlog.put(pending):
             raise UnavailableError("the connection is closed")
-        return receipt
+        if self._uploads and len(payload) > INLINE_BYTES:
+            pending.upload = asyncio.create_task(self._upload(self._uploads, pending, payload))
+            pending.size = item.ByteSize() + len(payload) // UPLOAD_SHARE
+        else:
+            item.payload = payload
+            pending.size = item.ByteSize()
+        return pending.receipt
 
-    async def run(self, *, may_use_redis: bool) -> None:
+    async def _upload(self, uploads: PayloadClient, pending: Pending, payload: bytes) -> None:
+        """The name depends only on the job and the bytes, so a repeat is the same request."""
+        digest = (await asyncio.to_thread(hashlib.sha256, payload)).hexdigest()[:32]
+        job = pending.item.request
+        job.context_ptr = payloads.pointer(f"ctx:{job.job_id}:{digest}")
+        self._in_use[job.context_ptr] += 1
+        try:
+            await uploads.write(job.context_ptr, payload, os.urandom(8).hex())
+        except RefusedError as error:
+            _fail([pending], error)
+
+    async def run(self) -> None:
         batch: list[Pending] = []
         try:
             while batch := await self._backlog.take():
                 try:
                     for group in packets.split_by_bytes(batch, lambda each: each.size + 8):
-                        if awaited := [each for each in group if not each.receipt.done()]:
-                            await self._send(awaited, may_use_redis=may_use_redis)
-                except CapwardError as error:
+                        await self._send_as_uploaded(group)
+                except UnavailableError as error:
                     _fail(batch, error)
+                    await self._end_uploads(batch)
         finally:
             self._backlog.close()
-            _fail([*batch, *self._backlog.drain()], UnavailableError("the connection was closed"))
+            batch += self._backlog.drain()
+            _fail(batch, UnavailableError("the connection was closed"))
+            await self._end_uploads(batch)
 
-    async def _send(self, group: list[Pending], *, may_use_redis: bool) -> None:
-        packet = self._envelope()
-        for each in group:
-            if may_use_redis and each.size > SMALL_BYTES:
-                await self._store(each.item)
-            packet.mesh.submissions.items.append(each.item)
-        data = self.serialize(packet)
+    async def _send_as_uploaded(self, group: list[Pending]) -> None:
+        start = 0
+        for position, each in enumerate(group):
+            if each.upload:
+                if not each.upload.done():
+                    await self._send(group[start:position])
+                    start = position
+                await each.upload
+        await self._send(group[start:])
+
+    async def _send(self, group: list[Pending]) -> None:
+        awaited = [each for each in group if not each.receipt.done()]
+        unneeded = [each for each in group if each.upload and each.receipt.cancelled()]
         try:
-            mesh = await request(self._connection, self._subject, data, self._seconds)
-        except RefusedError:
-            await self._discard(each.item for each in group)
-            raise
-        for each, receipt in zip(group, mesh.receipts.items, strict=True):
-            if each.size > SMALL_BYTES and not _needs_payload(each.item, receipt):
-                await self._discard([each.item])
+            receipts = await self._ask(awaited) if awaited else []
+        except RefusedError as error:
+            await self._release(group, [*unneeded, *awaited])
+            return _fail(awaited, error)
+        answered = list(zip(awaited, receipts, strict=True))
+        unneeded += [
+            each
+            for each, receipt in answered
+            if each.upload and not _needs_upload(each.item, receipt)
+        ]
+        await self._release(group, unneeded)
+        for each, receipt in answered:
             if not each.receipt.done():
                 each.receipt.set_result(receipt)
 
-    async def _discard(self, items: Iterable[Item]) -> None:
-        """Delete the payloads that were stored for jobs which the mesh has not kept."""
-        if keys := [key for item in items if (key := payloads.key_of(item.request.context_ptr))]:
-            with suppress(RedisError):  # they expire anyway
-                await self._connection.redis.unlink(*keys)
+    async def _ask(self, group: list[Pending]) -> list[mesh_pb2.Receipt]:
+        packet = self._envelope()
+        packet.mesh.submissions.items.extend(each.item for each in group)
+        doubts: list[None] = []
+        data = self.serialize(packet)
+        mesh = await request(
+            self._connection, self._subject, data, self._seconds, lambda: doubts.append(None)
+        )
+        if doubts:  # what the mesh takes for a repeat is then this very submission
+            for each, receipt in zip(group, mesh.receipts.items, strict=True):
+                if receipt.replayed and receipt.job_id == each.item.request.job_id:
+                    receipt.replayed = False
+        return list(mesh.receipts.items)
 
-    async def _store(self, item: Item) -> None:
-        key = payloads.CONTEXT + payloads.copy_key("", item.request.job_id, item.payload)[0]
-        redis, payload = self._connection.redis, item.payload
-        try:
-            async with asyncio.timeout(self._seconds):
-                await self._connection.stored(lambda: redis.set(key, payload, ex=STORED_SECONDS))
-        except TimeoutError:
-            raise UnavailableError("Redis cannot be reached") from None
-        item.request.context_ptr, item.payload = payloads.pointer(key), b""
+    async def _release(self, group: list[Pending], unneeded: list[Pending]) -> None:
+        """Delete the uploads of jobs that the mesh has not kept, unless others share them."""
+        pointers = {each.item.request.context_ptr for each in unneeded if each.upload}
+        for each in group:
+            if each.upload and (pointer := each.item.request.context_ptr):
+                each.upload = None
+                self._in_use[pointer] -= 1
+                if not self._in_use[pointer]:
+                    del self._in_use[pointer]
+        if self._uploads and pointers:
+            await self._uploads.discard([each for each in pointers if each not in self._in_use])
+
+    async def _end_uploads(self, batch: list[Pending]) -> None:
+        await end(each.upload for each in batch if each.upload)
+        await self._release(batch, [])
 
 
-def _needs_payload(item: Item, receipt: mesh_pb2.Receipt) -> bool:
-    """Not after a repeated idempotency key, or for a job that found no room."""
-    return receipt.job_id == item.request.job_id and receipt.refusal.code != Code.OVERLOADED
+def _needs_upload(item: Item, receipt: mesh_pb2.Receipt) -> bool:
+    if receipt.job_id != item.request.job_id:
+        return False
+    if receipt.HasField("refusal"):
+        return receipt.refusal.code not in _NOT_KEPT
+    return not receipt.replayed
 
 
 def _fail(batch: list[Pending], error: CapwardError) -> None:

@@ -5,15 +5,27 @@ import re
 import secrets
 import socket
 from pathlib import Path
-from typing import TYPE_CHECKING
-from urllib.parse import urlsplit
+from typing import TYPE_CHECKING, Final
 
 from capward.mesh.base.environment import lookup
-from capward.mesh.protocol import documents, names, subjects
+from capward.mesh.protocol import documents, names
 from capward.mesh.protocol.limits import NAME_CHARS
 
 if TYPE_CHECKING:
     from capward.mesh.connect.enrolment import Trust
+
+NO_TOKEN: Final = (
+    "this mesh takes only workers with a token, and CAPWARD_WORKER_TOKEN is not set. "
+    "`capward worker new NAME` writes a worker that has one. Or run "
+    "`capward credential create ID --topic TOPIC`, and give this worker that id and the token."
+)
+
+
+def bad_token(worker_id: str) -> str:
+    return (
+        f"NATS refused the token of {worker_id}. It is wrong, revoked or expired, or not for that "
+        "id; see `capward credential list`."
+    )
 
 
 def environment_with(env_file: str | os.PathLike[str] | None) -> dict[str, str]:
@@ -45,10 +57,3 @@ def own_id(wanted: str) -> str:
     host = re.sub(r"[^a-z0-9-]", "", socket.gethostname().partition(".")[0].lower())[-24:]
     suffix = f"{host}-{secrets.token_hex(4)}".lstrip("-")
     return wanted[:-1] + suffix[len(wanted) - 1 - NAME_CHARS :]
-
-
-def nats_login(nats_url: str, worker_id: str, token: str) -> dict[str, str]:
-    """Options for NATS. Where the URL has no login, the worker's id and token are one."""
-    if not token or urlsplit(nats_url.partition(",")[0]).username:
-        return {}
-    return {"user": worker_id, "password": token, "inbox_prefix": subjects.worker_inbox(worker_id)}
