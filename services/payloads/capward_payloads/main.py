@@ -8,6 +8,7 @@ from capward.mesh.api.payloads import EraseUploads, ReadPayloads
 from capward.mesh.protocol import names, payloads
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
+from capward_payloads import pieces
 from capward_payloads.operations import Found, Publisher, Read
 from capward_payloads.settings import Settings
 from capward_payloads.store import PayloadStore
@@ -23,6 +24,7 @@ async def wire(service: Service[Settings]) -> None:
     registry = await RegistryCopy.start(service)
     store = PayloadStore(service, registry, redis)
     service.repeat(upkeep.sweep, SWEEP_SECONDS)
+    await pieces.serve(service, registry, store)
     await service.answer(ReadPayloads, partial(_read, store))
     await service.answer(EraseUploads, partial(_erase, registry, upkeep))
 

@@ -179,22 +179,22 @@ class Attempt(_message.Message):
 class Pieces(_message.Message):
     __slots__ = ("items",)
     class Item(_message.Message):
-        __slots__ = ("pointer", "offset", "size", "data", "refusal", "write", "discard")
+        __slots__ = ("pointer", "offset", "size", "data", "refusal", "dispatch_id", "discard")
         POINTER_FIELD_NUMBER: _ClassVar[int]
         OFFSET_FIELD_NUMBER: _ClassVar[int]
         SIZE_FIELD_NUMBER: _ClassVar[int]
         DATA_FIELD_NUMBER: _ClassVar[int]
         REFUSAL_FIELD_NUMBER: _ClassVar[int]
-        WRITE_FIELD_NUMBER: _ClassVar[int]
+        DISPATCH_ID_FIELD_NUMBER: _ClassVar[int]
         DISCARD_FIELD_NUMBER: _ClassVar[int]
         pointer: str
         offset: int
         size: int
         data: bytes
         refusal: Refusal
-        write: str
+        dispatch_id: str
         discard: bool
-        def __init__(self, pointer: _Optional[str] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., write: _Optional[str] = ..., discard: bool = ...) -> None: ...
+        def __init__(self, pointer: _Optional[str] = ..., offset: _Optional[int] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ..., refusal: _Optional[_Union[Refusal, _Mapping]] = ..., dispatch_id: _Optional[str] = ..., discard: bool = ...) -> None: ...
     ITEMS_FIELD_NUMBER: _ClassVar[int]
     items: _containers.RepeatedCompositeFieldContainer[Pieces.Item]
     def __init__(self, items: _Optional[_Iterable[_Union[Pieces.Item, _Mapping]]] = ...) -> None: ...

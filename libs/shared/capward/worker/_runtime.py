@@ -11,7 +11,7 @@ import msgspec
 from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
-from capward.errors import CapwardError, Code, RefusedError, UnavailableError
+from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.base.tasks import end
 from capward.mesh.connect import submitting, worker_settings
 from capward.mesh.connect.connection import Connection
@@ -224,7 +224,7 @@ class Runtime:
             data = job._packet.mesh.attempt.payload or await self._payloads.read(
                 job._packet.job_request.context_ptr
             )
-        except CapwardError as error:
+        except RefusedError as error:
             return Outcome(
                 job._stop or "FAILED_RETRYABLE", b"", Code.PAYLOAD_MISSING, str(error)
             ), 0
@@ -238,15 +238,12 @@ class Runtime:
         return outcome, ran_ms
 
     async def _store(self, job: Job, output: bytes) -> Outcome:
-        while True:
-            try:
-                await self._payloads.write(result_pointer(job), output, job._attempt_id)
-                return Outcome("SUCCEEDED", stored=True)
-            except UnavailableError:
-                continue
-            except RefusedError as error:
-                log.error("the result of job %s cannot be stored: %s", job.id, error)
-                return Outcome("FAILED_RETRYABLE", b"", Code.WORKER_FAILED, str(error))
+        try:
+            await self._payloads.write(result_pointer(job), output, job._attempt_id)
+        except RefusedError as error:
+            log.error("the result of job %s cannot be stored: %s", job.id, error)
+            return Outcome("FAILED_RETRYABLE", b"", Code.WORKER_FAILED, str(error))
+        return Outcome("SUCCEEDED", stored=True)
 
     async def _run(self, handler: Handler, job: Job, data: bytes) -> Outcome:
         try:

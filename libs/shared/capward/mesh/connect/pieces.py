@@ -5,6 +5,8 @@ value exists only once its last piece is in. Reads that wait at the same time sh
 """
 
 import asyncio
+import random
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,7 +23,6 @@ from capward.wire.packet_pb2 import BusPacket
 
 OPEN_REQUESTS: Final = 4  # for reads, and as many for writes: enough to keep each hop busy
 DISCARD_SECONDS: Final = 2.0
-WRITE_TRIES: Final = 3
 
 _Read = tuple[str, int, "asyncio.Future[Pieces.Item]"]  # with the pointer and the offset
 
@@ -81,23 +82,25 @@ class PayloadClient:
         finally:
             self._readers.discard(asyncio.current_task())
 
-    async def write(self, pointer: str, data: bytes, write_id: str) -> None:
-        """Return once all of it is stored. Other bytes for this pointer need another id."""
+    async def write(self, pointer: str, data: bytes, dispatch_id: str = "") -> None:
+        """Return once all of it is stored. Writes that overlap must have the same bytes."""
         async with self._writing:
-            for _ in range(WRITE_TRIES):
+            deadline = time.monotonic() + self._seconds
+            while time.monotonic() < deadline:
                 try:
-                    return await self._write_pieces(pointer, data, write_id)
+                    return await self._write_pieces(pointer, data, dispatch_id)
                 except RefusedError as error:
-                    if error.code != Code.PAYLOAD_MISSING:  # earlier pieces are gone
+                    # Its earlier pieces have expired, or another write of it has used them.
+                    if error.code != Code.PAYLOAD_MISSING:
                         raise
-                await asyncio.sleep(RETRY_SECONDS)
+                await asyncio.sleep(random.uniform(0, RETRY_SECONDS))
         raise UnavailableError("the payloads service did not keep the payload's pieces")
 
-    async def _write_pieces(self, pointer: str, data: bytes, write_id: str) -> None:
+    async def _write_pieces(self, pointer: str, data: bytes, dispatch_id: str) -> None:
         for offset in range(0, len(data), PIECE_BYTES):
             packet = self._envelope()
             piece = packet.mesh.pieces.items.add(pointer=pointer, offset=offset, size=len(data))
-            piece.write, piece.data = write_id, data[offset : offset + PIECE_BYTES]
+            piece.dispatch_id, piece.data = dispatch_id, data[offset : offset + PIECE_BYTES]
             _accepted((await self._ask(packet, self._seconds))[0])
 
     async def discard(self, pointers: list[str]) -> None:

@@ -134,7 +134,7 @@ class Submitter:
         job.context_ptr = payloads.pointer(f"ctx:{job.job_id}:{digest}")
         self._in_use[job.context_ptr] += 1
         try:
-            await uploads.write(job.context_ptr, payload, os.urandom(8).hex())
+            await uploads.write(job.context_ptr, payload)
         except RefusedError as error:
             _fail([pending], error)
 
@@ -171,7 +171,8 @@ class Submitter:
             receipts = await self._ask(awaited) if awaited else []
         except RefusedError as error:
             await self._release(group, [*unneeded, *awaited])
-            return _fail(awaited, error)
+            _fail(awaited, error)
+            return
         answered = list(zip(awaited, receipts, strict=True))
         unneeded += [
             each
