@@ -46,16 +46,16 @@ if __name__ == "__main__":
 
 
 def _server_logins(api: Api) -> dict[str, str]:
-    """Known only if the mesh is the one in the local folder."""
+    """Known only if the mesh is the one in the local folder. Only stock SDKs use REDIS_URL."""
     try:
         local = connection_file.read(connection_file.default_directory())
     except UnavailableError:
         local = None
     if local and local.api_url == api.url:
-        url = local.nats["worker"]  # one for each node of a cluster
-        url = re.sub(r"//[^,]*@", "//", url) if local.worker_identities else url
+        urls = {"NATS_URL": local.nats["worker"], "REDIS_URL": local.redis["worker"]}
         trust = {"CAPWARD_TLS_CA": local.tls_ca} if local.tls_ca else {}
-        return {"NATS_URL": url, "REDIS_URL": local.redis["worker"], **trust}
+        # Without the shared login, where there is one: this worker has its own.
+        return {name: re.sub(r"//[^,]*@", "//", url) for name, url in urls.items()} | trust
     return {"NATS_URL": "", "REDIS_URL": ""}
 
 
@@ -96,7 +96,7 @@ def enrol(api: Api, body: dict[str, Any], folder: Path) -> dict[str, Any]:
         settings = {"CAPWARD_POOL": next(iter(issued["allowed_pools"]), "")} | logins | kept
         settings |= {"CAPWARD_WORKER_ID": worker_id, "CAPWARD_TRUST_FILE": enrolment.FILE_NAME}
         settings["CAPWARD_WORKER_TOKEN"] = issued["token"]
-        if "@" in settings["NATS_URL"]:  # only the broker would ever need the token
+        if "@" in settings["NATS_URL"]:  # a shared login, kept from before, needs no token
             del settings["CAPWARD_WORKER_TOKEN"]
         _write_settings(folder, settings, ".env", enrolment.KEY_NAME)
     except OSError as error:

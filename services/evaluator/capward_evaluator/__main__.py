@@ -1,5 +1,8 @@
-from capward.mesh.runtime.process import run
-from capward.mesh.runtime.settings import ServiceSettings
-from capward_evaluator.main import wire
+from capward.mesh.runtime.startup import quick_imports
+
+with quick_imports():
+    from capward.mesh.runtime.process import run
+    from capward.mesh.runtime.settings import ServiceSettings
+    from capward_evaluator.main import wire
 
 raise SystemExit(run("evaluator", ServiceSettings, wire))

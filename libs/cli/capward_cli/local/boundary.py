@@ -1,9 +1,12 @@
 """The options that say how closed a mesh is. Its folder remembers them."""
 
+from collections.abc import Iterator
+
 import msgspec
 from msgspec.structs import replace
 
 from capward.mesh.base.errors import SetupError
+from capward.mesh.policy.records import Flags
 from capward_cli.local.folder import Folder, State
 from capward_cli.local.programs import notify
 
@@ -35,3 +38,21 @@ class Choices(msgspec.Struct, frozen=True):
                 )
             state = replace(state, tenant_accounts=self.tenant_accounts)
         return state
+
+
+def describe(flags: Flags | None, *, shared_login: bool) -> Iterator[str]:
+    """What is enforced and what is not, for `up` to print. `flags` is None if not known."""
+    checks = {"a login for each worker": not shared_login}
+    if flags:
+        attested = flags.worker_attestation == "enforce"
+        who = "attestation, but for grandfathered workers"
+        checks = {
+            "schemas": flags.schema_enforcement == "enforce",
+            who if attested and flags.grandfathered else "attestation": attested,
+            **checks,
+            **({"readiness": True} if flags.worker_readiness_required else {}),
+        }
+    if enforced := [name for name, is_on in checks.items() if is_on]:
+        yield f"Enforced: {', '.join(enforced)}."
+    if lacking := [name for name, is_on in checks.items() if not is_on]:
+        yield f"Not enforced: {', '.join(lacking)}. `capward doctor` says what that leaves open."

@@ -102,7 +102,7 @@ def nats(folder: Folder, state: State, addresses: str, routes: str, exposure: Ex
             files = {"cert_file": tls.cert, "key_file": tls.key, "ca_file": tls.ca}
             config["cluster"]["tls"] = {name: path for name, path in files.items() if path}
         path = folder.nats_config.with_name(f"{name}.conf")
-        write_secret(path, json.dumps(config, indent=2) + "\n")
+        write_secret(path, json.dumps(config, separators=(",", ":")) + "\n")
         commands[name] = ["nats-server", "--config", folder.relative(path)]
         commands[name] += tls.nats_arguments(*host_and_port(node))
     return commands

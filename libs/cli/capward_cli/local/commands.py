@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ from capward_cli import exits, output
 from capward_cli.arguments import Directory
 
 if TYPE_CHECKING:
+    from capward.mesh.policy.records import Flags
     from capward_cli.local.folder import Folder
 
 Role = Literal["admin", "worker", "publisher", "dashboard"]
@@ -102,8 +104,7 @@ def up(
 ) -> None:
     """Run NATS, Redis and every service on this machine, until interrupted."""
     parent = os.getppid() if tied else None
-    from capward_cli.local import plan, supervisor
-    from capward_cli.local.boundary import Choices
+    from capward_cli.local import boundary, plan, supervisor
     from capward_cli.local.exposure import Exposure
     from capward_cli.local.folder import Folder
 
@@ -115,7 +116,7 @@ def up(
         documents.load_file(pools)  # a fault is told now, not in the registry's log
         os.environ["CAPWARD_POOLS_PATH"] = str(pools.absolute())
 
-    def announce(logins: ConnectionFile) -> None:
+    def announce(logins: ConnectionFile, flags: "Flags | None") -> None:
         link = _sign_in_link(folder, logins)
         nats, redis = _without_login(logins.nats["worker"]), _without_login(logins.redis["worker"])
         places = [
@@ -128,17 +129,20 @@ def up(
         ]
         if logins.tls_ca:
             places.append(("tls_ca", "CA", logins.tls_ca))
+        shared = "@" in logins.nats["worker"]
+        checks = {"flags": flags, "shared_worker_login": shared}
         where = f" --dir {shlex.quote(str(directory))}" if directory else ""
         _show(
-            {"ready": True, "dashboard": link} | {key: place for key, _, place in places},
+            {"ready": True, "dashboard": link, **checks} | {key: place for key, _, place in places},
             "capward is ready. Ctrl-C stops it.",
             *(f"  {label:8}{place}" for _, label, place in places),
             f'  Logins  eval "$(capward env{where})"',
+            *boundary.describe(flags, shared_login=shared),
             f"This link signs in to the dashboard, for the next hour:\n  {link}",
         )
 
     with setup_errors(exits.REFUSED):
-        choices = Choices(observe, shared_worker_login, tenant_accounts)
+        choices = boundary.Choices(observe, shared_worker_login, tenant_accounts)
         options = supervisor.Options(port, enforce, plan.replicas(scale or ()), parent, choices)
         supervisor.run(folder, options, announce, exposure)
 
@@ -196,6 +200,12 @@ def env(
         variables["CAPWARD_TLS_CA"] = logins.tls_ca
     exports = (f"export {name}={shlex.quote(value)}" for name, value in variables.items())
     _show(variables, *exports)
+    if role == "worker" and "@" not in variables["NATS_URL"] and not output.wants_json():
+        print(
+            "These hold no login: each worker adds its own id and token. "
+            "`capward worker new NAME` makes them.",
+            file=sys.stderr,
+        )
 
 
 def init(

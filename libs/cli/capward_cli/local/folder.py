@@ -14,7 +14,7 @@ from tenacity import Retrying, retry_if_exception_type, stop_after_delay, wait_f
 from capward.mesh.base import formats
 from capward.mesh.base.errors import SetupError
 from capward.mesh.connect import connection_file
-from capward.mesh.runtime.settings import SERVICES
+from capward.mesh.runtime.settings import SERVICES, TENANT_ACCOUNTS
 from capward_cli.local.ports import Ports
 
 MIGRATIONS: Final[tuple[formats.JsonMigration, ...]] = ()  # of `state.json`
@@ -23,7 +23,6 @@ ROLES: Final = ("worker", "publisher", "dashboard")
 SYSTEM_USER: Final = "capward-doorman"
 SECRET_BYTES: Final = 32
 DATA_OWNERS: Final = ("nats", "redis", "evidence")
-TENANT_ACCOUNTS: Final = 1024
 
 
 class State(msgspec.Struct, frozen=True):

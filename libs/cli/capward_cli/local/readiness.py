@@ -11,6 +11,7 @@ import msgspec
 
 from capward.errors import UnavailableError
 from capward.mesh.connect import tls
+from capward.mesh.policy.records import Flags
 from capward_cli.local.exposure import Exposure
 
 REQUEST_SECONDS: Final = 3.0
@@ -23,6 +24,7 @@ class _Replica(msgspec.Struct):
 
 class _Status(msgspec.Struct):
     services: dict[str, list[_Replica]]
+    flags: Flags
 
 
 class Gateway:
@@ -32,6 +34,7 @@ class Gateway:
         self._port = port
         self._api_key = api_key
         self._refused_at: float | None = None
+        self.flags: Flags | None = None  # as last seen or set
 
     @property
     def refuses_key(self) -> bool:
@@ -44,13 +47,14 @@ class Gateway:
         refused = status == HTTPStatus.UNAUTHORIZED
         self._refused_at = (self._refused_at or time.monotonic()) if refused else None
         try:
-            found = msgspec.json.decode(body, type=_Status).services
+            found = msgspec.json.decode(body, type=_Status)
         except msgspec.DecodeError:
             return ["gateway" if status is None else "registry"]
+        self.flags = found.flags
         return [
             name
             for name, count in counts.items()
-            if sum(not replica.waiting_for for replica in found.get(name, ())) < count
+            if sum(not replica.waiting_for for replica in found.services.get(name, ())) < count
         ]
 
     def set_flags(self, flags: Mapping[str, Any]) -> None:
@@ -58,6 +62,7 @@ class Gateway:
         if status is None or status >= HTTPStatus.MULTIPLE_CHOICES:
             cause = body.decode(errors="replace") or "the gateway did not answer"
             raise UnavailableError(f"--enforce could not set the flags: {cause}")
+        self.flags = msgspec.structs.replace(self.flags or Flags(), **flags)
 
     def _connection(self) -> http.client.HTTPConnection:
         if self._context is None:

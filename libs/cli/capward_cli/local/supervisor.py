@@ -12,6 +12,7 @@ import msgspec
 from capward.errors import UnavailableError
 from capward.mesh.base.errors import SetupError
 from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.policy.records import Flags
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import children, plan, ports, programs, provision
 from capward_cli.local.boundary import Choices
@@ -39,7 +40,10 @@ class Options(msgspec.Struct, frozen=True):
 
 
 def run(
-    folder: Folder, options: Options, announce: Callable[[ConnectionFile], None], exposure: Exposure
+    folder: Folder,
+    options: Options,
+    announce: Callable[[ConnectionFile, Flags | None], None],
+    exposure: Exposure,
 ) -> None:
     """Return after SIGINT, SIGTERM or SIGHUP. No process is left, however this ends."""
     environment = plan.shared_environment(os.environ, enforce=options.enforce)
@@ -72,7 +76,7 @@ def run(
             if options.enforce and seeded:  # the variables seed only an empty registry
                 gateway.set_flags(plan.STRICT_FLAGS)
             supervisor.publish(folder, logins)
-            announce(logins)
+            announce(logins, gateway.flags)
             while supervisor.tick():
                 supervisor.publish(folder, logins)
 
