@@ -1,17 +1,16 @@
 """Answering NATS's auth callout: who may log in, to which account, and with which rights."""
 
-from contextlib import suppress
 from typing import Any, Final
 
 from nats.aio.client import Client
 from nats.aio.msg import Msg
-from nats.errors import Error as NatsError
 
 from capward.errors import Code, RefusedError
 from capward.mesh.base.fair_share import FairShare
 from capward.mesh.base.times import now_ms
 from capward.mesh.policy import api_keys, bus_rights, callers
-from capward.mesh.policy.authority import hash_api_key
+from capward.mesh.policy.authority import Authority, hash_api_key
+from capward.mesh.policy.records import ApiKey
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport.nats_jwt import AUTH, Issuer, claims_in
@@ -26,7 +25,15 @@ _NO_LIMITS: Final = dict.fromkeys(("subs", "data", "payload"), -1)
 
 
 def _login_in(request: dict[str, Any]) -> tuple[str, str]:
-    return request["connect_opts"].get("user", ""), request["connect_opts"].get("pass", "")
+    """The name and the secret. A key may also come alone, as NATS's token."""
+    options = request["connect_opts"]
+    return options.get("user", ""), options.get("pass") or options.get("auth_token", "")
+
+
+def _key_for(authority: Authority, user: str, secret: str) -> ApiKey | None:
+    if user:
+        return api_keys.find_login(authority, user, secret, now_ms())
+    return api_keys.find(authority, secret, now_ms())
 
 
 class AuthCallout:
@@ -55,15 +62,13 @@ class AuthCallout:
         if self._places.take(party):
             answering = self._service.spawn(self._answer(request, message.reply))
             answering.add_done_callback(lambda _: self._places.release(party))
-        else:
+        else:  # no answer, since a client takes a refusal for a wrong secret
             self._service.refuse(Code.OVERLOADED)
-            with suppress(NatsError):
-                await self._nats.publish(message.reply)  # an empty answer is a refusal
 
     def _party_of(self, user: str, secret: str) -> str:
         """Whose share this login waits in. All who are unknown have one together."""
         authority = self._registry.authority
-        if key := api_keys.find_login(authority, user, secret, now_ms()):
+        if key := _key_for(authority, user, secret):
             return f"tenant {key.tenant}"
         credential = authority.credential_for(user)
         return f"worker {credential.worker_id}" if credential else ""
@@ -87,7 +92,7 @@ class AuthCallout:
         """The connection's name. A key and a worker may share a name: the secret says which."""
         user, secret = _login_in(request)
         authority = await self._registry.confirmed()
-        if (key := api_keys.find_login(authority, user, secret, now_ms())) is None:
+        if (key := _key_for(authority, user, secret)) is None:
             return f"{user} {(await self._workers.check(authority, user, secret)).credential}"
         account = bus_rights.of_key(authority, key).account
         if key.tenant:
