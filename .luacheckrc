@@ -2,3 +2,8 @@
 std = "lua51"
 read_globals = {"redis", "cmsgpack", "cjson", "ARGV"}
 max_line_length = 100
+
+-- scripts.py joins these files, so each sees the locals of those before it.
+files["services/payloads"] = {
+  read_globals = {"keys", "limits", "call", "digits", "now", "uploads", "attempts", "decode"},
+}

@@ -1,13 +1,12 @@
 """Wiring: the HTTP server runs in the service's own loop, and stops with it."""
 
-import socket
 from functools import partial
 from typing import Final
 
 import uvicorn
 
-from capward.mesh.base.errors import SetupError
 from capward.mesh.connect import tls
+from capward.mesh.runtime import listening
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import DRAIN_SECONDS, Service
 from capward_gateway import grpc_api
@@ -26,7 +25,9 @@ KEEP_ALIVE_SECONDS: Final = 75
 
 async def wire(service: Service[Settings]) -> None:
     # Bound now, to report a taken port at once. It listens only once the API keys are loaded.
-    listener = _bind(service.settings.http_host, service.settings.http_port)
+    listener = listening.bind(
+        service.settings.http_host, service.settings.http_port, "gateway", "CAPWARD_HTTP_PORT"
+    )
     service.cleanup.callback(listener.close)
     origins = allowed_origins(service.settings.cors_origins)
     registry = await RegistryCopy.start(service)
@@ -59,19 +60,3 @@ async def wire(service: Service[Settings]) -> None:
     service.cleanup.callback(gateway.events.close)  # first: the server waits for open streams
     service.spawn(server.main_loop())
     service.log.info("listening", address=listener.getsockname()[:2])
-
-
-def _bind(host: str, port: int) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
-    try:
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)  # replicas share the port
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        listener.bind((host, port))
-    except OSError as error:
-        listener.close()
-        raise SetupError(
-            f"the gateway cannot listen on {host}:{port}: {error.strerror}. "
-            "Choose another CAPWARD_HTTP_HOST or CAPWARD_HTTP_PORT."
-        ) from None
-    return listener

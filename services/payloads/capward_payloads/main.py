@@ -6,10 +6,12 @@ from typing import Final
 from capward.errors import Code, RefusedError
 from capward.mesh.api.payloads import EraseUploads, ReadPayloads
 from capward.mesh.protocol import names, payloads
+from capward.mesh.runtime import listening
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward_payloads import pieces
 from capward_payloads.operations import Found, Publisher, Read
+from capward_payloads.port.server import PayloadPort
 from capward_payloads.settings import Settings
 from capward_payloads.store import PayloadStore
 from capward_payloads.upkeep import Upkeep
@@ -18,6 +20,10 @@ SWEEP_SECONDS: Final = 1.0
 
 
 async def wire(service: Service[Settings]) -> None:
+    # Bound now, to report a taken port at once. It listens only once logins can be checked.
+    host, port = service.settings.http_host, service.settings.payload_port
+    listener = listening.bind(host, port, "payloads service", "CAPWARD_PAYLOAD_PORT")
+    service.cleanup.callback(listener.close)
     redis = service.redis()
     upkeep = Upkeep(redis)
     await service.retry_outages(upkeep.migrate)
@@ -27,6 +33,7 @@ async def wire(service: Service[Settings]) -> None:
     await pieces.serve(service, registry, store)
     await service.answer(ReadPayloads, partial(_read, store))
     await service.answer(EraseUploads, partial(_erase, registry, upkeep))
+    PayloadPort(service, registry, store, listener).start()
 
 
 async def _read(store: PayloadStore, command: ReadPayloads) -> list[bytes | None]:

@@ -1,19 +1,12 @@
 """The payloads service's settings."""
 
-from capward.mesh.runtime.settings import (
-    RETENTION_SECONDS,
-    FilePath,
-    Port,
-    Seconds,
-    ServiceSettings,
-)
+from capward.mesh.runtime.listening import ListenerSettings
+from capward.mesh.runtime.settings import RETENTION_SECONDS, Port, Seconds
 
 
-class Settings(ServiceSettings, frozen=True):
+class Settings(ListenerSettings, frozen=True):
     payload_port: Port = 6380  # on http_host, for the Redis protocol; replicas share it
-    tls_cert: FilePath = ""
-    tls_key: FilePath = ""
-    allow_plaintext: bool = False
     publisher_password: str = ""  # of the login `publisher`, which acts for all tenants
     worker_password: str = ""  # of the shared login `worker`; without one there is no such login
+    login_seconds: Seconds = 10  # a connection that has not logged in by then is closed
     retention_seconds: Seconds = RETENTION_SECONDS

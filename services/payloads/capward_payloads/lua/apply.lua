@@ -20,8 +20,9 @@ local function discard(value)
 end
 
 function verbs.read(party, name, offset, length)
-  local key, worker, why = name, '', nil
+  local key, worker = name, ''
   if party.kind == 'publisher' then
+    local why
     key, why = attempts.published(party, name)
     if not key then return why and {why} or false end
   else

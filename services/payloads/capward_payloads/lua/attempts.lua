@@ -1,6 +1,6 @@
 -- Which job a name means, and whether the party may reach it. The records are the dispatcher's.
 
-local attempts = {}
+local attempts = {} -- luacheck: ignore 241 (apply.lua reads it)
 
 local function decode(text)
   local ok, record = pcall(cmsgpack.unpack, text or '')
@@ -87,4 +87,3 @@ function attempts.published(party, name)
   end
   return upload
 end
-

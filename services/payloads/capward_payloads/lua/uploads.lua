@@ -4,7 +4,7 @@
 -- two expire together, and the name is in `sizes` and, if it has a lifetime, in `expiries`.
 
 local call = redis.call
-local uploads = {}
+local uploads = {} -- luacheck: ignore 241 (the files after this one read it)
 
 local function digits(number) return string.format('%d', number) end
 local function starts(text, prefix) return text:sub(1, #prefix) == prefix end
@@ -60,4 +60,3 @@ function uploads.remove(owner, name)
   if value and uploads.is_unclaimed(value) then call('DEL', value) end
   uploads.uncount(owner, name)
 end
-

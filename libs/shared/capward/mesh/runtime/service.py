@@ -75,6 +75,7 @@ class Service(StatusTracker, Generic[S]):
         self.job_log = JobLog(self.log)
         self.subjects: list[str] = []
         self.on_reconnect: list[Callable[[], None]] = []
+        self.on_drain: list[Callable[[], Awaitable[None]]] = []  # while the stages still run
         self.cleanup = AsyncExitStack()  # unwound after the work is drained
         self.failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._outages: list[Callable[[BaseException], bool]] = []
@@ -303,6 +304,8 @@ class Service(StatusTracker, Generic[S]):
         self.stopping = True
         with suppress(TimeoutError, NatsError):
             async with asyncio.timeout(DRAIN_SECONDS):
+                for stop in self.on_drain:
+                    await stop()
                 if self.bus.nats.is_connected:
                     await asyncio.gather(
                         *(subscription.drain() for subscription in self._subscriptions),
