@@ -102,6 +102,7 @@ end
 -- Until its last piece, an upload is counted under a name that no pointer can hold.
 local function write_piece(party, name, value, data, offset, size)
   local part, hidden = keys.value .. redis.sha1hex(uploads.key(party.who, name)), '\255' .. name
+  if offset == 0 then uploads.remove(party.who, hidden) end
   local answer = offset == 0 and over_quota(party, hidden, size)
       or add_piece(part, data, offset, size)
   if answer == true then

@@ -9,10 +9,12 @@ end
 
 -- The jobs with this id: at most one for each tenant.
 local function jobs_with(id)
-  local found = {}
-  for _, ref in ipairs({id, unpack(call('HVALS', keys.twins .. id))}) do
+  if id:find('\t', 1, true) then return {} end -- no id has a tab, but a twin's key does
+  local found, refs = {}, call('HVALS', keys.twins .. id)
+  refs[#refs + 1] = id
+  for _, ref in ipairs(refs) do
     local job = decode(call('GET', keys.job .. ref))
-    if job and job.state and (job.id or id) == id then found[#found + 1] = job end
+    if job and job.state then found[#found + 1] = job end
   end
   return found
 end
