@@ -1,7 +1,9 @@
 """The dispatcher's script on a real Redis, with no bus, and with a clock that the test sets."""
 
 import asyncio
+import hashlib
 import sys
+import uuid
 from contextlib import ExitStack
 from unittest.mock import patch
 
@@ -10,6 +12,7 @@ from redis import Redis
 
 from capward.mesh.api.dispatcher import Admission, Report
 from capward.mesh.connect import redis_client
+from capward.mesh.protocol import payloads
 from capward_dispatcher import script
 from capward_dispatcher.lifecycle import EventKind
 from capward_dispatcher.operations import (
@@ -22,6 +25,7 @@ from capward_dispatcher.operations import (
     Tick,
     UpdateWorker,
 )
+from capward_dispatcher.queries import Queries
 from capward_dispatcher.runner import Runner
 from capward_dispatcher.settings import Settings
 from capward_dispatcher.store import JobStore
@@ -29,8 +33,14 @@ from capward_dispatcher.store import JobStore
 START_MS = 1_800_000_000_000
 RETENTION_MS = 100_000_000  # as a Lua number, Redis 7.2.4 would read "1e+8"
 TIMEOUT_MS = 3000
+ACME = "Acme: the 1st"
 GROUPS = {
     "a": Group({"job.a": Terms(TIMEOUT_MS, 1, checked=False, placed=False)}, frozenset()),
+    "acme": Group(
+        {"job.a": Terms(TIMEOUT_MS, 1, checked=False, placed=False)},
+        frozenset(),
+        frozenset({ACME}),
+    ),
     "ab": Group(
         {
             "job.a": Terms(TIMEOUT_MS, 1, checked=False, placed=False),
@@ -74,6 +84,7 @@ class Driver(ExitStack):
         settings = Settings(retention_seconds=RETENTION_MS / 1000, **settings)
         with patch.object(script, "source", lambda: source):
             self.store = JobStore(client, settings, self.report_bug, lambda: self.now)
+        self.queries = Queries(client, self.store)
         self.runner = Runner(self, self.store)
 
     def report_bug(self):
@@ -84,11 +95,12 @@ class Driver(ExitStack):
 
     def run(self, *ops, sending=True):
         """The replies. `events` are then those of this call."""
-        batch = Batch([*ops, ClearEntries(self.entries)], self.groups, sending)
+        batch = Batch([*ops, ClearEntries(self.entries)], self.groups, sending, self.now)
         runs, replies = self.complete(self.runner.apply(batch))
         entries = [entry for run in runs for entry in (run.entry, run.placed) if entry]
         self.entries = [entry.id for entry in entries]
         self.events = [event for entry in entries for event in entry.events]
+        self.values = {key: value for entry in entries for key, value in entry.values.items()}
         self.answer = runs[-1].answer
         self.validations += [each for run in runs for each in run.answer.validations]
         return replies[:-1]
@@ -100,8 +112,14 @@ class Driver(ExitStack):
     def sent(self):
         return self.jobs_with(EventKind.SEND)
 
-    def job(self, job_id):
-        return self.complete(self.store.jobs([job_id]))[0]
+    def job(self, ref):
+        return self.complete(self.store.jobs([ref]))[0]
+
+    def find(self, job_id, tenant):
+        return self.complete(self.queries.find(job_id, tenant))
+
+    def usage(self, tenant):
+        return self.complete(self.queries.usage(tenant)).get(tenant)
 
     def record(self, key):
         return msgspec.msgpack.decode(self.redis.get(key))
@@ -135,26 +153,35 @@ class Driver(ExitStack):
             events += self.events
         return events
 
-    def admission(self, job_id, topic="job.a", payload="{}", **fields):
-        """With the copy that the validator would have made."""
-        key = f"input:{job_id}:{len(payload)}"
-        self.redis.set(key, payload, px=60_000, nx=True)
-        self.redis.set(original := f"ctx:{job_id}", "{}", px=RETENTION_MS, nx=True)
-        known = {
-            "original": original,
-            "topic": topic,
-            "request": "CgFh",
-            "input": key,
-            "digest": payload,
-        }
-        return Admit(Admission(job_id, f"trace-{job_id}", "test", "print", **known | fields))
+    def admission(self, job_id, topic="job.a", payload="{}", quotas=None, **fields):
+        known = {"tenant": "default", "trace": f"trace-{job_id}", "actor": "test"}
+        known |= {"fingerprint": "print", "topic": topic, "request": "CgFh", "size": len(payload)}
+        known |= {"digest": hashlib.sha256(payload.encode()).hexdigest()}
+        known |= {} if "source" in fields else {"payload": payload}
+        return Admit(Admission(job_id, **known | fields), quotas)
 
-    def worker(self, worker_id, group="a", slots=1, state="live", **fields):
-        group = group if state == "live" else ""
-        return UpdateWorker(worker_id, self.now, 1, state, group, slots, self.now, **fields)
+    def upload(self, owner, name, payload="{}"):
+        """As the payloads service stores it. Returns an admission's fields."""
+        key, value = payloads.upload_key(owner, name), payloads.UPLOAD_VALUE + uuid.uuid4().hex
+        self.redis.set(value, payload, px=RETENTION_MS)
+        self.redis.set(key, value, px=RETENTION_MS)
+        self.redis.hset(payloads.UPLOAD_SIZES + owner, name, len(payload))
+        self.redis.hincrby(payloads.UPLOAD_BYTES, owner, len(payload))
+        self.redis.zadd(payloads.UPLOAD_EXPIRIES, {f"{owner}\t{name}": self.now + RETENTION_MS})
+        return {"original": key, "source": value, "payload": payload}
+
+    def worker(self, worker_id, group="a", slots=1, state="live", inline=True, **fields):
+        known = self.now, 1, state, group if state == "live" else "", slots, self.now
+        return UpdateWorker(worker_id, *known, inline=inline, **fields)
 
     def report(self, job, state="SUCCEEDED", kind="result"):
-        if stored := state == "SUCCEEDED":
-            self.redis.set(f"res:{job.id}", "1")
-        said = Report(kind, job.id, job.worker, job.attempt_id, state=state, stored=stored)
-        return ApplyReport(said)
+        said = {"named": True, "state": state, "output": "1" if state == "SUCCEEDED" else ""}
+        return ApplyReport(Report(kind, job.id, job.worker, job.attempt_id, **said))
+
+    def stock_report(self, job, state="SUCCEEDED", **fields):
+        """It names no attempt, and its output is stored first, if that attempt is still open."""
+        stored, now = state == "SUCCEEDED", self.job(job.ref)
+        if stored and now and now.nonce == job.nonce and now.sent:
+            self.redis.set(f"output:{job.id}:{job.nonce}", "1")
+        said = {"at_ms": self.now, "state": state, "stored": stored} | fields
+        return ApplyReport(Report("result", job.id, job.worker, job.trace, **said))

@@ -15,25 +15,31 @@ from capward_dispatcher.operations import (
     DeleteLetter,
     DenyWaiting,
     DoubtWorker,
+    EraseTenant,
     Tick,
     UndoSend,
 )
-from tests.lifecycle.driver import GROUPS, RETENTION_MS, TIMEOUT_MS, Driver
+from tests.lifecycle.driver import ACME, GROUPS, RETENTION_MS, TIMEOUT_MS, Driver
 
 MAX_WAITING = 5
-WORKERS = ("w1", "w2", "w3")
+WORKERS = ("w1", "stock", "w3")
+TENANTS = ("default", ACME, "b")
 OPEN = ("DISPATCHED", "RUNNING")
 REPORTED = ("FAILED_RETRYABLE", "SUCCEEDED", "RUNNING", "FAILED", "TIMEOUT", "CANCELLED")
 URGENCY = {3: 0, 0: 1, 1: 1, 2: 2}
 CLOSED = Refusal("topic_disabled", "it is disabled")
 
 topics = st.sampled_from(["job.a", "job.b"])
+tenants = st.sampled_from(TENANTS)
 picks = st.integers(0, 7)  # counted from the latest
 seldom = st.sampled_from([False, False, False, True])
 new_jobs = st.lists(
     st.fixed_dictionaries(
         {
             "topic": topics,
+            "tenant": tenants,
+            "twin": st.booleans(),  # it takes the id of the job before
+            "owner": st.sampled_from([None, None, "", "own"]),  # of its upload
             "priority": st.sampled_from(sorted(URGENCY)),
             "requires": st.sampled_from([(), (), ("gpu",)]),
             "deadline": st.sampled_from([0, 60_000, 1500]),
@@ -85,7 +91,12 @@ class Snapshot:
 
 
 def queue_of(job):
-    return "\n".join([job["topic"], *job.get("requires", ())])
+    tenant = "" if job["tenant"] == "default" else f"\t{job['tenant']}"
+    return "\n".join([job["topic"] + tenant, *job.get("requires", ())])
+
+
+def public_id(ref):
+    return ref.partition("\t")[0]
 
 
 def rank_of(job):
@@ -93,8 +104,11 @@ def rank_of(job):
 
 
 def serves(group, queue):
-    topic, *requires = queue.split("\n")
-    return group in GROUPS and topic in GROUPS[group].topics and GROUPS[group].offers >= {*requires}
+    head, *requires = queue.split("\n")
+    topic, _, tenant = head.partition("\t")
+    if group not in GROUPS or (GROUPS[group].tenants and tenant not in GROUPS[group].tenants):
+        return False
+    return topic in GROUPS[group].topics and GROUPS[group].offers >= {*requires}
 
 
 def check_queues(now):
@@ -107,6 +121,8 @@ def check_queues(now):
         heads.setdefault(queue_of(job), rank_of(job))
     indexed = now.under("dispatch:topic_queues:").values()
     assert {name: float(rank) for each in indexed for name, rank in each.items()} == heads
+    siblings = {(name.split("\n")[0], name) for name in heads if "\n" in name}
+    assert now.members_under("dispatch:tenant_queues:") == siblings
     groups = {worker["group"] for worker in now.workers.values() if "group" in worker}
     assert {
         (group, name, float(rank))
@@ -128,7 +144,10 @@ def check_slots(now):
     for name, worker in now.workers.items():
         entries = held.get(name, {}).values()
         assert worker["load"] == len(entries)
-        assert worker["closed"] == sum(entry.isdigit() for entry in entries)
+        assert worker["closed"] == sum(entry[:1].isdigit() for entry in entries)
+        refs = [entry.decode().removeprefix("=").rpartition(" ")[2] for entry in entries]
+        apart = set(refs) if worker.get("inline") else refs
+        assert len(apart) == len(set(map(public_id, refs)))
         if (
             "group" in worker
             and worker["load"] < worker["slots"]
@@ -143,23 +162,51 @@ def check_slots(now):
 
 
 def check_timers(now):
-    unanswered = now.having("PENDING", "DELAYED", *OPEN).items()
+    unanswered = now.having("PENDING", "DELAYED", "BLOCKED", *OPEN).items()
     assert now.get("dispatch:deadlines").keys() == {i for i, job in unanswered if "deadline" in job}
     assert now.get("dispatch:delays").keys() == now.having("DELAYED").keys()
+    assert now.get("dispatch:blocks").keys() == now.having("BLOCKED").keys()
+    blocked = {(public_id(ref), ref) for ref in now.having("BLOCKED")}
+    assert now.members_under("dispatch:blocked:") == blocked
     assert now.get("dispatch:validations").keys() == now.having("VALIDATING").keys()
 
 
 def check_lifetimes(now):
     for name, job in now.jobs.items():
         assert job.get("ended", False) == (not STATES[job["state"]].moves)
-        keys = {f"job:{name}", *map(job.get, ("input", "original", "output"))} - {None}
+        keys = {f"job:{name}", *map(job.get, ("input", "output"))} - {None}
+        if "input" in job and "original" in job:
+            keys.add(job["original"])
         if "idempotency" in job:
-            keys.add(f"dispatch:once:{job['idempotency']}")
+            keys.add(f"dispatch:once:{job['tenant']}\t{job['idempotency']}")
         assert keys <= now.values.keys()
         assert keys & now.lasting == (set() if job.get("ended") else keys)
     assert now.under("dlq:entry:").keys() <= now.having("FAILED", "TIMEOUT", "DENIED").keys()
     assert now.under("dlq:entry:").keys() == now.get("dlq:index").keys()
     assert now.get("dispatch:index").keys() == now.jobs.keys()
+    owned = {job.get("input") for job in now.jobs.values()}
+    owned |= {job.get("output") for job in now.jobs.values()}
+    owned |= {f"output:{public_id(i)}:{job['nonce']}" for i, job in now.having(*OPEN).items()}
+    assert {key for key in now.values if key.startswith(("input:", "output:"))} <= owned
+
+
+def check_tenants(now):
+    records = now.decoded(now.get("dispatch:tenants"))
+    assert {job["tenant"] for job in now.jobs.values()} <= records.keys()
+    for name, record in records.items():
+        own = {ref: job for ref, job in now.jobs.items() if job["tenant"] == name}
+        assert len(set(map(public_id, own))) == len(own)
+        assert now.get(f"dispatch:index:{name}").keys() == own.keys()
+        assert now.get(f"dlq:index:{name}").keys() == own.keys() & now.get("dlq:index").keys()
+        assert record["waiting"] == sum(job["state"] == "PENDING" for job in own.values())
+        assert record["bytes"] == sum(job["bytes"] for job in own.values())
+    twins = {(public_id(i), job["tenant"], i) for i, job in now.jobs.items() if "\t" in i}
+    listed = now.under("dispatch:twins:").items()
+    assert {(i, name, ref.decode()) for i, refs in listed for name, ref in refs.items()} == twins
+    sizes = {
+        name: sum(map(int, each.values())) for name, each in now.under("upload:sizes:").items()
+    }
+    assert {name: int(size) for name, size in now.get("upload:bytes").items()} == sizes
 
 
 class Lifecycle(RuleBasedStateMachine):
@@ -189,14 +236,15 @@ class Lifecycle(RuleBasedStateMachine):
             self.note(event, now)
         nonces = {job["nonce"] for job in now.having(*OPEN).values()}
         self.open = [job for job in self.attempts if job.nonce in nonces]
-        self.stored |= now.jobs.keys()
-        for name, job in now.jobs.items():
-            assert self.outcomes[name] == [job["state"]] * job.get("ended", False)
+        self.stored |= {job["seq"] for job in now.jobs.values()}
+        for job in now.jobs.values():
+            assert self.outcomes[job["seq"]] == [job["state"]] * job.get("ended", False)
             self.seen_states.add(job["state"])
         check_queues(now)
         check_slots(now)
         check_timers(now)
         check_lifetimes(now)
+        check_tenants(now)
         for group, _ in now.members_under("dispatch:free:") if sending else ():
             assert not any(serves(group, queue_of(job)) for job in now.having("PENDING").values())
         self.checked = True
@@ -204,11 +252,13 @@ class Lifecycle(RuleBasedStateMachine):
     def note(self, event, now):
         job = event.job
         if event.kind in (EventKind.OUTCOME, EventKind.REFUSED):
-            assert job.id not in self.stored or not self.outcomes[job.id]
-            self.outcomes[job.id].append(job.state)
+            assert not self.outcomes[job.seq]
+            self.outcomes[job.seq].append(job.state)
         if event.kind is EventKind.SEND:
             self.attempts.append(job)
-            worker, stored = now.workers[job.worker], now.jobs[job.id]
+            worker, stored = now.workers[job.worker], now.jobs[job.ref]
+            given = self.driver.values.get(job.input)
+            assert given == (None if job.worker == "stock" else now.values[job.input])
             assert serves(worker["group"], queue_of(stored))
             assert worker["load"] <= worker["slots"]
             assert job.attempts <= job.retries + 1
@@ -217,25 +267,35 @@ class Lifecycle(RuleBasedStateMachine):
                 assert rank_of(other) > rank_of(stored) or not serves(
                     worker["group"], queue_of(other)
                 )
-        if event.kind is EventKind.STOP and now.jobs[job.id].get("code") == "timeout":
+        if event.kind is EventKind.STOP and now.jobs[job.ref].get("code") == "timeout":
             assert self.driver.now - job.sent >= TIMEOUT_MS
+
+    def worker(self, name, *args, **fields):
+        return self.driver.worker(name, *args, inline=name != "stock", **fields)
+
+    def answer(self, job, state):
+        return (self.driver.stock_report if job.worker == "stock" else self.driver.report)(
+            job, state
+        )
 
     @initialize(
         groups=st.lists(st.sampled_from(["ab", "a"]), min_size=1, max_size=2), jobs=new_jobs
     )
     def start(self, groups, jobs):
-        self.batch += [self.driver.worker(w, g, 3) for w, g in zip(WORKERS, groups, strict=False)]
+        self.batch += [self.worker(w, g, 3) for w, g in zip(WORKERS, groups, strict=False)]
         self.batch.append(Tick(self.driver.now))
         self.submit(jobs, hold=False)
 
     @rule(jobs=new_jobs, hold=seldom)
     def submit(self, jobs, hold):
-        for fields in jobs:
-            self.ids.append(f"j{len(self.ids)}")
-            deadline = fields["deadline"] and self.driver.now + fields["deadline"]
-            self.batch.append(
-                self.driver.admission(self.ids[-1], **fields | {"deadline": deadline})
-            )
+        for given in jobs:
+            fields = dict(given)
+            is_twin, owner = fields.pop("twin") and self.ids, fields.pop("owner")
+            self.ids.append(self.ids[-1] if is_twin else f"j{len(self.ids)}")
+            fields["deadline"] = fields["deadline"] and self.driver.now + fields["deadline"]
+            if owner is not None:
+                fields |= self.driver.upload(owner and fields["tenant"], f"ctx:{len(self.ids)}")
+            self.batch.append(self.driver.admission(self.ids[-1], **fields))
         if not hold:
             self.run()
 
@@ -259,7 +319,7 @@ class Lifecycle(RuleBasedStateMachine):
     def hear_of_worker(self, name, group, slots, state, idle, instance, hold):
         said = {"idle": idle, "idle_before": self.driver.now, "instance": instance}
         self.batch.append(DoubtWorker(name))
-        self.add(self.driver.worker(name, group, slots, state, **said), hold=hold)
+        self.add(self.worker(name, group, slots, state, **said), hold=hold)
 
     def some_attempt(self, pick):
         """Mostly an open one."""
@@ -271,13 +331,13 @@ class Lifecycle(RuleBasedStateMachine):
         hold=seldom,
     )
     def report(self, said, hold):
-        self.batch += [self.driver.report(self.some_attempt(pick), state) for pick, state in said]
+        self.batch += [self.answer(self.some_attempt(pick), state) for pick, state in said]
         self.add(self.batch.pop(), hold=hold)
 
     @precondition(lambda self: self.open)
     @rule(pick=picks, state=st.sampled_from(REPORTED[:3]))
     def report_on_open_attempt(self, pick, state):
-        self.add(self.driver.report(self.some(self.open, pick), state))
+        self.add(self.answer(self.some(self.open, pick), state))
 
     @precondition(lambda self: self.attempts)
     @rule(pick=picks, unreachable=seldom, hold=seldom)
@@ -286,10 +346,7 @@ class Lifecycle(RuleBasedStateMachine):
         self.add(UndoSend(job.worker, job.nonce, unreachable), hold=hold)
 
     def verdict(self, asked, *, valid):
-        if not valid:
-            return ApplyVerdict(asked.id, asked.nonce, OutputVerdict(refusal=CLOSED))
-        self.driver.redis.set(key := f"output:{asked.id}:1", "1", px=60_000, nx=True)
-        return ApplyVerdict(asked.id, asked.nonce, OutputVerdict(key))
+        return ApplyVerdict(asked.id, asked.nonce, OutputVerdict(refusal=None if valid else CLOSED))
 
     @precondition(lambda self: self.driver.validations)
     @rule(pick=picks, valid=st.booleans(), hold=seldom)
@@ -297,11 +354,22 @@ class Lifecycle(RuleBasedStateMachine):
         self.add(self.verdict(self.some(self.driver.validations, pick), valid=valid), hold=hold)
 
     @precondition(lambda self: self.ids)
-    @rule(pick=picks, ahead=seldom, letter=seldom, hold=seldom)
-    def cancel(self, pick, ahead, letter, hold):
+    @rule(pick=picks, tenant=tenants | st.just(""), ahead=seldom, letter=seldom, hold=seldom)
+    def cancel(self, pick, tenant, ahead, letter, hold):
         job_id = f"j{len(self.ids)}" if ahead else self.some(self.ids, pick)
-        op = DeleteLetter(job_id, "test") if letter else Cancel(job_id, "test", early=True)
-        self.add(op, hold=hold)
+        said = job_id, tenant, "test"
+        self.add(DeleteLetter(*said) if letter else Cancel(*said, early=True), hold=hold)
+
+    @precondition(lambda self: len(self.ids) > 6)
+    @rule(tenant=tenants, steps=st.integers(1, 4))
+    def remove_tenant(self, tenant, steps):
+        self.run()
+        seq, before = self.driver.answer.seq, Snapshot(self.driver.redis).jobs
+        for _ in range(steps):
+            self.add(EraseTenant(tenant, seq, last=True))
+        after = Snapshot(self.driver.redis).jobs
+        assert {ref for ref, job in before.items() if job["tenant"] != tenant} <= after.keys()
+        assert steps < 2 or tenant not in {job["tenant"] for job in after.values()}
 
     @precondition(lambda self: self.ids)
     @rule(topic=topics, sending=st.booleans())
@@ -328,7 +396,10 @@ class Lifecycle(RuleBasedStateMachine):
         self.batch += [self.verdict(each, valid=True) for each in self.driver.validations]
         for topic in ("job.a", "job.b"):
             self.add(DenyWaiting(topic, CLOSED, self.driver.answer.seq))
-        assert all(len(self.outcomes[name]) == 1 for name in self.stored)
+        assert all(len(self.outcomes[seq]) == 1 for seq in self.stored)
         self.driver.advance(RETENTION_MS + 1000)
         self.driver.tick()
-        assert self.driver.redis.keys() == [b"dispatch:state"]
+        now = Snapshot(self.driver.redis)
+        check_tenants(now)
+        kept = ("dispatch:state", "dispatch:tenants", "upload:sizes:", "upload:bytes", "upload:exp")
+        assert [key for key in now.values if not key.startswith(kept)] == []

@@ -71,7 +71,7 @@ def test_the_cost_of_a_run_does_not_grow_with_the_queues_that_wait(redis_url):
     assert cost(2000) == cost(20)
 
 
-def test_varied_requirements_fill_only_their_own_topic(driver):
+def test_varied_requirements_fill_only_their_own_topic_and_tenant(driver):
     def needing(job_id, topic, need):
         return driver.admission(job_id, topic, requires=(need,), answered=True)
 
@@ -84,16 +84,19 @@ def test_varied_requirements_fill_only_their_own_topic(driver):
         needing("known", "job.a", "need-0"),
         driver.admission("plain", answered=True),
         needing("other", "job.b", "new"),
+        driver.admission("theirs", tenant="b", requires=("new",), answered=True),
     )
-    assert [each and each.state for each in replies] == ["DENIED", None, None, None]
+    assert [each and each.state for each in replies] == ["DENIED", None, None, None, None]
 
 
-def test_a_topic_that_fills_the_mesh_leaves_each_other_some_room(redis_url):
+def test_a_topic_that_fills_the_mesh_leaves_each_topic_and_tenant_some_room(redis_url):
     with Driver(redis_url, max_waiting=2000) as driver:
         driver.run(*(driver.admission(f"j{n}") for n in range(2000)))
         topics = enumerate(["job.a", "job.b", "job.b", "job.b"])
         replies = driver.run(*(driver.admission(f"k{n}", t, answered=True) for n, t in topics))
         assert [each and each.state for each in replies] == ["DENIED", None, None, "DENIED"]
+        replies = driver.run(*(driver.admission(n, tenant="b", answered=True) for n in "xyz"))
+        assert [each and each.state for each in replies] == [None, None, "DENIED"]
 
 
 @pytest.mark.parametrize("answered", [True, False])
@@ -115,10 +118,10 @@ def test_a_refusal_keeps_nothing_large(redis_url, cause, answered):
         assert driver.redis.get(driver.job("first").input) == b"{}"
 
 
-def test_a_job_is_not_admitted_once_its_payload_has_expired(driver):
-    late = driver.admission("late")
-    driver.advance(61_000)
-    assert driver.run(late, driver.admission("prompt")) == ["copy_expired", None]
+def test_a_job_whose_upload_has_gone_is_asked_for_again_alone(driver):
+    late = driver.admission("late", **driver.upload("", "late"))
+    driver.redis.delete(late.job.source)
+    assert driver.run(late, driver.admission("prompt")) == ["again", None]
     assert (driver.job("late"), driver.job("prompt").state) == (None, "PENDING")
 
 
@@ -199,7 +202,7 @@ def test_an_operation_that_raises_is_set_aside_and_the_rest_go_on(driver):
     bad = ApplyReport(Report("result", "j", "w", attempt=7))
     too_large = UpdateWorker("huge", 2**70, 1, "live")
     good = [driver.admission(name, answered=True, idempotency=name) for name in "abc"]
-    replies = driver.run(good[0], bad, good[1], too_large, Cancel("a", "test"), good[2])
+    replies = driver.run(good[0], bad, good[1], too_large, Cancel("a", "", "test"), good[2])
     assert [reply is runner.FAILED for reply in replies] == [False, True, False, True, False, False]
     assert [driver.job(name).state for name in "abcj"] == [
         "CANCELLED",
@@ -221,8 +224,8 @@ def test_a_damaged_job_becomes_a_dead_letter_and_its_queue_goes_on(driver, damag
     driver.run(driver.worker("w", slots=9))
     assert ids(driver.sent) == ["before", "after"]
     assert ended(driver.events) == {"damaged": "internal_error"}
-    assert driver.complete(driver.store.count_waiting()) == {}
-    assert driver.complete(driver.store.has_letter("damaged"))
+    assert driver.complete(driver.queries.count_waiting("")) == {}
+    assert driver.complete(driver.queries.dead_letter("damaged", "default"))
     assert driver.redis.get("dispatch:damaged:damaged") == text
     assert driver.job("damaged").input == ("" if damage == "bytes" else record["input"])
 
@@ -262,11 +265,11 @@ def test_a_run_that_raises_changes_nothing(redis_url):
         return source.replace("  answer.more =", "  error('late')\n  answer.more =")
 
     with Driver(redis_url, raising) as driver:
-        ops = [driver.worker("w"), driver.admission("j", idempotency="key")]
+        ops = [driver.worker("w"), driver.admission("j", **driver.upload("", "j"))]
+        before = sorted(driver.redis.keys())
         with pytest.raises(runner.ScriptError, match=r"main\.lua:\d+: late"):
             driver.complete(driver.store.run("id", runner.Batch(ops, driver.groups)))
-        assert sorted(driver.redis.keys()) == [b"ctx:j", b"input:j:2"]
-        assert driver.redis.pttl("input:j:2") > 0
+        assert sorted(driver.redis.keys()) == before
 
 
 def test_a_dispatcher_stops_once_another_release_has_migrated_the_jobs(driver):
@@ -280,7 +283,7 @@ def test_a_round_retention_reaches_redis_whole(driver):
     running_job(driver)
     driver.run(driver.report(driver.sent[0]))
     job = driver.job("j")
-    for key in ("job:j", "res:j", job.input, job.output):
+    for key in ("job:j", job.input, job.output):
         assert RETENTION_MS - 60_000 < driver.redis.pttl(key) <= RETENTION_MS
 
 

@@ -44,6 +44,7 @@ def test_every_job_ends_once_and_leaves_nothing_behind(redis_url, examples):
     [
         "release.queue",
         "release.delay",
+        "release.block",
         "release.slot",
         "release.deadline",
         "release.validation",
@@ -60,7 +61,7 @@ def test_the_machine_fails_without_a_clean_up(redis_url, clean_up):
     with pytest.raises(AssertionError) as caught:
         explore(redis_url, 400, without, [Phase.generate])
     failed_in = {entry.name for entry in caught.traceback}
-    assert failed_in & {"check_queues", "check_slots", "check_timers", "check_lifetimes", "drain"}
+    assert any(name.startswith(("check_", "drain")) for name in failed_in)
 
 
 def test_the_table_is_closed_and_every_state_can_end():

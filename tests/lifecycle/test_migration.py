@@ -1,10 +1,15 @@
-"""Format 1 to 2, on more than one slice. tests/upgrade has data that the release itself wrote."""
+"""From format 1, on more than one slice. tests/upgrade has data that the release itself wrote."""
+
+import base64
+import hashlib
 
 import msgspec
 from structlog.testing import capture_logs
 
+from capward.mesh.api.dispatcher import ListDeadLetters
+from capward.wire.cap_pb2 import JobRequest
 from capward_dispatcher import script
-from tests.lifecycle.machine import Snapshot, check_queues, check_slots, check_timers
+from tests.lifecycle.machine import Snapshot, check_queues, check_slots, check_tenants, check_timers
 
 DELAYED = 2500
 pack = msgspec.msgpack.encode
@@ -15,6 +20,7 @@ def write_format_1(driver):
 
     def job(name, seq, **fields):
         known = {"id": name, "trace": name, "topic": "job.a", "request": "", "input": "input:1"}
+        redis.zadd("dispatch:index", {name: seq})
         known |= {"state": "PENDING", "seq": seq, "attempts": 0}
         redis.set(f"job:{name}", pack(known | fields))
 
@@ -42,16 +48,69 @@ def test_jobs_of_format_1_go_on_after_a_migration_that_was_interrupted(driver):
     with capture_logs() as lines:
         for _ in range(2):
             driver.complete(driver.store.open())
-    assert [(line["event"], line["found"], line["to"]) for line in lines] == [("migrating", "1", 2)]
-    assert driver.redis.get("dispatch:format") == b"2"
+    assert [(line["event"], line["found"], line["to"]) for line in lines] == [("migrating", "1", 3)]
+    assert driver.redis.get("dispatch:format") == b"3"
     assert driver.redis.getdel("job:damaged") == b"\xc1"
     driver.redis.zrem("dispatch:delays", "damaged")
     now = Snapshot(driver.redis)
     assert len(now.having("DELAYED")) == DELAYED
     assert not [key for key in now.values if "lane" in key or "migrated" in key]
-    for check in (check_queues, check_slots, check_timers):
+    for check in (check_queues, check_slots, check_timers, check_tenants):
         check(now)
     driver.run(driver.worker("w", "ab", slots=3))
     assert [job.id for job in driver.sent] == ["gpu", "plain"]
     driver.work_for(1000)
     assert [(job.id, job.attempts) for job in driver.sent] == [("d0", 2)]
+
+
+def test_jobs_go_to_the_tenant_that_their_request_names(driver):
+    redis, digest = driver.redis, hashlib.sha256(b"{}").hexdigest()
+
+    def job(name, state, request, ttl=None, **fields):
+        seq = redis.incr("seq")
+        data = base64.b64encode(JobRequest(job_id=name, **request).SerializeToString()).decode()
+        known = {"id": name, "trace": name, "topic": "job.a", "request": data, "seq": seq}
+        known |= {"state": state, "attempts": 0, "input": f"input:{name}:{digest[:32]}"}
+        redis.set(f"job:{name}", pack(known | fields), px=ttl)
+        redis.set(known["input"], "{}", px=ttl)
+        redis.zadd("dispatch:index", {name: seq})
+        if state == "PENDING":
+            redis.zadd("dispatch:lane:job.a", {name: 2**48 + seq})
+
+    labels = {"x" * 200: "y" * 300}
+    job("named", "PENDING", {"tenant_id": "Åcme 1", "labels": labels, "priority": 1})
+    meta = {"tenant_id": "b", "idempotency_key": "order 42"}
+    job("in-meta", "PENDING", {"meta": meta, "step_index": 300}, idempotency="digest")
+    job("unusable", "PENDING", {"tenant_id": "a\tb"})
+    job("checked", "VALIDATING", {"tenant_id": "b"}, worker="w", nonce="n-1", attempts=1)
+    job("dead", "FAILED", {"tenant_id": "b"}, 5000, ended=True, code="worker_failed")
+    letter = dict.fromkeys(["topic", "status", "reason", "reason_code", "last_state"], "x")
+    letter |= {"job_id": "dead", "attempts": 1, "created_at": ""}
+    redis.set("dlq:entry:dead", msgspec.json.encode(letter), px=5000)
+    redis.zadd("dlq:index", {"dead": 9})
+    state = {"seq": 9, "turn": 0, "waiting": 3, "paused": 0, "doubt": 0, "mark": driver.now}
+    redis.mset({"dispatch:lanes": pack({"job.a": 1}), "dispatch:state": pack(state)})
+    redis.mset({"dispatch:format": 1, "dispatch:once:digest": "in-meta", "res:checked": "[1]"})
+    driver.complete(driver.store.open())
+
+    now = Snapshot(redis)
+    assert {name: job["tenant"] for name, job in now.jobs.items()} == {
+        "named": "Åcme 1",
+        "unusable": "default",
+        **dict.fromkeys(["in-meta", "checked", "dead"], "b"),
+    }
+    for check in (check_queues, check_tenants):
+        check(now)
+    assert redis.get(driver.job("checked").output) == b"[1]"
+    (found,) = driver.complete(driver.queries.list_letters(ListDeadLetters("b"))).items
+    assert (found.job_id, found.tenant) == ("dead", "b")
+    again = {"tenant": "b", "idempotency": "order 42", "content": "new", "answered": True}
+    same, other = driver.run(
+        driver.admission("x", **again), driver.admission("y", payload="[]", **again)
+    )
+    assert (same.job_id, same.replayed) == ("in-meta", True)
+    assert other.refusal.code == "idempotency_conflict"
+    driver.advance(6000)
+    driver.tick()
+    check_tenants(Snapshot(redis))
+    assert driver.usage("b").stored_jobs == 2

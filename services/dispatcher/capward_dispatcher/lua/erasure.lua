@@ -19,6 +19,7 @@ local function erase(job, ref, name)
   for _, prefix in ipairs({keys.letter, keys.contested, keys.damaged}) do
     store.set(prefix .. ref, false)
   end
+  tenants.charge(job, -(job.bytes or 0))
   jobs.delete(ref)
   retention.unlist(ref, name)
 end

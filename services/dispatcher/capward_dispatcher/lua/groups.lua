@@ -14,11 +14,14 @@ local groups = {}
 
 local records, routes = store.records(keys.groups), store.records(keys.routes)
 
-local function can_serve(id, queue_name)
-  local group, tenant = records.get(id), queue_name:match('^[^\t\n]*\t([^\n]*)')
-  if group.tenants and not group.tenants[tenant or shared.default_tenant] then return false end
+-- The group's record grows with its topics, so the terms say whether its tenants have to be read.
+local function can_serve(id, terms, queue_name)
+  if terms.some_tenants then
+    local tenant = queue_name:match('^[^\t\n]*\t([^\n]*)') or shared.default_tenant
+    if not records.get(id).tenants[tenant] then return false end
+  end
   for need in queue_name:gmatch('\n([^\n]*)') do
-    if not group.offers[need] then return false end
+    if not records.get(id).offers[need] then return false end
   end
   return true
 end
@@ -34,11 +37,11 @@ local function create(id, definition)
   for topic, terms in pairs(definition.topics) do
     group.topics[#group.topics + 1] = topic
     local route = routes.get(topic) or {}
-    route[id] = terms
+    route[id], terms.some_tenants = terms, group.tenants and true
     routes.put(topic, route)
     local flat = redis.call('ZRANGE', keys.topic_queues .. topic, '0', '-1', 'WITHSCORES')
     for i = 1, #flat, 2 do
-      if can_serve(id, flat[i]) then
+      if can_serve(id, terms, flat[i]) then
         sorted.put(keys.ready .. id, flat[i], tonumber(flat[i + 1]))
       end
     end
@@ -73,7 +76,7 @@ end
 function groups.serving(queue)
   local found = {}
   for id, terms in pairs(routes.get(queue.topic) or {}) do
-    if can_serve(id, queue.name) then
+    if can_serve(id, terms, queue.name) then
       found[#found + 1] = {id = id, terms = terms, ready = keys.ready .. id, free = keys.free .. id}
     end
   end
