@@ -199,7 +199,9 @@ def check_tenants(now):
         assert now.get(f"dispatch:index:{name}").keys() == own.keys()
         assert now.get(f"dlq:index:{name}").keys() == own.keys() & now.get("dlq:index").keys()
         assert record["waiting"] == sum(job["state"] == "PENDING" for job in own.values())
-        assert record["bytes"] == sum(job["bytes"] for job in own.values())
+        assert "closed_until" in record or record["bytes"] == sum(
+            job["bytes"] for job in own.values()
+        )
     twins = {(public_id(i), job["tenant"], i) for i, job in now.jobs.items() if "\t" in i}
     listed = now.under("dispatch:twins:").items()
     assert {(i, name, ref.decode()) for i, refs in listed for name, ref in refs.items()} == twins

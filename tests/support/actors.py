@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, suppress
 import nats
 from cap.pb.cordum.agent.v1.buspacket_pb2 import BusPacket
 from cap.validate import validate_bus_packet
+from redis.exceptions import ResponseError
 
 from capward.mesh.connect import redis_client
 from capward.mesh.protocol.packets import STATE_OF, STATUS_OF
@@ -225,8 +226,10 @@ class Puppet:
     async def finish(self, job, status="SUCCEEDED", output=None, envelope=None, **fields):
         job_id = job.job_request.job_id
         if status == "SUCCEEDED":
-            await self.store.set(f"res:{job_id}", json.dumps(output or {"by": self.id}))
+            with suppress(ResponseError):  # the attempt is closed, or is another worker's
+                await self.store.set(f"res:{job_id}", json.dumps(output or {"by": self.id}))
             fields.setdefault("result_ptr", f"redis://res:{job_id}")
+        fields.setdefault("execution_ms", 1)  # an SDK that could not read the input says 0
         result = {"job_id": job_id, "worker_id": self.id, "status": STATUS_OF[status]} | fields
         await self.send("sys.job.result", job.trace_id, job_result=result, **(envelope or {}))
         if job in self.running:

@@ -19,7 +19,6 @@ local function erase(job, ref, name)
   for _, prefix in ipairs({keys.letter, keys.contested, keys.damaged}) do
     store.set(prefix .. ref, false)
   end
-  tenants.charge(job, -(job.bytes or 0))
   jobs.delete(ref)
   retention.unlist(ref, name)
 end
@@ -29,8 +28,8 @@ function erasure.erase(op)
   local tenant = tenants.find(op.tenant)
   if not tenant or tenant.epoch > op.up_to_seq then return 0 end
   local refs = redis.call('ZRANGE', keys.index .. ':' .. op.tenant, '0', LAST)
-  local was_closed = tenant.erasing -- else this run may have admitted a job that is not listed yet
-  tenants.open(op.tenant).erasing = true
+  local was_closed = tenants.is_closed(tenant) -- else this run may have admitted a job just now
+  tenants.close(op.tenant)
   if op.last and was_closed and #refs == 0 then tenants.forget(op.tenant) end
   jobs.prefetch(refs)
   for _, ref in ipairs(refs) do jobs.visit(ref, erase, op.tenant) end

@@ -124,7 +124,7 @@ function retention.sweep()
     local name, epoch, bytes, refs = entry:match('(.-)\n(.-)\n(.-)\n(.*)')
     local tenant = name and tenants.find(name)
     if tenant and tenant.epoch == tonumber(epoch) then -- else its removal has erased them
-      if not tenant.erasing then tenants.open(name).bytes = tenant.bytes - tonumber(bytes) end
+      tenants.open(name).bytes = tenant.bytes - tonumber(bytes)
       for ref in refs:gmatch('[^ ]+') do
         sweep_one(ref, name)
         room = room - 1

@@ -4,12 +4,15 @@
 --   seq               orders its jobs and dead letters, so that its cursors say nothing of others
 --   waiting, bytes    its jobs in queues, and what all its jobs take up
 --   spent, spent_at   the submissions that its rate has not yet made up for, and as of when
---   erasing           it takes no more jobs
+--   closed_until      it is being erased, and takes no jobs
 
 local clock, shared, state = require 'clock', require 'shared', require 'state'
 local store = require 'store'
 local keys = shared.keys
 local tenants = {}
+
+local CLOSED_MS = 600000 -- not for good, since a restored registry may know of no removal
+local REMOVING = {code = 'forbidden', message = 'the tenant is being removed'}
 
 local records = store.records(keys.tenants, {'epoch', 'seq', 'waiting', 'bytes'})
 local opened, uploads = {}, {}
@@ -31,6 +34,10 @@ function tenants.open(name)
   return tenant
 end
 
+function tenants.close(name) tenants.open(name).closed_until = clock.steady + CLOSED_MS end
+
+function tenants.is_closed(tenant) return clock.steady < (tenant.closed_until or 0) end
+
 function tenants.forget(name)
   opened[name] = nil
   records.put(name, false)
@@ -49,7 +56,7 @@ end
 -- Why the tenant may not store so many bytes more now, or nil. `waits` if the job would be queued.
 function tenants.refusal(name, quotas, bytes, waits)
   local tenant = tenants.open(name)
-  if tenant.erasing then return {code = 'forbidden', message = 'the tenant is being removed'} end
+  if tenants.is_closed(tenant) then return REMOVING end
   if waits and tenant.waiting >= quotas.waiting_jobs then
     return exceeded(quotas, 'waiting_jobs', 'Send the job again once some have run.')
   end
