@@ -20,7 +20,7 @@ from capward.mesh.transport import evidence, streams
 from capward.mesh.transport.bus import REQUEST_SECONDS
 from capward.mesh.transport.intake import Arrival, Intake
 from capward.wire import mesh_pb2
-from capward_validator import overload, requests
+from capward_validator import overload, oversized, requests
 from capward_validator.admitting import Admitting
 from capward_validator.payload_store import PayloadStore
 from capward_validator.requests import Candidate, Origin
@@ -89,10 +89,20 @@ class Validator:
                 spared = overload.spared([each for _, each in jobs]) if spared is None else spared
                 if (candidate.tenant, candidate.topic) not in spared:
                     refusal = overload.OVERLOADED
-            if refusal is overload.FLOODING:  # it is announced and not stored, so nothing is read
+            if self._spent >= 1 and refusal is not overload.FLOODING:
+                refusal = evidence.OVER_BUDGET
+            if refusal:  # in place of any other, since it costs no reading and no payload's room
                 candidate.fault, candidate.key = refusal, ""
-            elif refusal := evidence.OVER_BUDGET if self._spent >= 1 else refusal:
-                candidate.fault = candidate.fault or refusal
+
+    async def on_oversized(self, arrival: Arrival) -> None:
+        """A tenant's plain publish that its stream has dropped."""
+        found = _read(await self._registry.current(), arrival)
+        if isinstance(found, str):
+            self._service.refuse(found)
+        elif self._spent < RESERVE_SHARE:
+            found.fields.pop("request", None)
+            found.fault, found.key, found.size = oversized.REFUSAL, "", 0
+            self.admitting.published.put(Waiting(found))
 
     async def _answered(self, candidates: list[Candidate]) -> list[Receipt]:
         if not candidates:
@@ -184,5 +194,7 @@ async def wire(service: Service[Settings]) -> None:
     validator.admitting.start()
     await service.answer(SubmitJobs, validator.submit)
     await service.serve(subjects.SUBMIT_REQUEST, validator.on_request)
+    for _ in range(oversized.LISTENERS):
+        service.repeat(partial(oversized.listen, service, validator.on_oversized), 0)
     service.repeat(validator.watch_intake, 0.5)
     service.repeat(validator.watch_evidence, 0.25)

@@ -105,10 +105,8 @@ class _Batch:
             self._report_bug(fields["trace"])
             fault = FAILED
         if not source:
-            try:
+            with suppress(UnicodeDecodeError):  # then it is refused, and no retry would pass
                 text = data.decode()
-            except UnicodeDecodeError:  # so it is refused, and there is nothing to retry
-                return Admission(**fields, refusal=fault)
         return Admission(
             **fields,
             content=content,

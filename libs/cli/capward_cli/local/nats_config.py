@@ -118,7 +118,7 @@ _SUBSCRIBES: Final[Mapping[str, tuple[str, ...]]] = {
         subjects.CHALLENGE,
         subjects.AUTHENTICATE,
     ),
-    "validator": (subjects.SUBMIT_REQUEST,),
+    "validator": (subjects.SUBMIT_REQUEST, *streams.TENANT_SUBMISSIONS.subjects),
     "projector": (subjects.SNAPSHOT_REQUEST,),
     "payloads": (subjects.JOB_PAYLOAD, f"{subjects.WORKER_PAYLOAD}.*"),
     "gateway": (subjects.SNAPSHOT, subjects.CHANGED, subjects.OUTCOME, subjects.ALERT),
