@@ -33,13 +33,16 @@ def segment(name: str) -> str:
 class Api:
     """Paths are relative to /api/v1. Calls raise RefusedError or UnavailableError."""
 
-    def __init__(self, url: str, key: str, ca: str = "") -> None:
+    def __init__(self, url: str, key: str, ca: str = "", tenant: str | None = None) -> None:
         # httpx would load its own command line too, with Rich and Pygments: half its import time.
         sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]
         import httpx
 
         if not (key.isascii() and key.isprintable()):
             raise InputError("the API key holds characters that no key has. Copy it again.")
+        if tenant == "":  # as from an unset shell variable; the gateway would take it for all
+            raise InputError("--tenant is empty")
+        self._tenant = tenant
         try:
             parts = urlsplit(url.rstrip("/").removesuffix(API_PREFIX))
             if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
@@ -56,9 +59,9 @@ class Api:
         self.url = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
     @classmethod
-    def discover(cls) -> Self:
+    def discover(cls, tenant: str | None = None) -> Self:
         """CAPWARD_URL with CAPWARD_API_KEY, or else the mesh in CAPWARD_DIR or ./.capward."""
-        return cls(*find_gateway())
+        return cls(*find_gateway(), tenant)
 
     def __enter__(self) -> Self:
         return self
@@ -83,6 +86,9 @@ class Api:
 
     def put(self, path: str, body: Any = None) -> Any:
         return self._request("PUT", path, body=body)
+
+    def patch(self, path: str, body: Any) -> Any:
+        return self._request("PATCH", path, body=body)
 
     def delete(self, path: str) -> Any:
         return self._request("DELETE", path)
@@ -125,11 +131,12 @@ class Api:
     ) -> Any:
         import httpx
 
+        query = {"tenant": self._tenant, **(query or {})}
         try:
             response = self._client.request(
                 method,
                 path,
-                params={name: value for name, value in (query or {}).items() if value is not None},
+                params={name: value for name, value in query.items() if value is not None},
                 content=None if body is None else msgspec.json.encode(body),
                 headers={} if body is None else {"Content-Type": "application/json"},
                 **form,
@@ -162,6 +169,9 @@ class Api:
             ) from None
         if error.code == Code.UNAVAILABLE:
             raise UnavailableError(error.message)
+        if error.code == Code.AMBIGUOUS_JOB_ID:
+            advice = "Pass --tenant; `capward job list` shows each job's."
+            raise ApiRefusedError(error.code, f"{error.message} {advice}", error.body)
         raise error
 
 

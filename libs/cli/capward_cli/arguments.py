@@ -17,6 +17,9 @@ Directory = Annotated[
 ]
 OutFile = Annotated[Path | None, typer.Option("--out", "-o", help="A file to write.")]
 JobId = Annotated[str, typer.Argument(help="A job id.")]
+Tenant = Annotated[
+    str | None, typer.Option("--tenant", help="Act for this tenant. A tenant's key needs none.")
+]
 Limit = Annotated[int, typer.Option(min=1, help="The most to list.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Say what would happen; change nothing.")]
 Force = Annotated[

@@ -126,10 +126,10 @@ def describe_state(job: dict[str, Any]) -> str:
     return f"{job['state']}: {job.get('error_code')}: {job.get('error_message')}"
 
 
-def await_all(summary: Summary, await_job: Callable[[str], dict[str, Any]]) -> None:
+def await_all(summary: Summary, await_job: Callable[[Line], dict[str, Any]]) -> None:
     progress = output.Progress()
     for count, entry in enumerate(summary.jobs, 1):
-        job = await_job(entry["job_id"])
+        job = await_job(entry)
         entry |= {name: job[name] for name in ("state", "result", "error_code") if name in job}
         if job["state"] != "SUCCEEDED":
             summary.failed.append(entry)
@@ -139,6 +139,8 @@ def await_all(summary: Summary, await_job: Callable[[str], dict[str, Any]]) -> N
 
 def report(summary: Summary) -> int:
     parts = [f"{'Would submit' if summary.dry_run else 'Submitted'} {len(summary.jobs)}"]
+    if repeats := sum("replayed" in entry for entry in summary.jobs):
+        parts.append(f"{repeats} of them repeats, which do not run again")
     if warned := sum("warnings" in entry for entry in summary.jobs):
         parts.append(f"{warned} with warnings")
     for verb, entries in (("refused", summary.refused), ("did not succeed", summary.failed)):

@@ -5,8 +5,10 @@ from typing import Any, Final
 
 import typer
 
+from capward.errors import Code, RefusedError
 from capward_cli import exits, output
 from capward_cli.api import Api
+from capward_cli.nouns.tenant import print_tenant
 
 SHOWN_SHARE: Final = 0.01
 
@@ -45,9 +47,16 @@ def _services(found: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
 def status() -> None:
     """Show each service, the flags, waiting jobs, refusals and the evidence budget.
 
-    Exits 1 if not healthy."""
+    Exits 1 if not healthy. With a tenant's key it shows that tenant's quotas and use."""
     with Api.discover() as api:
-        found = api.get("/status")
+        try:
+            found = api.get("/status")
+        except RefusedError as error:
+            if error.code != Code.FORBIDDEN or len(own := api.get("/tenants")["items"]) != 1:
+                raise
+            output.hint(f"{api.url} answers. Only a key for all tenants sees the mesh's health.")
+            print_tenant(own[0])
+            return
     output.result(found, f"{api.url} is {'healthy' if found['healthy'] else 'NOT healthy'}")
     output.table(("service", "ready", "backlog", "waits for"), _services(found))
     output.say("")

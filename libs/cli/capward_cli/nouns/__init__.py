@@ -18,6 +18,7 @@ from capward_cli.nouns import (
     pods,
     rollout,
     schema,
+    tenant,
     topic,
     trust,
     worker,
@@ -25,7 +26,7 @@ from capward_cli.nouns import (
 
 
 def register(app: typer.Typer) -> None:
-    records = (topic, schema, credential, key, trust, flags, pack, import_, rollout)
+    records = (topic, schema, credential, tenant, key, trust, flags, pack, import_, rollout)
     for noun in (*records, worker, job, dlq, explain, evidence, pods, placement, kube, node):
         name = noun.__name__.rpartition(".")[2].removesuffix("_")
         app.add_typer(noun.app, name=name, no_args_is_help=True)

@@ -22,6 +22,10 @@ Topics = Annotated[
 SubmitTopics = Annotated[
     list[str] | None, typer.Option("--submit-topic", help="Allow child jobs there. Repeatable.")
 ]
+Tenants = Annotated[
+    list[str] | None,
+    typer.Option("--tenant", help="Give it only this tenant's jobs. Repeatable."),
+]
 Expires = Annotated[
     str | None, typer.Option(help="A duration such as 30d, an RFC 3339 time, or never.")
 ]
@@ -83,11 +87,13 @@ def create(
     node: Node = None,
     source: Source = None,
     link: LinkFlag = False,
+    tenants: Tenants = None,
 ) -> None:
     """Issue a credential and print its token. Without --pool, the topics' pools are allowed."""
     with Api.discover() as api:
         body: dict[str, Any] = {"worker_id": id, "expires_at": expiry(expires)}
         body |= {"node": node or "", "evidence_source": source or "", "node_link": link}
+        body |= {"tenants": tenants or []}
         if topics or not (source or link):
             body |= grants(api, pools, topics)
         if (old := api.credential(id)) and not old.get("revoked_at"):
@@ -107,13 +113,18 @@ def rotate(
     expires: Expires = None,
     node: Node = None,
     source: Source = None,
+    tenants: Tenants = None,
+    all_tenants: Annotated[bool, typer.Option("--all-tenants", help="Lift --tenant.")] = False,
 ) -> None:
     """Issue a new token, which ends the old one and any revocation. Lists not given are kept."""
+    if tenants and all_tenants:
+        raise InputError("give --tenant or --all-tenants, not both")
     given = {"allowed_pools": pools, "allowed_topics": topics, "submit_topics": submit_topics}
     with Api.discover() as api:
         if (old := api.credential(id)) is None:
             raise RefusedError(Code.NOT_FOUND, f"{id} has no credential. Create one.")
-        body = {"worker_id": id, "node": node, "evidence_source": source}
+        body: dict[str, Any] = {"worker_id": id, "node": node, "evidence_source": source}
+        body |= {"tenants": [] if all_tenants else tenants}
         _issue(api, body | replacement(old, given, expires, overlap))
 
 
@@ -128,7 +139,7 @@ def list_credentials() -> None:
     """List credentials, revoked ones too."""
     with Api.discover() as api:
         found = api.get("/workers/credentials")["items"]
-    grant = ("worker_id", "allowed_pools", "allowed_topics", "submit_topics", "node")
+    grant = ("worker_id", "allowed_pools", "allowed_topics", "submit_topics", "tenants", "node")
     columns = (*grant, "last_used_at", "expires_at", "revoked_at")
     empty = "No credentials yet. Issue one with `capward credential create`."
     output.listing(found, columns, empty, old_token=_old_token)

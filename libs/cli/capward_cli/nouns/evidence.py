@@ -8,7 +8,7 @@ import typer
 
 from capward_cli import output
 from capward_cli.api import PAGE_ITEMS, Api, Query
-from capward_cli.arguments import Limit
+from capward_cli.arguments import Limit, Tenant
 
 app = typer.Typer(help="The record of what the mesh decided and did.")
 
@@ -39,7 +39,8 @@ def _row(record: dict[str, Any]) -> tuple[Any, ...]:
     pod = f"{detail['namespace']}/{detail['pod']['name']}" if detail.get("pod") else None
     about = record.get("job") or pod or detail.get("target")
     who = record.get("actor") or record.get("worker")
-    return record["index"], record["time"], record["kind"], about, who, _summary(record)
+    first = record["index"], record["time"], record["kind"]
+    return *first, about, who, record.get("tenant"), _summary(record)
 
 
 def _latest(api: Api, path: str, limit: int, query: Query) -> list[Any]:
@@ -49,7 +50,8 @@ def _latest(api: Api, path: str, limit: int, query: Query) -> list[Any]:
 
 def print_records(records: list[Any], empty: str = "No record matches.") -> None:
     output.result({"items": records})
-    output.table(("index", "time", "kind", "about", "who", "what"), map(_row, records), empty)
+    headings = ("index", "time", "kind", "about", "who", "tenant", "what")
+    output.table(headings, map(_row, records), empty)
 
 
 def _warn_of_alert(api: Api) -> None:
@@ -68,11 +70,12 @@ def list_records(
     since: Moment = None,
     until: Moment = None,
     limit: Limit = 50,
+    tenant: Tenant = None,
 ) -> None:
     """List the latest records that match every filter, in the order of the log."""
     query = {"job": job, "worker": worker, "topic": topic, "actor": actor, "operation": operation}
     query |= {"kind": kind, "since": since, "until": until}
-    with Api.discover() as api:
+    with Api.discover(tenant) as api:
         _warn_of_alert(api)
         print_records(_latest(api, "/evidence", limit, query))
 
@@ -86,17 +89,18 @@ def tail(
     operation: Filter = None,
     kind: KindFilter = None,
     limit: Limit = 10,
+    tenant: Tenant = None,
 ) -> None:
     """Print the latest records, then new ones as they come, one to a line, until Ctrl-C."""
     query = {"job": job, "worker": worker, "topic": topic, "actor": actor, "operation": operation}
     query |= {"kind": kind}
-    with Api.discover() as api:
+    with Api.discover(tenant) as api:
         _warn_of_alert(api)
         found, seen = _latest(api, "/evidence", limit, query), -1
         while True:
             for record in found:
                 output.streamed(record, "  ".join(map(output.cell, _row(record))))
-                seen = max(seen, record["index"])
+                seen = record["index"]  # a tenant's key gets these in no order
             if len(found) < PAGE_ITEMS:
                 time.sleep(TAIL_SECONDS)
             newest = api.get("/evidence", {"limit": 1})["items"]

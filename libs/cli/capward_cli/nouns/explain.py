@@ -7,6 +7,7 @@ import typer
 
 from capward_cli import output
 from capward_cli.api import Api, segment
+from capward_cli.arguments import Tenant
 
 app = typer.Typer(help="Every reason why work is not flowing.")
 
@@ -23,16 +24,16 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         yield f"and {found['left_out']} more, each further from it"
 
 
-def _explain(kind: str, name: str) -> None:
-    with Api.discover() as api:
+def _explain(kind: str, name: str, tenant: str | None = None) -> None:
+    with Api.discover(tenant) as api:
         found = api.get(f"/explain/{kind}/{segment(name)}")
     output.result(found, f"{kind} {name}: {found['summary']}", *_lines(found))
 
 
 @app.command()
-def job(id: Annotated[str, typer.Argument()]) -> None:
+def job(id: Annotated[str, typer.Argument()], tenant: Tenant = None) -> None:
     """Why a job waits, for each worker, or how it ended."""
-    _explain("job", id)
+    _explain("job", id, tenant)
 
 
 @app.command()
@@ -42,6 +43,6 @@ def worker(id: Annotated[str, typer.Argument()]) -> None:
 
 
 @app.command()
-def topic(name: Annotated[str, typer.Argument()]) -> None:
+def topic(name: Annotated[str, typer.Argument()], tenant: Tenant = None) -> None:
     """Why a topic's jobs wait, for each worker."""
-    _explain("topic", name)
+    _explain("topic", name, tenant)

@@ -10,7 +10,7 @@ import typer
 from capward.mesh.protocol import documents
 from capward_cli import bulk, exits, files, output
 from capward_cli.api import Api, segment
-from capward_cli.arguments import DryRun, JobId, Limit, finite, pairs, several
+from capward_cli.arguments import DryRun, JobId, Limit, Tenant, finite, pairs, several
 from capward_cli.exits import InputError
 
 app = typer.Typer(help="Submit jobs and look at them.")
@@ -63,6 +63,7 @@ def submit(
         typer.Option(min=0, callback=finite, help="Wait at most so many seconds, then exit 1."),
     ] = None,
     dry_run: DryRun = False,
+    tenant: Tenant = None,
 ) -> None:
     """Submit a job, or a file of them. Exits 1 if one is refused, or with --wait fails."""
     given = {
@@ -81,32 +82,35 @@ def submit(
     if lines is not None:
         if payload is not None or file is not None:
             raise InputError("--from has the payloads, so give no other")
-        with Api.discover() as api:
+        with Api.discover(tenant) as api:
             summary = bulk.submit(api, lines, shared, dry_run=dry_run)
             if wait:
-                bulk.await_all(summary, lambda job_id: await_job(api, job_id, give_up))
+                bulk.await_all(summary, lambda accepted: await_job(api, accepted, give_up))
         raise typer.Exit(bulk.report(summary))
     if not topic:
         raise InputError("name a topic, or a file of jobs with --from")
     body = shared | {"payload": _payload(payload, file)}
-    with Api.discover() as api:
+    with Api.discover(tenant) as api:
         accepted = api.post("/jobs", body, {"dry_run": dry_run})
         for warning in accepted.get("warnings", ()):
             output.warning(warning)
         if dry_run:
             verdict = {"admitted": True, "warnings": accepted.get("warnings", [])}
             return output.result(verdict, "It would be admitted. Nothing was submitted.")
+        if accepted.get("replayed"):
+            output.hint(f"This repeats job {accepted['job_id']}, which does not run again.")
         if not wait:
             return output.result(accepted, accepted["job_id"])
-        job = await_job(api, accepted["job_id"], give_up)
+        job = await_job(api, accepted, give_up)
     raise typer.Exit(_print_outcome(job))
 
 
-def await_job(api: Api, job_id: str, give_up: float | None) -> dict[str, Any]:
+def await_job(api: Api, accepted: dict[str, Any], give_up: float | None) -> dict[str, Any]:
     """Say on standard error why it waits and how it progresses. Ends early at `give_up`."""
     started, pause, last_noted = time.monotonic(), POLL_SECONDS[0], None
+    job_id = accepted["job_id"]
     while True:
-        job: dict[str, Any] = api.get(f"/jobs/{segment(job_id)}")
+        job: dict[str, Any] = api.get(f"/jobs/{segment(job_id)}", {"tenant": accepted["tenant"]})
         if job["state"] not in bulk.UNDER_WAY:
             return job
         late = give_up is not None and time.monotonic() >= give_up
@@ -137,9 +141,9 @@ def _print_outcome(job: dict[str, Any]) -> int:
 
 
 @app.command()
-def show(id: JobId) -> None:
+def show(id: JobId, tenant: Tenant = None) -> None:
     """Show a job, with its input and its result."""
-    with Api.discover() as api:
+    with Api.discover(tenant) as api:
         job = api.get(f"/jobs/{segment(id)}")
     output.result(job)
     worded = {
@@ -160,18 +164,19 @@ def list_jobs(
     state: Annotated[str | None, typer.Option(help="Such as pending or failed.")] = None,
     topic: Annotated[str | None, typer.Option()] = None,
     limit: Limit = 50,
+    tenant: Tenant = None,
 ) -> None:
     """List jobs, newest first."""
-    with Api.discover() as api:
+    with Api.discover(tenant) as api:
         found = list(api.pages("/jobs", limit, {"state": state, "topic": topic}))
-    columns = ("id", "topic", "state", "attempts", "worker_id", "created_at")
+    columns = ("id", "tenant", "topic", "state", "attempts", "worker_id", "created_at")
     output.listing(found, columns, "No jobs. Submit one with `capward job submit`.", reason=_reason)
 
 
 @app.command()
-def cancel(id: JobId, reason: Annotated[str, typer.Option()] = "") -> None:
+def cancel(id: JobId, reason: Annotated[str, typer.Option()] = "", tenant: Tenant = None) -> None:
     """Cancel a job. One that has ended keeps its state."""
-    with Api.discover() as api:
+    with Api.discover(tenant) as api:
         done = api.post(f"/jobs/{segment(id)}/cancel", query={"reason": reason})
     line = f"Job {id} had ended as {done['state']}." if "reason" in done else f"Cancelled {id}."
     output.result(done, line)
