@@ -19,7 +19,7 @@ WRITE = subjects.command("registry", "IssueCredential")
 CARRY_TOKENS = (subjects.HEARTBEAT, subjects.HANDSHAKE, subjects.CANCEL)
 INTERNAL = (
     WRITE,
-    subjects.EVIDENCE,
+    subjects.evidence_from("dispatcher"),
     subjects.event("AuthorityAnnounced"),
     subjects.command("dispatcher", "AdmitJobs"),
     f"{subjects.inbox_prefix('gateway')}.x",

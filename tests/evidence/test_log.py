@@ -102,7 +102,7 @@ async def test_a_redelivered_batch_is_two_leaves_and_one_result(mesh):
     url, before = mesh.service_env("dispatcher")["CAPWARD_NATS_URL"], signed(mesh.http).size
     async with await nats.connect(url, inbox_prefix=subjects.inbox_prefix("dispatcher")) as bus:
         for each in (data, b"junk", data):
-            await bus.request(subjects.EVIDENCE, each)
+            await bus.request(subjects.evidence_from("dispatcher"), each)
     assert len(mesh.http.get("/evidence?job=twice").json()["items"]) == 1
     span = {"start": before, "end": signed(mesh.http).size}
     assert mesh.http.get("/evidence/leaves", params=span).content.count(leaf) == 2

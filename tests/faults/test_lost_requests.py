@@ -101,11 +101,11 @@ async def test_evidence_that_a_cluster_drops_is_sent_again_under_the_same_id(pla
 
     try:
         await own.open()
-        await connection.nats.subscribe(subjects.EVIDENCE, cb=store_the_second)
+        await connection.nats.subscribe(subjects.evidence_from("test"), cb=store_the_second)
         await evidence.append(own, [evidence.record(evidence.Kind.JOB_DISPATCH, "now")], "batch")
     finally:
         await connection.close()
-    assert set(ids) == {"batch.0"}
+    assert ids[0] == ids[1]
 
 
 async def test_a_slow_answer_from_jetstream_counts_and_a_lost_connection_ends_the_wait(
@@ -118,11 +118,13 @@ async def test_a_slow_answer_from_jetstream_counts_and_a_lost_connection_ends_th
     own = bus.Bus(connection.nats, "test")
 
     def store():
-        return asyncio.create_task(streams.store(own, subjects.EVIDENCE, b"", {}, repeat=True))
+        return asyncio.create_task(
+            streams.store(own, subjects.evidence_from("test"), b"", {}, repeat=True)
+        )
 
     try:
         await own.open()
-        requests = await connection.nats.subscribe(subjects.EVIDENCE)
+        requests = await connection.nats.subscribe(subjects.evidence_from("test"))
         storing = store()
         first, _repeated = [await requests.next_msg(30) for _ in range(2)]
         await connection.nats.publish(first.reply, b'{"stream": "any", "seq": 7}')

@@ -49,7 +49,11 @@ async def append_twice(mesh):
     batch = EvidenceBatch(id="again.0", records=[evidence.CANONICAL.encode(REPEATED)])
     async with await nats.connect(url, inbox_prefix=inbox) as bus:
         for _ in range(2):
-            await bus.request(subjects.EVIDENCE, packets.wrap("x", MeshMessage(evidence=batch)), 10)
+            await bus.request(
+                subjects.evidence_from("registry"),
+                packets.wrap("x", MeshMessage(evidence=batch)),
+                10,
+            )
 
 
 @pytest.fixture(scope="module")

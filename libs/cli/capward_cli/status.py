@@ -31,6 +31,9 @@ def _evidence(log: dict[str, Any]) -> dict[str, Any]:
         "evidence": f"{log['records']} records, {log['archived']} archived",
         "budget": f"{used / budget:.0%} of {budget / 2**20:.4g} MiB used; {outlook}",
         "archive error": log["archive_error"],
+        "REFUSED RECORDS": "see `capward evidence list --kind log.refused`"
+        if log["refused"]
+        else None,
         "ALERT": log["alert"],
     }
 

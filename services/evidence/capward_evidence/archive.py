@@ -144,8 +144,9 @@ class Archive:
         if read.size < signed.size or (segment.recovery and read.batches != end.batches):
             raise BrokenLogError("the index has read another stream. Delete it to have it rebuilt")
         check_root(index.tree, signed)
-        segments = index.position.segments + 1
-        index.move_to(Position(end if segment.recovery else read, end, segments, segment.excused))
+        segments, refused = index.position.segments + 1, index.position.refused
+        read = end if segment.recovery else read
+        index.move_to(Position(read, end, segments, segment.excused, refused))
 
 
 def check_root(tree: Tree, signed: Checkpoint) -> None:

@@ -64,6 +64,7 @@ class Budget:
             auto_archive=settings.auto_archive,
             archive_error=self._error,
             alert=self._collector.alert or None,
+            refused=position.refused,
         )
 
     async def archive(self, asked: ArchiveLog | None = None) -> Archived:

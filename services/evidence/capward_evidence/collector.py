@@ -55,6 +55,7 @@ class Collector:
         self._damage = (0, "")  # the number of segments when damage was read, and its cause
         self._undecided = False  # the index is behind the last checkpoint, so read on
         self._writing = asyncio.Lock()
+        self._refused = index.position.refused  # as many as have been reported
         self._waiting = 0  # callers of `catch_up`
 
     async def _write(self, work: Callable[[], None]) -> None:
@@ -121,7 +122,19 @@ class Collector:
             if self.alert and not self._undecided:
                 self._service.log.info("the evidence log is whole again")
                 self.alert = ""
+        await self._report_refused()
         self._checked_at = time.monotonic()
+
+    async def _report_refused(self) -> None:
+        self._service.counts["refused_batches"] = total = self.index.position.refused
+        if total > self._refused:
+            cause = (
+                "a service has appended evidence that is not its own, and the log has refused it. "
+                "See `capward evidence list --kind log.refused`."
+            )
+            self._service.log.error(cause, batches=total - self._refused)
+            await self._service.alert(Code.FORBIDDEN, cause, critical=True)
+            self._refused = total
 
     async def _compare(self) -> bool:
         """Raise BrokenLogError unless stream, archive, index and last checkpoint agree.

@@ -74,7 +74,9 @@ async def store(
     )
     await evidence.append(service.bus, [record], digest)
     await collector.catch_up()
-    index = await collector.query_tree(Tree.first_of, f"{digest}.0")
+    index = await collector.query_tree(
+        Tree.first_of, evidence.batch_name(service.name, f"{digest}.0")
+    )
     if index is None:
         raise UnavailableError("the event did not reach the collector")
     names = (event.operation_id, event.run_id, event.sequence)

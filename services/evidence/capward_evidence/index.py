@@ -18,11 +18,20 @@ import msgspec
 
 from capward.mesh.base import formats
 from capward.mesh.base.errors import SetupError
+from capward.mesh.transport.evidence import Kind
 from capward_evidence import indexed_fields
+from capward_evidence.indexed_fields import IndexedFields
 from capward_evidence.tree import STORED_HEIGHT, Tree
 
 # SQL scripts. Each runs in one transaction with the change of `user_version`.
-MIGRATIONS: Final[tuple[str, ...]] = ()
+MIGRATIONS: Final[tuple[str, ...]] = (
+    # Tenants. No record named one before.
+    """
+    ALTER TABLE records ADD COLUMN tenant TEXT;
+    CREATE INDEX by_tenant ON records (tenant) WHERE tenant IS NOT NULL;
+    CREATE TABLE freed_tenants (tenant TEXT PRIMARY KEY, idx INTEGER NOT NULL, time TEXT NOT NULL)
+    """,
+)
 # Format 1. A new index starts from this too, and is then migrated.
 _SCHEMA: Final = """
 CREATE TABLE records (
@@ -64,6 +73,7 @@ class Position(msgspec.Struct, frozen=True):
     archived: Extent = Extent()
     segments: int = 0
     excused: int = 0  # the stream's last sequence at the last recovery
+    refused: int = 0  # the `log.refused` records that were read
 
 
 def _free_slot(directory: Path) -> tuple[Path, int]:
@@ -76,6 +86,15 @@ def _free_slot(directory: Path) -> tuple[Path, int]:
         except BlockingIOError:
             os.close(descriptor)
     return directory / f"index-{slot}.sqlite", descriptor
+
+
+def _follow_intents(intents: dict[str, int | None], found: IndexedFields, index: int) -> None:
+    """Note the index of an intent that the record opens, or None for one that it settles."""
+    opens = found.kind in indexed_fields.INTENTS
+    if opens or found.kind in indexed_fields.OUTCOMES:
+        if found.job:  # its dispatch may be from before records named their tenant
+            intents[f"job {found.job}"] = None
+        intents[found.intent_key()] = index if opens else None
 
 
 class Index:
@@ -119,6 +138,7 @@ class Index:
         before = self.position.read
         rows: list[tuple[Any, ...]] = []
         intents: dict[str, int | None] = {}
+        refused = self.position.refused
         with self._db as db:
             for number, batch in enumerate(batches, before.batches):
                 first, fresh = before.size + len(rows), self.tree.first_of(batch.id) is None
@@ -126,12 +146,15 @@ class Index:
                 db.execute("INSERT INTO batches VALUES (?, ?, ?, ?, ?)", entry)
                 for index, leaf in enumerate(batch.leaves, first):
                     found = indexed_fields.read(leaf) if fresh else indexed_fields.NO_FIELDS
-                    rows.append((index, found.kind, found.job, found.fault(), leaf))
-                    if found.kind in indexed_fields.INTENTS:
-                        intents[found.intent_key()] = index
-                    elif found.kind in indexed_fields.OUTCOMES:
-                        intents[found.intent_key()] = None
-            db.executemany("INSERT INTO records VALUES (?, ?, ?, ?, ?)", rows)
+                    tenant = found.tenant or None
+                    rows.append((index, found.kind, found.job, found.fault(), tenant, leaf))
+                    _follow_intents(intents, found, index)
+                    refused += found.kind == Kind.LOG_REFUSED
+                    if found.frees_tenant():
+                        freed = [found.tenant, index, found.time]
+                        db.execute("INSERT OR REPLACE INTO freed_tenants VALUES (?, ?, ?)", freed)
+            columns = "idx, kind, job, fault, tenant, leaf"
+            db.executemany(f"INSERT INTO records ({columns}) VALUES (?, ?, ?, ?, ?, ?)", rows)
             opened = [(key, index) for key, index in intents.items() if index is not None]
             db.executemany("INSERT OR REPLACE INTO intents VALUES (?, ?)", opened)
             closed = [(key,) for key, index in intents.items() if index is None]
@@ -142,7 +165,7 @@ class Index:
                 db.executemany("INSERT INTO subtrees VALUES (?, ?, ?)", subtrees)
             count = len(batches)
             read = Extent(before.size + len(rows), before.batches + count, before.sequence + count)
-            position = msgspec.structs.replace(self.position, read=read)
+            position = msgspec.structs.replace(self.position, read=read, refused=refused)
             self._store(position)
         self.position = position
 

@@ -5,7 +5,7 @@ from typing import Any, Final
 import msgspec
 
 from capward.errors import Code
-from capward.mesh.transport.evidence import Kind
+from capward.mesh.transport.evidence import TENANT_FORGOTTEN, Kind
 
 HIDDEN: Final = ""  # the kind of a repeat, and of bytes that are no record
 INTENTS: Final = frozenset(
@@ -21,6 +21,7 @@ OUTCOMES: Final = frozenset(
         Kind.NODE_OUTCOME,
     }
 )
+OF_JOBS: Final = ("job.", "dlq.")  # the dispatcher's kinds, and all that a tenant sees
 _FAULTS: Final = (Code.SCHEMA_VALIDATION_FAILED, Code.UNKNOWN_TOPIC)
 
 
@@ -29,6 +30,7 @@ class _Detail(msgspec.Struct, frozen=True, gc=False):
     target: Any = ""
     run_id: Any = ""
     pod: Any = None
+    action: Any = None
 
 
 class IndexedFields(msgspec.Struct, frozen=True, gc=False):
@@ -37,6 +39,7 @@ class IndexedFields(msgspec.Struct, frozen=True, gc=False):
     job: str = ""
     code: str = ""
     operation: str = ""
+    tenant: str = ""
     detail: _Detail = _Detail()
 
     def fault(self) -> str | None:
@@ -45,15 +48,19 @@ class IndexedFields(msgspec.Struct, frozen=True, gc=False):
         warned = isinstance(warnings, list) and Code.SCHEMA_VALIDATION_FAILED in warnings
         return self.time if warned or self.code in _FAULTS else None
 
+    def frees_tenant(self) -> bool:
+        """The intent counts, since it is stored before the name is free and is never lost."""
+        return self.kind == Kind.REGISTRY_INTENT and self.detail.action == TENANT_FORGOTTEN
+
     def intent_key(self) -> str:
         """The same for an intent and its outcome. A job's new dispatch replaces its last."""
-        if self.job:
-            return f"job {self.job}"
+        if self.kind.startswith(OF_JOBS):
+            return f"job {self.job} {self.tenant}" if self.tenant else f"job {self.job}"
         if self.kind in (Kind.BIND_INTENT, Kind.BIND_OUTCOME):
             return f"binding {self.operation}"
         if self.kind in (Kind.NODE_INTENT, Kind.NODE_OUTCOME):  # the next apply settles a crash
             return f"node {self.detail.target}"
-        if isinstance(self.detail.pod, dict):
+        if self.kind.startswith("pod.") and isinstance(self.detail.pod, dict):
             return f"pod {self.operation} {self.detail.run_id} {self.detail.pod.get('uid')}"
         return f"registry {self.operation} {self.detail.target}"
 
@@ -64,6 +71,8 @@ _DECODER: Final = msgspec.json.Decoder(IndexedFields)
 
 def read(leaf: bytes) -> IndexedFields:
     try:
-        return _DECODER.decode(leaf)
+        found = _DECODER.decode(leaf)
     except (msgspec.DecodeError, UnicodeError, RecursionError):
         return NO_FIELDS
+    # What another service says of a job is no part of that job's history.
+    return found if found.kind.startswith(OF_JOBS) else msgspec.structs.replace(found, job="")

@@ -6,15 +6,15 @@ import msgspec
 from nats.aio.subscription import Subscription
 from nats.js.api import AckPolicy, ConsumerConfig, DeliverPolicy
 
-from capward.errors import RefusedError, UnavailableError
+from capward.errors import UnavailableError
 from capward.mesh.base.units import MIB
 from capward.mesh.log.checkpoints import BrokenLogError
-from capward.mesh.protocol import packets
 from capward.mesh.transport import streams
 from capward.mesh.transport.bus import Bus
 from capward.mesh.transport.intake import delivery_of, ends_a_pull
 from capward.mesh.transport.streams import EVIDENCE, NANOSECONDS
 from capward_evidence.index import Batch
+from capward_evidence.writers import batch_of
 
 GATHER_SECONDS: Final = 0.1
 LATE_SECONDS: Final = 0.1  # when a pull is this overdue, the reader pulls again
@@ -26,18 +26,9 @@ _PULL: Final = msgspec.json.encode(
 )
 
 
-def _batch(data: bytes) -> Batch:
-    try:
-        evidence = packets.parse(data).mesh.evidence
-    except RefusedError:
-        return Batch("", ())
-    # No record has a newline, and bytes that do would be two lines of an export.
-    return Batch(evidence.id, [leaf.replace(b"\n", b" ") for leaf in evidence.records])
-
-
 async def batch_at(bus: Bus, sequence: int) -> Batch | None:
     message = await streams.message_at(bus, EVIDENCE, sequence)
-    return _batch(message.data or b"") if message else None
+    return batch_of(message.subject or "", message.data or b"") if message else None
 
 
 class Reader:
@@ -94,7 +85,7 @@ class Reader:
             for skipped in range(self._sequence + 1, delivery.sequence):
                 batches.append(await self._missing(skipped))
             self._sequence = delivery.sequence
-            batches.append(_batch(message.data))
+            batches.append(batch_of(message.subject, message.data))
         return batches
 
     async def _missing(self, sequence: int) -> Batch:

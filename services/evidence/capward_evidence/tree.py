@@ -46,6 +46,8 @@ class Tree:
         return row[0] if row else None
 
     def first_of(self, batch_id: str) -> int | None:
-        query = "SELECT min(first) FROM batches WHERE id = ?"
-        found: int | None = self.db.execute(query, [batch_id]).fetchone()[0]
+        """The first record's index. In the stream's format 1, an id did not name its service."""
+        ids = [batch_id, batch_id.partition(" ")[2] or batch_id]
+        query = "SELECT min(first) FROM batches WHERE id IN (?, ?)"
+        found: int | None = self.db.execute(query, ids).fetchone()[0]
         return found

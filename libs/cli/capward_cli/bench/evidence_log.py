@@ -46,7 +46,7 @@ async def _fill(mesh: Mesh, jobs: int) -> None:
     secrets = dispatcher_logins(mesh)
     inbox = subjects.inbox_prefix("dispatcher")
     async with await nats.connect(secrets["CAPWARD_NATS_URL"], inbox_prefix=inbox) as client:
-        bus = Bus(client, "bench")
+        bus = Bus(client, "dispatcher")
         await bus.open()
         for start in range(0, jobs, BATCH_JOBS):
             await evidence.append(bus, list(_records(range(start, min(jobs, start + BATCH_JOBS)))))

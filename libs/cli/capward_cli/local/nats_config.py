@@ -250,7 +250,7 @@ def _exports(shared: Mapping[str, list[dict[str, Any]]]) -> list[dict[str, Any]]
 
 
 def _publishes(service: str) -> Iterator[str]:
-    yield from (f"{subjects.MESH_INBOX}.>", "_R_.>", subjects.EVIDENCE)
+    yield from (f"{subjects.MESH_INBOX}.>", "_R_.>", subjects.evidence_from(service))
     yield from _PUBLISHES.get(service, ())
     for command in _commands(Command):
         if service in _SENDERS.get(command, ("gateway",)):

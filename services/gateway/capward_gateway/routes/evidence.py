@@ -101,7 +101,12 @@ async def list_incomplete(call: Call, search: Search) -> EvidenceList:
 
 
 async def _search(call: Call, search: SearchQuery, *, incomplete: bool) -> EvidenceList:
-    query = evidence.SearchEvidence(**asdict(search), tenant=call.tenant, incomplete=incomplete)
+    query = evidence.SearchEvidence(
+        **asdict(search),
+        tenant=call.tenant,
+        incomplete=incomplete,
+        whole_history=call.sees_mesh,
+    )
     page = await call.ask(query)
     return EvidenceList(page.items, parsing.next_cursor(page), page.alert)
 

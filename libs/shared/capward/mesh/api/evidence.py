@@ -61,7 +61,8 @@ class LogStatus(msgspec.Struct, frozen=True):
     """`seconds_left` is until the budget is spent, at the recent rate and with nothing archived.
 
     It is null while the stream does not grow. `alert` says why the log cannot be trusted, and
-    `archive_error` why the last automatic archiving failed.
+    `archive_error` why the last automatic archiving failed. `refused` counts the `log.refused`
+    records: each tells of a service that appended what is not its own.
     """
 
     records: int
@@ -72,6 +73,7 @@ class LogStatus(msgspec.Struct, frozen=True):
     auto_archive: bool
     archive_error: str | None
     alert: str | None
+    refused: int = 0
 
 
 class ReadLogStatus(ToCollector[LogStatus], frozen=True):
@@ -122,7 +124,8 @@ class SearchEvidence(Command[Found], frozen=True):
     """Each item is a record plus its `index` in the log. Includes all that was acknowledged."""
 
     service: ClassVar[str] = "evidence"
-    tenant: str = ""  # only records that name it
+    tenant: str = ""  # only the records of its jobs, since the name was last freed
+    whole_history: bool = False  # every record that names `tenant`; not for a tenant's own key
     job: str = ""
     worker: str = ""
     topic: str = ""

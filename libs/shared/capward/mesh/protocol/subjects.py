@@ -41,7 +41,8 @@ WORKER_INBOX: Final = "_INBOX_WORKER"
 RECEIPT_HEADER: Final = "Capward-Receipt"  # on a result: the inbox to tell once it is dealt with
 
 # Between services.
-EVIDENCE: Final = "capward.mesh.evidence"
+EVIDENCE_FROM: Final = "capward.mesh.records"  # a prefix; see `evidence_from`
+SHARED_EVIDENCE: Final = "capward.mesh.evidence"  # of messages from the stream's format 1
 REGISTRY_WRITES: Final = "capward.mesh.writes"
 MESH_INBOX: Final = "_INBOX_MESH"
 TENANT: Final = "capward.tenant"  # a prefix; see `of_account`
@@ -67,6 +68,17 @@ def split_account(subject: str) -> tuple[int | None, str]:
         return None, subject
     account, _, rest = subject[len(TENANT) + 1 :].partition(".")
     return int(account), rest
+
+
+def evidence_from(service: str) -> str:
+    """Where that service appends to the evidence, and no other may."""
+    return f"{EVIDENCE_FROM}.{service}"
+
+
+def evidence_writer(subject: str) -> str:
+    """The reverse of `evidence_from`. It is empty for any other subject."""
+    prefix, _, service = subject.rpartition(".")
+    return service if prefix == EVIDENCE_FROM else ""
 
 
 def command(service: str, name: str) -> str:

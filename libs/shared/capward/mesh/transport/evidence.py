@@ -7,6 +7,7 @@ Records hold digests, never payloads or secrets, and no floats, so that their ca
 import secrets
 from collections.abc import Sequence
 from enum import StrEnum
+from functools import cache
 from typing import Any, Final
 
 import msgspec
@@ -49,6 +50,7 @@ class Kind(StrEnum):
     NODE_INTENT = "node.intent"
     NODE_OUTCOME = "node.outcome"
     LOG_RECOVERED = "log.recovered"
+    LOG_REFUSED = "log.refused"  # in place of records that their service may not append
 
 
 class Record(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
@@ -69,19 +71,31 @@ def record(kind: Kind, time: str, **fields: Any) -> Record:
     return Record(FORMAT_VERSION, time, kind, **fields)
 
 
+def batch_name(service: str, batch_id: str) -> str:
+    """Each service has ids of its own."""
+    return f"{service} {batch_id}"
+
+
+@cache
+def _process_secret() -> str:
+    """The stream drops a message whose id it has seen, so no other service may guess ours."""
+    return secrets.token_hex(8)
+
+
 async def append(bus: Bus, records: Sequence[Record], batch_id: str = "") -> None:
     """Return once the stream has the records, or raise UnavailableError.
 
     To try again, pass the same records and batch id: they then show only once.
     """
     batch_id = batch_id or secrets.token_hex(12)
+    service = bus.sender.rpartition("-")[2]  # a service sends as `capward-<name>`
     leaves = map(CANONICAL.encode, records)
     for number, group in enumerate(packets.split_by_bytes(leaves, len)):
-        batch = EvidenceBatch(id=f"{batch_id}.{number}", records=group)
+        batch = EvidenceBatch(id=batch_name(service, f"{batch_id}.{number}"), records=group)
         data = packets.wrap(bus.sender, Mesh(evidence=batch))
-        once = {"Nats-Msg-Id": batch.id}
+        once = {"Nats-Msg-Id": f"{_process_secret()} {batch_id}.{number}"}
         try:
-            await streams.store(bus, subjects.EVIDENCE, data, once, repeat=True)
+            await streams.store(bus, subjects.evidence_from(service), data, once, repeat=True)
         except UnavailableError as error:
             hint = "The evidence service makes its stream when it first starts."
             raise UnavailableError(f"evidence cannot be stored: {error} {hint}") from None

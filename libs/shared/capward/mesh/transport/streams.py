@@ -61,7 +61,12 @@ CANCELS: Final = Stream(
     "CAPWARD_CANCELS", (subjects.CANCEL, subjects.PUBLISHER_CANCEL), "verifier", 64 * MIB
 )
 HANDSHAKES: Final = Stream("CAPWARD_HANDSHAKES", (subjects.HANDSHAKE,), "verifier", 64 * MIB)
-EVIDENCE: Final = Stream("CAPWARD_EVIDENCE", (subjects.EVIDENCE,), "evidence")
+EVIDENCE: Final = Stream(
+    "CAPWARD_EVIDENCE",
+    (subjects.evidence_from("*"),),
+    "evidence",
+    migrations=(lambda config: config.evolve(subjects=[subjects.evidence_from("*")]),),
+)
 TENANT_SUBMISSIONS: Final = Stream(
     "CAPWARD_TENANT_SUBMISSIONS",
     (subjects.of_account(subjects.SUBMIT, "*"),),
