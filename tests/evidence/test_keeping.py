@@ -105,11 +105,12 @@ async def rewritten(plain, change, hole=0):
     async with await nats.connect(plain.nats_url) as bus:
         alerts, jetstream = await bus.subscribe("sys.alert"), bus.jetstream()
         info = await jetstream.stream_info(STREAM)
-        kept = [(await jetstream.get_msg(STREAM, n + 1)).data for n in range(info.state.last_seq)]
+        stored = [await jetstream.get_msg(STREAM, n + 1) for n in range(info.state.last_seq)]
+        kept, subject_of = [each.data for each in stored], {m.data: m.subject for m in stored}
         await jetstream.delete_stream(STREAM)
         await jetstream.add_stream(info.config, deny_delete=False)
         for data in change(kept):
-            await jetstream.publish(subjects.EVIDENCE, data)
+            await jetstream.publish(subject_of.get(data, subjects.evidence_from("registry")), data)
         if hole:
             await jetstream.delete_msg(STREAM, hole)
         yield alerts

@@ -26,6 +26,7 @@ from capward_cli.backup import bundle, registry_keys, taking
 from capward_cli.local import certificates
 from capward_cli.local.ports import LOOPBACK, free_port
 from capward_evidence import archive, restoring
+from capward_registry.rules.state import FREED_ACCOUNTS_KEY, TENANTS_KEY, WORKERS_KEY
 from capward_registry.store.storage import REPORTS_KEY
 from tests.support.actors import Scene, unique
 from tests.support.log import event, grow, log_status, note_of, send, signed
@@ -45,12 +46,15 @@ def registry_of(mesh):
 
 async def append_twice(mesh):
     """As a producer does whose retry comes too late for the stream to notice."""
-    url, inbox = mesh.service_env("registry")["CAPWARD_NATS_URL"], subjects.inbox_prefix("registry")
+    url, inbox = (
+        mesh.service_env("dispatcher")["CAPWARD_NATS_URL"],
+        subjects.inbox_prefix("dispatcher"),
+    )
     batch = EvidenceBatch(id="again.0", records=[evidence.CANONICAL.encode(REPEATED)])
     async with await nats.connect(url, inbox_prefix=inbox) as bus:
         for _ in range(2):
             await bus.request(
-                subjects.evidence_from("registry"),
+                subjects.evidence_from("dispatcher"),
                 packets.wrap("x", MeshMessage(evidence=batch)),
                 10,
             )
@@ -71,6 +75,15 @@ def old(tmp_path_factory):
             scene.revoke("gone")
             made.keys = [scene.post("/keys", {"name": name, "role": "viewer"}) for name in "ab"]
             scene.http.delete(f"/keys/{made.keys[1]['id']}").raise_for_status()
+            scene.post("/tenants", {"name": "Acme Ltd", "quotas": {"waiting_jobs": 7}})
+            bound = {"name": "acme", "role": "publisher", "tenant": "Acme Ltd"}
+            made.bound_key = scene.post("/keys", bound | {"topics": [scene.topic]})["key"]
+            scene.credential("acme-1", tenants=["Acme Ltd"])
+            for name in ("left", "stays"):
+                scene.post("/tenants", {"name": name})
+                scene.post("/keys", {"name": name, "role": "viewer", "tenant": name})
+            scene.http.delete("/tenants/left").raise_for_status()
+            await eventually(lambda: scene.http.get("/tenants/left").status_code == 404)
             worker = await scene.worker("good", made.tokens["good"])
             made.job = await scene.submit({"a": 1})
             await worker.work()
@@ -90,6 +103,7 @@ def old(tmp_path_factory):
         mesh.http.put("/nodes/node-1", json=DECLARED).raise_for_status()
         made.views = {path: mesh.http.get(path).raise_for_status().text for path in VIEWS}
         with registry_of(mesh) as redis:  # sections that a later release might add
+            made.tenancy = redis.mget(TENANTS_KEY, FREED_ACCOUNTS_KEY, WORKERS_KEY)
             redis.hset("cfg:later:hash", mapping={b"\xff\r\n": b"\0", "b": ""})
             redis.rpush("cfg:later:list", "b", "a", "b")
             redis.sadd("cfg:later:set", "x", "y")
@@ -132,8 +146,17 @@ async def test_a_restored_mesh_has_the_same_authority_keys_and_log(old, run, tmp
         http = mesh.http
         assert mesh.connection.api_key == old.logins.api_key
         assert {path: http.get(path).text for path in old.views} == old.views
-        answers = [http.get("/status", headers={"X-API-Key": key["key"]}) for key in old.keys]
+        answers = [http.get("/topics", headers={"X-API-Key": key["key"]}) for key in old.keys]
         assert [answer.status_code for answer in answers] == [200, 401]
+        with registry_of(mesh) as redis:
+            assert redis.mget(TENANTS_KEY, FREED_ACCOUNTS_KEY, WORKERS_KEY) == old.tenancy
+        assert all(old.tenancy)
+        assert http.get("/tenants/Acme Ltd").json()["quotas"]["waiting_jobs"] == 7
+        as_other = {"X-API-Key": old.bound_key, "X-Tenant-ID": "stays"}
+        assert http.get("/jobs", headers=as_other).status_code == 403
+        address = mesh.connection.nats["publisher"].rpartition("@")[2]
+        async with await nats.connect(f"nats://acme:{old.bound_key}@{address}") as bus:
+            assert bus.is_connected
         async with Scene(mesh) as scene:
             scene.topic, scene.pool = old.topic, old.pool
             await scene.worker("gone", old.tokens["gone"], wait=False)

@@ -57,7 +57,7 @@ def test_environment_seeds_flags_and_admin_key_on_the_first_start_only(plain_ser
 @pytest.mark.parametrize(
     ("key", "text", "said"),
     [
-        ("cfg:registry:head", b'{"format": 2}', "has format 2; this release reads 1"),
+        ("cfg:registry:head", b'{"format": 3}', "has format 3; this release reads 2"),
         ("cfg:system:topics", b"[", "cfg:system:topics is not a JSON object"),
     ],
 )

@@ -46,7 +46,7 @@ def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
         )
     logins = connection_file.read(folder.path)
     ca = tls.ca_from(os.environ) or logins.tls_ca
-    url = _as_registry(redis_url or logins.redis["publisher"], state.redis["registry"])
+    url = _as_registry(redis_url or _redis_of(folder), state.redis["registry"])
     api_url = lookup(os.environ, "CAPWARD_URL") or logins.api_url
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
@@ -81,6 +81,15 @@ def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
     finally:
         draft.unlink(missing_ok=True)
     return {"file": str(path), **summary, "exact": exact, "alert": alert}
+
+
+def _redis_of(folder: Folder) -> str:
+    """Only the services' secrets say where Redis is. `connection.json` names the payload port."""
+    path = folder.secrets("registry") / "redis_url"
+    try:
+        return path.read_text().strip()
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing. Say where Redis is with --redis.") from None
 
 
 def _as_registry(url: str, password: str) -> str:
