@@ -14,7 +14,8 @@ import nats
 
 from capward.client import Client
 from capward.mesh.base.tasks import end
-from capward.mesh.connect.connection import Connection, Logins
+from capward.mesh.connect.connection import Connection
+from capward.mesh.connect.logins import Logins
 from capward.mesh.log.export_files import CHECKPOINT, KEY, RECORDS
 from capward.mesh.protocol import subjects
 from capward_cli.local.plan import STRICT_FLAGS
@@ -141,8 +142,8 @@ class Run:
     async def _begin(self, stack, diary):
         mesh, history, admin = self._stage.mesh, self._history, self._admin
         logins, log = mesh.connection, logging.getLogger("faults")
-        publisher = Logins(logins.nats["publisher"], logins.redis["publisher"])
-        collector = Logins(mesh.service_env("evidence")["CAPWARD_NATS_URL"], publisher.redis)
+        publisher = Logins(logins.nats["publisher"])
+        collector = Logins(mesh.service_env("evidence")["CAPWARD_NATS_URL"])
         public = Connection(publisher, "faults", log)
         inside = Connection(
             collector, "faults", log, inbox_prefix=subjects.inbox_prefix("evidence")

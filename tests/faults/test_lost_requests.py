@@ -9,8 +9,9 @@ import pytest
 from capward.errors import UnavailableError
 from capward.mesh.api.dispatcher import ApplyReports
 from capward.mesh.api.registry import DeleteTopic
-from capward.mesh.connect import submitting
-from capward.mesh.connect.connection import Connection, Logins
+from capward.mesh.connect.connection import Connection
+from capward.mesh.connect.logins import Logins
+from capward.mesh.connect.requests import request
 from capward.mesh.protocol import packets, subjects
 from capward.mesh.transport import bus, evidence, streams
 from tests.support.mesh import eventually
@@ -19,9 +20,7 @@ from tests.support.mesh import eventually
 @asynccontextmanager
 async def losing_the_first(servers, subject):
     """A link, and the requests that have come. All but the first are answered."""
-    connection = Connection(
-        Logins(servers.nats_url, servers.redis_url), "test", logging.getLogger()
-    )
+    connection = Connection(Logins(servers.nats_url), "test", logging.getLogger())
     await connection.open()
     requests = []
 
@@ -41,24 +40,20 @@ async def losing_the_first(servers, subject):
 
 async def test_a_client_sends_its_submission_again(plain_servers):
     async with losing_the_first(plain_servers, subjects.SUBMIT_REQUEST) as (connection, requests):
-        answer = await submitting.request(connection, subjects.SUBMIT_REQUEST, b"jobs", 9)
+        answer = await request(connection, subjects.SUBMIT_REQUEST, b"jobs", 9)
     assert (answer.call.name, set(requests)) == ("done", {b"jobs"})
 
 
 async def test_a_slow_mesh_is_waited_for_and_its_last_word_counts(plain_servers, monkeypatch):
-    monkeypatch.setattr(submitting, "REPEAT_SECONDS", 0.1)
-    connection = Connection(
-        Logins(plain_servers.nats_url, plain_servers.redis_url), "test", logging.root
-    )
+    monkeypatch.setattr("capward.mesh.connect.requests.REPEAT_SECONDS", 0.1)
+    connection = Connection(Logins(plain_servers.nats_url), "test", logging.root)
     await connection.open()
     requests = await connection.nats.subscribe(subjects.SUBMIT_REQUEST)
 
     async def answer(message, word):
         await connection.nats.publish(message.reply, packets.wrap("test", bus.call(word, None)))
 
-    asking = asyncio.create_task(
-        submitting.request(connection, subjects.SUBMIT_REQUEST, b"jobs", 60)
-    )
+    asking = asyncio.create_task(request(connection, subjects.SUBMIT_REQUEST, b"jobs", 60))
     try:
         waiting = [await requests.next_msg(30) for _ in range(3)]
         await answer(waiting[0], "first")
@@ -88,9 +83,7 @@ async def test_a_service_repeats_what_holds_up_work_and_never_a_write(plain_serv
 
 
 async def test_evidence_that_a_cluster_drops_is_sent_again_under_the_same_id(plain_servers):
-    connection = Connection(
-        Logins(plain_servers.nats_url, plain_servers.redis_url), "test", logging.root
-    )
+    connection = Connection(Logins(plain_servers.nats_url), "test", logging.root)
     await connection.open()
     own, ids = bus.Bus(connection.nats, "test"), []
 
@@ -111,9 +104,7 @@ async def test_evidence_that_a_cluster_drops_is_sent_again_under_the_same_id(pla
 async def test_a_slow_answer_from_jetstream_counts_and_a_lost_connection_ends_the_wait(
     plain_servers,
 ):
-    connection = Connection(
-        Logins(plain_servers.nats_url, plain_servers.redis_url), "test", logging.root
-    )
+    connection = Connection(Logins(plain_servers.nats_url), "test", logging.root)
     await connection.open()
     own = bus.Bus(connection.nats, "test")
 

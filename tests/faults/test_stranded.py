@@ -6,7 +6,8 @@ import signal
 import pytest
 
 from capward.mesh.base.times import now_ms
-from capward.mesh.connect.connection import Connection, Logins
+from capward.mesh.connect.connection import Connection
+from capward.mesh.connect.logins import Logins
 from capward.mesh.protocol import subjects
 from capward.mesh.transport import intake, streams
 from capward.mesh.transport.bus import Bus
@@ -17,7 +18,7 @@ from tests.support.mesh import eventually
 async def bus(mesh):
     """With the validator's own login, while the validator itself reads nothing."""
     logins = mesh.service_env("validator")
-    urls = Logins(logins["CAPWARD_NATS_URL"], logins["CAPWARD_REDIS_URL"])
+    urls = Logins(logins["CAPWARD_NATS_URL"])
     connection = Connection(
         urls, "test", logging.root, inbox_prefix=subjects.inbox_prefix("validator")
     )

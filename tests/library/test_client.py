@@ -52,6 +52,7 @@ async def test_a_repeat_gets_the_first_jobs_result(scene, client, serve):
         assert await first.result() == 1
         again = await client.submit(scene.topic, 1, **options)
         assert (again.id, await again.result(timeout=10)) == (first.id, 1)
+        assert (first.replayed, again.replayed) == (False, True)
 
 
 async def test_waiting_can_time_out_and_says_why(scene, client, serve):
@@ -85,7 +86,7 @@ async def test_another_process_gets_the_result_without_the_services_dependencies
     program = (
         "import sys, capward.worker, capward.client as c\n"
         "with c.BlockingClient() as client: print(client.job(sys.argv[1]).result(str))\n"
-        f"print([name for name in sys.modules if name in {heavy | {'httpx', 'sqlite3', 'grpc'}}])"
+        f"print([name for name in sys.modules if name in {heavy | {'httpx', 'redis', 'grpc', 'sqlite3'}}])"
     )
     done = await asyncio.to_thread(
         subprocess.run,

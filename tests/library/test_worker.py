@@ -183,15 +183,15 @@ async def test_a_worker_without_its_token_submits_no_child_even_under_off(scene,
     assert (await failure(await client.submit(scene.topic, {}))).code == "token_missing"
 
 
-@pytest.mark.parametrize("server", ["nats", "redis"])
-async def test_a_result_is_held_through_a_servers_death(scene, mesh, client, serve, server):
+@pytest.mark.parametrize(("server", "size"), [("nats", 1), ("redis", 1_500_000)])
+async def test_a_result_is_held_through_a_servers_death(scene, mesh, client, serve, server, size):
     scene.put_topic(max_retries=0)
     started, go_on = asyncio.Event(), asyncio.Event()
 
     async def wait(_):
         started.set()
         await go_on.wait()
-        return "kept"
+        return "k" * size
 
     serve(wait)
     job = await client.submit(scene.topic, {})
@@ -200,16 +200,14 @@ async def test_a_result_is_held_through_a_servers_death(scene, mesh, client, ser
     go_on.set()
     await asyncio.sleep(0.3)  # the result is now in a socket that nobody will read
     await asyncio.to_thread(mesh.kill, server)
-    assert await job.result(timeout=30) == "kept"
+    assert await job.result(timeout=30) == "k" * size
     await asyncio.to_thread(mesh.wait_healthy)
 
 
-@pytest.mark.parametrize("wrong", ["nats_url", "redis_url"])
-async def test_a_wrong_login_is_an_error_that_does_not_show_it(scene, wrong):
-    urls = {"nats_url": scene.logins.nats["worker"], "redis_url": scene.logins.redis["worker"]}
-    worker = Worker(**urls | {wrong: urls[wrong].replace("worker:", "worker:oops")})
+async def test_a_wrong_login_is_an_error_that_does_not_show_it(scene):
+    worker = Worker(nats_url=scene.logins.nats["worker"].replace("worker:", "worker:oops"))
     worker.job(scene.topic)(echo)
-    with pytest.raises(RefusedError, match=wrong.upper()) as caught:
+    with pytest.raises(RefusedError, match="NATS_URL") as caught:
         await worker.serve()
     assert "oops" not in str(caught.value)
 

@@ -22,7 +22,7 @@ from capward.client import Client
 from capward.errors import UnavailableError
 from capward.mesh.base.errors import SetupError
 from capward.mesh.connect import redis_client, tls
-from capward.mesh.connect.connection import Logins
+from capward.mesh.connect.logins import Logins
 from capward.mesh.runtime.settings import SERVICES
 from capward.wire import api_pb2
 from capward.worker import Worker
@@ -330,4 +330,4 @@ def test_a_gateway_beyond_loopback_needs_tls_or_the_flag(other):
 
 def test_a_secret_file_that_is_missing_is_named(tmp_path):
     with pytest.raises(SetupError, match="NATS_URL_FILE cannot be read"):
-        Logins.find("worker", None, None, {"NATS_URL_FILE": str(tmp_path / "absent")})
+        Logins.find("worker", None, {"NATS_URL_FILE": str(tmp_path / "absent")})

@@ -34,10 +34,10 @@ def with_token(agent: A, token: str | None = None) -> A:
         raise TypeError(f"with_token takes a cap.runtime.Agent, not a {kind.__name__}")
     agent.__class__ = type(kind.__name__, (kind,), {"session_token": property(lambda _: secret)})
     settings = vars(agent)  # an Agent has no way to change them once it is made
-    worker_id, ca = settings["_sender_id"], tls.ca_from(os.environ)
-    server = Logins(settings["_nats_url"], ca)
+    worker_id = settings["_sender_id"]
+    server = Logins.find("worker", settings["_nats_url"])
     settings["_connect_fn"] = _connect_fn(server, worker_id, secret, settings["_connect_fn"])
-    settings["_redis_url"] = _payload_url(settings["_redis_url"], worker_id, secret, ca)
+    settings["_redis_url"] = _payload_url(settings["_redis_url"], server, worker_id, secret)
     return agent
 
 
@@ -57,7 +57,7 @@ def trust_options(env_file: str | os.PathLike[str] | None = None) -> dict[str, A
     token = worker_settings.token_in(environment)
     return {
         "nats_url": server.nats,
-        "redis_url": _payload_url(_find_payload_port(environment), worker_id, token, server.ca),
+        "redis_url": _payload_url(_find_payload_port(environment), server, worker_id, token),
         "worker_id": worker_id,
         "pool": environment.get("CAPWARD_POOL", ""),
         "connect_fn": _connect_fn(server, worker_id, token),
@@ -86,11 +86,14 @@ def _find_payload_port(environment: Mapping[str, str]) -> str:
     return connection_file.read(folder).redis["worker"]
 
 
-def _payload_url(url: str, worker_id: str, token: str, ca: str) -> str:
-    if token and not any(logins.login_in(url)):
+def _payload_url(url: str, server: Logins, worker_id: str, token: str) -> str:
+    """The shared login does not reach the jobs of a worker that logs in to NATS as itself."""
+    user, password = logins.login_in(url)
+    has_own_login = logins.for_worker(server.nats, worker_id, token)
+    if (token and not (user or password)) or (has_own_login and user == logins.SHARED_USER):
         url = logins.with_login(url, worker_id, token)
-    if ca and url.startswith("rediss://") and "ssl_ca_certs=" not in url:
-        url += ("&" if "?" in url else "?") + urlencode({"ssl_ca_certs": ca})
+    if server.ca and url.startswith("rediss://") and "ssl_ca_certs=" not in url:
+        url += ("&" if "?" in url else "?") + urlencode({"ssl_ca_certs": server.ca})
     return url
 
 

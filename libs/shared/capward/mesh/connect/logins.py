@@ -64,9 +64,10 @@ def login_in(url: str) -> tuple[str, str]:
 
 
 def with_login(url: str, user: str, password: str) -> str:
-    """For a URL that has none."""
-    scheme, _, rest = url.partition("://")
-    return f"{scheme}://{quote(user, safe='')}:{quote(password, safe='')}@{rest}"
+    """In place of any that it has."""
+    parts = urlsplit(url)
+    login = f"{quote(user, safe='')}:{quote(password, safe='')}"
+    return parts._replace(netloc=f"{login}@{parts.netloc.rpartition('@')[2]}").geturl()
 
 
 def for_client(
