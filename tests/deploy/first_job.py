@@ -12,6 +12,7 @@ from cap.runtime import Agent
 from redis.asyncio import Redis
 
 from capward.mesh.protocol import payloads, subjects
+from capward.sdk import with_token
 from tests.support.mesh import api_client
 
 TOPIC = "job.deploy.double"
@@ -19,16 +20,27 @@ TOPIC = "job.deploy.double"
 
 async def double(logins, number, outcomes=subjects.RESULT):
     """Have a worker double the number, and return the output that the publisher reads."""
+    job_id = uuid.uuid4().hex
+    worker_id, token = f"doubler-{job_id}", ""
     with api_client(logins.api_url, logins.api_key, logins.tls_ca) as http:
         http.post("/topics", json={"name": TOPIC, "pool": "deploy"}).raise_for_status()
-    job_id = uuid.uuid4().hex
+        if "@" not in logins.redis["worker"]:  # the mesh is closed
+            rights = {
+                "worker_id": worker_id,
+                "allowed_pools": ["deploy"],
+                "allowed_topics": [TOPIC],
+            }
+            token = (
+                http.post("/workers/credentials", json=rights).raise_for_status().json()["token"]
+            )
     agent = Agent(
-        nats_url=logins.nats["worker"],
+        nats_url=logins.nats["worker"].partition(",")[0],
         redis_url=logins.redis["worker"],
-        sender_id=f"doubler-{job_id}",
+        sender_id=worker_id,
         pool="deploy",
         heartbeat_interval=0.1,
     )
+    agent = with_token(agent, token) if token else agent
 
     @agent.job(TOPIC)
     async def work(_, data):
@@ -37,10 +49,12 @@ async def double(logins, number, outcomes=subjects.RESULT):
     async with AsyncExitStack() as stack, asyncio.timeout(30):
         await agent.start()
         stack.push_async_callback(agent.close)
-        bus = await stack.enter_async_context(await nats.connect(logins.nats["publisher"]))
+        bus = await stack.enter_async_context(
+            await nats.connect(logins.nats["publisher"].split(","))
+        )
         store = await stack.enter_async_context(Redis.from_url(logins.redis["publisher"]))
         results = await bus.subscribe(outcomes)
-        key = payloads.CONTEXT + job_id
+        key = f"ctx:{job_id}"
         await store.set(key, json.dumps({"number": number}))
         request = job_pb2.JobRequest(job_id=job_id, topic=TOPIC, context_ptr=payloads.pointer(key))
         await submit_job(bus, request, job_id, "deploy-test")

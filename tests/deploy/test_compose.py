@@ -8,6 +8,7 @@ import sys
 from contextlib import ExitStack
 from pathlib import Path
 
+import msgspec
 import pytest
 
 from capward.mesh.connect.connection_file import ConnectionFile
@@ -16,7 +17,7 @@ from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import ports, programs, temporary
 from capward_cli.local.ports import LOOPBACK
 from tests.deploy.first_job import double
-from tests.support.mesh import CAPWARD, listens, new_nats, until
+from tests.support.mesh import CAPWARD, listens, until
 
 ROOT = Path(__file__).parents[2]
 HOME = "/var/lib/capward"
@@ -37,7 +38,8 @@ def containers(published):
     variables = {
         "CAPWARD_PORT": published.http,
         "CAPWARD_NATS_PORT": published.nats,
-        "CAPWARD_REDIS_PORT": published.redis,
+        "CAPWARD_REDIS_PORT": published.payloads,
+        "CAPWARD_GRPC_PORT": published.grpc,
     }
     config = subprocess.check_output(
         [*compose, "-f", ROOT / "compose.yaml", "config"], env=temporary.own_environment(variables)
@@ -55,10 +57,10 @@ def mounts(container):
 
 
 @pytest.mark.heavy
-def test_only_the_gateway_and_the_servers_publish_and_only_on_loopback(containers):
+def test_redis_is_not_published_and_the_rest_only_on_loopback(containers):
     assert containers.keys() == {"init", "nats", "redis", *SERVICES}
     found = {name: each["ports"] for name, each in containers.items() if "ports" in each}
-    assert found.keys() == {"gateway", "nats", "redis"}
+    assert found.keys() == {"gateway", "nats", "payloads"}
     assert all(LOOPBACK in str(port) for each in found.values() for port in each)
     assert not any("container_name" in each for each in containers.values())  # it bars --scale
 
@@ -83,8 +85,8 @@ class Engine:
 
     def __init__(self, directory, containers, published):
         self.directory, self.containers, self.published = directory, containers, published
-        self.taken = [published.http, published.nats, published.redis]
-        servers = programs.find_servers() | {"nats": new_nats()}
+        self.taken = list(msgspec.structs.astuple(published))
+        servers = programs.find_servers()
         self.programs = {f"{name}-server": program for name, program in servers.items()}
 
     def create(self, name):
@@ -104,6 +106,8 @@ class Engine:
             "redis:": f"{LOOPBACK}:",
             "4222": self.published.nats,
             "6379": self.published.redis,
+            "6380": self.published.payloads,
+            "9080": self.published.grpc,
             "8081": self.published.http,
             "8080": self.taken[-1],
         }
@@ -162,4 +166,10 @@ async def test_its_commands_and_variables_run_a_job_as_plain_processes(
         until(lambda: listens(published.nats) and listens(published.redis))
         for replica in [start(name) for name in (*SERVICES, "validator")]:
             until(lambda replica=replica: is_healthy(*replica), 60)
+        assert "@" not in logins.nats["worker"] + logins.redis["worker"]
         assert await double(logins, 3) == 6
+        flags = json.loads(subprocess.check_output([CAPWARD, "status", "--json"], **in_init))[
+            "flags"
+        ]
+        assert flags["schema_enforcement"] == flags["worker_attestation"] == "enforce"
+        subprocess.run([CAPWARD, "backup", "mesh.zip"], check=True, **in_init)

@@ -49,7 +49,7 @@ async def test_the_wheel_runs_a_job_outside_the_checkout(tmp_path, monkeypatch):
     found = run(python, "-c", origins, cwd=tmp_path).splitlines()
     assert found == [str(site / name) for name in PACKAGES]
 
-    with Mesh(tmp_path / "mesh", capward=str(home / "bin" / "capward")) as mesh:
+    with Mesh(tmp_path / "mesh", capward=str(home / "bin" / "capward"), closed=True) as mesh:
         assert await double(mesh.connection, 21) == 42
 
 
@@ -62,6 +62,6 @@ async def test_services_run_unchanged_on_plain_servers(plain_servers):
         servers.api_url,
         servers.api_key,
         nats=dict.fromkeys(roles, servers.nats_url),
-        redis=dict.fromkeys(roles, servers.redis_url),
+        redis=servers.payload_urls,
     )
     assert await double(logins, 5, outcomes=subjects.OUTCOME) == 10

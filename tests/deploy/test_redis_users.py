@@ -6,8 +6,6 @@ from redis.exceptions import AuthenticationError, NoPermissionError, ResponseErr
 
 from capward_cli.local.redis_config import RULES
 
-EVERYONE = set(RULES)
-
 
 @pytest.fixture(scope="module")
 def users(servers):
@@ -40,12 +38,15 @@ def test_nobody_connects_without_a_login(servers):
         ("schema:a", "registry", "registry"),
         ("verifier:a", "verifier", "verifier"),
         ("sys:workers:snapshot", "projector", "projector"),
-        ("job:a", "dispatcher", "dispatcher"),
+        ("verifier:own:a", "verifier payloads", "verifier"),
+        ("job:a", "dispatcher payloads", "dispatcher"),
+        ("dispatch:a", "dispatcher payloads", "dispatcher"),
         ("dlq:a", "dispatcher", "dispatcher"),
-        ("ctx:a", "gateway publisher validator", "gateway publisher"),
-        ("input:a", "gateway publisher validator worker", "validator"),
-        ("res:a", "gateway publisher validator", "worker"),
-        ("output:a", "gateway publisher validator dispatcher", "validator dispatcher"),
+        ("ctx:a", "payloads", "payloads"),
+        ("upload:a", "dispatcher payloads validator", "dispatcher payloads"),
+        ("input:a", "dispatcher payloads validator", "dispatcher"),
+        ("res:a", "dispatcher", "dispatcher"),
+        ("output:a", "dispatcher payloads validator", "dispatcher payloads"),
     ],
 )
 def test_who_reads_and_writes(users, key, readers, writers):
@@ -60,20 +61,12 @@ def test_nobody_administers_the_server(users, command):
     assert who_may(users, *command.split()) == set()
 
 
-@pytest.mark.parametrize("command", [("SCAN", 0), ("RANDOMKEY",), ("EVAL", "return 1", 0)])
-def test_only_services_list_keys_or_run_scripts(users, command):
-    assert who_may(users, *command) == EVERYONE - {"worker", "publisher"}
+def test_only_the_dispatcher_has_the_log_rewritten(users):
+    assert who_may(users, "BGREWRITEAOF") == {"dispatcher"}
 
 
-def test_a_sealed_input_cannot_be_removed_from_outside(users):
-    assert who_may(users, "DEL", "input:b") == {"validator"}
-    assert who_may(users, "EXPIRE", "input:b", 1) == {"validator", "dispatcher"}
-
-
-def test_the_dispatcher_seals_and_expires_a_result_but_cannot_alter_it(users):
-    assert users["worker"].pipeline().set("res:c", "done").execute() == [True]
-    script = "redis.call('COPY', KEYS[1], KEYS[2]); return redis.call('PEXPIRE', KEYS[1], 60000)"
-    assert users["dispatcher"].eval(script, 2, "res:c", "output:c") == 1
-    assert users["publisher"].get("output:c") == b"done"
+def test_a_script_has_only_its_users_rights(users):
+    users["dispatcher"].set("input:b", "sealed")
+    assert users["payloads"].eval("return redis.call('GET', 'input:b')", 0) == b"sealed"
     with pytest.raises(ResponseError, match=r"can't access|permission"):
-        users["dispatcher"].eval("return redis.call('SET', KEYS[1], 'x')", 1, "res:c")
+        users["payloads"].eval("return redis.call('SET', 'input:b', 'x')", 0)

@@ -26,13 +26,21 @@ def test_rendering_again_keeps_the_secrets_and_prints_none(tmp_path, capsys):
     def files():
         return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
 
-    addresses = ("--nats", "bus.example:4000", "--redis", "[::1]:6000")
+    addresses = (
+        "--nats",
+        "bus.example:4000",
+        "--redis",
+        "[::1]:6000",
+        "--payloads",
+        "pay.example:7000",
+    )
     said, first = render(capsys, tmp_path, *addresses), files()
     assert render(capsys, tmp_path, *addresses) == said
     assert files() == first
     assert {stat.S_IMODE(path.stat().st_mode) for path in first} == {0o600}
     logins = connection_file.read(tmp_path)
-    assert logins.nats["worker"].endswith("@bus.example:4000")
+    assert logins.nats["worker"] == "nats://bus.example:4000"
+    assert logins.redis["worker"] == "redis://pay.example:7000/0"
     assert (tmp_path / "secrets/worker/settings.env").read_text() == (
         f"NATS_URL={logins.nats['worker']}\nREDIS_URL={logins.redis['worker']}\n"
     )
@@ -55,6 +63,7 @@ async def test_a_mesh_started_from_the_output_runs_a_job(tmp_path, capsys):
     chosen = ports.choose(0, None, print)
     options = ["--nats", f"{LOOPBACK}:{chosen.nats}", "--redis", f"{LOOPBACK}:{chosen.redis}"]
     options += ["--port", chosen.http, "--grpc-port", chosen.grpc, "--json"]
+    options += ["--payloads", f"{LOOPBACK}:{chosen.payloads}"]
     written = json.loads(render(capsys, tmp_path, *options))
     with ExitStack() as stack:
 
@@ -70,4 +79,6 @@ async def test_a_mesh_started_from_the_output_runs_a_job(tmp_path, capsys):
         logins = connection_file.read(tmp_path)
         with api_client(logins.api_url, logins.api_key) as http:
             until(lambda: is_healthy(http), 60)
+            flags = http.get("/status").json()["flags"]
+        assert flags["schema_enforcement"] == flags["worker_attestation"] == "enforce"
         assert await double(logins, 21) == 42

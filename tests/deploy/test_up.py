@@ -153,10 +153,10 @@ def test_a_port_that_was_asked_for_does_not_give_way():
 def test_usual_ports_that_are_taken_give_way(monkeypatch):
     usual, said = ports.choose(0, None, print), []
     monkeypatch.setattr(ports, "STANDARD", usual)
-    with occupied(usual.http), occupied(usual.redis):
+    with occupied(usual.http), occupied(usual.payloads):
         chosen = ports.choose(None, None, said.append)
-    assert chosen == Ports(chosen.http, usual.nats, chosen.redis, usual.grpc)
-    assert not {chosen.http, chosen.redis} & {usual.http, usual.redis}
+    assert chosen == Ports(chosen.http, usual.nats, chosen.payloads, usual.grpc, usual.redis)
+    assert not {chosen.http, chosen.payloads} & {usual.http, usual.payloads}
     assert len(said) == 2
 
 
@@ -196,9 +196,10 @@ def test_a_folder_that_cannot_be_read_is_left_as_it_is(
 def test_missing_servers_come_with_the_command_that_installs_them(refusal, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.setattr(programs, "EXTRA_FOLDERS", ())
-    assert "install nats-server redis" in refusal("up", "--port", "0")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert "install redis" in refusal("up", "--port", "0")
     (tmp_path / "valkey-server").touch(0o700)
-    assert refusal("up", "--port", "0").endswith("install nats-server")
+    assert refusal("up", "--port", "0").endswith(" nats-server")
 
 
 def test_a_wrong_service_count_or_setting_is_named(refusal, monkeypatch):

@@ -12,15 +12,12 @@ from capward_cli.local.ports import LOOPBACK
 from tests.scale.load import STRICT, Load, assert_log_verifies
 from tests.support.actors import Scene
 from tests.support.cluster import SETTLE_SECONDS, Cluster
-from tests.support.mesh import eventually, new_nats
+from tests.support.mesh import eventually
 
 
-@pytest.fixture(scope="module", params=["installed", "2.10"])
-def cluster(request, tmp_path_factory):
-    newer = (
-        {"nats": new_nats(), "render": ["--worker-identities"]} if request.param == "2.10" else {}
-    )
-    with Cluster(tmp_path_factory.mktemp("cluster"), env=STRICT, **newer) as running:
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    with Cluster(tmp_path_factory.mktemp("cluster"), env=STRICT) as running:
         yield running
 
 
@@ -90,7 +87,6 @@ async def test_a_result_that_is_sent_during_an_election_is_made_up_for(cluster):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cluster", ["2.10"], indirect=True)
 async def test_a_worker_logs_in_as_itself_on_any_node_and_is_cut_off_when_revoked(cluster):
     async with Scene(cluster) as scene:
         token = scene.credential("own")

@@ -11,6 +11,7 @@ import capward
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.demo.control_plane import ControlPlane, find
 from capward_cli.local.ports import LOOPBACK
+from tests.deploy.first_job import double
 from tests.scale.load import Load
 from tests.support.actors import Scene
 from tests.support.cluster import Cluster, Process
@@ -71,7 +72,7 @@ def test_values_reach_the_services_that_they_name(helm):
         assert container["envFrom"] == [{"secretRef": {"name": f"logins-{name}"}}]
         assert env["CAPWARD_MAX_WAITING"] == "5000000"
         assert env["CAPWARD_AUTO_ARCHIVE"] == str(name != "evidence").lower()
-        assert ("CAPWARD_TLS_KEY" in env) == (name == "gateway")
+        assert ("CAPWARD_TLS_KEY" in env) == (name in ("gateway", "payloads"))
     least, _ = container_of(workloads(helm, LEAST)["gateway"])
     assert least["image"] == f"capward:{capward.__version__}"
 
@@ -141,6 +142,8 @@ class FromChart(Cluster):
         if name == "gateway":
             places[ports["http"]] = secret["CAPWARD_HTTP_PORT"]
             places[ports["grpc"]] = secret["CAPWARD_GRPC_PORT"]
+        if name == "payloads":
+            places[ports["payloads"]] = secret["CAPWARD_PAYLOAD_PORT"]
         mounts = tuple(mount["mountPath"] for mount in container["volumeMounts"])
         for variable, value in settings.items():
             if value.startswith("/"):
@@ -155,12 +158,14 @@ class FromChart(Cluster):
 
 
 async def test_its_containers_run_jobs_as_plain_processes(helm, tmp_path):
-    mesh = FromChart(tmp_path / "mesh", nodes=1)
-    mesh.workloads = workloads(helm, LEAST | {"env": {"WORKER_ATTESTATION": "enforce"}})
+    mesh = FromChart(tmp_path / "mesh", nodes=1, render=())
+    mesh.workloads = workloads(helm, LEAST)
     with mesh:
         async with Scene(mesh) as scene, Load(scene) as load:
             load.serve()
             await load.goes_on()
             await load.assert_one_outcome_each()
-        assert "enforce" in mesh.cli("flags", "show").stdout
+            assert await double(mesh.connection, 2) == 4
+        flags = mesh.http.get("/status").json()["flags"]
+        assert flags["schema_enforcement"] == flags["worker_attestation"] == "enforce"
         assert list((mesh.directory / "mounts/var/lib/capward/index").rglob("*.sqlite"))

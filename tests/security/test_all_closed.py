@@ -10,7 +10,6 @@ from capward import sdk
 from capward.client import Client
 from capward.mesh.protocol import documents
 from capward.worker import Worker
-from tests.support.mesh import with_new_nats
 
 
 @pytest.fixture(autouse=True)
@@ -23,7 +22,7 @@ def _no_settings(monkeypatch):
 async def test_both_kinds_of_worker_do_jobs_and_doctor_finds_nothing(
     new_mesh, tmp_path, monkeypatch
 ):
-    mesh = new_mesh("--tls", "--enforce", "--no-shared-worker-login", env=with_new_nats())
+    mesh = new_mesh("--tls", "--enforce", "--no-shared-worker-login")
     for name in ("ours", "stock"):
         mesh.http.post("/topics", json={"name": f"job.{name}", "pool": name}).raise_for_status()
         done = mesh.cli("worker", "enrol", name, "--topic", f"job.{name}", "--out", tmp_path / name)

@@ -9,13 +9,13 @@ import pytest
 from capward.mesh.protocol import subjects
 from capward.worker import Worker
 from tests.support.actors import packet, stays, unique
-from tests.support.mesh import Mesh, eventually, with_new_nats
+from tests.support.mesh import Mesh, eventually
 
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
     folder = tmp_path_factory.mktemp("mesh")
-    with Mesh(folder, "--no-shared-worker-login", env=with_new_nats()) as running:
+    with Mesh(folder, "--no-shared-worker-login") as running:
         yield running
 
 

@@ -56,15 +56,6 @@ def _describe(predicate):
         return repr(predicate)
 
 
-def new_nats():
-    return programs.find_nats()
-
-
-def with_new_nats():
-    """The environment in which `up` finds that server first."""
-    return {"PATH": os.pathsep.join([str(Path(new_nats()).parent), os.environ["PATH"]])}
-
-
 @contextmanager
 def _starting():
     """Test processes start meshes in turn, so that two never pick the same free port."""

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import pytest
 from cap.pb.cordum.agent.v1.buspacket_pb2 import BusPacket
+from redis import Redis
 
 from capward_cli import main
 from tests.support.actors import Scene, stays
 from tests.support.log import log_status, send
-from tests.support.mesh import Mesh, eventually, with_new_nats
+from tests.support.mesh import Mesh, eventually
 
 FIXTURE = Path(__file__).with_name("format1")
 FACTS = json.loads((FIXTURE / "facts.json").read_text())
@@ -48,6 +49,22 @@ def check_registry(http):
         assert http.get("/status", headers={"X-API-Key": FACTS["keys"][name]}).status_code == status
     refused = http.post("/jobs?dry_run=true", json={"topic": "job.scan", "payload": {}})
     assert refused.json()["code"] == "schema_validation_failed"
+
+
+def check_logins(mesh, released):
+    """Every URL that the release handed out is still handed out, and REDIS_URL still works."""
+    logins, ports = mesh.connection, released["ports"]
+    if "is taken" in mesh.output.read_text():  # by another test's mesh
+        ports = json.loads((mesh.directory / "state.json").read_text())["ports"]
+    for role, url in logins.nats.items():
+        assert url == f"nats://{role}:{released['nats'][role]}@127.0.0.1:{ports['nats']}"
+    for role in ("worker", "publisher"):
+        url = f"redis://{role}:{released['redis'][role]}@127.0.0.1:{ports['redis']}/0"
+        assert logins.redis[role] == url
+        with Redis.from_url(url) as store:
+            assert store.ping()
+    with Redis.from_url(logins.redis["publisher"]) as store:
+        assert store.get(f"res:{JOBS['succeeded']}")
 
 
 async def check_credentials(scene):
@@ -139,13 +156,14 @@ async def check_waiting_jobs(scene):
     await eventually(lambda: scene.job(JOBS["overdue"]).get("error_code") == "deadline_exceeded")
 
 
-@pytest.mark.parametrize("newer_nats", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.heavy
-async def test_a_released_mesh_folder_opens_and_its_jobs_go_on(tmp_path, newer_nats):
+async def test_a_released_mesh_folder_opens_and_its_jobs_go_on(tmp_path):
     assert date.today().isoformat() < FACTS["usable_until"], "run make_fixture.py: it has expired"
     with tarfile.open(FIXTURE / "mesh.tar.xz") as archive:
         archive.extractall(tmp_path / "mesh", filter="data")
-    with Mesh(tmp_path / "mesh", env=with_new_nats() if newer_nats else {}) as mesh:
+    released = json.loads((tmp_path / "mesh" / "state.json").read_text())
+    with Mesh(tmp_path / "mesh") as mesh:
+        check_logins(mesh, released)
         check_registry(mesh.http)
         async with Scene(mesh) as scene:
             check_stored_jobs(scene)

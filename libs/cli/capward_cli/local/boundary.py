@@ -23,7 +23,7 @@ class Choices(msgspec.Struct, frozen=True):
         state, is_new = folder.load(), not folder.state_file.exists()
         if self.observe and is_new:
             state = replace(state, observe=True, shared_worker_login=True)
-        elif self.observe and not state.observe:
+        elif self.observe and not (state.observe and state.shared_worker_login):
             notify(
                 f"--observe is for a new mesh, so the one in {folder.path} keeps its settings. "
                 "To open it, use `capward flags set` and --shared-worker-login."

@@ -240,7 +240,8 @@ def init(
 
 
 def _without_login(url: str) -> str:
-    return f"{url.partition('://')[0]}://{url.rpartition('@')[2]}"
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{rest.rpartition('@')[2]}"
 
 
 def _show(value: object, *lines: str) -> None:

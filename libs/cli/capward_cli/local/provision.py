@@ -10,7 +10,7 @@ import msgspec
 from capward.mesh.base.errors import SetupError
 from capward.mesh.connect.connection_file import ConnectionFile
 from capward.mesh.runtime.settings import SERVICES
-from capward_cli.local import nats_config, redis_config
+from capward_cli.local import redis_config
 from capward_cli.local.boundary import Choices
 from capward_cli.local.exposure import LOCAL, Exposure, with_port
 from capward_cli.local.folder import (
@@ -92,14 +92,27 @@ def secrets_of(service: str, state: State, servers: Addresses) -> dict[str, str]
     return values
 
 
-def write_files(folder: Folder, state: State, servers: Addresses) -> dict[str, dict[str, str]]:
-    """Return each service's `_FILE` variables. The servers must run in the folder itself."""
-    folder.save(state)
-    for owner in DATA_OWNERS:
-        make_private(folder.data(owner))
+def write_server_files(folder: Folder, state: State) -> None:
+    """The servers must run in the folder itself."""
+    from capward_cli.local import nats_config  # slow to import, and `up` has other work first
+
     nats_store, redis_store = (folder.relative(folder.data(name)) for name in ("nats", "redis"))
     write_secret(folder.nats_config, nats_config.render(state, nats_store))
     write_secret(folder.redis_config, redis_config.render(state.redis, redis_store))
+
+
+def write_files(folder: Folder, state: State, servers: Addresses) -> None:
+    write_service_files(folder, state, servers)
+    write_server_files(folder, state)
+
+
+def write_service_files(
+    folder: Folder, state: State, servers: Addresses
+) -> dict[str, dict[str, str]]:
+    """Save the state too. Return each service's `_FILE` variables."""
+    folder.save(state)
+    for owner in DATA_OWNERS:
+        make_private(folder.data(owner))
     variables: dict[str, dict[str, str]] = {service: {} for service in SERVICES}
     for service in SERVICES:
         for name, value in secrets_of(service, state, servers).items():

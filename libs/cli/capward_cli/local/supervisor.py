@@ -55,7 +55,7 @@ def run(
         chosen = ports.choose(options.port, state.ports, notify)
         state = msgspec.structs.replace(state, ports=chosen)
         inside = provision.Addresses.at(exposure.inside, chosen, exposure)
-        secrets = provision.write_files(folder, state, inside)
+        secrets = provision.write_service_files(folder, state, inside)
         logins = provision.logins(state, chosen, exposure)
         gateway = Gateway(chosen.http, state.api_key, exposure)
         folder.connection_file.unlink(missing_ok=True)
@@ -71,6 +71,8 @@ def run(
             undo.callback(children.stop, services, SERVICE_STOP_SECONDS)
             undo.callback(folder.connection_file.unlink, missing_ok=True)
             supervisor = Supervisor([*servers, *services], watchdog, options.parent)
+            services[0].start(watchdog.group)  # the slowest, on the core that is idle meanwhile
+            provision.write_server_files(folder, state)
             if not supervisor.start(gateway, options.replicas):
                 return
             if options.enforce and seeded:  # the variables seed only an empty registry
