@@ -58,6 +58,20 @@ groups:
         annotations:
           summary: The mesh is refusing work as overloaded.
           description: Look at the intakes, the waiting jobs and the evidence budget.
+      - alert: CapwardQuotaNearlySpent
+        expr: max by (tenant, quota) (capward_tenant_quota_ratio) >= 0.9
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.tenant }} has spent {{ $value | humanizePercentage }} of its quota {{ $labels.quota }}."
+          description: "`capward tenant show` gives its usage. Raise the quota, or add workers."
+      - alert: CapwardQuotaExceeded
+        expr: sum(max by (replica) (rate(capward_refusals_total{code="quota_exceeded"}[5m]))) > 0
+        for: 15m
+        labels: {severity: info}
+        annotations:
+          summary: A tenant keeps being refused for a quota.
+          description: "`capward tenant list` gives each tenant's usage."
       - alert: CapwardTopicWithoutWorkers
         expr: max by (topic) (capward_topic_backlog) > 0 and max by (topic) (capward_topic_workers) == 0
         for: 5m

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Final, NamedTuple
 
 from capward.errors import Code, RefusedError
-from capward.mesh.base.times import now_ms, parse_rfc3339
+from capward.mesh.base.times import now_ms
+from capward.mesh.policy import api_keys
 from capward.mesh.policy.authority import KEYS, Change, hash_api_key
 from capward.mesh.policy.callers import Caller
 from capward.mesh.policy.records import ApiKey, Role
@@ -38,32 +39,29 @@ class Authenticator:
     def __init__(self, registry: RegistryCopy, signer: sign_in.TokenSigner) -> None:
         self.signer = signer
         self._registry = registry
-        self._by_hash: dict[str, Login] = {}
-        self._by_tag: dict[str, Login] = {}
+        self._hash_of_tag: dict[str, str] = {}
         self._index(None)
         registry.on_change(self._index)
 
     def _index(self, changes: list[Change] | None) -> None:
         if changes is None or any(change.section == KEYS for change in changes):
-            keys = self._registry.authority.keys.values()
-            self._by_hash = {
-                digest: Login(key, digest)
-                for key in keys
-                for digest in (key.previous_hash, key.key_hash)
-                if digest and not key.revoked_at
+            self._hash_of_tag = {
+                sign_in.key_tag_of(digest): digest
+                for key in self._registry.authority.keys.values()
+                for digest in api_keys.hashes_in_force(key, now_ms())
             }
-            self._by_tag = {sign_in.key_tag_of(name): each for name, each in self._by_hash.items()}
 
     def find(self, headers: Mapping[str, str]) -> Login | None:
         """Look in this replica's copy of the registry, without checking that it is current."""
         token = _token_in(headers)
         if (claims := sign_in.read(token)) is None:
-            login = self._by_hash.get(hash_api_key(token))
-        elif login := self._by_tag.get(claims.key_tag):
-            login = login if self.signer.verify(token, login.secret_hash, time.time()) else None
-        if login and login.secret_hash != login.key.key_hash:
-            return login if now_ms() < parse_rfc3339(login.key.previous_until) else None
-        return login
+            digest = hash_api_key(token)
+        else:
+            digest = self._hash_of_tag.get(claims.key_tag, "")
+            if not self.signer.verify(token, digest, time.time()):
+                return None
+        key = api_keys.find_by_hash(self._registry.authority, digest, now_ms())
+        return key and Login(key, digest)
 
     async def identify(
         self,
@@ -82,7 +80,7 @@ class Authenticator:
         if login is None:
             raise RefusedError(
                 Code.UNAUTHENTICATED,
-                f"the {claims.kind} has expired, or its key is revoked. "
+                f"the {claims.kind} has expired, or its key is revoked or rotated. "
                 "`capward dashboard` prints a new sign-in link."
                 if claims
                 else "the API key is unknown or revoked. "

@@ -1,29 +1,30 @@
 """Wiring: the HTTP server runs in the service's own loop, and stops with it."""
 
+import resource
+from contextlib import suppress
 from functools import partial
 from typing import Final
-
-import uvicorn
 
 from capward.mesh.connect import tls
 from capward.mesh.runtime import listening
 from capward.mesh.runtime.registry_copy import RegistryCopy
-from capward.mesh.runtime.service import DRAIN_SECONDS, Service
+from capward.mesh.runtime.service import Service
 from capward_gateway import grpc_api
 from capward_gateway.access import Authenticator
 from capward_gateway.app import create_app
 from capward_gateway.calls import Gateway
 from capward_gateway.events.broadcaster import EventBroadcaster
+from capward_gateway.http_server import SWEEP_SECONDS, HttpServer
 from capward_gateway.origins import allowed_origins
 from capward_gateway.routes.status import read_status
 from capward_gateway.settings import Settings
 from capward_gateway.sign_in import TokenSigner
 
-# Longer than clients keep an idle connection, so that they never send into one that is closing.
-KEEP_ALIVE_SECONDS: Final = 75
+OPEN_FILES: Final = 65536  # the usual soft limit of 1024 is below the number of event streams
 
 
 async def wire(service: Service[Settings]) -> None:
+    _raise_file_limit()
     # Bound now, to report a taken port at once. It listens only once the API keys are loaded.
     listener = listening.bind(
         service.settings.http_host, service.settings.http_port, "gateway", "CAPWARD_HTTP_PORT"
@@ -36,27 +37,19 @@ async def wire(service: Service[Settings]) -> None:
     gateway.events.start(partial(read_status, gateway))
     if service.settings.grpc_port:
         await grpc_api.serve(gateway)
-    config = uvicorn.Config(
-        create_app(gateway, origins),
-        interface="asgi3",
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        log_level="error",
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        timeout_keep_alive=KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=int(DRAIN_SECONDS),
-    )
-    config.load()
-    if service.settings.tls_cert:
-        config.ssl = tls.server_context(service.settings.tls_cert, service.settings.tls_key)
-    # Server.serve() would take over the signals, which belong to the runtime.
-    server = uvicorn.Server(config)
-    server.lifespan = config.lifespan_class(config)
-    await server.startup([listener])
+    server, settings = HttpServer(create_app(gateway, origins)), service.settings
+    context = tls.server_context(settings.tls_cert, settings.tls_key) if settings.tls_cert else None
+    await server.listen(listener, context)
+    service.repeat(server.close_overdue, SWEEP_SECONDS)
     service.cleanup.push_async_callback(server.shutdown)
     service.cleanup.callback(gateway.events.close)  # first: the server waits for open streams
     service.spawn(server.main_loop())
     service.log.info("listening", address=listener.getsockname()[:2])
+
+
+def _raise_file_limit() -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
+    if 0 <= soft < wanted:
+        with suppress(ValueError, OSError):  # macOS has a lower limit that it does not show
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -1,7 +1,8 @@
 """The metrics that describe the whole mesh, which only the gateway serves.
 
 What a service that is down would have measured is left out, never given as 0: an autoscaler must
-not take it for an empty queue. A `topic` label is always a registered name.
+not take it for an empty queue. A `topic` label is always a registered name, and a `tenant`
+label one that a login for all tenants has chosen.
 """
 
 from collections import Counter
@@ -11,14 +12,16 @@ from typing import Any, Final
 
 from prometheus_client.core import GaugeMetricFamily, Metric
 
+from capward.mesh.api.dispatcher import Usage
 from capward.mesh.api.evidence import LogStatus
 from capward.mesh.api.projector import IntakeFill, WorkerCounts
-from capward.mesh.policy.records import Flags, TopicRegistration
+from capward.mesh.policy.records import Flags, Quotas, TopicRegistration
 from capward.mesh.runtime.metrics import ReplicaCollector
 from capward.mesh.runtime.settings import SERVICES
 from capward.mesh.runtime.status import ReplicaStatus
 
 MAX_TOPICS: Final = 2000  # with series of their own; those with the most waiting jobs come first
+MAX_TENANTS: Final = 100  # likewise; those nearest to a quota come first
 _FLAGS: Final = ("schema_enforcement", "worker_attestation", "worker_readiness_required")
 
 
@@ -33,6 +36,7 @@ class MeshCollector:
     workers: WorkerCounts | None = None
     intakes: Mapping[str, IntakeFill] | None = None
     log: LogStatus | None = None
+    tenants: Sequence[tuple[str, Usage, Quotas]] | None = None
 
     def collect(self) -> Iterator[Metric]:
         return (family for family in self.families() if family.samples)
@@ -49,6 +53,7 @@ class MeshCollector:
         flags = [(name, str(getattr(self.flags, name)).lower(), 1) for name in _FLAGS]
         yield _gauge_by(["flag", "value"], "flag", "1 for the value that each flag has.", flags)
         yield from self._topics()
+        yield from _tenants(self.tenants)
         yield from _workers(self.workers)
         yield from _intakes(self.intakes or {})
         yield from _evidence(self.log)
@@ -74,6 +79,39 @@ class MeshCollector:
         yield by_topic("topic_backlog", "The topic's jobs that wait for a worker.", self.waiting)
         serving = self.workers.by_topic if self.workers else None
         yield by_topic("topic_workers", "Online workers that can get the topic's jobs.", serving)
+
+
+def _shares(usage: Usage, quotas: Quotas) -> dict[str, float]:
+    """A quota of 0 is a choice to take nothing, and so never counts as running out."""
+    pairs = {
+        "waiting_jobs": (usage.waiting_jobs, quotas.waiting_jobs),
+        "stored_bytes": (usage.stored_bytes, quotas.stored_bytes),
+    }
+    return {name: used / quota if quota else 0 for name, (used, quota) in pairs.items()}
+
+
+def _tenants(tenants: Sequence[tuple[str, Usage, Quotas]] | None) -> Iterator[Metric]:
+    yield _gauge("tenants", "Tenants.", None if tenants is None else len(tenants))
+    rows = [(name, usage, _shares(usage, quotas)) for name, usage, quotas in tenants or ()]
+    rows = sorted(rows, key=lambda row: (-max(row[2].values()), row[0]))[:MAX_TENANTS]
+    yield _gauge_by(
+        ["tenant"],
+        "tenant_waiting_jobs",
+        "The tenant's jobs that wait for a worker.",
+        [(name, usage.waiting_jobs) for name, usage, _ in rows],
+    )
+    yield _gauge_by(
+        ["tenant"],
+        "tenant_stored_bytes",
+        "The bytes that count against the tenant's quota.",
+        [(name, usage.stored_bytes) for name, usage, _ in rows],
+    )
+    yield _gauge_by(
+        ["tenant", "quota"],
+        "tenant_quota_ratio",
+        "The share of a tenant's quota that is spent.",
+        [(name, *share) for name, _, shares in rows for share in shares.items()],
+    )
 
 
 def _workers(counts: WorkerCounts | None) -> Iterator[Metric]:

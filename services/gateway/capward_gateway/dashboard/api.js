@@ -8,6 +8,8 @@ const REST = 4; // times as long as an answer took, before it is asked for again
 
 export const account = { session: stored(), notice: "" };
 export const isAdmin = () => account.session?.role === "admin";
+/** Whether the key is for all tenants. A tenant's key sees no workers, services or proofs. */
+export const seesMesh = () => !account.session?.tenant;
 
 function stored() {
   try {
@@ -19,6 +21,7 @@ function stored() {
 
 function keep(session, notice = "") {
   Object.assign(account, { session, notice });
+  loaded.clear(); // the next key may be another tenant's
   if (session) localStorage.setItem(STORED, JSON.stringify(session));
   else localStorage.removeItem(STORED);
   redraw();
@@ -27,6 +30,7 @@ function keep(session, notice = "") {
 addEventListener("storage", (event) => {
   if (event.key !== STORED) return;
   account.session = stored(); // another tab has signed in or out
+  loaded.clear();
   redraw();
 });
 

@@ -1,12 +1,13 @@
 // The evidence log: searching it, its checkpoint, and the proof of one record.
 
-import { load, parse } from "./api.js";
+import { load, parse, seesMesh } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { clock, moment, number } from "./format.js";
 import { icon } from "./icons.js";
 import { live } from "./live.js";
 import {
   NONE,
+  TENANT_COLUMN,
   badge,
   callout,
   card,
@@ -17,6 +18,7 @@ import {
   facts,
   field,
   heading,
+  jobLink,
   link,
   loaded,
   noMatch,
@@ -27,6 +29,7 @@ import {
 import { payload } from "./payload.js";
 import { isSigned, stated, verify } from "./proof.js";
 import { search, to } from "./route.js";
+import { tenantFilter } from "./tenant.js";
 
 const KINDS = [
   "job",
@@ -70,7 +73,7 @@ function outcome(record) {
 
 function subject(record) {
   const { job, worker, topic, actor } = record;
-  if (job) return link("jobs", job);
+  if (job) return jobLink(job, record.tenant);
   if (worker) return link("workers", worker);
   return topic ? link("topics", topic) : code(detailOf(record).node ?? actor);
 }
@@ -92,7 +95,10 @@ const COLUMNS = [
 const stamp = (time) =>
   new Date(time).toDateString() === new Date().toDateString() ? clock(time) : moment(time);
 
-export const records = (items) => table(COLUMNS, items, (record) => record.index);
+export const records = (items, columns = COLUMNS) => table(columns, items, (each) => each.index);
+
+// A tenant's key is not told a record's true number, and cannot ask for its proof.
+const searchColumns = () => (seesMesh() ? COLUMNS.toSpliced(4, 0, TENANT_COLUMN) : COLUMNS.slice(1));
 
 const keptKey = () => localStorage.getItem(KEPT_KEY) ?? "";
 const logKey = () => keptKey() || load("/evidence/key", live.status?.evidence?.alert).data;
@@ -132,14 +138,15 @@ function checkpoint(note) {
 
 export function evidence({ query }) {
   const filters = Object.fromEntries(
-    ["kind", "cursor", ...Object.keys(TYPED)].map((name) => [name, query[name]]),
+    ["kind", "tenant", "cursor", ...Object.keys(TYPED)].map((name) => [name, query[name]]),
   );
   const found = load(
     `/evidence${search({ ...filters, limit: 50 })}`,
-    live.status?.evidence?.records,
+    live.status?.evidence?.records ?? live.surveys,
     { gap: 1500, held: pointedAt() },
   );
-  const latest = load("/evidence/checkpoint", live.status?.evidence?.records, { gap: 5000 });
+  const latest =
+    seesMesh() && load("/evidence/checkpoint", live.status?.evidence?.records, { gap: 5000 });
   const keep = (note) => {
     const href = `data:text/plain;charset=utf-8,${encodeURIComponent(note)}`;
     return h("a", { href, download: "checkpoint" }, "Save a copy");
@@ -147,7 +154,7 @@ export function evidence({ query }) {
   const list = ({ items, next_cursor, alert }) => [
     alert && callout("bad", "The log is broken, and newer records are missing here", alert),
     items.length
-      ? [records(items), pager(next_cursor)]
+      ? [records(items, searchColumns()), pager(next_cursor)]
       : search(filters)
         ? noMatch("records")
         : empty("No records yet", "Submit a job or change the registry."),
@@ -155,12 +162,14 @@ export function evidence({ query }) {
   return [
     heading(
       "Evidence",
-      "Stored before each act, in a signed log. Open a record to check its proof.",
+      `Stored before each act, in a signed log.${latest ? " Open a record to check its proof." : ""}`,
     ),
-    card("Latest checkpoint", loaded(latest, checkpoint), latest.data && keep(latest.data)),
+    latest &&
+      card("Latest checkpoint", loaded(latest, checkpoint), latest.data && keep(latest.data)),
     h(
       "div.filters",
-      choice("kind", "Any kind", KINDS),
+      choice("kind", "Any kind", seesMesh() ? KINDS : KINDS.filter((kind) => /^(job|dlq)/.test(kind))),
+      tenantFilter(),
       Object.entries(TYPED).map(([name, label]) => field(name, label, "onchange")),
     ),
     h("div.card", loaded(found, list)),

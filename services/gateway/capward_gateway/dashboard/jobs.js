@@ -1,13 +1,14 @@
 // Jobs and dead letters. A job's timeline is its evidence, so it outlives the job.
 
 import { action } from "./actions.js";
-import { load, segment } from "./api.js";
+import { load, seesMesh, segment } from "./api.js";
 import { h } from "./dom.js";
 import { clock, duration, moment } from "./format.js";
 import { icon } from "./icons.js";
-import { jobStamp, live, sparingly } from "./live.js";
+import { jobStamp, live, registryStamp, sparingly } from "./live.js";
 import {
   NONE,
+  TENANT_COLUMN,
   badge,
   callout,
   card,
@@ -19,21 +20,25 @@ import {
   facts,
   field,
   heading,
+  jobLink,
   link,
   loaded,
   meter,
   noMatch,
   obstacles,
+  ofTenant,
   pager,
   pointedAt,
   reasons,
   table,
   tabs,
   toneOf,
+  visible,
   when,
 } from "./parts.js";
 import { payload, violation } from "./payload.js";
 import { search, to } from "./route.js";
+import { tenantFilter } from "./tenant.js";
 
 const PAGE = 50;
 const OPEN = ["PENDING", "DISPATCHED", "RUNNING"];
@@ -46,7 +51,8 @@ const page = (path, query) =>
   load(`${path}${search({ ...query, limit: PAGE })}`, jobStamp(), { gap: 1500, held: pointedAt() });
 
 const COLUMNS = [
-  ["Job", (job) => link("jobs", job.id), "clipped"],
+  ["Job", (job) => jobLink(job.id, job.tenant), "clipped"],
+  TENANT_COLUMN,
   [
     "State",
     (job) => [
@@ -61,22 +67,23 @@ const COLUMNS = [
   ["Submitted", (job) => when(job.created_at), "number"],
 ];
 
-export function jobs({ query: { state, topic, worker, cursor } }) {
+export function jobs({ query: { state, topic, worker, tenant, cursor } }) {
   const open = (event) => {
     event.preventDefault();
-    location.hash = to("jobs", event.target.elements.job.value.trim());
+    location.hash = to("jobs", event.target.elements.job.value.trim(), ofTenant(tenant));
   };
   const list = ({ items, next_cursor }) => {
-    if (items.length) return [table(COLUMNS, items, (job) => job.id), pager(next_cursor)];
+    const keyOf = (job) => `${job.id} ${job.tenant}`;
+    if (items.length) return [table(visible(COLUMNS), items, keyOf), pager(next_cursor)];
     if (next_cursor)
       return [empty("None among these", "Older jobs may match."), pager(next_cursor)];
-    if (state || topic || worker || cursor) return noMatch("jobs");
+    if (state || topic || worker || tenant || cursor) return noMatch("jobs");
     return empty(
       "No jobs yet",
       "Submit one from a topic's page, or with `capward job submit TOPIC '{}'`.",
     );
   };
-  const names = load("/topics", live.revision).data?.items.map((each) => each.name) ?? [];
+  const names = load("/topics", registryStamp()).data?.items.map((each) => each.name) ?? [];
   return [
     heading(
       "Jobs",
@@ -97,30 +104,40 @@ export function jobs({ query: { state, topic, worker, cursor } }) {
       tabs("state", [["", "all"], ...STATES.map((name) => [name, name.toLowerCase()])]),
       field("worker", "Worker id", "onchange"),
       choice("topic", "Any topic", names),
+      tenantFilter(),
     ),
-    h("div.card", loaded(page("/jobs", { state, topic, worker, cursor }), list)),
+    h("div.card", loaded(page("/jobs", { state, topic, worker, tenant, cursor }), list)),
   ];
 }
 
-const retry = (id) =>
+/** `rest` follows the id in a job's or dead letter's path. */
+const pathOf = (noun, id, tenant, rest = "") =>
+  `/${noun}/${segment(id)}${rest}${search(ofTenant(tenant))}`;
+
+const retry = (id, tenant) =>
   action("Retry", {
     question: `Retry ${id}?`,
     effect:
       "It is submitted again under a new id, and judged again. If that is refused, the dead letter stays.",
-    request: ["POST", `/dlq/${segment(id)}/retry`],
-    then: (answer) => (location.hash = to("jobs", answer.job_id)),
+    request: ["POST", pathOf("dlq", id, tenant, "/retry")],
+    then: (answer) => (location.hash = to("jobs", answer.job_id, ofTenant(tenant))),
   });
 
-const discard = (id) =>
+const discard = (id, tenant) =>
   action("Discard", {
     question: `Discard ${id}?`,
     effect: "The dead letter is removed for good. Its evidence stays.",
-    request: ["DELETE", `/dlq/${segment(id)}`],
+    request: ["DELETE", pathOf("dlq", id, tenant)],
     style: "danger",
   });
 
 const LETTER_COLUMNS = [
-  ["Job", (letter) => [link("jobs", letter.job_id), h("div.faint", code(letter.topic))], "clipped"],
+  [
+    "Job",
+    (letter) => [jobLink(letter.job_id, letter.tenant), h("div.faint", code(letter.topic))],
+    "clipped",
+  ],
+  TENANT_COLUMN,
   [
     "Why",
     (letter) => [
@@ -134,15 +151,16 @@ const LETTER_COLUMNS = [
   ["Ended", (letter) => when(letter.created_at), "number wide"],
   [
     h("span.unseen", "Actions"),
-    (letter) => h("div.actions", retry(letter.job_id), discard(letter.job_id)),
+    ({ job_id, tenant }) => h("div.actions", retry(job_id, tenant), discard(job_id, tenant)),
     "number",
   ],
 ];
 
-export function letters({ query: { cursor } }) {
+export function letters({ query: { tenant, cursor } }) {
+  const keyOf = (letter) => `${letter.job_id} ${letter.tenant}`;
   const list = ({ items, next_cursor }) =>
     items.length || cursor
-      ? [table(LETTER_COLUMNS, items, (letter) => letter.job_id), pager(next_cursor)]
+      ? [table(visible(LETTER_COLUMNS), items, keyOf), pager(next_cursor)]
       : empty(
           "No dead letters",
           "There is nothing to do. Jobs that are refused, or run out of attempts, show here.",
@@ -152,7 +170,8 @@ export function letters({ query: { cursor } }) {
       "Dead letters",
       "Jobs that were refused or ran out of attempts. Fix the cause, then retry.",
     ),
-    h("div.card", loaded(page("/dlq/page", { cursor }), list)),
+    seesMesh() && h("div.filters", tenantFilter()),
+    h("div.card", loaded(page("/dlq/page", { tenant, cursor }), list)),
   ];
 }
 
@@ -191,11 +210,12 @@ function timeline({ items }) {
       icon(tone),
       h("div", h("div", words), record.code && h("code.faint", record.code)),
       h("time.faint", { datetime: record.time, title: moment(record.time) }, time),
-      h(
-        "a",
-        { href: to("evidence", record.index), title: "Check this record's proof" },
-        `#${record.index}`,
-      ),
+      seesMesh() &&
+        h(
+          "a",
+          { href: to("evidence", record.index), title: "Check this record's proof" },
+          `#${record.index}`,
+        ),
     );
   };
   return h("ol.timeline", items.toReversed().map(entry));
@@ -228,8 +248,8 @@ function values(job) {
   ];
 }
 
-function waiting(id) {
-  const why = load(`/explain/job/${segment(id)}`, live.surveys, sparingly());
+function waiting(id, tenant) {
+  const why = load(pathOf("explain/job", id, tenant), live.surveys, sparingly());
   return card(
     "Why it waits",
     loaded(why, (said) => [
@@ -252,8 +272,8 @@ const particulars = (job) =>
     Submitted: moment(job.created_at),
     Took: took(job),
     Tenant: job.tenant,
-    "Retry of": job.retry_of && link("jobs", job.retry_of),
-    Parent: job.parent_job_id && link("jobs", job.parent_job_id),
+    "Retry of": job.retry_of && jobLink(job.retry_of, job.tenant),
+    Parent: job.parent_job_id && jobLink(job.parent_job_id, job.tenant),
     Requires: job.requires.length > 0 && chips(job.requires),
     Labels:
       Object.keys(job.labels).length > 0 &&
@@ -263,18 +283,25 @@ const particulars = (job) =>
 
 let ended = null; // an outcome never changes, so that job is not read again
 
-export function job({ id }) {
-  const path = `/jobs/${segment(id)}`;
-  const found = load(path, jobStamp(), { held: ended === id });
-  const state = found.data?.state;
-  ended = state && !OPEN.includes(state) ? id : null;
-  const trail = load(`/evidence${search({ job: id })}`, `${state}.${live.surveys}`);
+/** The job's records. Those from before tenants existed name none, so they are kept. */
+function trailOf(id, tenant, stamp) {
+  const found = load(`/evidence${search({ job: id, limit: 1000 })}`, stamp);
+  const own = (record) => !tenant || !record.tenant || record.tenant === tenant;
+  return { ...found, data: found.data && { items: found.data.items.filter(own) } };
+}
+
+export function job({ id, query }) {
+  const path = pathOf("jobs", id, query.tenant);
+  const found = load(path, jobStamp(), { held: ended === path });
+  const { state, tenant = query.tenant } = found.data ?? {};
+  ended = state && !OPEN.includes(state) ? path : null;
+  const trail = trailOf(id, tenant, `${state}.${live.surveys}`);
   const settled = trail.data?.items.some((record) => record.kind === "dlq.deleted");
   const dead = DEAD.includes(state) && trail.data && !settled;
   const cancel = {
     question: `Cancel ${id}?`,
     effect: "It ends as cancelled. A worker that runs it is told to stop.",
-    request: ["POST", `${path}/cancel`],
+    request: ["POST", pathOf("jobs", id, tenant, "/cancel")],
     style: "danger",
   };
   const about = (job) => [
@@ -287,7 +314,7 @@ export function job({ id }) {
         h("span", each.message),
       ),
     ),
-    state === "PENDING" && waiting(id),
+    state === "PENDING" && waiting(id, tenant),
     card("Details", particulars(job)),
   ];
   return [
@@ -296,8 +323,9 @@ export function job({ id }) {
       id,
       state && badge(state),
       OPEN.includes(state) && action("Cancel job", cancel),
-      dead && [retry(id), discard(id)],
+      dead && [retry(id, tenant), discard(id, tenant)],
     ),
+    found.error?.code === "ambiguous_job_id" && h("div.filters", tenantFilter()),
     loaded(found, about),
     h(
       "div.columns",

@@ -1,10 +1,11 @@
 // The page's copy of the mesh's state, kept current by the event stream.
 // Every connection starts with the whole state.
 
-import { account, open, reload } from "./api.js";
+import { account, open, reload, seesMesh } from "./api.js";
 import { redraw } from "./dom.js";
 
-const KINDS = "status,points,workers,refused,outcomes,registry";
+const MESH_KINDS = "status,points,workers,refused,outcomes,registry";
+const TENANT_KINDS = "outcomes,usage";
 const SILENCE_MS = 8000; // the gateway says something every 2 s
 const RETRY_MS = 1000;
 const HISTORY_MS = 3_600_000;
@@ -14,6 +15,7 @@ const blank = () => ({
   problem: "", // why not
   heardAt: 0,
   status: null,
+  usage: null, // for a tenant's key, in place of the status
   points: [],
   workers: null, // a Map by id, once it is known
   refused: [],
@@ -30,6 +32,10 @@ export const live = blank();
 const APPLY = {
   status(status) {
     live.status = status;
+    live.surveys += 1;
+  },
+  usage(usage) {
+    live.usage = usage;
     live.surveys += 1;
   },
   points({ full, items }) {
@@ -55,17 +61,22 @@ const APPLY = {
 /** A stamp that changes whenever a job may have changed state. */
 export const jobStamp = () => `${live.surveys}.${live.outcomes}`;
 
+/** The same for topics and schemas. A tenant's stream has no news of the registry. */
+export const registryStamp = () => (seesMesh() ? live.revision : live.surveys);
+
 /** The gap between costly requests, which visit every worker. It grows with the fleet. */
 export const sparingly = () => ({ gap: 3000 + 3 * (live.workers?.size ?? 0) });
 
 let following = null; // {token, stop}
+let filledFor; // the token with which `live` was read
 
 /** Stream only while signed in and visible: browsers allow all tabs six connections in total. */
 export function tend() {
   const token = document.hidden ? undefined : account.session?.token;
   if (token === following?.token) return;
   following?.stop.abort();
-  if (!account.session) Object.assign(live, blank());
+  if (account.session?.token !== filledFor) Object.assign(live, blank());
+  filledFor = account.session?.token;
   live.connected = false;
   following = token ? { token, stop: new AbortController() } : null;
   if (following) follow(following.stop.signal);
@@ -90,7 +101,8 @@ async function listen(stopped) {
   let timer = watch();
   try {
     const signal = AbortSignal.any([stopped, ended.signal]);
-    const response = await open("GET", `/events?kinds=${KINDS}`, { signal });
+    const kinds = seesMesh() ? MESH_KINDS : TENANT_KINDS;
+    const response = await open("GET", `/events?kinds=${kinds}`, { signal });
     const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
     let [kind, partial] = ["", ""];
     for (let chunk; !(chunk = await reader.read()).done && !stopped.aborted;) {

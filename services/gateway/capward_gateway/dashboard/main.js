@@ -1,6 +1,6 @@
 // The frame around the views: signing in, the navigation, and whether the data is live.
 
-import { account, signIn, signOut, sweep } from "./api.js";
+import { account, seesMesh, signIn, signOut, sweep } from "./api.js";
 import { h, onRedraw, redraw, render } from "./dom.js";
 import { evidence, record } from "./evidence.js";
 import { clock, short } from "./format.js";
@@ -12,6 +12,7 @@ import { overview } from "./overview.js";
 import { callout, empty } from "./parts.js";
 import { rollout } from "./rollout.js";
 import { here, to } from "./route.js";
+import { tenantOverview } from "./tenant.js";
 import { topic, topics } from "./topics.js";
 import { worker, workers } from "./workers.js";
 
@@ -28,6 +29,14 @@ const VIEWS = new Map([
   ["evidence", { title: "Evidence", list: evidence, one: record }],
   ["nodes", { title: "Nodes", list: nodes }],
 ]);
+
+const TENANT_VIEWS = new Map([
+  ["", { ...VIEWS.get(""), list: tenantOverview }],
+  ...["topics", "jobs", "dead-letters"].map((name) => [name, VIEWS.get(name)]),
+  ["evidence", { title: "Evidence", list: evidence }],
+]);
+
+const views = () => (seesMesh() ? VIEWS : TENANT_VIEWS);
 
 const root = document.documentElement;
 const brand = () =>
@@ -59,7 +68,7 @@ function sidebar(current) {
   return h(
     "aside",
     h("div.top", brand(), h("span.pulse", { class: tone, role: "status" }, state)),
-    h("nav", { "aria-label": "Views" }, [...VIEWS].map(entry)),
+    h("nav", { "aria-label": "Views" }, [...views()].map(entry)),
     h(
       "div.account",
       h("div", h("strong", account.session.name), h("span", powers())),
@@ -83,7 +92,7 @@ function staleness() {
 }
 
 function page(route) {
-  const view = VIEWS.get(route.view);
+  const view = views().get(route.view);
   const draw = route.id ? view?.one : view?.list;
   document.title = [route.id, view?.title, "capward"].filter(Boolean).join(" · ");
   try {

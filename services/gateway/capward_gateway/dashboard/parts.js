@@ -1,5 +1,6 @@
 // The pieces that views are made of. Colour never stands alone: each tone has its icon.
 
+import { seesMesh } from "./api.js";
 import { h } from "./dom.js";
 import { ago, moment, number, plural } from "./format.js";
 import { icon } from "./icons.js";
@@ -27,7 +28,24 @@ export const code = (text) => (text ? h("code", text) : NONE);
 export const prose = (text) =>
   text.split("`").map((part, n) => (n % 2 ? h("code.box", part) : part));
 
-export const link = (view, id) => (id ? h("a.id", { href: to(view, id), title: id }, id) : NONE);
+export const link = (view, id, query) =>
+  id && (seesMesh() || view !== "workers")
+    ? h("a.id", { href: to(view, id, query), title: id }, id)
+    : code(id);
+
+/** Two tenants may use one job id, so whoever sees all tenants must say which one is meant. */
+export const ofTenant = (tenant) => (seesMesh() ? { tenant } : {});
+
+export const jobLink = (id, tenant) => link("jobs", id, ofTenant(tenant));
+
+export const TENANT_COLUMN = [
+  "Tenant",
+  ({ tenant }) => (tenant ? h("a", { href: toFiltered({ tenant }), title: tenant }, tenant) : NONE),
+  "tenant wide",
+];
+
+/** The columns without those that say nothing to a tenant's key. */
+export const visible = (columns) => columns.filter((each) => seesMesh() || each !== TENANT_COLUMN);
 
 export const when = (time) =>
   time ? h("time", { datetime: time, title: moment(time) }, ago(time)) : NONE;

@@ -1,10 +1,10 @@
 // Topics, and trying a payload on one.
 
 import { ask } from "./actions.js";
-import { call, isAdmin, load, parse, segment } from "./api.js";
+import { call, isAdmin, load, parse, seesMesh, segment } from "./api.js";
 import { h, redraw } from "./dom.js";
 import { duration, number, plural } from "./format.js";
-import { census, live, sparingly } from "./live.js";
+import { census, live, registryStamp, sparingly } from "./live.js";
 import {
   NONE,
   badge,
@@ -24,6 +24,7 @@ import {
   matches,
   noMatch,
   obstacles,
+  reasons,
   table,
 } from "./parts.js";
 import { payload } from "./payload.js";
@@ -31,8 +32,10 @@ import { to } from "./route.js";
 
 const serving = (topic) =>
   live.workers ? (census().serving.get(topic.name) ?? 0) : topic.active_worker_count;
-const waiting = (topic) =>
-  live.status?.services.dispatcher.length ? (live.status.waiting[topic.name] ?? 0) : null;
+function waiting(topic) {
+  if (!seesMesh()) return topic.waiting_jobs;
+  return live.status?.services.dispatcher.length ? (live.status.waiting[topic.name] ?? 0) : null;
+}
 const unserved = (topic) => serving(topic) === 0 && topic.status !== "disabled";
 const pools = (topic) => topic.pools ?? [topic.pool];
 
@@ -41,17 +44,20 @@ const ready = (topic) =>
     ? badge("no workers", "warn")
     : h("a", { href: to("workers", "", { topic: topic.name }) }, number(serving(topic)));
 
+const READY_COLUMN = ["Ready workers", ready, "number"];
 const COLUMNS = [
   ["Topic", (topic) => link("topics", topic.name)],
   ["Status", (topic) => badge(topic.status), "wide"],
   ["Pool", (topic) => chips(pools(topic), 2), "wide"],
   ["Input schema", (topic) => code(topic.input_schema_id), "wide"],
   ["Output schema", (topic) => code(topic.output_schema_id), "widest"],
-  ["Ready workers", ready, "number"],
+  READY_COLUMN,
   ["Waiting", (topic) => number(waiting(topic)), "number"],
 ];
 
 export function topics({ query }) {
+  const columns = COLUMNS.filter((each) => seesMesh() || each !== READY_COLUMN);
+  const statuses = ["active", "deprecated", "disabled", ...(seesMesh() ? ["no workers"] : [])];
   const list = ({ items }) => {
     if (!items.length)
       return empty(
@@ -65,7 +71,7 @@ export function topics({ query }) {
         matches(query.q, topic.name, pools(topic), topic.input_schema_id, topic.output_schema_id),
     );
     return shown.length
-      ? capped(shown, (some) => table(COLUMNS, some, (topic) => topic.name))
+      ? capped(shown, (some) => table(columns, some, (topic) => topic.name))
       : noMatch("topics");
   };
   return [
@@ -73,9 +79,9 @@ export function topics({ query }) {
     h(
       "div.filters",
       field("q", "Search topics"),
-      choice("status", "Any status", ["active", "deprecated", "disabled", "no workers"]),
+      choice("status", "Any status", statuses),
     ),
-    h("div.card", loaded(load("/topics", live.revision), list)),
+    h("div.card", loaded(load("/topics", registryStamp()), list)),
   ];
 }
 
@@ -141,7 +147,7 @@ function tryout(name, schema) {
       question: `Submit a job to ${name}?`,
       effect: "This is a real job: a worker will run it.",
       request: ["POST", "/jobs", body],
-      then: (answer) => (location.hash = to("jobs", answer.job_id)),
+      then: (answer) => (location.hash = to("jobs", answer.job_id, { tenant: answer.tenant })),
     });
   const withBody = (use) => (event) => {
     const body = submission(name, event.target.form.elements.payload.value.trim());
@@ -176,7 +182,7 @@ function tryout(name, schema) {
 }
 
 function details(topic) {
-  const schemaOf = (id) => id && load(`/schemas/${segment(id)}`, live.revision);
+  const schemaOf = (id) => id && load(`/schemas/${segment(id)}`, registryStamp());
   const [input, output] = [topic.input_schema_id, topic.output_schema_id].map(schemaOf);
   const shown = (title, entry) =>
     entry &&
@@ -186,6 +192,7 @@ function details(topic) {
       code(entry.data?.id),
     );
   const why = load(`/explain/topic/${segment(topic.name)}`, live.surveys, sparingly());
+  const enforcement = topic.schema_enforcement ?? live.status?.flags.schema_enforcement;
   const held = waiting(topic)
     ? `${plural(waiting(topic), "job")} waiting. `
     : "Its jobs would wait. ";
@@ -207,21 +214,19 @@ function details(topic) {
       facts({
         Status: badge(topic.status),
         Pool: chips(pools(topic)),
-        "Ready workers": ready(topic),
+        "Ready workers": seesMesh() && ready(topic),
         Waiting: h(
           "a",
           { href: to("jobs", "", { topic: topic.name, state: "PENDING" }) },
           number(waiting(topic)),
         ),
-        Schemas:
-          input || output
-            ? badge(topic.schema_enforcement ?? live.status?.flags.schema_enforcement ?? "")
-            : NONE,
+        Schemas: input || output ? enforcement && badge(enforcement) : NONE,
         Requires: topic.requires.length > 0 && chips(topic.requires),
         "Risk tags": topic.risk_tags.length > 0 && chips(topic.risk_tags),
         Timeout: topic.timeout_seconds && duration(topic.timeout_seconds),
         Retries: topic.max_retries,
         Placement:
+          seesMesh() &&
           topic.placement_policy &&
           h(
             "a.id",
@@ -249,11 +254,13 @@ function details(topic) {
     ),
     card(
       "Who can take its jobs",
-      loaded(why, (said) =>
-        said.workers.length
+      loaded(why, (said) => {
+        if (!seesMesh())
+          return said.reasons.length ? reasons(said.reasons) : empty("Nothing is in the way", "");
+        return said.workers.length
           ? obstacles("workers", said.workers, said.left_out)
-          : empty("No workers yet", "Make one with `capward worker new NAME`."),
-      ),
+          : empty("No workers yet", "Make one with `capward worker new NAME`.");
+      }),
     ),
   ];
 }
@@ -261,5 +268,5 @@ function details(topic) {
 export const topic = ({ id }) => [
   crumb("topics", "Topics"),
   heading(id, "", h("a.button", { href: to("jobs", "", { topic: id }) }, "Its jobs")),
-  loaded(load(`/topics/${segment(id)}`, live.revision), details),
+  loaded(load(`/topics/${segment(id)}`, registryStamp()), details),
 ];

@@ -5,39 +5,43 @@ events. Without subscribers, the gateway only reads the services' status now and
 """
 
 import time
-from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
+from itertools import chain
 from typing import Any, Final
 
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from capward.errors import Code, RefusedError, UnavailableError
+from capward.errors import RefusedError, UnavailableError
+from capward.mesh.api.dispatcher import ReadUsage, Usage
 from capward.mesh.api.projector import ListWorkers
-from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.base.times import now_ms
 from capward.mesh.connect.fleet import FleetFollower
 from capward.mesh.policy.authority import WORKERS, Change
 from capward.mesh.protocol import packets, subjects
+from capward.mesh.protocol.names import ALL_TENANTS
 from capward.mesh.protocol.workers import WorkerSnapshot
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.wire.cap_pb2 import ALERT_SEVERITY_CRITICAL
 from capward_gateway.events.chart_points import ChartHistory
+from capward_gateway.events.outcomes import LatestOutcomes
+from capward_gateway.events.stream_limits import check_room
 from capward_gateway.events.subscriber import Subscriber, frame
 from capward_gateway.events.worker_changes import WorkerChanges
 from capward_gateway.worker_views import view_of
 
 Receive = Callable[[Msg], Awaitable[None]]
 
-KINDS: Final = ("status", "points", "workers", "refused", "outcomes", "registry", "alert")
+TENANT_KINDS: Final = ("outcomes", "usage")  # each of these is sent to its own tenant's subscribers
+KINDS: Final = ("status", "points", "workers", "refused", "registry", "alert", *TENANT_KINDS)
 
-MAX_SUBSCRIBERS: Final = 100
 TICK_SECONDS: Final = 0.5
 SURVEY_SECONDS: Final = 2.0
 UNWATCHED_SECONDS: Final = 5.0  # between surveys without a subscriber
 STALE_SECONDS: Final = 5.0  # the projector publishes every second
-OUTCOMES_PER_TICK: Final = 100
 
 
 class _ManualFleetFollower(FleetFollower):
@@ -54,13 +58,13 @@ class EventBroadcaster:
     def __init__(self, service: Service, registry: RegistryCopy) -> None:
         self._service = service
         self._registry = registry
-        self._subscribers: set[Subscriber] = set()
+        self._subscribers: dict[str, set[Subscriber]] = {}  # by the tenant that they follow
+        self._open_streams = Counter[str]()  # by the tenant of their key
         self._subscriptions: dict[str, list[Subscription]] = {}  # by kind
         self._latest: dict[str, bytes] = {}  # the last frame of kinds that are always sent whole
         self._history = ChartHistory()
         self._surveyed_at = float("-inf")
-        self._outcomes: deque[bytes] = deque(maxlen=OUTCOMES_PER_TICK)
-        self._outcomes_received = 0
+        self._outcomes = LatestOutcomes()
         self._drained: set[str] = set()
         self._reset_fleet()
         self._on_registry_change(None)
@@ -72,35 +76,50 @@ class EventBroadcaster:
         self._service.repeat(self._tick, TICK_SECONDS)
         self._service.repeat(self._survey, TICK_SECONDS / 2)
         self._service.repeat(self._list_refused, 3 * TICK_SECONDS)
+        self._service.repeat(self._read_usage, SURVEY_SECONDS)
 
     def close(self) -> None:
-        for subscriber in self._subscribers:
+        for subscriber in self._everyone():
             subscriber.close()
 
-    def watch(self, kinds: frozenset[str], allowed: Callable[[], bool]) -> AsyncIterator[bytes]:
-        """The frames for one subscriber. They end once `allowed` returns false."""
-        if len(self._subscribers) >= MAX_SUBSCRIBERS:
-            message = f"this gateway has {MAX_SUBSCRIBERS} event streams open. Close some, or wait."
-            raise RefusedError(Code.OVERLOADED, message)
+    def watch(
+        self, subscriber: Subscriber, holder: str, allowed: Callable[[], bool]
+    ) -> AsyncIterator[bytes]:
+        """Its frames, until `allowed` returns false. `holder` is the tenant of its key."""
+        quota, tenant = self._registry.authority.quotas_of(holder).connections, subscriber.tenant
+        check_room(self._open_streams, holder, quota)
 
         async def frames() -> AsyncIterator[bytes]:
-            if len(self._subscribers) >= MAX_SUBSCRIBERS:  # others were let in at the same moment
+            try:
+                check_room(self._open_streams, holder, quota)
+            except RefusedError:  # others were let in at the same moment
                 return
-            self._subscribers.add(subscriber := Subscriber(kinds))
+            self._open_streams[holder] += 1
+            self._subscribers.setdefault(tenant, set()).add(subscriber)
             try:
                 await self._subscribe()  # so that nothing after the first frame is missed
                 async for data in subscriber.frames(self._full_state, allowed):
                     yield data
             finally:
-                self._subscribers.discard(subscriber)
+                self._open_streams -= Counter([holder])
+                self._subscribers[tenant].discard(subscriber)
+                if not self._subscribers[tenant]:
+                    del self._subscribers[tenant]
 
         return frames()
 
+    def _everyone(self) -> Iterator[Subscriber]:
+        return chain.from_iterable(self._subscribers.values())
+
     def _wanted(self, kind: str) -> bool:
-        return any(kind in subscriber.kinds for subscriber in self._subscribers)
+        return any(kind in subscriber.kinds for subscriber in self._everyone())
 
     def _broadcast(self, kind: str, data: bytes) -> None:
-        for subscriber in self._subscribers:
+        for subscriber in self._everyone():
+            subscriber.offer(kind, data)
+
+    def _send(self, tenant: str, kind: str, data: bytes) -> None:
+        for subscriber in self._subscribers.get(tenant, ()):
             subscriber.offer(kind, data)
 
     def _set_state(self, kind: str, value: Any) -> None:
@@ -116,7 +135,7 @@ class EventBroadcaster:
             if self._fleet_frame is None:
                 self._fleet_frame = self._workers(list(self._follower.view.workers.values()))
             return [self._fleet_frame]
-        if kind in ("outcomes", "alert"):
+        if kind in ("alert", *TENANT_KINDS):
             return []
         return [self._latest[kind]] if kind in self._latest else None
 
@@ -147,12 +166,8 @@ class EventBroadcaster:
         if changed or removed or self._stale != was_stale:
             self._fleet_frame = None
             self._broadcast("workers", self._workers(changed, removed))
-        if self._outcomes:
-            items = [item for data in self._outcomes if (item := _outcome(data))]
-            skipped = self._outcomes_received - len(self._outcomes)
-            self._outcomes.clear()
-            self._outcomes_received = 0
-            self._broadcast("outcomes", frame("outcomes", {"items": items, "skipped": skipped}))
+        for tenant, outcomes in self._outcomes.take():
+            self._send(tenant, "outcomes", frame("outcomes", outcomes))
 
     def _reset_fleet(self) -> None:
         self._worker_changes = WorkerChanges()
@@ -183,8 +198,7 @@ class EventBroadcaster:
             )
 
     async def _on_outcome(self, message: Msg) -> None:
-        self._outcomes.append(message.data)
-        self._outcomes_received += 1
+        self._outcomes.add(message.data, self._subscribers)
 
     async def _on_alert(self, message: Msg) -> None:
         with suppress(RefusedError):
@@ -218,19 +232,19 @@ class EventBroadcaster:
             if frame("refused", {"items": items}) != self._latest.get("refused"):
                 self._set_state("refused", {"items": items})
 
-
-def _outcome(data: bytes) -> dict[str, Any] | None:
-    try:
-        packet = packets.parse(data)
-    except RefusedError:
-        return None
-    result, outcome = packet.job_result, packet.mesh.outcome
-    return {
-        "job_id": result.job_id,
-        "topic": outcome.topic,
-        "state": packets.STATE_OF.get(result.status, ""),
-        "error_code": result.error_code,
-        "worker_id": outcome.worker_id,
-        "attempts": outcome.attempts,
-        "time": rfc3339(packet.created_at.ToMilliseconds()),
-    }
+    async def _read_usage(self) -> None:
+        """One question to the dispatcher serves every tenant's subscribers."""
+        tenants = [
+            tenant
+            for tenant, subscribers in self._subscribers.items()
+            if any("usage" in each.kinds for each in subscribers)
+        ]
+        if not tenants:
+            return
+        with suppress(UnavailableError):
+            question = ReadUsage(tenants[0] if len(tenants) == 1 else ALL_TENANTS)
+            found = await self._service.bus.ask(question, SURVEY_SECONDS)
+            for tenant in tenants:
+                quotas = self._registry.authority.quotas_of(tenant)
+                data = {"tenant": tenant, "usage": found.get(tenant, Usage()), "quotas": quotas}
+                self._send(tenant, "usage", frame("usage", data))

@@ -12,6 +12,7 @@ from typing import Any, Final
 import msgspec
 
 from capward.mesh.base.units import MIB
+from capward.mesh.protocol.names import ALL_TENANTS
 
 BACKLOG_BYTES: Final = MIB  # beyond one frame, which may be of any size
 QUIET_SECONDS: Final = 5.0  # then a comment is sent, to keep proxies from closing the stream
@@ -23,8 +24,9 @@ def frame(kind: str, data: Any) -> bytes:
 
 
 class Subscriber:
-    def __init__(self, kinds: frozenset[str]) -> None:
+    def __init__(self, kinds: frozenset[str], tenant: str = ALL_TENANTS) -> None:
         self.kinds = kinds
+        self.tenant = tenant  # whose outcomes and usage it gets
         self.needs_full_state = set(kinds)
         self._frames: list[bytes] = []
         self._bytes = 0

@@ -6,13 +6,15 @@ import msgspec
 from litestar import get, post
 from litestar.response import Stream
 
+from capward.errors import Code, RefusedError
 from capward.mesh.base.times import rfc3339
 from capward.mesh.policy.records import Role
 from capward.mesh.protocol.names import quoted
 from capward_gateway import sign_in
 from capward_gateway.access import VIEWERS
 from capward_gateway.calls import Call
-from capward_gateway.events.broadcaster import KINDS
+from capward_gateway.events.broadcaster import KINDS, TENANT_KINDS
+from capward_gateway.events.subscriber import Subscriber
 from capward_gateway.parsing import Filter, invalid, known_parameters_only
 
 
@@ -52,6 +54,7 @@ def _issue(call: Call, kind: sign_in.Kind) -> IssuedToken:
 @get(
     "/events",
     roles=VIEWERS,
+    confined=True,
     media_type="text/event-stream",
     errors=[429],
     stale_ok=True,
@@ -60,13 +63,24 @@ def _issue(call: Call, kind: sign_in.Kind) -> IssuedToken:
 async def stream_events(call: Call, *, kinds: Filter) -> Stream:
     """Follow the mesh, as server-sent events with JSON data.
 
-    `kinds` lists, with commas, any of status, points, workers, refused, outcomes, registry and
-    alert. The stream starts with the present state, and ends when the key is revoked.
+    `kinds` lists, with commas, any of status, points, workers, refused, registry, alert, outcomes
+    and usage. A tenant's key may follow only the last two, and gets its own. The stream starts with
+    the present state, and ends with the key.
     """
     wanted = frozenset(kind.strip() for kind in kinds.split(","))
     if unknown := wanted.difference(KINDS):
         advice = f"Choose from {', '.join(KINDS)}."
         raise invalid(f"{quoted(min(unknown))} is not a kind of event. {advice}")
-    authenticator = call.gateway.authenticator
-    frames = call.gateway.events.watch(wanted, lambda: bool(authenticator.find(call.headers)))
+    if not call.sees_mesh and (shared := wanted.difference(TENANT_KINDS)):
+        raise RefusedError(
+            Code.FORBIDDEN,
+            f"the events {quoted(min(shared))} concern the whole mesh. "
+            f"A tenant's key may follow {' and '.join(TENANT_KINDS)}.",
+        )
+    if "usage" in wanted and not call.tenant:
+        raise invalid("the events 'usage' are those of one tenant. Name it in `tenant`.")
+    authenticator, subscriber = call.gateway.authenticator, Subscriber(wanted, call.tenant)
+    frames = call.gateway.events.watch(
+        subscriber, call.key.tenant, lambda: bool(authenticator.find(call.headers))
+    )
     return Stream(frames, headers={"X-Accel-Buffering": "no"})  # or nginx holds events back

@@ -5,9 +5,10 @@ from typing import Final
 
 from litestar import get
 
-from capward.mesh.api.dispatcher import CountWaiting
+from capward.mesh.api.dispatcher import CountWaiting, ReadUsage, Usage
 from capward.mesh.api.evidence import ReadLogStatus
 from capward.mesh.api.projector import CountWorkers, ReadIntakes
+from capward.mesh.protocol.names import DEFAULT_TENANT
 from capward_gateway.access import VIEWERS
 from capward_gateway.calls import Call
 from capward_gateway.routes.status import find_replicas
@@ -29,14 +30,19 @@ async def get_metrics(call: Call) -> bytes:
     from capward_gateway.mesh_metrics import MeshCollector
 
     bus, authority = call.gateway.service.bus, call.gateway.registry.authority
-    replicas, waiting, workers, intakes, log = await asyncio.gather(
+    replicas, waiting, workers, intakes, log, usage = await asyncio.gather(
         find_replicas(bus, SURVEY_SECONDS),
         call.gateway.if_answered(CountWaiting(call.tenant), ANSWER_SECONDS),
         call.gateway.if_answered(CountWorkers(), ANSWER_SECONDS),
         call.gateway.if_answered(ReadIntakes(), ANSWER_SECONDS),
         call.gateway.if_answered(ReadLogStatus(), ANSWER_SECONDS),
+        call.gateway.if_answered(ReadUsage(call.tenant), ANSWER_SECONDS),
     )
     # The text is made in a thread, so it gets a copy of what the event loop may change.
     topics, flags = list(authority.topics.values()), authority.flags
-    collector = MeshCollector(topics, flags, replicas, waiting, workers, intakes, log)
+    tenants = None
+    if usage is not None:
+        names = {DEFAULT_TENANT, *authority.tenants, *filter(None, usage)}
+        tenants = [(name, usage.get(name, Usage()), authority.quotas_of(name)) for name in names]
+    collector = MeshCollector(topics, flags, replicas, waiting, workers, intakes, log, tenants)
     return await asyncio.to_thread(generate_latest, collector)
