@@ -105,7 +105,7 @@ async def test_a_new_mesh_says_what_to_do_and_shows_an_outage_as_stale(visiting,
 
 
 async def test_a_viewer_signs_in_by_keyboard_and_is_offered_no_change(visiting, scene, mesh):
-    key = scene.post("/keys", {"name": unique("viewer"), "role": "viewer"})
+    key = scene.post("/keys", {"name": unique("viewer"), "role": "viewer", "all_tenants": True})
     job_id = await scene.stored()
     async with visiting(f"{mesh.connection.api_url}/#/jobs/{job_id}") as page:
         main = page.get_by_role("main")
@@ -338,7 +338,9 @@ async def test_the_manuals_page_follows_from_a_named_site_only(browser, new_mesh
     try:
         async with Scene(new_mesh(env={"CAPWARD_CORS_ORIGINS": named})) as scene:
             worker, page = await scene.worker(), await browser.new_page()
-            key = scene.post("/keys", {"name": "wall", "role": "viewer"})["key"]
+            key = scene.post("/keys", {"name": "wall", "role": "viewer", "all_tenants": True})[
+                "key"
+            ]
             for origin, wanted in ((named, ["workers", worker.id]), (other, "TypeError")):
                 await page.goto(origin)
                 assert await page.evaluate(script, [scene.logins.api_url, key]) == wanted

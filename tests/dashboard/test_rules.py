@@ -11,30 +11,33 @@ from nats.aio.client import Client
 from capward.errors import RefusedError
 from capward.mesh.base.errors import SetupError
 from capward.mesh.base.times import rfc3339
+from capward.mesh.policy.authority import Authority
 from capward.mesh.protocol.workers import WorkerSnapshot
 from capward.mesh.runtime.status import Histogram, ReplicaStatus
-from capward_gateway.events.broadcaster import MAX_SUBSCRIBERS, EventBroadcaster
+from capward_gateway.events.broadcaster import EventBroadcaster
 from capward_gateway.events.chart_points import KEPT_SECONDS, ChartHistory, percentile
+from capward_gateway.events.outcomes import OUTCOMES_PER_TICK, LatestOutcomes
+from capward_gateway.events.stream_limits import MAX_STREAMS, MAX_STREAMS_TOGETHER, check_room
 from capward_gateway.events.subscriber import BACKLOG_BYTES, Subscriber
 from capward_gateway.events.worker_changes import TELEMETRY_PER_TICK, WorkerChanges
 from capward_gateway.origins import allowed_origins, check_origin
+from capward_gateway.positions import PositionCipher
 from capward_gateway.sign_in import LIFE_SECONDS, TokenSigner
+from tests.support.actors import packet
 
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=100)
-SIGNER = TokenSigner("nats://gateway:one@a:1", "redis://gateway:two@b:2")
+SIGNER = TokenSigner("nats://gateway:one@a:1")
 NOW = 1_800_000_000
 
 
 def test_a_token_holds_on_every_replica_for_its_own_key_until_it_expires():
     token, end = SIGNER.issue("link", "hash", NOW), NOW + LIFE_SECONDS["link"]
-    replica = TokenSigner("tls://gateway:one@c:3,tls://gateway:one@d:3", "rediss://gateway:two@e:4")
+    replica = TokenSigner("tls://gateway:one@c:3,tls://gateway:one@d:3")
     assert replica.verify(token, "hash", end - 1)
     assert not SIGNER.verify(token, "hash", end)
     assert not SIGNER.verify(token, "other", NOW)
     assert not SIGNER.verify(token.replace("link", "session"), "hash", NOW)
-    assert not TokenSigner("nats://gateway:new@a:1", "redis://gateway:two@b:2").verify(
-        token, "hash", NOW
-    )
+    assert not TokenSigner("nats://gateway:new@a:1").verify(token, "hash", NOW)
 
 
 @QUICK
@@ -175,14 +178,54 @@ async def test_a_subscriber_that_falls_behind_starts_again_from_the_whole_state(
 async def test_streams_that_are_asked_for_at_once_do_not_pass_the_limit():
     replica = SimpleNamespace(
         revision=SimpleNamespace(epoch="e", number=1),
-        authority=SimpleNamespace(drained={}),
+        authority=Authority(),
         on_change=lambda _: None,
     )
     events = EventBroadcaster(SimpleNamespace(bus=SimpleNamespace(nats=Client())), replica)
     streams = [
-        events.watch(frozenset({"registry"}), lambda: True) for _ in range(MAX_SUBSCRIBERS + 5)
+        events.watch(Subscriber(frozenset({"registry"})), "", lambda: True)
+        for _ in range(MAX_STREAMS + 5)
     ]
     served = [await anext(stream, None) for stream in streams]
-    assert [bool(data) for data in served] == [True] * MAX_SUBSCRIBERS + [False] * 5
+    assert [bool(data) for data in served] == [True] * MAX_STREAMS + [False] * 5
     for stream in streams:
         await stream.aclose()
+
+
+@pytest.mark.parametrize(
+    ("open_streams", "holder", "quota", "code"),
+    [
+        ({"a": 2}, "a", 2, "quota_exceeded"),
+        ({"a": MAX_STREAMS}, "a", 1000, "overloaded"),
+        ({"a": MAX_STREAMS, "": MAX_STREAMS}, "b", 1, None),
+        ({"others": MAX_STREAMS_TOGETHER}, "b", 1, "overloaded"),
+        ({"others": MAX_STREAMS_TOGETHER}, "", 0, None),
+    ],
+)
+def test_no_tenant_takes_all_streams_or_any_of_the_operators(open_streams, holder, quota, code):
+    try:
+        found = check_room(open_streams, holder, quota)
+    except RefusedError as error:
+        found = error.code
+    assert found == code
+
+
+def test_a_flood_of_outcomes_neither_hides_nor_shows_in_another_tenants():
+    outcomes, followed = LatestOutcomes(), {"", "quiet"}
+    for tenant in ["quiet", *["busy"] * (2 * OUTCOMES_PER_TICK)]:
+        outcomes.add(packet("d", job_result={"job_id": "j"}, mesh={"tenant": tenant}), followed)
+    found = {
+        scope: ({item["tenant"] for item in event["items"]}, event["skipped"])
+        for scope, event in outcomes.take()
+    }
+    assert found == {"quiet": ({"quiet"}, 0), "": ({"busy"}, OUTCOMES_PER_TICK + 1)}
+    assert list(outcomes.take()) == []
+
+
+@QUICK
+@given(st.integers(0, 2**52 - 2))
+def test_a_disguised_position_comes_back_and_shows_no_distance(position):
+    mine, theirs = PositionCipher(b"secret", "a"), PositionCipher(b"secret", "b")
+    assert mine.reveal(mine.hide(position)) == position
+    assert mine.hide(position) not in (position, theirs.hide(position))
+    assert abs(mine.hide(position + 1) - mine.hide(position)) > 10**6

@@ -15,7 +15,8 @@ import httpx
 import pytest
 
 from capward_cli.local.temporary import own_environment
-from capward_gateway.events.broadcaster import KINDS, MAX_SUBSCRIBERS
+from capward_gateway.events.broadcaster import KINDS
+from capward_gateway.events.stream_limits import MAX_STREAMS
 from tests.dashboard.manual import DOCS, example
 from tests.support.actors import packet, unique
 from tests.support.mesh import Mesh, eventually, until
@@ -34,7 +35,8 @@ def using(token):
 
 
 def new_key(mesh, role="viewer"):
-    return mesh.http.post("/keys", json={"name": unique(role), "role": role}).json()
+    body = {"name": unique(role), "role": role, "all_tenants": True}
+    return mesh.http.post("/keys", json=body).json()
 
 
 def client_for(mesh, key=None):
@@ -138,7 +140,7 @@ def test_only_the_named_site_may_call_from_a_browser(mesh):
 
 async def test_the_stream_starts_with_the_state_and_follows_the_bus(scene, mesh):
     first = await scene.worker()
-    async with following(mesh, ",".join(KINDS)) as heard:
+    async with following(mesh, ",".join({*KINDS} - {"usage"})) as heard:
         await eventually(lambda: first.id in heard.workers and heard.events["status"])
         assert heard.events["workers"][0]["full"]
         job_id = await scene.submit()
@@ -173,7 +175,7 @@ async def test_an_unknown_kind_and_one_viewer_too_many_are_refused(mesh):
                 return await admitted(stack) == 200
 
         async with AsyncExitStack() as stack:
-            statuses = [await admitted(stack) for _ in range(MAX_SUBSCRIBERS + 5)]
+            statuses = [await admitted(stack) for _ in range(MAX_STREAMS + 5)]
         assert (statuses[0], statuses[-1]) == (200, 429)
         await eventually(has_room)
 

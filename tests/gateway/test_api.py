@@ -53,9 +53,13 @@ PLACEMENT = {
     "DELETE /placement/nodes/x, GET /nodes/x, PUT /nodes/x, DELETE /nodes/x",
 }
 DASHBOARD = {"admin viewer": "POST /sign-in-links, POST /sessions, GET /events"}
+TENANTS = {
+    "admin publisher viewer": "GET /tenants, GET /tenants/x",
+    "admin": "POST /tenants, PATCH /tenants/x, DELETE /tenants/x, POST /keys/x/rotate",
+}
 ROLES_OF = {
     route: roles.split()
-    for table in (ALLOWED, ADOPTING, LOG, PLACEMENT, DASHBOARD)
+    for table in (ALLOWED, ADOPTING, LOG, PLACEMENT, DASHBOARD, TENANTS)
     for roles, row in table.items()
     for route in row.split(", ")
 }
@@ -82,7 +86,8 @@ def topic(http):
 
 
 def new_key(http, role):
-    return http.post("/keys", json={"name": unique(role), "role": role}).json()
+    body = {"name": unique(role), "role": role, "all_tenants": True}
+    return http.post("/keys", json=body).json()
 
 
 def problem(response):
@@ -196,7 +201,7 @@ def test_open_document_describes_every_route(mesh):
 def test_description_has_roles_errors_and_what_records_refuse(http):
     document = http.get("/openapi.json").json()
     operation = document["paths"]["/api/v1/topics"]["post"]
-    assert operation["description"] == "Roles: admin."
+    assert operation["description"] == "Roles: admin. The key must be for all tenants."
     assert set(operation["responses"]) == {"200", "201", "400", "401", "403", "409", "413", "503"}
     error = operation["responses"]["400"]["content"]["application/json"]["schema"]
     assert error == {"$ref": "#/components/schemas/Problem"}
@@ -260,9 +265,9 @@ def test_upload_is_read_without_a_filename_a_known_charset_or_a_value(http, file
 
 def test_answers_fit_their_description(http, topic):
     document = http.get("/openapi.json").json()
-    for name in (topic, "job.absent"):
+    for name in ("job.absent", topic):
         sent = http.post("/jobs", json={"topic": name, "payload": {}}).json()
-    queries = {"/api/v1/memory": {"key": f"ctx:{sent['job_id']}"}}
+    queries = {"/api/v1/memory": {"ptr": http.get(f"/jobs/{sent['job_id']}").json()["context_ptr"]}}
     queries["/api/v1/evidence/proofs/inclusion"] = {"index": 1}
     queries["/api/v1/evidence/proofs/consistency"] = {"old": 1}
     for path, operations in document["paths"].items():
@@ -306,7 +311,11 @@ def test_topic_status_decides_admission(http):
 def test_repeated_idempotency_key_returns_the_first_job(http, topic):
     key, body = unique("key"), {"topic": topic, "prompt": "once"}
     first = http.post("/jobs", json=body | {"idempotency_key": key}).json()
-    assert http.post("/jobs", json=body, headers={"Idempotency-Key": key}).json() == first
+    again = http.post("/jobs", json=body, headers={"Idempotency-Key": key}).json()
+    assert ("replayed" in first, again) == (False, first | {"replayed": True})
+    for other in ({"prompt": "twice"}, {"topic": new_topic(http)}):
+        answer = http.post("/jobs", json=body | other | {"idempotency_key": key})
+        assert problem(answer) == (409, "idempotency_conflict")
     assert [job["id"] for job in pages(http, "/jobs", "items", topic=topic)] == [first["job_id"]]
 
 
@@ -333,6 +342,17 @@ def test_payload_may_have_two_mebibytes_and_no_more(http, topic):
         assert problem(submit_raw(http, topic, f'"{larger}"')) == (413, "payload_too_large")
     undeclared = http.post("/jobs", content=iter([text.encode()] * 2))
     assert problem(undeclared) == (413, "payload_too_large")
+
+
+def test_batch_of_large_payloads_keeps_each_whole(http, topic):
+    texts = ["a" * (PAYLOAD_BYTES - 1), "b" * 500_000, "c" * 500_000]
+    jobs = [{"topic": topic, "payload": text} for text in texts]
+    for dry_run in (True, False):
+        answer = http.post("/jobs/batch", params={"dry_run": dry_run}, json={"jobs": jobs})
+        items = answer.json()["items"]
+        assert [item.get("code") for item in items] == ["payload_too_large", None, None]
+    stored = [http.get(f"/jobs/{item['job_id']}").json()["context"] for item in items[1:]]
+    assert stored == texts[1:]
 
 
 def test_request_too_large_for_a_packet_is_refused(http, topic):

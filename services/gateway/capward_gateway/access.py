@@ -61,7 +61,7 @@ class Authenticator:
             if not self.signer.verify(token, digest, time.time()):
                 return None
         key = api_keys.find_by_hash(self._registry.authority, digest, now_ms())
-        return key and Login(key, digest)
+        return Login(key, digest) if key else None
 
     async def identify(
         self,

@@ -151,17 +151,23 @@ def checked(call: Call, job: JobBody, text: bytes, *, idempotency_key: str = "")
 async def submit(call: Call, bodies: list[JobBody], *, dry_run: bool = False) -> list[Receipt]:
     """One command carries all the payloads: together they are no larger than a request's body."""
     now, caller = rfc3339(now_ms()), call.caller
+    ids = [str(uuid.uuid4()) for _ in bodies]
     batch = [
         Submission(
-            submissions.job_request(body, str(uuid.uuid4())).SerializeToString(),
+            submissions.job_request(body, job_id).SerializeToString(),
             str(uuid.uuid4()),
             caller,
             wrapped=not body.payload,
             payload=submissions.stored_value(body, now),
         )
-        for body in bodies
+        for body, job_id in zip(bodies, ids, strict=True)
     ]
-    return await call.ask(SubmitJobs(batch, dry_run=dry_run)) if batch else []
+    receipts = await call.ask(SubmitJobs(batch, dry_run=dry_run)) if batch else []
+    # The ids are new, so a repeat under one of them is the mesh's own second try, not the caller's.
+    return [
+        msgspec.structs.replace(receipt, replayed=False) if receipt.job_id == job_id else receipt
+        for receipt, job_id in zip(receipts, ids, strict=True)
+    ]
 
 
 @get("/jobs", roles=READERS, confined=True)
