@@ -1,6 +1,6 @@
 # Scrapes a mesh on this machine. Put a viewer's key in the file `key` beside this one:
 #
-#   capward key create prometheus --role viewer
+#   capward key create prometheus --role viewer --all-tenants
 
 global:
   scrape_interval: 15s

@@ -12,8 +12,10 @@ from capward.errors import RefusedError
 from capward.mesh.base.errors import SetupError
 from capward.mesh.base.times import rfc3339
 from capward.mesh.policy.authority import Authority
+from capward.mesh.protocol import packets
 from capward.mesh.protocol.workers import WorkerSnapshot
 from capward.mesh.runtime.status import Histogram, ReplicaStatus
+from capward.wire.mesh_pb2 import Mesh
 from capward_gateway.events.broadcaster import EventBroadcaster
 from capward_gateway.events.chart_points import KEPT_SECONDS, ChartHistory, percentile
 from capward_gateway.events.outcomes import OUTCOMES_PER_TICK, LatestOutcomes
@@ -23,7 +25,6 @@ from capward_gateway.events.worker_changes import TELEMETRY_PER_TICK, WorkerChan
 from capward_gateway.origins import allowed_origins, check_origin
 from capward_gateway.positions import PositionCipher
 from capward_gateway.sign_in import LIFE_SECONDS, TokenSigner
-from tests.support.actors import packet
 
 QUICK = settings(derandomize=True, database=None, deadline=None, max_examples=100)
 SIGNER = TokenSigner("nats://gateway:one@a:1")
@@ -213,7 +214,7 @@ def test_no_tenant_takes_all_streams_or_any_of_the_operators(open_streams, holde
 def test_a_flood_of_outcomes_neither_hides_nor_shows_in_another_tenants():
     outcomes, followed = LatestOutcomes(), {"", "quiet"}
     for tenant in ["quiet", *["busy"] * (2 * OUTCOMES_PER_TICK)]:
-        outcomes.add(packet("d", job_result={"job_id": "j"}, mesh={"tenant": tenant}), followed)
+        outcomes.add(packets.wrap("dispatcher", Mesh(tenant=tenant)), followed)
     found = {
         scope: ({item["tenant"] for item in event["items"]}, event["skipped"])
         for scope, event in outcomes.take()
