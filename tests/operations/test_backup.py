@@ -4,6 +4,8 @@ import asyncio
 import hashlib
 import json
 import random
+import re
+import shutil
 import stat
 import threading
 import warnings
@@ -22,11 +24,12 @@ from capward.mesh.transport import evidence
 from capward.wire.mesh_pb2 import EvidenceBatch
 from capward.wire.mesh_pb2 import Mesh as MeshMessage
 from capward_cli import main
-from capward_cli.backup import bundle, registry_keys, taking
-from capward_cli.local import certificates
+from capward_cli.backup import bundle, registry_source
+from capward_cli.local import certificates, redis_config
 from capward_cli.local.ports import LOOPBACK, free_port
 from capward_evidence import archive, restoring
 from capward_registry.rules.state import FREED_ACCOUNTS_KEY, TENANTS_KEY, WORKERS_KEY
+from capward_registry.store import stored_keys
 from capward_registry.store.storage import REPORTS_KEY
 from tests.support.actors import Scene, unique
 from tests.support.log import event, grow, log_status, note_of, send, signed
@@ -355,7 +358,7 @@ def test_a_backup_taken_amid_writes_has_an_intent_for_all_its_authority(mesh, ru
         stop.set()
         writer.join()
     members = members_of(tmp_path / "a.zip")
-    decode = msgspec.json.Decoder(registry_keys.Entry).decode
+    decode = msgspec.json.Decoder(stored_keys.Entry).decode
     values = {e.key: e.values for e in map(decode, members["registry.jsonl"].splitlines())}
     topics = json.loads(values[b"cfg:system:topics"][0])["data"]
     records = [*map(json.loads, members["evidence/records.jsonl"].splitlines())]
@@ -366,15 +369,34 @@ def test_a_backup_taken_amid_writes_has_an_intent_for_all_its_authority(mesh, ru
 
 
 def test_a_nodes_report_is_no_change_of_authority(mesh, run, tmp_path, monkeypatch):
-    read = taking._registry
+    read = registry_source.from_redis
 
     async def after_a_report(url, ca):
         async with redis_client.connect(url, "test", ca) as redis:
             await redis.hset(REPORTS_KEY, "node-1", unique("report"))
         return await read(url, ca)
 
-    monkeypatch.setattr(taking, "_registry", after_a_report)
+    monkeypatch.setattr(registry_source, "from_redis", after_a_report)
     assert run("backup", tmp_path / "a.zip", "--dir", mesh.directory)["exact"]
+
+
+def test_without_the_address_of_redis_the_registry_is_asked(mesh, run, tmp_path):
+    """As on the host of a mesh that runs in containers, whose Redis has no published port."""
+    for name in ("state.json", "connection.json"):
+        shutil.copy(mesh.directory / name, tmp_path)
+    large = {"scope": "org", "scope_id": "large", "data": {"text": "x" * 1_500_000}}
+    mesh.http.post("/config", json=large).raise_for_status()
+    ca = {"CAPWARD_TLS_CA": mesh.connection.tls_ca}
+    done = mesh.cli("backup", tmp_path / "asked.zip", "--dir", tmp_path, env=ca)
+    assert done.returncode == 0, done.stderr
+    run("backup", tmp_path / "read.zip", "--dir", mesh.directory)
+    asked, read = (members_of(tmp_path / name) for name in ("asked.zip", "read.zip"))
+    assert asked["registry.jsonl"] == read["registry.jsonl"]
+
+
+def test_a_backup_covers_all_that_the_registry_may_write():
+    writable = re.findall(r"%RW~(\S+)\*", " ".join(redis_config.RULES["registry"]))
+    assert tuple(writable) == stored_keys.PREFIXES
 
 
 def test_a_wrong_folder_address_or_place_leaves_no_file(mesh, run, tmp_path):
@@ -408,7 +430,7 @@ async def test_a_broken_log_is_saved_up_to_its_last_checkpoint_and_said_to_be(me
 async def test_a_key_that_is_made_during_the_reading_is_not_missed(plain_servers, monkeypatch):
     redis, in_transaction = (
         redis_client.connect(plain_servers.redis_url),
-        registry_keys._in_transaction,
+        stored_keys._in_transaction,
     )
     await redis.mset({"cfg:a": "old", "job:1": "not ours"})
 
@@ -416,7 +438,7 @@ async def test_a_key_that_is_made_during_the_reading_is_not_missed(plain_servers
         await redis.mset({"cfg:a": "new", "schema:b": "new"})
         return await in_transaction(*arguments)
 
-    monkeypatch.setattr(registry_keys, "_in_transaction", interrupted)
-    found = await registry_keys.read(redis)
+    monkeypatch.setattr(stored_keys, "_in_transaction", interrupted)
+    found = await stored_keys.read(redis)
     await redis.aclose()
     assert [(e.key, e.values) for e in found] == [(b"cfg:a", [b"new"]), (b"schema:b", [b"new"])]

@@ -5,6 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.api import registry as api
 from capward.mesh.api.evidence import TallyFaults
@@ -12,6 +14,7 @@ from capward.mesh.api.projector import PreviewWorkers
 from capward.mesh.api.registry import Binding, Rollout, SchemaBundle, SchemaVersion
 from capward.mesh.base.errors import SetupError
 from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.connect import redis_client
 from capward.mesh.policy.authority import Authority
 from capward.mesh.policy.records import Flags
 from capward.mesh.protocol import documents
@@ -27,6 +30,7 @@ from capward_registry.rules.state import (
     State,
 )
 from capward_registry.settings import Settings
+from capward_registry.store import stored_keys
 from capward_registry.store.access import RegistryAccess, now, retry_if_stale
 
 
@@ -95,6 +99,12 @@ class BulkHandlers:
 
     async def export(self, command: api.ExportDeclaration) -> dict[str, Any]:
         return declarations.export(await self._registry.state([OWNERS_KEY]), command.owner)
+
+    async def read_stored_keys(self, command: api.ReadStoredKeys) -> bytes:
+        settings = self._service.settings
+        # A client of its own, since the reading changes how replies are parsed.
+        async with redis_client.connect(settings.redis_url, ca=settings.tls_ca) as redis:
+            return msgspec.msgpack.encode(await stored_keys.read(redis))
 
     async def preview_schemas(self, command: api.PreviewSchemas) -> api.SchemaPreview:
         state = await self._registry.state()

@@ -46,7 +46,7 @@ class Handlers:
         self, service: Service[Settings], registry: RegistryAccess, live_copy: LiveCopy
     ) -> None:
         self._bus = service.bus
-        self._pool_size = service.settings.tenant_accounts
+        self._settings = service.settings
         self._registry = registry
         self._write = registry.write
         self._live_copy = live_copy
@@ -105,6 +105,8 @@ class Handlers:
 
     async def issue_credential(self, command: api.IssueCredential) -> Any:
         credentials.requested(command, {})  # refuses bad input before the slow hash
+        if not self._settings.observe:  # or else its worker may use the shared login
+            credentials.check_can_log_in(await self._registry.state(), command.worker_id)
         until = deadline()
         token, hashed = await self._registry.new_token(until)
         rule = partial(credentials.issue, command=command, token=token, hashed=hashed, now=now())
@@ -126,7 +128,7 @@ class Handlers:
     async def issue_key(self, command: api.IssueKey) -> Any:
         secret, rights = secrets.token_hex(TOKEN_BYTES), (command.tenant, command.topics)
         issued = KeyIssued(secret, _new_key_id(), command.name, command.role, now(), *rights)
-        rule = partial(api_keys.issue, issued=issued, pool_size=self._pool_size)
+        rule = partial(api_keys.issue, issued=issued, pool_size=self._settings.tenant_accounts)
         return await self._write("key.issue", command.actor, rule, [FREED_ACCOUNTS_KEY])
 
     async def rotate_key(self, command: api.RotateKey) -> Any:

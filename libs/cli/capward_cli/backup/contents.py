@@ -9,11 +9,11 @@ import msgspec
 
 from capward.mesh.log import checkpoints, merkle
 from capward.mesh.log.checkpoints import BrokenLogError, CheckpointSigner
-from capward_cli.backup import bundle, registry_keys
+from capward_cli.backup import bundle
 from capward_cli.backup.bundle import Bundle, DamagedError
 from capward_cli.local.folder import State, decode_state
 from capward_evidence.index import Batch
-from capward_registry.store import storage
+from capward_registry.store import storage, stored_keys
 
 HASHED_AT_ONCE: Final = 10_000
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
@@ -39,8 +39,8 @@ class Contents:
         except BrokenLogError as error:
             raise DamagedError(str(error)) from None
 
-    def entries(self) -> Iterator[registry_keys.Entry]:
-        return self.bundle.values(bundle.REGISTRY, registry_keys.Entry)
+    def entries(self) -> Iterator[stored_keys.Entry]:
+        return self.bundle.values(bundle.REGISTRY, stored_keys.Entry)
 
     def batches(self) -> Iterator[Batch]:
         leaves = self.bundle.lines(bundle.RECORDS)

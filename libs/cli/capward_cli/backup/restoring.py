@@ -13,11 +13,12 @@ from typing import Any, Final
 
 from capward.mesh.log import export_files
 from capward.mesh.log.checkpoints import CheckpointSigner
-from capward_cli.backup import bundle, contents, registry_keys
+from capward_cli.backup import bundle, contents
 from capward_cli.backup.contents import Contents
 from capward_cli.exits import InputError
 from capward_cli.local.folder import Folder, make_private
 from capward_evidence import restoring
+from capward_registry.store import stored_keys
 
 REDIS_FILE: Final = "appendonly.aof"  # Redis 7 and Valkey take it up on their first start
 _NOT_CONTENTS: Final = ("lost+found", ".gitignore", "up.lock")
@@ -73,7 +74,7 @@ def _undone_on_failure(folder: Folder) -> Iterator[None]:
 
 def _lay_out(found: Contents, folder: Folder) -> None:
     make_private(folder.data("redis"))
-    export_files.write(folder.data("redis") / REDIS_FILE, registry_keys.commands(found.entries()))
+    export_files.write(folder.data("redis") / REDIS_FILE, stored_keys.commands(found.entries()))
     restoring.rebuild(
         folder.data("evidence"),
         folder.data("archive"),

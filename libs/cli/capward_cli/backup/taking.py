@@ -10,23 +10,21 @@ import secrets
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final
-from urllib.parse import urlsplit
 
 import msgspec
-from redis.exceptions import AuthenticationError, RedisError
 
 from capward.errors import UnavailableError
-from capward.mesh.base.environment import is_sentinel_url, lookup
-from capward.mesh.base.errors import SetupError
+from capward.mesh.base.environment import lookup
 from capward.mesh.base.times import now_ms, rfc3339
-from capward.mesh.connect import connection_file, redis_client, sentinel, tls
+from capward.mesh.connect import connection_file, tls
 from capward.mesh.log import checkpoints, export_files
 from capward.mesh.log.checkpoints import BrokenLogError
 from capward_cli import audit
 from capward_cli.api import Api
-from capward_cli.backup import bundle, contents, registry_keys
+from capward_cli.backup import bundle, contents, registry_source
 from capward_cli.exits import InputError
 from capward_cli.local.folder import Folder, decode_state
+from capward_registry.store import stored_keys
 from capward_registry.store.storage import REPORTS_KEY
 
 TRIES: Final = 3  # for a checkpoint during which the registry stands still
@@ -46,7 +44,7 @@ def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
         )
     logins = connection_file.read(folder.path)
     ca = tls.ca_from(os.environ) or logins.tls_ca
-    url = _as_registry(redis_url or _redis_of(folder), state.redis["registry"])
+    read = registry_source.choose(folder, state, logins, redis_url, ca)
     api_url = lookup(os.environ, "CAPWARD_URL") or logins.api_url
     draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}")
     try:
@@ -60,7 +58,7 @@ def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
                     f"the log at {api.url} is not signed with the secret in {folder.state_file}. "
                     "Check CAPWARD_URL, and the evidence service's CAPWARD_EVIDENCE_KEY."
                 )
-            taken, entries, note, exact = _consistent_snapshot(api, url, ca)
+            taken, entries, note, exact = _consistent_snapshot(api, read)
             alert = api.get("/evidence", {"limit": 1})["alert"]
             signed = checkpoints.checked(note.decode(), key.decode())
             writer.add(bundle.STATE, [state_text])
@@ -83,59 +81,22 @@ def take(folder: Folder, path: Path, redis_url: str = "") -> dict[str, Any]:
     return {"file": str(path), **summary, "exact": exact, "alert": alert}
 
 
-def _redis_of(folder: Folder) -> str:
-    """Only the services' secrets say where Redis is. `connection.json` names the payload port."""
-    path = folder.secrets("registry") / "redis_url"
-    try:
-        return path.read_text().strip()
-    except FileNotFoundError:
-        raise InputError(f"{path} is missing. Say where Redis is with --redis.") from None
-
-
-def _as_registry(url: str, password: str) -> str:
-    try:
-        parts = urlsplit(url)
-        if is_sentinel_url(url):
-            sentinel.parse(url, "--redis")
-        elif parts.scheme not in ("redis", "rediss") or not parts.hostname or parts.port == 0:
-            raise ValueError
-    except (ValueError, SetupError):
-        raise InputError("--redis is not a URL such as redis://127.0.0.1:6379") from None
-    return parts._replace(netloc=f"registry:{password}@{parts.netloc.rpartition('@')[2]}").geturl()
-
-
 def _consistent_snapshot(
-    api: Api, url: str, ca: str
-) -> tuple[str, list[registry_keys.Entry], bytes, bool]:
+    api: Api, read: registry_source.Read
+) -> tuple[str, list[stored_keys.Entry], bytes, bool]:
     """The last value is false if the log may tell of changes that the entries lack."""
-    after = asyncio.run(_registry(url, ca))
+    after = asyncio.run(read())
     for _ in range(TRIES):
         taken, entries, note = rfc3339(now_ms()), after, api.text("/evidence/checkpoint")
-        after = asyncio.run(_registry(url, ca))
+        after = asyncio.run(read())
         if exact := _authority(after) == _authority(entries):
             break
     return taken, entries, note, exact
 
 
-def _authority(entries: list[registry_keys.Entry]) -> list[registry_keys.Entry]:
+def _authority(entries: list[stored_keys.Entry]) -> list[stored_keys.Entry]:
     """Leave out nodes' reports, which change all the time and grant nothing."""
     return [entry for entry in entries if entry.key != REPORTS_KEY.encode()]
-
-
-async def _registry(url: str, ca: str) -> list[registry_keys.Entry]:
-    redis, where = redis_client.connect(url, "--redis", ca), urlsplit(url).netloc.rpartition("@")[2]
-    try:
-        entries = await registry_keys.read(redis)
-    except AuthenticationError:
-        raise InputError(f"Redis at {where} does not know this folder's registry user") from None
-    except RedisError as error:
-        cause = tls.distrust(error, "Redis") or f"Redis at {where} cannot be read: {error}"
-        raise UnavailableError(cause) from None
-    finally:
-        await redis.aclose()
-    if not entries:
-        raise UnavailableError(f"Redis at {where} holds no registry")
-    return entries
 
 
 def _batches(api: Api, size: int) -> Iterator[tuple[str, int]]:

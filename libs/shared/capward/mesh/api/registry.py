@@ -46,6 +46,10 @@ class ReadAuthority(ToRegistry[AuthorityCopy], frozen=True):
     holds_work: ClassVar[bool] = True
 
 
+class ReadStoredKeys(ToRegistry[bytes], frozen=True):
+    """For a backup, with the registry's own login: all of its keys in Redis, in MessagePack."""
+
+
 class SchemaBundle(Value, frozen=True):
     """A schema and all that it refers to, by schema id."""
 

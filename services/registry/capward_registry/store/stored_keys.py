@@ -1,9 +1,8 @@
 """The registry's keys in Redis, as plain values that any later Redis or Valkey can load.
 
-Which keys those are follows from the registry's ACL, so a new section needs no change here.
+A backup holds them. They are found by prefix, so a new section needs no change here.
 """
 
-import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, Final, Literal
@@ -12,9 +11,8 @@ import msgspec
 from tenacity import retry, retry_if_exception_type, stop_after_attempt
 
 from capward.errors import CapwardError, UnavailableError
-from capward_cli.local.redis_config import RULES
 
-PREFIXES: Final = tuple(re.findall(r"%RW~(\S+)\*", " ".join(RULES["registry"])))
+PREFIXES: Final = ("cfg:", "schema:")  # all that the registry's login may write
 SCAN_KEYS: Final = 10_000
 TRIES: Final = 20
 
