@@ -319,3 +319,30 @@ def test_schema_may_nest_a_hundred_levels_and_no_more(http, draft):
 @pytest.mark.parametrize("schema_id", ["", "index", "a b", "a//b", "../a", "url:a"])
 def test_schema_id_that_cannot_be_a_key_is_refused(http, schema_id):
     assert put_schema(http, schema_id, {}) == (400, "invalid_id")
+
+
+def test_tenants_and_their_keys_are_recorded_and_out_of_the_config_routes_reach(http, store):
+    names = [unique("Tenant ") for _ in range(8)]
+
+    def add(name):
+        http.post("/tenants", json={"name": name}).raise_for_status()
+        key = {"name": unique("key"), "role": "viewer", "tenant": name}
+        return http.post("/keys", json=key).raise_for_status().json()
+
+    with ThreadPoolExecutor(8) as pool:  # on both replicas at once
+        keys = [*pool.map(add, names)]
+    stored = store.get("cfg:registry:tenants")
+    assert len({json.loads(stored)["data"][name]["account"] for name in names}) == 8
+    applied = [
+        each["detail"]["action"]
+        for each in http.get("/evidence", params={"tenant": names[0]}).json()["items"]
+        if each["detail"].get("result") == "applied"
+    ]
+    assert applied == ["key.issue", "key.issue", "tenant.put"]
+    assert http.get("/evidence", headers={"X-API-Key": keys[0]["key"]}).json()["items"] == []
+
+    patch = {"scope_id": "tenants", "data": {names[0]: None}}
+    assert http.post("/config", json=patch | {"scope": "registry"}).status_code == 400
+    assert http.get("/config?scope=registry&scope_id=tenants").status_code == 400
+    http.post("/config", json=patch | {"scope": "system"})
+    assert store.get("cfg:registry:tenants") == stored
