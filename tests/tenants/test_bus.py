@@ -3,6 +3,7 @@
 import asyncio
 import json
 import logging
+from contextlib import suppress
 
 import nats
 import pytest
@@ -40,7 +41,12 @@ async def start_worker(keys, name, token):
     agent = with_token(Agent(nats_url=urls[0], redis_url=urls[1], worker_id=name, **options), token)
     agent.job(keys.topic)(lambda context, payload: payload)
     await agent.start()
-    keys.push_async_callback(agent.close)
+
+    async def close():
+        with suppress(nats.errors.ConnectionReconnectingError):  # its token has ended
+            await agent.close()
+
+    keys.push_async_callback(close)
 
 
 def job_of(keys, job_id, tenant):
@@ -60,8 +66,7 @@ async def is_refused(keys, **login):
     try:
         await keys.connect(**login)
     except nats.errors.Error as error:
-        assert "Authorization Violation" in str(error)
-        return True
+        return "Authorization Violation" in str(error)
     return False
 
 
@@ -137,7 +142,9 @@ async def test_who_logs_in(keys):
         assert await is_refused(keys, user=useless["name"], password=useless["key"])
         assert await is_refused(keys, token=useless["key"])
     logs = keys.mesh.logs()
-    assert [each for each in (token, key["key"], other["key"], useless["key"]) if each in logs] == []
+    assert [
+        each for each in (token, key["key"], other["key"], useless["key"]) if each in logs
+    ] == []
 
 
 @pytest.mark.parametrize("bound", [True, False])
@@ -227,7 +234,7 @@ async def test_a_connection_ends_with_its_key_or_its_tenant_and_others_stay(keys
     late = await keys.log_in(issued[3])
     assert code_in(await late.ask(subjects.SUBMIT_REQUEST, mesh=submission(keys.topic))) == ""
     await eventually(lambda: not (overlapping.nats.is_connected or late.nats.is_connected), 10)
-    assert kept.nats.is_connected and new.nats.is_connected
+    assert all(each.nats.is_connected for each in (kept, new))
     for key in issued[1:]:
         assert await is_refused(keys, user=key["name"], password=key["key"])
 

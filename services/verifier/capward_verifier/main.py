@@ -218,5 +218,5 @@ async def wire(service: Service[Settings]) -> None:
         heartbeats.put(MARKER)
 
     await service.bus.listen(api.MarkerSent, mark, queue=service.name)
-    for stream in (streams.RESULTS, streams.CANCELS, streams.HANDSHAKES):
+    for stream in (streams.RESULTS, streams.CANCELS, streams.TENANT_CANCELS, streams.HANDSHAKES):
         await service.consume(stream, verifier.on_stream)

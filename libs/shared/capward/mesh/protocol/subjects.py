@@ -137,4 +137,4 @@ def may_reply(subject: str, reply: str) -> bool:
 
 def is_inbox(subject: str) -> bool:
     """Whether to reply there: a requester may name any subject, permitted to it or not."""
-    return subject.startswith(_INBOXES)
+    return subject.startswith(_INBOXES) and subject.isprintable()

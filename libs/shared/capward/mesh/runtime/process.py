@@ -24,6 +24,7 @@ from capward.mesh.runtime.service import Service
 from capward.mesh.runtime.settings import ProcessSettings, ServiceSettings
 from capward.mesh.transport import evidence
 from capward.mesh.transport.bus import Bus
+from capward.mesh.transport.tolerant_client import TolerantClient
 
 S = TypeVar("S", bound=ServiceSettings)
 Wiring = Callable[[Service[S]], Awaitable[None]]
@@ -56,7 +57,7 @@ async def _live(name: str, settings: S, wire: Wiring[S]) -> None:
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    service = Service(name, settings, Bus(Client(), discovery.NAME_PREFIX + name))
+    service = Service(name, settings, Bus(TolerantClient(), discovery.NAME_PREFIX + name))
     service.spawn(_start(service, wire))
     stopped: asyncio.Future[Any] = asyncio.create_task(stop.wait())
     try:
