@@ -20,7 +20,7 @@ from capward_registry.settings import Settings
 from tests.support.mesh import until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-CLOSED, OBSERVING = Flags("enforce", "enforce", False), Flags("warn", "off", False)
+CLOSED, OBSERVING = Flags("enforce", "enforce"), Flags("warn", "off")
 
 
 @pytest.fixture(params=["init", "deploy render"])
