@@ -2,12 +2,12 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
-from capward.errors import Code, RefusedError, UnavailableError
+from capward.errors import UnavailableError
 from capward.mesh.base.environment import lookup
 from capward.mesh.connect import connection_file, logins, tls, worker_settings
 from capward.mesh.connect.logins import Logins
@@ -15,6 +15,8 @@ from capward.mesh.connect.logins import Logins
 __all__ = ["trust_options", "with_token"]
 
 A = TypeVar("A")
+
+log = logging.getLogger("capward.sdk")
 
 
 def with_token(agent: A, token: str | None = None) -> A:
@@ -100,28 +102,37 @@ def _payload_url(url: str, server: Logins, worker_id: str, token: str) -> str:
 def _connect_fn(server: Logins, worker_id: str, token: str, own: Any = None) -> Any:
     """nats-py does not unquote a URL's login, so the login goes in its options.
 
-    What the program's `own` function binds, such as a login or a TLS context, is left as it is.
+    A program's `own` function keeps what it sets, such as another login or a TLS context.
     """
     import nats
 
     options: dict[str, Any] = dict(logins.for_worker(server.nats, worker_id, token))
-    if own and (not isinstance(own, partial) or own.keywords.keys() & {"user", "token"}):
+    if own and not (isinstance(own, partial) and own.func is nats.connect):
+        if not options:
+            return own
+        urls = (logins.with_login(each, worker_id, token) for each in server.nats.split(","))
+        return partial(_with_servers, own, ",".join(urls))
+    bound = own.keywords if own else {}
+    if bound.keys() & {"user", "token", "user_credentials"}:
         options = {}
-    elif server.ca:
+    if options:
+        options["error_cb"] = _explainer(worker_id)
+    if server.ca:
         options |= tls.nats_options(server.nats, server.ca)
-    bound = own.keywords if isinstance(own, partial) else {}
-    connect = partial(own or nats.connect, **{k: v for k, v in options.items() if k not in bound})
+    return partial(nats.connect, **options | bound)
 
-    async def connect_or_explain(**given: Any) -> Any:
-        is_open = False
 
-        async def on_error(error: Exception) -> None:
-            if not is_open and "authorization violation" in str(error).lower():
-                raise RefusedError(Code.UNAUTHENTICATED, worker_settings.bad_token(worker_id))
-            logging.getLogger("nats").error("nats: encountered error", exc_info=error)
+def _with_servers(connect: Any, servers: str, /, **options: Any) -> Any:
+    return connect(**options | {"servers": servers})
 
-        connection = await connect(**given, error_cb=on_error)
-        is_open = True
-        return connection
 
-    return connect_or_explain if "user" in options and "error_cb" not in bound else connect
+def _explainer(worker_id: str) -> Callable[[Exception], Awaitable[None]]:
+    """Otherwise an Agent with a wrong token says only that it timed out."""
+
+    async def on_error(error: Exception) -> None:
+        if "authorization violation" in str(error).lower():
+            log.error("%s", worker_settings.bad_token(worker_id))
+        else:
+            log.error("NATS: %s", str(error) or type(error).__name__)
+
+    return on_error
