@@ -83,10 +83,11 @@ async def test_another_process_gets_the_result_without_the_services_dependencies
     serve(echo)
     job = await client.submit(scene.topic, "shared")
     heavy = {"litestar", "uvicorn", "argon2", "jsonschema", "jsonschema_rs", "structlog", "typer"}
+    heavy |= {"httpx", "redis", "grpc", "sqlite3"}
     program = (
         "import sys, capward.worker, capward.client as c\n"
         "with c.BlockingClient() as client: print(client.job(sys.argv[1]).result(str))\n"
-        f"print([name for name in sys.modules if name in {heavy | {'httpx', 'redis', 'grpc', 'sqlite3'}}])"
+        f"print([name for name in sys.modules if name in {heavy}])"
     )
     done = await asyncio.to_thread(
         subprocess.run,

@@ -1,4 +1,4 @@
-"""The libraries on a mesh as `capward up` makes it: keys, tenants, own logins and large payloads."""
+"""The libraries on a mesh as `capward up` makes it: keys, tenants, own logins, large payloads."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ LARGE = "x" * 100_000
 
 @pytest.fixture(scope="module")
 def mesh(tmp_path_factory):
-    with Mesh(tmp_path_factory.mktemp("closed"), "--replicas", "payloads=2", closed=True) as running:
+    with Mesh(tmp_path_factory.mktemp("closed"), "--scale", "payloads=2", closed=True) as running:
         yield running
 
 
@@ -100,7 +100,10 @@ async def test_a_key_logs_in_however_it_is_given(stage, mesh, monkeypatch):
     for client in [*clients, Client()]:
         async with client:
             job = await client.submit(stage.topic, {}, trace_id="t1")
-            assert (job.tenant, await job.result(timeout=15)) == (stage.tenant, [stage.tenant, "t1"])
+            assert (job.tenant, await job.result(timeout=15)) == (
+                stage.tenant,
+                [stage.tenant, "t1"],
+            )
 
     def blocking():
         with BlockingClient(api_key=key) as client:
@@ -275,7 +278,9 @@ async def test_a_result_is_stored_only_for_the_attempt_that_it_names(stage):
         piece = packet.mesh.pieces.items.add(pointer=f"redis://res:{job.id}", size=1, data=b"1")
         for piece.dispatch_id in ("trace.earlier-1", job._attempt_id):
             subject, data = subjects.worker_payload(worker.id), packet.SerializeToString()
-            codes.append((await requests.request(own, subject, data, 10)).pieces.items[0].refusal.code)
+            codes.append(
+                (await requests.request(own, subject, data, 10)).pieces.items[0].refusal.code
+            )
 
     worker = stage.serve(write_as_an_earlier_attempt)
     await (await (await stage.client()).submit(stage.topic, {})).result(timeout=15)

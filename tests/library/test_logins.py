@@ -68,7 +68,9 @@ def test_a_worker_logs_in_as_itself_unless_the_url_names_another(url, token, pas
 
 
 @settings(derandomize=True, max_examples=60, deadline=None)
-@given(st.text("a1:/@%?#,[é-", min_size=1).filter(names.is_worker_id), st.text("a:/@%#", min_size=1))
+@given(
+    st.text("a1:/@%?#,[é-", min_size=1).filter(names.is_worker_id), st.text("a:/@%#", min_size=1)
+)
 def test_an_agent_gets_any_id_and_token_into_both_logins(worker_id, token):
     agent = Agent(worker_id=worker_id, nats_url=BARE, redis_url="redis://worker:pw@mesh.test:2/0")
     with_token(agent, token)
