@@ -134,7 +134,9 @@ def requests_for(document, operation, other):
             required.append(choices)
         else:
             optional += [[choice] for choice in choices]
-    if "requestBody" in operation and operation["x-for-tenants"]:
+    if not operation["x-for-tenants"]:  # it must refuse whatever it is sent
+        optional = [[], list(itertools.chain(*optional))]
+    elif "requestBody" in operation:
         shape = operation["requestBody"]["content"]["application/json"]["schema"]["$ref"]
         fields = document["components"]["schemas"][shape.rpartition("/")[2]]["properties"]
         if list(fields) == ["jobs"]:
@@ -205,13 +207,16 @@ async def test_no_route_shows_or_changes_anything_of_another_tenant(scene):
                     for _, field, given in inputs
                 ):
                     right = status == 403 and not any(each in text for each in other.markers)
-                elif any(marker in text for marker in other.markers):
-                    # Only a refusal may quote the input, and only as it would any other.
-                    unknown = json.loads(other.absent(json.dumps(inputs)))
-                    expected = send(http, route, unknown, login, scene.topic)
-                    right = status >= 400 and (status, other.absent(text)) == expected
                 else:
-                    right = status < 500
+                    # The answer is that for things which do not exist, and so may quote them.
+                    unknown = json.loads(other.absent(json.dumps(inputs)))
+                    expected = status, text
+                    if unknown != json.loads(json.dumps(inputs)):
+                        expected = send(http, route, unknown, login, scene.topic)
+                    right = status == expected[0] < 500 and (
+                        not any(marker in text for marker in other.markers)
+                        or other.absent(text) == expected[1]
+                    )
                 if not right:
                     faults.append(f"{who}: {name} {inputs} -> {status} {text[:200]}")
     assert not faults, "\n".join(faults[:20])

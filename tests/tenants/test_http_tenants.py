@@ -116,7 +116,8 @@ async def test_a_key_submits_only_on_its_topics_and_within_the_quota(scene):
     tenant, other = Tenant(scene, waiting_jobs=1), Tenant(scene)
     limited = tenant.key("publisher", topics=["job.elsewhere"])["key"]
     job = {"topic": scene.topic, "payload": 1}
-    assert problem(scene.http.post("/jobs", json=job, headers=using(limited))) == (403, "forbidden")
+    refused = scene.http.post("/jobs", json=job, headers=using(limited))
+    assert problem(refused) == (403, "topic_not_allowed")
     assert tenant.submit().status_code == 200
     full = tenant.submit()
     assert (*problem(full), full.headers["retry-after"]) == (429, "quota_exceeded", "1")

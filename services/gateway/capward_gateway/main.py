@@ -1,7 +1,5 @@
 """Wiring: the HTTP server runs in the service's own loop, and stops with it."""
 
-import resource
-from contextlib import suppress
 from functools import partial
 from typing import Final
 
@@ -24,7 +22,7 @@ OPEN_FILES: Final = 65536  # the usual soft limit of 1024 is below the number of
 
 
 async def wire(service: Service[Settings]) -> None:
-    _raise_file_limit()
+    listening.raise_file_limit(OPEN_FILES)
     # Bound now, to report a taken port at once. It listens only once the API keys are loaded.
     listener = listening.bind(
         service.settings.http_host, service.settings.http_port, "gateway", "CAPWARD_HTTP_PORT"
@@ -45,11 +43,3 @@ async def wire(service: Service[Settings]) -> None:
     service.cleanup.callback(gateway.events.close)  # first: the server waits for open streams
     service.spawn(server.main_loop())
     service.log.info("listening", address=listener.getsockname()[:2])
-
-
-def _raise_file_limit() -> None:
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = OPEN_FILES if hard == resource.RLIM_INFINITY else min(OPEN_FILES, hard)
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):  # macOS has a lower limit that it does not show
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

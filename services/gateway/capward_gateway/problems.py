@@ -19,6 +19,7 @@ RETRY_AFTER_SECONDS: Final = 1
 _STATUS: Final[dict[str, int]] = {
     Code.UNAUTHENTICATED: 401,
     Code.FORBIDDEN: 403,
+    Code.TOPIC_NOT_ALLOWED: 403,
     Code.NOT_FOUND: 404,
     Code.METHOD_NOT_ALLOWED: 405,
     Code.CONFLICT: 409,

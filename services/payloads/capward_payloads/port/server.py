@@ -1,16 +1,15 @@
 """Accepting connections, and ending them: for want of a login, with their login, or on a stop."""
 
 import asyncio
-import resource
 import socket
 import ssl
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Final
 
 from capward.errors import Code, Refusal
 from capward.mesh.connect import tls
+from capward.mesh.runtime.listening import raise_file_limit
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward_payloads.port.capacity import CONNECTIONS, STRANGERS, Capacity, Strangers
@@ -36,7 +35,8 @@ class PayloadPort:
         store: PayloadStore,
         listener: socket.socket,
     ) -> None:
-        settings, files = service.settings, _raise_file_limit() - OTHER_FILES
+        settings = service.settings
+        files = raise_file_limit(CONNECTIONS + STRANGERS + OTHER_FILES) - OTHER_FILES
         strangers = min(STRANGERS, files // 4)
         capacity = Capacity(min(CONNECTIONS, files - strangers))
         self._service, self._listener = service, listener
@@ -139,15 +139,3 @@ class PayloadPort:
             channel.end()
         if self._connections:
             await asyncio.wait(self._connections, timeout=CLOSE_SECONDS)
-
-
-def _raise_file_limit() -> int:
-    """As far as the port needs and the system allows."""
-    wanted = CONNECTIONS + STRANGERS + OTHER_FILES
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY or soft >= wanted:
-        return wanted
-    with suppress(OSError, ValueError):
-        most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
-    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]

@@ -1,6 +1,8 @@
 """What the services that outside parties connect to have in common: TLS, and a shared port."""
 
+import resource
 import socket
+from contextlib import suppress
 
 from capward.mesh.base.errors import SetupError
 from capward.mesh.connect import tls
@@ -41,3 +43,14 @@ def bind(host: str, port: int, service: str, port_variable: str) -> socket.socke
             f"Choose another CAPWARD_HTTP_HOST or {port_variable}."
         ) from None
     return listener
+
+
+def raise_file_limit(wanted: int) -> int:
+    """As far as the system allows. Returns how many of `wanted` files the process may open."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return wanted
+    with suppress(OSError, ValueError):
+        most = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
