@@ -3,16 +3,29 @@
 import asyncio
 import json
 import socket
+import ssl
 
 import pytest
 from redis import Redis, exceptions
 
+from capward.mesh.connect import tls
 from capward_cli import main
 from capward_cli.local import certificates
 from capward_cli.local.ports import LOOPBACK
 from tests.deploy.first_job import double
 from tests.support.cluster import SETTLE_SECONDS, Cluster
 from tests.support.mesh import until
+
+
+def route_greeting(files, port, *, as_peer):
+    context = tls.client_context(str(files / "ca.pem"))
+    if as_peer:
+        context.load_cert_chain(files / "server.pem", files / "server.key")
+    with (
+        socket.create_connection((LOOPBACK, port), 15) as plain,
+        context.wrap_socket(plain, server_hostname=LOOPBACK, suppress_ragged_eofs=False) as link,
+    ):
+        return link.recv(4)
 
 
 @pytest.mark.slow
@@ -23,9 +36,9 @@ async def test_a_closed_cluster_speaks_only_tls_and_fails_over(tmp_path, monkeyp
         for node in cluster.nodes:
             config = json.loads((tmp_path / f"secrets/nats/{node.name}.conf").read_text())
             port = int(config["cluster"]["listen"].rpartition(":")[2])
-            with socket.create_connection((LOOPBACK, port), 15) as link, link.makefile() as lines:
-                info = json.loads(lines.readline().removeprefix("INFO"))
-            assert (info["tls_required"], info["tls_verify"]) == (True, True)
+            assert route_greeting(tmp_path / "tls", port, as_peer=True).startswith(b"INFO")
+            with pytest.raises((ssl.SSLError, ConnectionError)):
+                route_greeting(tmp_path / "tls", port, as_peer=False)
         for server in (*cluster.redises, *cluster.sentinels):
             plain = Redis.from_url(f"redis://{LOOPBACK}:{server.port}", protocol=2)
             with plain, pytest.raises(exceptions.ConnectionError) as refusal:

@@ -141,7 +141,7 @@ def test_only_the_owner_of_a_stream_with_migrations_may_update_it(tmp_path, monk
             if "UPDATE" in subject
         ]
 
-    assert updates() == []
+    assert updates() == [("evidence", "$JS.API.STREAM.UPDATE.CAPWARD_EVIDENCE")]
     migrated = msgspec.structs.replace(streams.RESULTS, migrations=(replace,))
     monkeypatch.setattr(streams, "STREAMS", [migrated])
     assert updates() == [("verifier", "$JS.API.STREAM.UPDATE.CAPWARD_RESULTS")]

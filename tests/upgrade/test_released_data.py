@@ -102,7 +102,8 @@ def check_evidence(mesh, scratch, checkpoints):
 def check_stored_jobs(scene):
     for name, then in FACTS["job_views"].items():
         if name not in CHANGED_BY_TIME:
-            assert_holds(scene.job(JOBS[name]), then, name)
+            # A job that named no tenant belongs to `default`.
+            assert_holds(scene.job(JOBS[name]), then | {"tenant": "default"}, name)
     listed = scene.http.get("/jobs", params={"limit": 1000}).json()["items"]
     assert {job["id"] for job in listed} >= {JOBS[name] for name in FACTS["job_views"]}
     letters = [each for each in scene.http.get("/dlq").json() if each["job_id"] != JOBS["overdue"]]

@@ -40,8 +40,7 @@ class Budget:
         settings, used = self._service.settings, await self._sample()
         self._samples.append((time.monotonic(), used))
         await self._collector.sign()
-        over_share = settings.auto_archive and used > ARCHIVE_SHARE * settings.evidence_bytes
-        if over_share or self._collector.only_copy:
+        if settings.auto_archive and used > ARCHIVE_SHARE * settings.evidence_bytes:
             try:
                 await self.archive()
             except (UnavailableError, BrokenLogError) as error:

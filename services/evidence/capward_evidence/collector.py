@@ -45,7 +45,6 @@ class Collector:
         self.index = index
         self.archive = archive
         self.alert = ""
-        self.only_copy = False  # the index has records that are in neither stream nor archive
         self._service = service
         self._bus = service.bus
         self._reader = Reader(service.bus)
@@ -148,10 +147,7 @@ class Collector:
         await self.follow_archive()
         position = self.index.position
         read = position.read
-        # A restarted node of NATS 2.9 can replay a purge as if it had named no sequence.
-        clustered = self._service.settings.stream_replicas > 1
-        self.only_copy = clustered and position.archived.sequence < first - 1 <= read.sequence
-        if first - 1 > position.archived.sequence and not self.only_copy:
+        if first - 1 > position.archived.sequence:
             raise BrokenLogError(
                 f"the stream starts at message {first}, "
                 f"and the archive ends at {position.archived.sequence}"

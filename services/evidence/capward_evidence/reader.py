@@ -17,8 +17,7 @@ from capward_evidence.index import Batch
 from capward_evidence.writers import batch_of
 
 GATHER_SECONDS: Final = 0.1
-LATE_SECONDS: Final = 0.1  # when a pull is this overdue, the reader pulls again
-SILENT_SECONDS: Final = 2.0  # when the second pull is this overdue, it gives the consumer up
+SILENT_SECONDS: Final = 2.0  # when a pull is this overdue, the reader gives the consumer up
 GATHER_MESSAGES: Final = 2048
 IDLE_SECONDS: Final = 10  # the server removes a consumer that is not used for this long
 _PULL: Final = msgspec.json.encode(
@@ -55,7 +54,7 @@ class Reader:
         )
         consumer = await self._bus.jetstream(lambda js: js.add_consumer(EVIDENCE.name, config))
         self._pull = f"$JS.API.CONSUMER.MSG.NEXT.{EVIDENCE.name}.{consumer.name}"
-        self._sequence, self._grace_seconds = start - 1, LATE_SECONDS
+        self._sequence = start - 1
         self._subscription = await self._bus.nats.subscribe(self._bus.nats.new_inbox())
 
     async def next(self) -> list[Batch]:
@@ -64,17 +63,7 @@ class Reader:
         batches: list[Batch] = []
         await self._bus.nats.publish(self._pull, _PULL, self._subscription.subject)
         while len(batches) < GATHER_MESSAGES:
-            try:
-                message = await self._subscription.next_msg(GATHER_SECONDS + self._grace_seconds)
-            except TimeoutError:
-                if self._grace_seconds == SILENT_SECONDS:
-                    raise
-                # NATS 2.9 says nothing if a record comes just as the pull expires.
-                self._grace_seconds = SILENT_SECONDS
-                if batches:
-                    break
-                return await self.next()
-            self._grace_seconds = LATE_SECONDS
+            message = await self._subscription.next_msg(GATHER_SECONDS + SILENT_SECONDS)
             if not message.reply:
                 if ends_a_pull(message):
                     break
