@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Final
+from weakref import WeakValueDictionary
 
 from redis.asyncio import Redis
 from redis.exceptions import OutOfMemoryError
@@ -39,6 +40,8 @@ from capward_payloads.settings import Settings
 
 READ_ROOM: Final = 4 * MIB  # what one request reads before it stops
 CALL_OPERATIONS: Final = 1024  # in one Redis call, unless a single request has more
+FEW_OPERATIONS: Final = 16  # a request with more, or with a large value, is large
+LARGE_REQUESTS: Final = 4  # of one owner in the backlog, so that others wait behind no more
 HOLD_SECONDS: Final = 4.0  # through an outage; the stock SDKs give up after 5
 FETCHES: Final = 4  # of large values at once
 SERVED_JOBS: Final = 1024  # remembered for each party on the shared login
@@ -54,6 +57,7 @@ class _Request:
     room: int
     size: int  # of what it writes
     deadline: float
+    token: str  # names its new values, so that a repeated call finds them
     replies: "asyncio.Future[list[Any]]"  # each a Refusal, or as the script gave it
 
 
@@ -65,10 +69,11 @@ class PayloadStore:
         self._writing = redis.register_script(scripts.source(*parts, allow_oom=False))
         self._reading = redis.register_script(scripts.source(*parts, allow_oom=True))
         self._fetching = asyncio.Semaphore(FETCHES)
-        # Two stages, so that small requests do not wait behind large ones.
-        self._small, self._large = Backlog[_Request](), Backlog[_Request]()
-        service.stage(self._small, self._handle, self._drop)
-        service.stage(self._large, self._handle, self._drop)
+        self._turns = WeakValueDictionary[str, asyncio.Semaphore]()  # by owner
+        # Two stages, so that no flood of uploads makes a worker give up on its job.
+        self._workers, self._publishers = Backlog[_Request](), Backlog[_Request]()
+        service.stage(self._workers, self._handle, self._drop)
+        service.stage(self._publishers, self._handle, self._drop)
 
     async def apply(
         self, party: Party, operations: Sequence[Operation], room: int = READ_ROOM
@@ -80,12 +85,17 @@ class PayloadStore:
         """
         size = sum(len(each.data) for each in operations if isinstance(each, Write))
         future: asyncio.Future[list[Any]] = asyncio.get_running_loop().create_future()
-        deadline = time.monotonic() + HOLD_SECONDS
-        backlog = self._large if size > MIB or len(operations) > CALL_OPERATIONS else self._small
-        if not backlog.put(_Request(party, operations, max(room, 1), size, deadline, future)):
-            raise UnavailableError("the payloads service is busy or stopping")
+        deadline, token = time.monotonic() + HOLD_SECONDS, secrets.token_hex(16)
+        request = _Request(party, operations, max(room, 1), size, deadline, token, future)
+        if isinstance(party, Worker):
+            replies = await _enqueue(self._workers, request)
+        elif size <= LUA_BYTES and len(operations) <= FEW_OPERATIONS:
+            replies = await _enqueue(self._publishers, request)
+        else:
+            async with self._turns.setdefault(party.owner, asyncio.Semaphore(LARGE_REQUESTS)):
+                replies = await _enqueue(self._publishers, request)
         answers: list[Answer] = []
-        for operation, reply in zip(operations, await future, strict=False):
+        for operation, reply in zip(operations, replies, strict=False):
             if isinstance(reply, list) and isinstance(operation, Read):
                 answers.append(await self._found(party, operation, *reply))
             else:
@@ -145,9 +155,9 @@ class PayloadStore:
             party = request.party
             refused.append([refusals.beforehand(party, op, authority) for op in request.operations])
             arguments += (*_party(party, authority), request.room, refused[-1].count(None))
-            for operation, refusal in zip(request.operations, refused[-1], strict=True):
-                if refusal is None:
-                    arguments += _operation(party, operation, staged)
+            for index, operation in enumerate(request.operations):
+                if refused[-1][index] is None:
+                    arguments += _operation(party, operation, f"{request.token}-{index}", staged)
         if staged:
             async with self._redis.pipeline(transaction=False) as pipeline:
                 for key, data in staged.items():
@@ -173,6 +183,12 @@ class PayloadStore:
                 self._service.counts["payloads_written"] += not operation.offset
                 self._service.counts["payload_bytes_written"] += len(operation.data)
             yield bool(reply) if isinstance(reply, int) else reply
+
+
+def _enqueue(backlog: Backlog[_Request], request: _Request) -> "asyncio.Future[list[Any]]":
+    if not backlog.put(request):
+        raise UnavailableError("the payloads service is busy or stopping")
+    return request.replies
 
 
 def _note_served(served: dict[bytes, bytes], job_id: bytes, worker: bytes) -> None:
@@ -209,11 +225,13 @@ def _party(party: Party, authority: Authority) -> tuple[Argument, ...]:
     return b"shared" if party.shared else b"worker", party.id, b"0", b"-1"
 
 
-def _operation(party: Party, op: Operation, staged: dict[str, bytes]) -> tuple[Argument, ...]:
+def _operation(
+    party: Party, op: Operation, token: str, staged: dict[str, bytes]
+) -> tuple[Argument, ...]:
     if isinstance(op, Read):
         return b"read", op.name, op.offset, op.length
     if isinstance(op, Write):
-        value, data, size = UPLOAD_VALUE + secrets.token_hex(16), op.data, op.size or len(op.data)
+        value, data, size = UPLOAD_VALUE + token, op.data, op.size or len(op.data)
         if len(data) == size > LUA_BYTES:
             staged[value], data = data, b""
         lifetime = "keep" if op.keep_lifetime else op.lifetime_ms or ""

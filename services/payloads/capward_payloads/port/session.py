@@ -138,11 +138,19 @@ class Session:
         elif isinstance(plan := commands.plan(name, arguments), Error):
             self._reject(plan)
         elif self._queued is None:
-            self._pending.append(plan)
+            await self._add(plan)
         else:
             self._queued.append(plan)
             self._queued_bytes += size
             self._answer("QUEUED")
+
+    async def _add(self, plan: Plan) -> None:
+        """A command with several operations starts a step, so that no step ends within it."""
+        if len(plan.operations) > 1 and any(each.operations for each in self._pending):
+            kept = self._kept
+            await self._flush()
+            self._kept = kept  # this command is among it
+        self._pending.append(plan)
 
     async def _transact(self, name: bytes, arguments: list[bytes]) -> None:
         if arguments:
@@ -155,13 +163,12 @@ class Session:
         elif self._queued is None:
             self._answer(Error(f"ERR {name.decode()} without MULTI"))
         else:
-            await self._flush()  # so that it starts a step of its own
             if name == b"DISCARD":
                 self._answer("OK")
             elif self._aborted:
                 self._answer(Error("EXECABORT Transaction discarded because of previous errors."))
             else:
-                self._pending.append(commands.transaction(self._queued))
+                await self._add(commands.transaction(self._queued))
             self._queued, self._aborted, self._queued_bytes = None, False, 0
 
     def _client(self, arguments: list[bytes]) -> Reply:
