@@ -13,7 +13,7 @@ import typer
 from capward_cli import main
 from capward_cli.local.ports import LOOPBACK, free_port
 from tests.support.actors import unique
-from tests.support.mesh import eventually
+from tests.support.mesh import eventually, until
 
 SCHEMA = {"type": "object", "required": ["n"]}
 HOSTILE = "\x1b[2J\x9b\r\n\u202e[bold]x"
@@ -102,7 +102,7 @@ async def test_a_token_is_printed_once_and_works_until_revoked(capward, scene):
 
 
 def test_a_key_does_what_its_role_allows_until_revoked(capward, mesh, monkeypatch):
-    key = capward("key create looker --role viewer").out.strip()
+    key = capward("key create looker --role viewer --all-tenants").out.strip()
     assert "looker" in capward("key list").out
     monkeypatch.setenv("CAPWARD_DIR", "nowhere")
     monkeypatch.setenv("CAPWARD_URL", mesh.connection.api_url + "/api/v1/")
@@ -114,6 +114,78 @@ def test_a_key_does_what_its_role_allows_until_revoked(capward, mesh, monkeypatc
     capward("key revoke looker")
     monkeypatch.setenv("CAPWARD_API_KEY", key)
     assert capward("topic list --json", exits=1)["status"] == 401
+
+
+def test_a_tenant_is_added_changed_and_removed_whatever_its_name(capward, scene, monkeypatch):
+    name = "Müller & Söhne, a/b?c=%20"
+    added = capward("tenant add --stored-bytes 1.5GiB --waiting-jobs 1,000 --json", name)["quotas"]
+    assert (added["stored_bytes"], added["waiting_jobs"]) == (3 * 2**29, 1000)
+    changed = capward("tenant set --waiting-jobs default --connections 3 --json", name)["quotas"]
+    assert changed == added | {"waiting_jobs": 500_000, "connections": 3}
+    job_id = capward(f"job submit {scene.topic} --tenant", name).out.strip()
+    assert "1 of 500000" in capward("tenant show", name).out
+    assert "of 1.5 GiB" in capward("tenant list").out
+    assert name in capward("job list").out
+    assert "1 job(s)" in capward("tenant remove --dry-run", name).out
+    assert "--yes" in capward("tenant remove", name, exits=2).err
+    monkeypatch.setattr(sys, "stdin", SimpleNamespace(isatty=lambda: True, readline=lambda: "\n"))
+    assert "[y/N]" in capward("tenant remove", name, exits=1).err
+    capward(f"job show {job_id}")
+    capward("tenant remove --yes", name)
+    until(lambda: name not in capward("tenant list").out)
+    assert "not_found" in capward(f"job show {job_id}", exits=1).err
+    assert "cannot be removed" in capward("tenant remove default", exits=1).err
+
+
+async def test_a_tenants_key_works_with_its_own_jobs_until_rotated_out(capward, scene, monkeypatch):
+    capward("tenant add acme")
+    other = capward(f"job submit {scene.topic}").out.strip()
+    made = capward(f"key create acme-app --role publisher --tenant acme --topic {scene.topic}")
+    assert "nats://acme-app:KEY@" in made.err
+    viewer = capward("key create acme-eye --role viewer --tenant acme").out.strip()
+    assert scene.topic in capward("key list").out
+    capward("key rotate acme-app --overlap 1h")
+    capward(f"job cancel {other}")
+    worker = await scene.worker()
+    with monkeypatch.context() as as_tenant:
+        as_tenant.setenv("CAPWARD_API_KEY", made.out.strip())
+        submit = f"job submit {scene.topic} --idempotency-key once"
+        waiting = asyncio.create_task(asyncio.to_thread(capward, f"{submit} --wait"))
+        job_id = await worker.work(output={"n": 2})
+        assert json.loads((await waiting).out) == {"n": 2}
+        assert f"repeats job {job_id}" in capward(submit).err
+        assert "idempotency_conflict" in capward(submit, "[1]", exits=1).err
+        assert "topic_not_allowed" in capward("job submit job.other", exits=1).err
+        assert other not in capward("job list").out
+        assert "forbidden" in capward("job list --tenant default", exits=1).err
+        assert capward("status --json")["name"] == "acme"
+        as_tenant.setenv("CAPWARD_API_KEY", viewer)
+        assert capward("dashboard").out.startswith("http")
+        assert "job.admitted" in capward(f"evidence list --job {job_id}").out
+        assert "topic_not_allowed" in capward("dlq list").out
+    new = capward("key rotate acme-app").out.strip()
+    monkeypatch.setenv("CAPWARD_API_KEY", made.out.strip())
+    assert capward("job list --json", exits=1)["status"] == 401
+    monkeypatch.setenv("CAPWARD_API_KEY", new)
+    assert job_id in capward("job list").out
+
+
+async def test_an_id_that_two_tenants_have_needs_the_tenant(capward, scene):
+    job_id = await scene.submit(tenant_id="left")
+    await scene.submit(job_id=job_id, tenant_id="right")
+    await eventually(lambda: "right" in capward(f"job list --topic {scene.topic}").out)
+    for command in ("job show", "job cancel", "explain job"):
+        assert "--tenant" in capward(f"{command} {job_id}", exits=1).err
+        capward(f"{command} {job_id} --tenant left")
+    assert capward(f"job show {job_id} --tenant right --json")["state"] == "PENDING"
+    records = capward(f"evidence list --job {job_id} --tenant right --json")["items"]
+    assert {each["tenant"] for each in records} == {"right"}
+
+
+def test_a_credential_keeps_its_tenants_until_they_are_lifted(capward, scene):
+    capward(f"credential create served --topic {scene.topic} --tenant a,b --tenant c")
+    assert capward("credential rotate served --json")["tenants"] == ["a,b", "c"]
+    assert not capward("credential rotate served --all-tenants --json").get("tenants")
 
 
 def test_flags_are_set_together_or_not_at_all(capward):
@@ -198,6 +270,7 @@ def test_from_names_each_refused_line_and_submits_the_rest(capward, strict, tmp_
     ]
     assert "submitted so far" in done.err
     assert capward(f"{submit} --json", exits=1)["submitted"] == 301
+    assert "301 of them repeats" in capward(submit, exits=1).out
     pending = capward(f"job list --topic {strict} --state pending --limit 999 --json")
     assert len(pending["items"]) == 301
 
@@ -232,6 +305,13 @@ async def test_from_reads_whole_jobs_from_standard_input_and_waits_for_them(mesh
         ("topic add job.a --timeout inf", "--timeout"),
         ("flags set enforce", "NAME=VALUE"),
         ("credential create w", "--topic"),
+        ("job list --tenant=", "--tenant is empty"),
+        ("key create k --role viewer --tenant a --all-tenants", "not both"),
+        ("key create k --role publisher --topic ,", "--topic is empty"),
+        ("key rotate k --overlap soon", "not a duration"),
+        ("tenant add a --stored-bytes much", "not a size"),
+        ("tenant add a --waiting-jobs 1.5", "not a whole number"),
+        ("tenant set a", "name a quota"),
     ],
 )
 def test_bad_usage_exits_2_with_the_cause(capward, command, cause):

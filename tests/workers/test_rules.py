@@ -11,7 +11,8 @@ from capward.mesh.connect.fleet import FleetView
 from capward.mesh.policy import attestation, eligibility
 from capward.mesh.policy.attestation import Proof
 from capward.mesh.policy.authority import FLAGS, Authority, Change, fingerprint
-from capward.mesh.protocol import names, subjects
+from capward.mesh.policy.callers import Caller
+from capward.mesh.protocol import names, packets, subjects
 from capward.mesh.protocol.workers import Standing, WorkerSnapshot
 from capward.mesh.runtime.verdicts import Verdicts
 from capward.mesh.transport.intake import Arrival
@@ -120,7 +121,12 @@ def test_a_damaged_packet_is_read_or_refused(data):
             lambda: worker_packets.heartbeat(worker_packets.read(arrival), Proof()).worker_id,
             names.is_worker_id,
         ),
-        (lambda: requests.from_packet(arrival).fields["id"], names.is_id),
+        (
+            lambda: requests.from_packet(packets.parse(arrival.data), Caller("", "bus"), 0).fields[
+                "id"
+            ],
+            names.is_id,
+        ),
     ):
         try:
             found = read()

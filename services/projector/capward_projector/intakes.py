@@ -9,6 +9,9 @@ from collections.abc import Callable
 from typing import Final
 
 from capward.mesh.api.projector import IntakeFill, ReadIntakes
+from capward.mesh.protocol import subjects
+from capward.mesh.protocol.names import quoted
+from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport import streams
 from capward.mesh.transport.bus import JetStreamError
@@ -26,10 +29,14 @@ INTAKES: Final = {
 
 
 class IntakeWatch:
-    def __init__(self, service: Service[Settings], leading: Callable[[], bool]) -> None:
+    def __init__(
+        self, service: Service[Settings], registry: RegistryCopy, leading: Callable[[], bool]
+    ) -> None:
+        self._registry = registry
         self._service = service
         self._leading = leading
         self._fills: dict[str, IntakeFill] = {}
+        self._largest: dict[Stream, str] = {}  # the subject with the most packets
         self._alerted: dict[str, tuple[float, bool]] = {}  # when, and whether as critical
 
     async def read(self, _: ReadIntakes) -> dict[str, IntakeFill]:
@@ -55,7 +62,10 @@ class IntakeWatch:
         messages, used = info.state.messages, info.state.bytes
         limit = info.config.max_bytes or -1  # an operator may have changed it
         share = max(0.0, used / limit)
-        if stream is streams.SUBMISSIONS:
+        if waiting := info.state.subjects:
+            self._largest[stream] = max(waiting, key=waiting.__getitem__)
+            share = max(share, max(waiting.values()) / stream.subject_packets)
+        if stream in (streams.SUBMISSIONS, streams.TENANT_SUBMISSIONS):
             share = max(share, messages / self._service.settings.max_intake)
         return IntakeFill(stream.owner, messages, used, limit, min(1.0, round(share, 4)))
 
@@ -69,6 +79,9 @@ class IntakeWatch:
             f"the {name} intake is at {fill.share:.0%} of its limit, with {fill.messages} "
             f"packets waiting. Check that a {fill.reader} is ready, or add more."
         )
+        account, _ = subjects.split_account(self._largest.get(INTAKES[name], ""))
+        if account is not None and (tenant := self._registry.authority.accounts.get(account)):
+            message += f" The tenant {quoted(tenant.name)} has the most."
         self._service.log.warning("an intake is filling", cause=message)
         details = {"stream": name, "reader": fill.reader, "share": str(fill.share)}
         await self._service.alert(ALERT_CODE, message, critical=critical, details=details)

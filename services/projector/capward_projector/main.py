@@ -92,7 +92,8 @@ class Projector:
 
 async def wire(service: Service[Settings]) -> None:
     storage = Storage(service.redis(), service.id)
-    projector = Projector(service, await RegistryCopy.start(service), storage)
+    registry = await RegistryCopy.start(service)
+    projector = Projector(service, registry, storage)
     await service.bus.listen(api.HandshakesStored, projector.on_handshakes)
     await service.retry_outages(lambda: storage.load_into(projector.table))
     projector.table.refresh(now_ms())
@@ -103,7 +104,7 @@ async def wire(service: Service[Settings]) -> None:
     await service.answer(api.PreviewWorkers, projector.preview)
     await service.answer(api.ListWorkers, projector.list_workers)
     await service.answer(api.CountWorkers, projector.count_workers)
-    watch = IntakeWatch(service, lambda: projector.publisher.leading)
+    watch = IntakeWatch(service, registry, lambda: projector.publisher.leading)
     await service.answer(api.ReadIntakes, watch.read)
     service.repeat(watch.check, WATCH_SECONDS)
     await service.subscribe(subjects.SNAPSHOT_REQUEST, projector.publisher.on_request, shared=False)

@@ -5,6 +5,7 @@ No payload holds up its batch. One that is slow to check is put off, and the cal
 """
 
 import asyncio
+import gc
 import hashlib
 import time
 from collections import defaultdict
@@ -25,6 +26,7 @@ from capward_validator.payload_store import PayloadStore, Stored
 from capward_validator.requests import Candidate
 from capward_validator.rules import Rule, Rules
 
+P = TypeVar("P")
 T = TypeVar("T")
 
 TURN_SECONDS: Final = 0.05  # for the payloads of one tenant in one batch
@@ -60,8 +62,12 @@ class _Batch:
         self._report_bug = report_bug
         self.spent: defaultdict[str, float] = defaultdict(float)
 
-    async def run(self, check: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.to_thread(check, *arguments) if self._patient else check(*arguments)
+    async def run(self, check: Callable[[P], T], page: P) -> T:
+        gc.disable()  # JSON has no cycles, and looking for them multiplies the cost of decoding it
+        try:
+            return await asyncio.to_thread(check, page) if self._patient else check(page)
+        finally:
+            gc.enable()
 
     def inputs(self, page: list[tuple[Candidate, Rule, Stored]]) -> list[Judged]:
         found: list[Judged] = []

@@ -52,6 +52,7 @@ class IntakeFill(msgspec.Struct, frozen=True):
     """What waits in one intake stream for the service that reads it.
 
     `share` is of the nearest limit: the stream's bytes or, for submissions, CAPWARD_MAX_INTAKE.
+    Where tenants share a stream, one limit is each one's packets, and `max_bytes` is -1.
     """
 
     reader: str

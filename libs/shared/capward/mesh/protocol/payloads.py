@@ -6,6 +6,7 @@ writes its attempt's `output:*`. Only services reach Redis, so a pointer grants 
 
 import gc
 import json
+import re
 from collections import Counter
 from typing import Any, Final
 
@@ -28,6 +29,7 @@ UPLOAD_BYTES: Final = "upload:bytes"  # by owner: the sum of those
 UPLOAD_EXPIRIES: Final = "upload:expiries"  # each unclaimed name's owner, a tab and the name
 UPLOAD_FORMAT: Final = "upload:format"
 UPLOAD_NAME_CHARS: Final = 1024
+_ESCAPED_COLON: Final = re.compile(rb"\\u003[aA]")
 
 
 def upload_key(owner: str, name: str) -> str:
@@ -90,7 +92,7 @@ def parse_unambiguous(data: bytes, what: str = "the payload") -> Any:
     colons = data.count(b":")
     if colons <= (len(value) if isinstance(value, dict) else 1):
         return value
-    has_escaped_colon = b"\\" in data and (b"\\u003a" in data or b"\\u003A" in data)
+    has_escaped_colon = b"\\" in data and _ESCAPED_COLON.search(data)
     if has_escaped_colon or msgspec.json.encode(value).count(b":") != colons:
 
         def check(members: list[tuple[str, Any]]) -> None:

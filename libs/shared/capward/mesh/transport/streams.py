@@ -97,7 +97,8 @@ class StreamState(msgspec.Struct, frozen=True):
 
 
 async def info_of(bus: Bus, stream: Stream) -> StreamInfo:
-    return await bus.jetstream(lambda js: js.stream_info(stream.name))
+    counted = ">" if stream.is_shared_by_accounts else None
+    return await bus.jetstream(lambda js: js.stream_info(stream.name, counted))
 
 
 async def state_of(bus: Bus, stream: Stream) -> StreamState:
