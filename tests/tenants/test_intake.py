@@ -170,7 +170,7 @@ async def test_a_flood_of_slow_payloads_is_overtaken(scene, loud, quiet):
     assert loud.stored_jobs() < 1000
     assert scene.http.delete(f"/tenants/{loud.name}").is_success
     await eventually(lambda: waiting(scene) == 0, 30)
-    assert loud.name not in scene.http.get("/tenants").text
+    await eventually(lambda: loud.name not in scene.http.get("/tenants").text, 30)
 
 
 @pytest.mark.slow
