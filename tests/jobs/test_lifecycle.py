@@ -151,9 +151,10 @@ async def test_a_timed_out_attempt_is_retried_and_its_late_result_is_ignored(sce
     scene.put_topic(timeout_seconds=0.5, max_retries=1)
     worker = await scene.worker(max_parallel_jobs=2)
     job_id = await scene.submit()
-    first, second = await worker.take(), await worker.take()
-    assert first.trace_id != second.trace_id
+    first = await worker.take()
+    await eventually(lambda: "yet to answer" in scene.http.get(f"/explain/job/{job_id}").text)
     await worker.finish(first)
+    assert (await worker.take()).trace_id == first.trace_id
     assert await scene.outcome(job_id) == ("TIMEOUT", "timeout")
     assert [r["kind"].removeprefix("job.") for r in scene.evidence(job=job_id)] == [
         *("admitted", "dispatch", "attempt_ended", "dispatch", "outcome")
@@ -238,7 +239,8 @@ async def test_what_is_stored_is_kept_while_the_job_waits_and_expires_after_it(s
     assert [await scene.store.ttl(key) for key in (f"ctx:{job_id}", sealed)] == [-1, -1]
     await (await scene.worker()).work()
     await scene.outcome(job_id)
-    for key in (f"ctx:{job_id}", sealed, f"res:{job_id}", f"output:{job_id}:raw"):
+    output = scene.job(job_id)["result_ptr"].removeprefix("redis://")
+    for key in (f"ctx:{job_id}", sealed, f"res:{job_id}", output):
         assert 86000 < await scene.store.ttl(key) <= 86400
 
 
