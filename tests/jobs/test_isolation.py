@@ -7,7 +7,7 @@ import pytest
 from redis import Redis
 
 from capward.client import Client
-from capward.mesh.protocol import packets
+from capward.mesh.protocol import packets, payloads
 from capward.mesh.transport.intake import PULL_SECONDS
 from capward.wire.packet_pb2 import BusPacket
 from tests.support.actors import Scene, stays, unique
@@ -72,8 +72,8 @@ async def test_a_job_that_is_refused_for_lack_of_room_leaves_no_payload(new_mesh
     large = "x" * 200_000
     async with Scene(small) as scene:
         once = {"topic": scene.topic, "idempotency_key": "once"}
-        first = scene.post("/jobs", once | {"payload": 1})["job_id"]
-        assert scene.post("/jobs", once | {"payload": large})["job_id"] == first
+        scene.post("/jobs", once | {"payload": 1})
+        assert scene.http.post("/jobs", json=once | {"payload": large}).json()["status"] == 409
         async with Client(
             scene.logins.nats["publisher"], scene.logins.redis["publisher"]
         ) as client:
@@ -85,11 +85,10 @@ async def test_a_job_that_is_refused_for_lack_of_room_leaves_no_payload(new_mesh
         )
         published = await scene.submit([large])
         assert await scene.outcome(published) == ("DENIED", "overloaded")
-        with Redis.from_url(small.service_env("gateway")["CAPWARD_REDIS_URL"]) as redis:
-            keys = [*redis.scan_iter("ctx:*"), *redis.scan_iter("input:*")]
-            assert [key.decode() for key in keys if redis.strlen(key) > 1000] == [
-                f"ctx:{published}"
-            ]
+        with Redis.from_url(small.service_env("dispatcher")["CAPWARD_REDIS_URL"]) as redis:
+            keys = [*redis.scan_iter("upload:value:*"), *redis.scan_iter("input:*")]
+            own = redis.get(payloads.upload_key("", f"ctx:{published}"))
+            assert [key for key in keys if redis.strlen(key) > 1000] == [own]
         worker = await scene.worker()
         await scene.outcome(await worker.work())
         again = scene.post(f"/dlq/{published}/retry")["job_id"]  # from the publisher's own key
@@ -162,7 +161,10 @@ async def test_a_bad_result_does_not_drop_those_in_the_same_packet(scene):
     job_id = await scene.submit()
     job = await worker.take()
     bad = {"job_id": "no id", "worker_id": worker.id, "status": "JOB_STATUS_FAILED"}
-    good = bad | {"job_id": job_id, "dispatch": {"dispatch_id": job.trace_id}}
+    good = bad | {
+        "job_id": job_id,
+        "dispatch": {"dispatch_id": job.job_request.dispatch.dispatch_id},
+    }
     packet = packets.envelope(worker.id, job.trace_id)
     packet.MergeFrom(BusPacket(job_result=bad, mesh={"results": {"items": [good]}}))
     await worker.bus.publish("sys.job.result", packet.SerializeToString())

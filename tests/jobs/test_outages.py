@@ -10,7 +10,7 @@ from redis import Redis
 from capward.client import Client, Job
 from capward.mesh.runtime.settings import SERVICES
 from capward.worker import Worker
-from tests.support.actors import Scene, stays
+from tests.support.actors import Scene, packet, stays
 from tests.support.mesh import Mesh, eventually
 
 LIVENESS = 2
@@ -78,14 +78,16 @@ async def test_an_outage_longer_than_liveness_and_timeout_fails_no_job(scene, me
 
 async def test_work_is_held_while_the_registry_is_silent(scene, mesh):
     worker = await scene.worker()
+    await scene.store.set("early", "{}")
+    request = {"job_id": "held", "topic": scene.topic, "context_ptr": "redis://early"}
     mesh.kill("registry", signal.SIGSTOP)
     try:
         await asyncio.sleep(1.6)
-        job_id = await scene.submit()
+        await scene.bus.publish("sys.job.submit", packet("publisher", job_request=request))
         await stays(lambda: not worker.jobs, 1)
     finally:
         mesh.kill("registry", signal.SIGCONT)
-    assert await worker.work() == job_id
+    assert await worker.work() == "held"
 
 
 async def test_a_handshake_outlives_the_projector(scene, mesh):

@@ -167,7 +167,7 @@ def _cancel(claim: Claim, *, attested: bool) -> Report:
         _job_id(body.job_id),
         claim.sender,
         _attempt(claim, body.dispatch),
-        bool(body.dispatch.dispatch_id),
+        _is_named(claim, body.dispatch),
         claim.arrival.at_ms,
         attested=attested,
         message=body.reason[: limits.MESSAGE_CHARS],
@@ -176,6 +176,10 @@ def _cancel(claim: Claim, *, attested: bool) -> Report:
 
 def _attempt(claim: Claim, dispatch: cap_pb2.DispatchIdentity) -> str:
     return (dispatch.dispatch_id or claim.packet.trace_id)[: 2 * limits.ID_CHARS]
+
+
+def _is_named(claim: Claim, dispatch: cap_pb2.DispatchIdentity) -> bool:
+    return dispatch.dispatch_id not in ("", claim.packet.trace_id)
 
 
 def _progress(claim: Claim, *, attested: bool) -> Report:
@@ -187,7 +191,7 @@ def _progress(claim: Claim, *, attested: bool) -> Report:
         _job_id(body.job_id),
         claim.sender,
         _attempt(claim, body.dispatch),
-        bool(body.dispatch.dispatch_id),
+        _is_named(claim, body.dispatch),
         attested=attested,
         message=body.message[: limits.MESSAGE_CHARS],
         percent=body.percent,
@@ -208,7 +212,7 @@ def _result(claim: Claim, body: cap_pb2.JobResult, output: bytes, *, attested: b
         text = output.decode()
     except UnicodeDecodeError:
         text, fault = "", Refusal(Code.PAYLOAD_NOT_JSON, "the result is not UTF-8 text")
-    named = bool(body.dispatch.dispatch_id)
+    named = _is_named(claim, body.dispatch)
     like_sdk = state == "FAILED" and not named and not body.error_code
     artifacts = pointers[: limits.LIST_ITEMS] if (pointers := body.artifact_ptrs) else ()
     return Report(
