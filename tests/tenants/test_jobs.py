@@ -1,4 +1,4 @@
-"""Children, workers for some tenants, removal, and stock workers in an outage, on a default mesh."""
+"""Children, workers for some tenants, removal, and stock workers in an outage."""
 
 import asyncio
 import logging

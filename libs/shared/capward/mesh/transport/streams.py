@@ -94,6 +94,7 @@ class StreamState(msgspec.Struct, frozen=True):
     last_seq: int
     nodes: str = ""  # in a cluster: its leader, and the copies that the leader hears from
     at_ms: int = 0  # by the clock that stamps its packets
+    subjects: dict[str, int] = {}  # in a stream that accounts share: the packets on each
 
 
 async def info_of(bus: Bus, stream: Stream) -> StreamInfo:
