@@ -16,8 +16,8 @@ from capward_cli import audit
 from capward_cli.api import Api
 from capward_cli.local.temporary import own_environment
 from tests.evidence.test_merkle import root
-from tests.support.log import event, grow, note_of, send, signed
-from tests.support.mesh import CAPWARD, eventually
+from tests.support.log import event, grow, log_status, note_of, send, signed
+from tests.support.mesh import CAPWARD, eventually, until
 
 
 @pytest.fixture(scope="module")
@@ -165,3 +165,30 @@ def test_tail_follows_what_matches(mesh):
             assert json.loads(tail.stdout.readline())["detail"] == second
         finally:
             tail.terminate()
+
+
+def test_a_removed_tenant_leaves_a_whole_log_and_nothing_to_its_successor(mesh, tmp_path):
+    http = mesh.http
+    http.post("/topics", json={"name": "job.handed.on", "pool": "default"}).raise_for_status()
+
+    def jobs_found_after_submitting(job_id):
+        http.post("/tenants", json={"name": "acme"}).raise_for_status()
+        made = (
+            http.post("/keys", json={"name": f"acme-{role}", "role": role, "tenant": "acme"})
+            for role in ("publisher", "viewer")
+        )
+        publisher, viewer = ({"X-API-Key": answer.json()["key"]} for answer in made)
+        job = {"topic": "job.handed.on", "payload": 1, "job_id": job_id}
+        until(lambda: http.post("/jobs", json=job, headers=publisher).is_success)
+        records = until(lambda: http.get("/evidence", headers=viewer).json()["items"])
+        return {(each["tenant"], each["job"]) for each in records}
+
+    assert jobs_found_after_submitting("first") == {("acme", "first")}
+    (tmp_path / "before").write_text(note_of(http))
+    http.delete("/tenants/acme").raise_for_status()
+    until(lambda: http.get("/tenants/acme").status_code == 404, 60)
+    assert jobs_found_after_submitting("second") == {("acme", "second")}
+    assert http.get("/evidence?tenant=acme&job=first").json()["items"]
+    assert mesh.cli("evidence", "export", "--out", tmp_path / "out").returncode == 0
+    assert audit.verify(tmp_path / "out", None, tmp_path / "before")["since"]
+    assert log_status(http)["refused"] == 0

@@ -273,9 +273,9 @@ def entry(key, value):
         ({"manifest.json": b'{"format": 2}', "new": b""}, False, "format 2; this release reads 1"),
         ({"state.json": with_fields(format=2)}, True, "state.json has format 2"),
         (
-            {"registry.jsonl": entry(b"cfg:registry:head", b'{"format":2}')},
+            {"registry.jsonl": entry(b"cfg:registry:head", b'{"format":3}')},
             True,
-            "head has format 2",
+            "head has format 3",
         ),
         ({"manifest.json": None}, False, "no manifest.json"),
         ({"../outside": b"x"}, True, "does not belong"),
