@@ -108,9 +108,10 @@ def submit(
 def await_job(api: Api, accepted: dict[str, Any], give_up: float | None) -> dict[str, Any]:
     """Say on standard error why it waits and how it progresses. Ends early at `give_up`."""
     started, pause, last_noted = time.monotonic(), POLL_SECONDS[0], None
-    job_id = accepted["job_id"]
+    # A new id is nobody else's. Without a tenant, the operator also hears what the workers lack.
+    job_id, tenant = accepted["job_id"], accepted["tenant"] if accepted.get("replayed") else None
     while True:
-        job: dict[str, Any] = api.get(f"/jobs/{segment(job_id)}", {"tenant": accepted["tenant"]})
+        job: dict[str, Any] = api.get(f"/jobs/{segment(job_id)}", {"tenant": tenant})
         if job["state"] not in bulk.UNDER_WAY:
             return job
         late = give_up is not None and time.monotonic() >= give_up
