@@ -283,11 +283,13 @@ const particulars = (job) =>
 
 let ended = null; // an outcome never changes, so that job is not read again
 
-/** The job's records. Those from before tenants existed name none, so they are kept. */
+/** The job's records. A log from an earlier version also has some that name no tenant. */
 function trailOf(id, tenant, stamp) {
-  const found = load(`/evidence${search({ job: id, limit: 1000 })}`, stamp);
-  const own = (record) => !tenant || !record.tenant || record.tenant === tenant;
-  return { ...found, data: found.data && { items: found.data.items.filter(own) } };
+  const read = (filters) => load(`/evidence${search({ job: id, ...filters })}`, stamp);
+  const own = read(ofTenant(tenant));
+  if (!own.data || !tenant || !seesMesh()) return own;
+  const older = read({}).data?.items.filter((record) => !record.tenant) ?? [];
+  return { ...own, data: { items: [...own.data.items, ...older] } };
 }
 
 export function job({ id, query }) {

@@ -238,7 +238,7 @@ function details(topic) {
     ),
     h(
       "div.columns",
-      card("Try a payload", tryout(topic.name, input?.data?.schema)),
+      seesMesh() && card("Try a payload", tryout(topic.name, input?.data?.schema)),
       h(
         "div.stack",
         shown("Input schema", input) ||
@@ -246,7 +246,9 @@ function details(topic) {
             "Input schema",
             empty(
               "It takes any payload",
-              `Bind a schema with \`capward topic add ${topic.name} --input-schema ID\`.`,
+              seesMesh()
+                ? `Bind a schema with \`capward topic add ${topic.name} --input-schema ID\`.`
+                : "No schema is bound to it.",
             ),
           ),
         shown("Output schema", output),
