@@ -194,14 +194,16 @@ async def test_no_route_shows_or_changes_anything_of_another_tenant(scene):
     faults, shown = [], set()
     # Reads come first, since the tenant's own jobs then hold the names that it was given.
     for route in sorted(routes, key=lambda route: route[0] != "GET"):
-        name = route[2]["operationId"]
+        name, callers = route[2]["operationId"], dict(logins)
         for inputs in requests_for(document, route[2], other):
             if name in SHOWING - shown:
                 status, text = send(http, route, inputs, scene.logins.api_key, scene.topic)
                 if status == 200 and any(marker in text for marker in other.markers):
                     shown.add(name)
-            for who, login in logins.items():
+            for who, login in list(callers.items()):
                 status, text = send(http, route, inputs, login, scene.topic)
+                if status == 403 and ("has the role" in text or "Use an API key" in text):
+                    del callers[who]  # refused before any input is read
                 if name not in FOR_TENANTS or any(
                     given == other.name and field in ("tenant", "X-Tenant-ID")
                     for _, field, given in inputs
@@ -219,6 +221,6 @@ async def test_no_route_shows_or_changes_anything_of_another_tenant(scene):
                     )
                 if not right:
                     faults.append(f"{who}: {name} {inputs} -> {status} {text[:200]}")
-    assert not faults, "\n".join(faults[:20])
+    assert not faults, "\n".join(faults[:: len(faults) // 20 + 1])
     assert shown == SHOWING
     assert other.state() == before
