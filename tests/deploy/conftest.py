@@ -4,6 +4,7 @@ import secrets
 from types import SimpleNamespace
 
 import pytest
+from msgspec.structs import replace
 
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.local import children, nats_config, plan, ports, programs, provision
@@ -18,12 +19,14 @@ def servers(tmp_path_factory):
     One NATS user is added: `observer`, who may do anything in the mesh account.
     """
     folder = Folder(tmp_path_factory.mktemp("servers"))
-    state, chosen = folder.load(), ports.choose(0, None, print)
+    state = replace(folder.load(), shared_worker_login=True, tenant_accounts=2)
+    chosen = ports.choose(0, None, print)
     addresses = provision.Addresses.on_loopback(chosen)
     provision.write_files(folder, state, addresses)
     config = json.loads(folder.nats_config.read_text())
     observer = {"user": "observer", "password": secrets.token_hex()}
     config["accounts"][nats_config.MESH]["users"].append(observer)
+    config["authorization"]["auth_callout"]["auth_users"].append("observer")
     folder.nats_config.write_text(json.dumps(config))
 
     logins = provision.logins(state, chosen)

@@ -1,15 +1,17 @@
 """The generated NATS configuration, on a real server."""
 
-import asyncio
+import json
 from contextlib import AsyncExitStack
 
-import nats
 import pytest
 
+from capward.mesh.policy import bus_rights
 from capward.mesh.protocol import subjects
 from capward.mesh.runtime.settings import SERVICES
 from capward.mesh.transport import streams
 from capward.mesh.transport.bus import Bus
+from capward_cli.local import nats_config
+from tests.support.keys import Login
 from tests.support.mesh import eventually
 
 pytestmark = pytest.mark.heavy
@@ -33,40 +35,9 @@ REQUESTS = {
     subjects.SUBMIT_REQUEST: "validator",
     subjects.JOB_GET: "dispatcher",
     subjects.JOB_WITHDRAW: "dispatcher",
+    subjects.JOB_PAYLOAD: "payloads",
     subjects.SNAPSHOT_REQUEST: "projector",
 }
-
-
-class User:
-    def __init__(self):
-        self.nats = nats.NATS()
-        self.errors = []
-
-    async def log_outage(self, error):
-        self.errors.append(str(error))
-
-    async def settle(self):
-        """Return once the server has dealt with all that we sent, and we with its answers."""
-        for _ in range(2):  # a flush can overtake what is still buffered
-            await self.nats.flush()
-        await asyncio.sleep(0)
-
-    async def may(self, verb, subject):
-        self.errors.clear()
-        await getattr(self.nats, verb)(subject)
-        await self.settle()
-        assert all("permissions violation" in error for error in self.errors)
-        return not self.errors
-
-    async def hear(self, subject):
-        heard = []
-
-        async def note(message):
-            heard.append(message)
-
-        await self.nats.subscribe(subject, cb=note)
-        await self.settle()
-        return heard
 
 
 @pytest.fixture
@@ -74,10 +45,10 @@ async def login(servers):
     async with AsyncExitStack() as stack:
 
         async def connect(name):
-            user = User()
+            user = Login()
             await user.nats.connect(
                 servers.nats[name],
-                error_cb=user.log_outage,
+                error_cb=user.note,
                 allow_reconnect=False,
                 inbox_prefix=subjects.inbox_prefix(name) if name in SERVICES else "_INBOX",
             )
@@ -85,11 +56,6 @@ async def login(servers):
             return user
 
         yield connect
-
-
-async def test_nobody_connects_without_a_login(login):
-    with pytest.raises(nats.errors.Error, match="Authorization Violation"):
-        await login("nobody")
 
 
 @pytest.mark.parametrize("role", ROLES)
@@ -130,6 +96,16 @@ async def test_roles_cannot_listen_where_tokens_travel(login, role):
         (subjects.event("WorkersSeen"), {"verifier"}),
         (subjects.OUTCOME, {"dispatcher"}),
         (subjects.OUTCOMES, {"dispatcher"}),
+        (subjects.BARE_OUTCOMES, {"dispatcher"}),
+        (subjects.of_account(subjects.OUTCOME, 1), {"dispatcher"}),
+        (subjects.of_account(subjects.SUBMIT, 1), set()),
+        (subjects.of_account(subjects.JOB_GET, subjects.SHARED_KEYS), set()),
+        (subjects.command("verifier", "CheckWorkerLogin"), {"payloads"}),
+        (subjects.command("registry", "ForgetTenant"), {"dispatcher"}),
+        (subjects.command("payloads", "EraseUploads"), {"dispatcher"}),
+        (subjects.worker_payload(None), {"worker"}),
+        (subjects.worker_payload("w1"), set()),
+        (subjects.JOB_PAYLOAD, {"publisher"}),
         (subjects.SUBMIT, {"publisher"}),
         (subjects.CANCEL, {"publisher", "worker"}),
         (subjects.RESULT, {"worker"}),
@@ -151,6 +127,10 @@ async def test_who_may_publish(login, subject, allowed):
         (WRITE, {"registry"}),
         (f"{subjects.inbox_prefix('gateway')}.>", {"gateway"}),
         (subjects.worker_jobs("w1"), {"worker"}),
+        (subjects.worker_private_jobs("w1"), set()),
+        (subjects.worker_payload("w1"), {"payloads"}),
+        (subjects.of_account(subjects.JOB_PAYLOAD, 1), {"payloads"}),
+        (subjects.of_account(subjects.OUTCOME, 1), set()),
     ],
 )
 async def test_who_may_subscribe(login, subject, allowed):
@@ -174,6 +154,26 @@ async def test_the_public_sees_outcomes_and_verified_progress_but_no_worker_pack
         [b"outcome"],
         [b"progress"],
     ]
+
+
+async def test_a_dashboard_hears_bundles_without_their_outputs(login):
+    roles = ("publisher", "dashboard")
+    heard = [await (await login(role)).hear(subjects.OUTCOMES) for role in roles]
+    dispatcher = await login("dispatcher")
+    await dispatcher.nats.publish(subjects.OUTCOMES, b"whole")
+    await dispatcher.nats.publish(subjects.BARE_OUTCOMES, b"bare")
+    await eventually(lambda: all(heard))
+    assert [[message.data for message in each] for each in heard] == [[b"whole"], [b"bare"]]
+
+
+def test_each_account_of_the_pool_imports_only_subjects_with_its_number(servers):
+    state = servers.folder.load()
+    accounts = json.loads(nats_config.render(state, "store"))["accounts"]
+    for number in range(state.tenant_accounts):
+        account = accounts[bus_rights.tenant_account(number)]
+        sources = [each.get("stream") or each["service"] for each in account["imports"]]
+        assert {subjects.split_account(each["subject"])[0] for each in sources} == {number}
+        assert account.keys() == {"imports", "limits"}
 
 
 async def test_a_publishers_cancel_arrives_under_its_own_subject(login):

@@ -1,4 +1,4 @@
-"""One broker identity for each worker, on NATS 2.10, with the shared login turned off."""
+"""One broker identity for each worker, with the shared login turned off."""
 
 import asyncio
 import json
@@ -71,13 +71,27 @@ async def test_a_worker_hears_only_its_own_subjects(scene):
     assert [each for each in own + others if await may("subscribe", each)] == own
     sent = [
         subjects.HEARTBEAT,
+        *map(subjects.worker_payload, (name, "other", None)),
         own[0],
         "job.a",
         subjects.SUBMIT,
         "$JS.API.INFO",
         "$SYS.REQ.USER.AUTH",
     ]
-    assert [each for each in sent if await may("publish", each)] == [subjects.HEARTBEAT]
+    assert [each for each in sent if await may("publish", each)] == sent[:2]
+
+
+async def test_a_workers_payload_request_is_answered_only_to_itself(scene):
+    names = [unique("worker") for _ in range(2)]
+    buses = [await log_in(scene, name, scene.credential(name)) for name in names]
+    inboxes = [subjects.worker_private_jobs(name) for name in names]
+    own, other = [await bus.subscribe(inbox) for bus, inbox in zip(buses, inboxes, strict=True)]
+    await buses[1].flush()
+    before = scene.refusals("invalid_request")
+    for reply in (inboxes[1], f"{subjects.inbox_prefix('gateway')}.x", inboxes[0]):
+        await buses[0].publish(subjects.worker_payload(names[0]), b"junk", reply)
+    await own.next_msg(15)
+    assert (scene.refusals("invalid_request"), other.pending_msgs) == (before + 2, 0)
 
 
 @pytest.mark.parametrize("how", ["revoked", "rotated"])

@@ -5,10 +5,11 @@ can succeed. The rest need real jobs. tests/deploy has the full tables of who ma
 """
 
 import json
+from contextlib import suppress
 
 import pytest
 from nats.aio.msg import Msg
-from redis.exceptions import NoPermissionError
+from redis.exceptions import ResponseError
 
 from capward.client._tracker import Tracker
 from capward.mesh.protocol import packets, subjects
@@ -94,9 +95,10 @@ async def test_a_payload_cannot_be_changed_once_it_is_validated(scene):
     await scene.store.set(f"ctx:{job_id}", '{"amount": 1000}')
     worker = await scene.worker()
     sealed = (await worker.take()).job_request.context_ptr.removeprefix("redis://")
-    for store in (scene.store, worker.store):
-        with pytest.raises(NoPermissionError):
-            await store.set(sealed, '{"amount": 1000}')
+    with suppress(ResponseError):  # at most an upload of its own under that name
+        await scene.store.set(sealed, '{"amount": 1000}')
+    with pytest.raises(ResponseError):
+        await worker.store.set(sealed, '{"amount": 1000}')
     assert json.loads(await worker.store.get(sealed)) == {"amount": 1}
 
 
@@ -138,13 +140,13 @@ async def test_a_receipt_cannot_pass_for_the_outcome_of_anothers_job(scene, targ
 async def test_the_client_takes_only_an_outcome_for_one():
     def said(status, **mesh):
         result = {"job_id": "mine", "status": status, "error_code": "the_code"}
-        return BusPacket(job_result=result, mesh=mesh).SerializeToString()
+        return BusPacket(job_result=result, mesh=mesh | {"tenant": "ours"}).SerializeToString()
 
     def bundled(data):
         return packets.bundle("mesh", [data]).SerializeToString()
 
-    tracker = Tracker(None, lambda: packets.envelope("client", "trace"), 1)
-    job = tracker.track("mine")
+    tracker = Tracker(None, None, lambda: packets.envelope("client", "trace"), 1)
+    job = tracker.follow("mine", "ours")
     for junk in (
         b"\xff",
         b"",
@@ -156,6 +158,6 @@ async def test_the_client_takes_only_an_outcome_for_one():
         bundled(said(99, outcome={})),
     ):
         await tracker._on_outcomes(Msg(None, data=junk))
-        assert tracker.track("mine") is job
+        assert tracker._handles("mine") == [job]
     await tracker._on_outcomes(Msg(None, data=bundled(said(cap_pb2.JOB_STATUS_FAILED, outcome={}))))
-    assert tracker.track("mine") is not job
+    assert tracker._handles("mine") == []

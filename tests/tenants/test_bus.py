@@ -3,6 +3,8 @@
 import asyncio
 import json
 import logging
+import os
+import signal
 from contextlib import suppress
 
 import nats
@@ -11,14 +13,17 @@ from cap.runtime import Agent
 from redis.asyncio import Redis
 
 from capward.mesh.api.verifier import OWN_LOGIN
+from capward.mesh.base.times import rfc3339
 from capward.mesh.policy.callers import REQUEST_INFO
 from capward.mesh.protocol import subjects
+from capward.mesh.runtime.service import OPEN_REQUESTS
 from capward.sdk import with_token
 from capward.wire.packet_pb2 import BusPacket
 from capward_cli.local.nats_config import SUBSCRIPTIONS
+from capward_registry.rules.state import FREED_ACCOUNTS_KEY, TENANTS_KEY
 from tests.support.actors import stays, unique
 from tests.support.keys import Keys, packet
-from tests.support.mesh import eventually
+from tests.support.mesh import TENANT_ACCOUNTS, eventually
 
 FLEET = (subjects.SNAPSHOT, subjects.CHANGED, subjects.ALERT)
 JOBS = (subjects.RESULT, subjects.PROGRESS, *subjects.TO_TENANTS)
@@ -237,6 +242,54 @@ async def test_a_connection_ends_with_its_key_or_its_tenant_and_others_stay(keys
     assert all(each.nats.is_connected for each in (kept, new))
     for key in issued[1:]:
         assert await is_refused(keys, user=key["name"], password=key["key"])
+
+
+async def test_the_next_holder_of_an_account_gets_nothing_of_the_one_before(keys):
+    url = keys.mesh.service_env("registry")["CAPWARD_REDIS_URL"]
+    redis = await keys.enter_async_context(Redis.from_url(url))
+
+    async def account_of(tenant):
+        return json.loads(await redis.get(TENANTS_KEY))["data"][tenant]["account"]
+
+    leaving = keys.tenant()
+    old_key = keys.key(leaving)
+    old, number = await keys.publisher(old_key), await account_of(leaving)
+    await old.submit("same", {"of": "old"})
+    await eventually(lambda: job_of(keys, "same", leaving).get("state"))
+    await old.store.set("upload", "old")
+    keys.http.delete(keys.path_of(leaving)).raise_for_status()
+    await eventually(lambda: keys.http.get(keys.path_of(leaving)).status_code == 404, 30)
+
+    freed = json.loads(await redis.get(FREED_ACCOUNTS_KEY))  # it has rested, and longest of all
+    freed["data"] = {n: rfc3339(1000 * (n != number)) for n in range(TENANT_ACCOUNTS)}
+    await redis.set(FREED_ACCOUNTS_KEY, json.dumps(freed))
+    await asyncio.to_thread(keys.mesh.kill, "registry")
+    await asyncio.to_thread(keys.mesh.wait_healthy)
+    tenant, name = keys.tenant(connections=1), unique("worker")
+    new = await keys.publisher(keys.key(tenant))
+    assert await account_of(tenant) == number
+    assert await is_refused(keys, token=old_key["key"])
+    assert await new.store.get("upload") is None
+    await start_worker(keys, name, keys.token(name))
+    await new.submit("same", {"of": "new"})
+    assert await new.outcome("same") == ("SUCCEEDED", {"of": "new"})
+    assert (old.login.nats.is_connected, len(new.heard)) == (False, 1)
+
+
+async def test_a_tenants_open_requests_leave_room_for_anothers(keys):
+    flooding, quiet = [await keys.log_in(keys.key(keys.tenant())) for _ in range(2)]
+    answers, query = await flooding.hear("_INBOX.flood"), {"job_query": {"job_ids": ["a"]}}
+    (redis,) = keys.mesh.kill("redis", signal.SIGSTOP)  # so that every request stays open
+    try:
+        for _ in range(OPEN_REQUESTS):
+            await flooding.nats.publish(subjects.JOB_GET, packet(mesh=query), "_INBOX.flood")
+        await eventually(lambda: len(answers) >= OPEN_REQUESTS // 2)
+        asking = asyncio.create_task(quiet.ask(subjects.JOB_GET, mesh=query))
+        await asyncio.sleep(0.1)
+    finally:
+        os.kill(redis, signal.SIGCONT)
+    assert "busy" in BusPacket.FromString(answers[0].data).mesh.refusal.message
+    assert (await asking).HasField("job_states")
 
 
 async def test_a_tenant_has_its_quota_of_connections_and_others_are_not_touched(keys):
