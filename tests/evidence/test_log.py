@@ -171,24 +171,28 @@ def test_a_removed_tenant_leaves_a_whole_log_and_nothing_to_its_successor(mesh, 
     http = mesh.http
     http.post("/topics", json={"name": "job.handed.on", "pool": "default"}).raise_for_status()
 
-    def jobs_found_after_submitting(job_id):
+    def add_and_find_only_a_new_job():
         http.post("/tenants", json={"name": "acme"}).raise_for_status()
         made = (
             http.post("/keys", json={"name": f"acme-{role}", "role": role, "tenant": "acme"})
             for role in ("publisher", "viewer")
         )
         publisher, viewer = ({"X-API-Key": answer.json()["key"]} for answer in made)
-        job = {"topic": "job.handed.on", "payload": 1, "job_id": job_id}
-        until(lambda: http.post("/jobs", json=job, headers=publisher).is_success)
+        answer = http.post(
+            "/jobs", json={"topic": "job.handed.on", "payload": 1}, headers=publisher
+        )
+        assert answer.is_success, answer.text
         records = until(lambda: http.get("/evidence", headers=viewer).json()["items"])
-        return {(each["tenant"], each["job"]) for each in records}
+        job_id = answer.json()["job_id"]
+        assert {(each["tenant"], each["job"]) for each in records} == {("acme", job_id)}
+        return job_id
 
-    assert jobs_found_after_submitting("first") == {("acme", "first")}
+    first = add_and_find_only_a_new_job()
     (tmp_path / "before").write_text(note_of(http))
     http.delete("/tenants/acme").raise_for_status()
     until(lambda: http.get("/tenants/acme").status_code == 404, 60)
-    assert jobs_found_after_submitting("second") == {("acme", "second")}
-    assert http.get("/evidence?tenant=acme&job=first").json()["items"]
+    add_and_find_only_a_new_job()
+    assert http.get(f"/evidence?tenant=acme&job={first}").json()["items"]
     assert mesh.cli("evidence", "export", "--out", tmp_path / "out").returncode == 0
     assert audit.verify(tmp_path / "out", None, tmp_path / "before")["since"]
     assert log_status(http)["refused"] == 0

@@ -223,9 +223,3 @@ def test_no_write_opens_a_worker_to_all_tenants_without_saying_so(registry):
     assert patch(tenants=[]) == ()
     assert registry.credential("w", tenants=served).tenants == served
     assert registry.credential("w", tenants=()).tenants == ()
-
-
-def test_a_new_worker_cannot_have_the_name_of_a_nats_user(registry):
-    assert "validator-1" in refusal(credentials.check_can_log_in, registry.state, "validator")
-    registry.credential("validator")
-    credentials.check_can_log_in(registry.state, "validator")

@@ -105,8 +105,6 @@ class Handlers:
 
     async def issue_credential(self, command: api.IssueCredential) -> Any:
         credentials.requested(command, {})  # refuses bad input before the slow hash
-        if not self._settings.observe:  # or else its worker may use the shared login
-            credentials.check_can_log_in(await self._registry.state(), command.worker_id)
         until = deadline()
         token, hashed = await self._registry.new_token(until)
         rule = partial(credentials.issue, command=command, token=token, hashed=hashed, now=now())

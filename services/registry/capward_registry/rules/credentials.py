@@ -17,7 +17,6 @@ from capward.mesh.policy.records import WorkerCredential
 from capward.mesh.protocol import names, signing
 from capward.mesh.protocol.limits import LIST_ITEMS
 from capward.mesh.protocol.names import DEFAULT_TENANT, quoted
-from capward.mesh.runtime.settings import SERVICES
 from capward_registry.rules import tenants
 from capward_registry.rules.api_keys import ADMIN
 from capward_registry.rules.checks import (
@@ -41,7 +40,6 @@ _HASH: Final = re.compile(
 )
 ENROLMENT: Final = ("proof_public_key", "proof_key_id", "agent_id", "tenant_id")
 PLACE: Final = ("node", "evidence_source", "node_link")
-NATS_USERS: Final = (*SERVICES, "publisher", "dashboard")
 PEM_CHARS: Final = 1024
 
 
@@ -189,16 +187,6 @@ def requested(command: IssueCredential, stored: dict[str, Any]) -> dict[str, Any
             **fields,
         )
     )
-
-
-def check_can_log_in(state: State, worker_id: str) -> None:
-    """NATS never asks the verifier about the name of one of its own users."""
-    if worker_id in NATS_USERS and not _stored(state, worker_id):
-        raise RefusedError(
-            Code.INVALID_ID,
-            f"{quoted(worker_id)} is one of the mesh's own NATS users, so no worker can log in "
-            f"with that id. Choose another, such as {worker_id}-1.",
-        )
 
 
 def issue(state: State, command: IssueCredential, token: str, hashed: str, now: str) -> Plan:
