@@ -3,9 +3,9 @@
 import asyncio
 import logging
 import secrets
+from collections import deque
 from collections.abc import Coroutine, Iterable
-from itertools import islice
-from typing import Any, Self, Unpack
+from typing import Any, Final, Self, Unpack
 
 from capward.client._fleet import Fleet
 from capward.client._job import Job
@@ -13,6 +13,7 @@ from capward.client._tracker import Tracker
 from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.base.backlog import BATCH_ITEMS
 from capward.mesh.base.tasks import end
+from capward.mesh.base.units import MIB
 from capward.mesh.connect import logins, submitting
 from capward.mesh.connect.connection import Connection
 from capward.mesh.connect.pieces import PayloadClient
@@ -22,6 +23,8 @@ from capward.wire import mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
 log = logging.getLogger("capward.client")
+
+WINDOW_BYTES: Final = 24 * MIB  # of the payloads that `submit_many` has under way
 
 Sent = tuple[Job, "asyncio.Future[mesh_pb2.Receipt]", bool]  # and whether its id is new
 
@@ -94,7 +97,7 @@ class Client:
         `job_id` or an `idempotency_key`.
         """
         self._check_open()
-        return await self._received(self._send(topic, payload, options))
+        return await self._received(self._send(topic, submitting.encode(payload), options))
 
     async def submit_many(
         self, topic: str, payloads: Iterable[Any], **options: Unpack[Options]
@@ -105,24 +108,36 @@ class Client:
         """
         self._check_open()
         answers: list[Job | RefusedError] = []
-        numbered = enumerate(payloads)
-        while chunk := list(islice(numbered, BATCH_ITEMS)):
-            sent: list[Sent | RefusedError] = []
-            for number, payload in chunk:
-                try:
-                    sent.append(self._send(topic, payload, _numbered(options, number)))
-                except RefusedError as error:
-                    sent.append(error)
-            for each in sent:
-                try:
-                    answer = each if isinstance(each, RefusedError) else await self._received(each)
-                except RefusedError as error:
-                    answer = error
-                answers.append(answer)
+        sent: deque[tuple[Sent | RefusedError, int]] = deque()  # each with its payload's size
+        held = 0
+
+        async def take_answer() -> None:
+            nonlocal held
+            each, size = sent.popleft()
+            held -= size
+            try:
+                answers.append(
+                    each if isinstance(each, RefusedError) else await self._received(each)
+                )
+            except RefusedError as error:
+                answers.append(error)
+
+        for number, payload in enumerate(payloads):
+            try:
+                data = submitting.encode(payload)
+                sent.append((self._send(topic, data, _numbered(options, number)), len(data)))
+                held += len(data)
+            except RefusedError as error:
+                sent.append((error, 0))
+            keeps = 0 if len(sent) == BATCH_ITEMS else len(sent)
+            while len(sent) > keeps or held > WINDOW_BYTES:
+                await take_answer()
+        while sent:
+            await take_answer()
         return answers
 
-    def _send(self, topic: str, payload: Any, options: Options) -> Sent:
-        data, item = submitting.encode(payload), submitting.item_for(topic, options)
+    def _send(self, topic: str, data: bytes, options: Options) -> Sent:
+        item = submitting.item_for(topic, options)
         job = self._tracker.expect(item.request.job_id)  # first: the outcome may beat the receipt
         return job, self._submitter.submit(item, data), not options.get("job_id")
 
