@@ -8,13 +8,14 @@ from redis.asyncio import Redis
 from capward.errors import Code, Refusal
 from capward.mesh.base.units import MIB
 from capward.mesh.protocol import payloads
-from capward.mesh.protocol.limits import PAYLOAD_BYTES
+from capward.mesh.protocol.limits import INLINE_BYTES, PAYLOAD_BYTES
 from capward.mesh.protocol.names import quoted
 
 READ_BYTES: Final = 2 * MIB  # after which one call reads no further value
 
 # Two items for each key. First the key that holds the bytes, if the given one is an upload's name.
 # Then the bytes; or their size if that is too large, -1 if absent, -2 if that is too early to say.
+# For -3 they are fetched apart, since Lua would copy and hash each of them.
 _READ: Final = f"""#!lua flags=no-writes
 local room, found = {READ_BYTES}, {{}}
 for i, key in ipairs(ARGV) do
@@ -27,6 +28,8 @@ for i, key in ipairs(ARGV) do
   local size = key and redis.call('STRLEN', key) or 0
   if size > {PAYLOAD_BYTES} then
     value = size
+  elseif size > {INLINE_BYTES} then
+    value, room = -3, room - size
   elseif key then
     value, room = redis.call('GET', key) or -1, room - size
   end
@@ -66,9 +69,17 @@ def _stored(key: str, source: bytes, value: bytes | int) -> Stored:
 
 class PayloadStore:
     def __init__(self, redis: Redis) -> None:
+        self._redis = redis
         self._read = redis.register_script(_READ)
 
     async def read(self, keys: Sequence[str]) -> list[Stored]:
         """The values of the first so many keys, and of one at least."""
         found = await self._read(args=keys)
-        return list(map(_stored, keys, found[::2], found[1::2]))
+        sources, values = found[::2], found[1::2]
+        if large := [number for number, value in enumerate(values) if value == -3]:
+            fetched = await self._redis.mget([sources[each] or keys[each] for each in large])
+            if None in fetched:  # claimed or replaced just now
+                return await self.read(keys)
+            for number, data in zip(large, fetched, strict=True):
+                values[number] = data
+        return list(map(_stored, keys, sources, values))
