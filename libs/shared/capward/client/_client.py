@@ -57,7 +57,7 @@ class Client:
             connection, subjects.SUBMIT_REQUEST, self._envelope, timeout, self._payloads
         )
         connection.on_missed_messages = self._tracker.poll_soon
-        connection.on_refused = self._tracker.end_all
+        connection.on_ended = self._tracker.end_all
         self._fleet: Fleet | None = None
         self._tasks: list[asyncio.Task[None]] = []
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 from typing import Any, Final
 
 from nats.aio.client import Client
+from nats.errors import AuthorizationError, SlowConsumerError
 from nats.errors import Error as NatsError
-from nats.errors import SlowConsumerError
 
-from capward.errors import Code, RefusedError, UnavailableError
+from capward.errors import CapwardError, Code, RefusedError, UnavailableError
 from capward.mesh.base.units import MIB
 from capward.mesh.connect import tls, worker_settings
 from capward.mesh.connect.logins import Logins, login_in
@@ -44,7 +44,7 @@ class Connection:
     def __init__(self, logins: Logins, name: str, log: logging.Logger, **login: Any) -> None:
         self.nats = Client()
         self.on_missed_messages: Callable[[], None] = lambda: None
-        self.on_refused: Callable[[RefusedError], None] = lambda _: None
+        self.on_ended: Callable[[CapwardError], None] = lambda _: None
         # What a refused login is told.
         self.advice = (
             _KEY_REFUSED if login else _URL_REFUSED if login_in(logins.nats)[0] else _NO_KEY
@@ -97,6 +97,7 @@ class Connection:
                 pending_size=8 * MIB,
                 error_cb=self._on_error,
                 reconnected_cb=self._on_reconnect,
+                closed_cb=self._on_closed,
                 **self._login,
             )
         except (NatsError, ValueError):
@@ -134,7 +135,7 @@ class Connection:
         elif denied := _NOT_PERMITTED.search(text):
             self._forbidden.add(denied[1])
             self.next_refusal.set_result(None)
-            text += ". The login is another role's; see `capward env --role`"
+            text += ". The login has another role or tenant than this needs"
         if text != self._last_error:
             self._last_error = text
             self._log.warning("NATS: %s", text)
@@ -147,9 +148,12 @@ class Connection:
         if not self._is_patient:
             self._gave_up.set()
             if has_lasted:
-                self._is_refused = True
-                self.next_refusal.set_result(None)
-                self.on_refused(RefusedError(Code.UNAUTHENTICATED, self.advice))
+                self._end_login()
+
+    def _end_login(self) -> None:
+        self._is_refused = True
+        self.next_refusal.set_result(None)
+        self.on_ended(RefusedError(Code.UNAUTHENTICATED, self.advice))
 
     def _on_login(self) -> None:
         self._last_error, self._refused_since, self._is_refused = "no answer", None, False
@@ -160,6 +164,13 @@ class Connection:
         self._forbidden.clear()
         self._log.info("reconnected to NATS")
         self.on_missed_messages()
+
+    async def _on_closed(self) -> None:
+        """nats-py does not reconnect after the server has sent an error."""
+        if isinstance(self.nats.last_error, AuthorizationError):
+            self._end_login()
+        else:
+            self.on_ended(UnavailableError("the connection to NATS was closed"))
 
     async def round_trip(self, seconds: int = 2) -> bool:
         """Flush. True if the server has received everything that was published so far."""
