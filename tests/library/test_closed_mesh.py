@@ -14,7 +14,7 @@ from cap.runtime import Agent
 
 from capward.client import BlockingClient, Client, RefusedError
 from capward.mesh.base.tasks import end
-from capward.mesh.connect import connection, requests
+from capward.mesh.connect import requests
 from capward.mesh.connect.logins import with_login
 from capward.mesh.protocol import packets, payloads, subjects
 from capward.mesh.protocol.limits import INLINE_BYTES, PAYLOAD_BYTES, PIECE_BYTES
@@ -298,21 +298,6 @@ async def test_a_large_payload_is_waited_for_through_an_outage(stage, mesh):
         await asyncio.to_thread(mesh.kill, "payloads")
     assert await job.result(timeout=30) == LARGE
     await asyncio.to_thread(mesh.wait_healthy)
-
-
-async def test_an_absent_verifier_is_not_taken_for_a_revoked_key(stage, mesh):
-    client = await stage.client()
-    job = await client.submit(stage.topic, "kept")
-    mesh.kill("verifier", signal.SIGSTOP)
-    try:
-        await asyncio.to_thread(mesh.kill, "nats")
-        with pytest.raises(TimeoutError):
-            await job.result(timeout=connection.REVOKED_SECONDS + 2.5)
-    finally:
-        mesh.kill("verifier", signal.SIGCONT)
-    await asyncio.to_thread(mesh.wait_healthy)
-    stage.serve(echo)
-    assert await job.result(timeout=30) == "kept"
 
 
 async def is_sent(job):

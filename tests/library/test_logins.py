@@ -1,5 +1,6 @@
 """Which login a client or a worker uses."""
 
+import asyncio
 import logging
 from functools import partial
 from urllib.parse import unquote, urlsplit
@@ -13,8 +14,10 @@ from hypothesis import strategies as st
 
 from capward.errors import RefusedError
 from capward.mesh.connect import connection_file, logins
+from capward.mesh.connect.connection import Connection
 from capward.mesh.protocol import names, subjects
 from capward.sdk import with_token
+from tests.support.mesh import eventually
 
 OPERATOR, BARE = "nats://publisher:pw@mesh.test:1", "nats://mesh.test:1"
 
@@ -88,3 +91,30 @@ def test_an_agent_keeps_the_logins_and_the_connect_function_that_it_was_given():
     assert (shared._redis_url, shared._connect_fn.keywords) == ("redis://worker:pw@mesh.test", {})
     assert agent(connect_fn=partial(nats.connect, token="x"))._connect_fn.keywords == {"token": "x"}
     assert agent(connect_fn=dict)._connect_fn(servers=BARE) == {"servers": "nats://w:t@mesh.test:1"}
+
+
+async def test_a_login_that_times_out_after_the_servers_first_ping_is_tried_again():
+    """So NATS behaves while no verifier answers."""
+    served, ended = [], []
+
+    async def serve(reader, writer):
+        served.append(writer)
+        writer.write(b'INFO {"auth_required": true, "max_payload": 1024}\r\n')
+        await reader.readuntil(b"PING\r\n")
+        if len(served) == 1:
+            writer.write(b"PING\r\n-ERR 'Authorization Violation'\r\n")
+        else:
+            writer.write(b"PONG\r\n")
+
+    async with await asyncio.start_server(serve, "127.0.0.1", 0) as server:
+        url = f"nats://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+        connection = Connection(logins.Logins(url), "test", logging.root, token="key")
+        connection.on_ended = ended.append
+        try:
+            await connection.open()
+            await eventually(lambda: connection.nats.stats["reconnects"] or ended)
+            assert (connection.nats.is_connected, ended) == (True, [])
+        finally:
+            await connection.close()
+            for writer in served:
+                writer.close()

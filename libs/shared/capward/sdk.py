@@ -7,9 +7,12 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import urlencode
 
+import nats
+
 from capward.errors import UnavailableError
 from capward.mesh.base.environment import lookup
 from capward.mesh.connect import connection_file, logins, tls, worker_settings
+from capward.mesh.connect.connection import NatsClient, is_refused_login
 from capward.mesh.connect.logins import Logins
 
 __all__ = ["trust_options", "with_token"]
@@ -104,8 +107,6 @@ def _connect_fn(server: Logins, worker_id: str, token: str, own: Any = None) -> 
 
     A program's `own` function keeps what it sets, such as another login or a TLS context.
     """
-    import nats
-
     options: dict[str, Any] = dict(logins.for_worker(server.nats, worker_id, token))
     if own and not (isinstance(own, partial) and own.func is nats.connect):
         if not options:
@@ -119,7 +120,13 @@ def _connect_fn(server: Logins, worker_id: str, token: str, own: Any = None) -> 
         options["error_cb"] = _explainer(worker_id)
     if server.ca:
         options |= tls.nats_options(server.nats, server.ca)
-    return partial(nats.connect, **options | bound)
+    return partial(_connect, **options | bound)
+
+
+async def _connect(**options: Any) -> NatsClient:
+    client = NatsClient()
+    await client.connect(**options)
+    return client
 
 
 def _with_servers(connect: Any, servers: str, /, **options: Any) -> Any:
@@ -130,7 +137,7 @@ def _explainer(worker_id: str) -> Callable[[Exception], Awaitable[None]]:
     """Otherwise an Agent with a wrong token says only that it timed out."""
 
     async def on_error(error: Exception) -> None:
-        if "authorization violation" in str(error).lower():
+        if is_refused_login(error):
             log.error("%s", worker_settings.bad_token(worker_id))
         else:
             log.error("NATS: %s", str(error) or type(error).__name__)

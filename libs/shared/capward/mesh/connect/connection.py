@@ -22,6 +22,7 @@ CONNECT_SECONDS: Final = 5.0
 RETRY_SECONDS: Final = 0.25
 REVOKED_SECONDS: Final = 1.0  # a login that worked has ended once it is refused for this long
 REFUSED_RETRY_SECONDS: Final = 1.0  # each try costs the verifier a check
+_LOGIN_REFUSED: Final = "authorization violation"
 _NOT_PERMITTED: Final = re.compile(r'permissions violation for \w+ to "([^"]*)"')
 
 _URL_REFUSED: Final = (
@@ -38,11 +39,29 @@ _NO_KEY: Final = (
 )
 
 
+class NatsClient(Client):
+    """Reconnects if its login is turned away late, where nats-py would close for good.
+
+    While no verifier answers, the server may send its first ping before any verdict. nats-py takes
+    that for a login that has succeeded.
+    """
+
+    async def _process_err(self, err_msg: str) -> None:
+        if _LOGIN_REFUSED in err_msg:
+            await self._process_op_err(AuthorizationError())
+        else:
+            await super()._process_err(err_msg)
+
+
+def is_refused_login(error: Exception) -> bool:
+    return _LOGIN_REFUSED in str(error).lower()
+
+
 class Connection:
     """Reconnects for as long as it is open. `login` replaces any in the URL."""
 
     def __init__(self, logins: Logins, name: str, log: logging.Logger, **login: Any) -> None:
-        self.nats = Client()
+        self.nats: Client = NatsClient()
         self.on_missed_messages: Callable[[], None] = lambda: None
         self.on_ended: Callable[[CapwardError], None] = lambda _: None
         # What a refused login is told.
@@ -127,7 +146,9 @@ class Connection:
         text = str(error) or type(error).__name__
         if isinstance(error, SlowConsumerError):
             self.on_missed_messages()
-        elif "authorization violation" in text.lower():
+        elif isinstance(error, TimeoutError):  # no verifier answers, so nothing has been refused
+            self._refused_since = None
+        elif is_refused_login(error):
             self._on_login_refused()
             text = self.advice
             if not self._is_patient and not self._is_refused:
@@ -148,12 +169,9 @@ class Connection:
         if not self._is_patient:
             self._gave_up.set()
             if has_lasted:
-                self._end_login()
-
-    def _end_login(self) -> None:
-        self._is_refused = True
-        self.next_refusal.set_result(None)
-        self.on_ended(RefusedError(Code.UNAUTHENTICATED, self.advice))
+                self._is_refused = True
+                self.next_refusal.set_result(None)
+                self.on_ended(RefusedError(Code.UNAUTHENTICATED, self.advice))
 
     def _on_login(self) -> None:
         self._last_error, self._refused_since, self._is_refused = "no answer", None, False
@@ -167,10 +185,7 @@ class Connection:
 
     async def _on_closed(self) -> None:
         """nats-py does not reconnect after the server has sent an error."""
-        if isinstance(self.nats.last_error, AuthorizationError):
-            self._end_login()
-        else:
-            self.on_ended(UnavailableError("the connection to NATS was closed"))
+        self.on_ended(UnavailableError("the connection to NATS was closed"))
 
     async def round_trip(self, seconds: int = 2) -> bool:
         """Flush. True if the server has received everything that was published so far."""
