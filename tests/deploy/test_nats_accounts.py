@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import pytest
 
 from capward.mesh.policy import bus_rights
-from capward.mesh.protocol import subjects
+from capward.mesh.protocol import names, subjects
 from capward.mesh.runtime.settings import SERVICES
 from capward.mesh.transport import streams
 from capward.mesh.transport.bus import Bus
@@ -141,8 +141,8 @@ async def test_who_may_subscribe(login, subject, allowed):
 @pytest.mark.parametrize("role", ["publisher", "dashboard"])
 async def test_the_public_sees_outcomes_and_verified_progress_but_no_worker_packet(login, role):
     public, worker, dispatcher = await login(role), await login("worker"), await login("dispatcher")
-    names = (subjects.RESULT, subjects.OUTCOME, subjects.PROGRESS)
-    heard = [await public.hear(name) for name in names]
+    public_names = (subjects.RESULT, subjects.OUTCOME, subjects.PROGRESS)
+    heard = [await public.hear(name) for name in public_names]
     await worker.nats.publish(subjects.RESULT, b"token")
     await worker.nats.publish(subjects.PROGRESS, b"token")
     await worker.settle()
@@ -164,6 +164,12 @@ async def test_a_dashboard_hears_bundles_without_their_outputs(login):
     await dispatcher.nats.publish(subjects.BARE_OUTCOMES, b"bare")
     await eventually(lambda: all(heard))
     assert [[message.data for message in each] for each in heard] == [[b"whole"], [b"bare"]]
+
+
+def test_the_fixed_users_are_those_that_keys_and_workers_avoid(servers):
+    config = json.loads(servers.folder.nats_config.read_text())
+    fixed = config["authorization"]["auth_callout"]["auth_users"]
+    assert set(fixed) == names.FIXED_USERS | {"observer"}
 
 
 def test_each_account_of_the_pool_imports_only_subjects_with_its_number(servers):

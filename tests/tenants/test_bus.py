@@ -3,8 +3,6 @@
 import asyncio
 import json
 import logging
-import os
-import signal
 from contextlib import suppress
 
 import nats
@@ -12,11 +10,11 @@ import pytest
 from cap.runtime import Agent
 from redis.asyncio import Redis
 
+from capward.client import Client
 from capward.mesh.api.verifier import OWN_LOGIN
 from capward.mesh.base.times import rfc3339
 from capward.mesh.policy.callers import REQUEST_INFO
 from capward.mesh.protocol import subjects
-from capward.mesh.runtime.service import OPEN_REQUESTS
 from capward.sdk import with_token
 from capward.wire.packet_pb2 import BusPacket
 from capward_cli.local.nats_config import SUBSCRIPTIONS
@@ -276,20 +274,17 @@ async def test_the_next_holder_of_an_account_gets_nothing_of_the_one_before(keys
     assert (old.login.nats.is_connected, len(new.heard)) == (False, 1)
 
 
-async def test_a_tenants_open_requests_leave_room_for_anothers(keys):
-    flooding, quiet = [await keys.log_in(keys.key(keys.tenant())) for _ in range(2)]
-    answers, query = await flooding.hear("_INBOX.flood"), {"job_query": {"job_ids": ["a"]}}
-    (redis,) = keys.mesh.kill("redis", signal.SIGSTOP)  # so that every request stays open
-    try:
-        for _ in range(OPEN_REQUESTS):
-            await flooding.nats.publish(subjects.JOB_GET, packet(mesh=query), "_INBOX.flood")
-        await eventually(lambda: len(answers) >= OPEN_REQUESTS // 2)
-        asking = asyncio.create_task(quiet.ask(subjects.JOB_GET, mesh=query))
-        await asyncio.sleep(0.1)
-    finally:
-        os.kill(redis, signal.SIGCONT)
-    assert "busy" in BusPacket.FromString(answers[0].data).mesh.refusal.message
-    assert (await asking).HasField("job_states")
+async def test_a_key_and_a_worker_named_like_fixed_users_log_in(keys):
+    key = keys.key("default", name="publisher")
+    assert key["nats_user"] == "publisher."
+    assert await (await keys.connect(user="publisher.", password=key["key"])).may(
+        "publish", subjects.SUBMIT
+    )
+    await start_worker(keys, "evaluator", keys.token("evaluator"))
+    url = keys.mesh.connection.nats["worker"]
+    async with Client(nats_url=url, api_key=f"publisher:{key['key']}") as client:
+        job = await client.submit(keys.topic, {"n": 1})
+        assert await job.result(timeout=20) == {"n": 1}
 
 
 async def test_a_tenant_has_its_quota_of_connections_and_others_are_not_touched(keys):

@@ -14,6 +14,7 @@ from capward.mesh.base.environment import lookup
 from capward.mesh.connect import connection_file, logins, tls, worker_settings
 from capward.mesh.connect.connection import NatsClient, is_refused_login
 from capward.mesh.connect.logins import Logins
+from capward.mesh.protocol.names import nats_user
 
 __all__ = ["trust_options", "with_token"]
 
@@ -111,7 +112,9 @@ def _connect_fn(server: Logins, worker_id: str, token: str, own: Any = None) -> 
     if own and not (isinstance(own, partial) and own.func is nats.connect):
         if not options:
             return own
-        urls = (logins.with_login(each, worker_id, token) for each in server.nats.split(","))
+        urls = (
+            logins.with_login(each, nats_user(worker_id), token) for each in server.nats.split(",")
+        )
         return partial(_with_servers, own, ",".join(urls))
     bound = own.keywords if own else {}
     if bound.keys() & {"user", "token", "user_credentials"}:

@@ -11,6 +11,7 @@ from capward.mesh.base.times import now_ms
 from capward.mesh.policy import api_keys, bus_rights, callers
 from capward.mesh.policy.authority import Authority, hash_api_key
 from capward.mesh.policy.records import ApiKey
+from capward.mesh.protocol.names import from_nats_user
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward.mesh.transport.nats_jwt import AUTH, Issuer, claims_in
@@ -70,7 +71,7 @@ class AuthCallout:
         authority = self._registry.authority
         if key := _key_for(authority, user, secret):
             return f"tenant {key.tenant}"
-        credential = authority.credential_for(user)
+        credential = authority.credential_for(from_nats_user(user))
         return f"worker {credential.worker_id}" if credential else ""
 
     async def _answer(self, request: dict[str, Any], reply: str) -> None:
@@ -93,7 +94,9 @@ class AuthCallout:
         user, secret = _login_in(request)
         authority = await self._registry.confirmed()
         if (key := _key_for(authority, user, secret)) is None:
-            return f"{user} {(await self._workers.check(authority, user, secret)).credential}"
+            worker_id = from_nats_user(user)
+            proof = await self._workers.check(authority, worker_id, secret)
+            return f"{worker_id} {proof.credential}"
         account = bus_rights.of_key(authority, key).account
         if key.tenant:
             connection_id = f"{request['server_id']['id']} {request['client_info']['id']}"

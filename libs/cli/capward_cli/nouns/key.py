@@ -6,6 +6,7 @@ from urllib.parse import quote
 import typer
 
 from capward.mesh.policy.records import MESH_ROLES, Role
+from capward.mesh.protocol.names import nats_user
 from capward_cli import output
 from capward_cli.api import Api, segment
 from capward_cli.arguments import seconds_of, several
@@ -27,7 +28,7 @@ def _print_issued(issued: dict[str, Any]) -> None:
     output.result(issued, issued["key"])
     output.hint("Over HTTP send it as X-API-Key; for this command set CAPWARD_API_KEY.")
     if role in ("admin", "publisher", "viewer"):
-        login = f"{quote(name, safe='')}:KEY@HOST:PORT"
+        login = f"{quote(nats_user(name), safe='')}:KEY@HOST:PORT"
         output.hint(f"On NATS log in as nats://{login}, and on the payload port redis://{login}.")
 
 

@@ -9,7 +9,7 @@ from litestar.params import FromPath, JSONBody
 from capward.mesh.api.dispatcher import ReadUsage
 from capward.mesh.api.registry import IssueKey, KeyIssued, PutTenant, RevokeKey, RotateKey
 from capward.mesh.policy.records import MESH_ROLES, ApiKey, Role
-from capward.mesh.protocol.names import ALL_TENANTS, DEFAULT_TENANT
+from capward.mesh.protocol.names import ALL_TENANTS, DEFAULT_TENANT, nats_user
 from capward_gateway.access import ADMINS
 from capward_gateway.calls import Call
 from capward_gateway.parsing import invalid, tenant_name
@@ -51,7 +51,10 @@ class Key(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 class IssuedKey(Key, frozen=True, kw_only=True):
+    """It logs in to NATS as `name:key`, or as `nats_user:key` where NATS keeps that name."""
+
     key: str
+    nats_user: str | None = None
 
 
 class KeyList(msgspec.Struct, frozen=True):
@@ -115,4 +118,6 @@ def _tenant_of(body: KeyBody) -> str:
 def _shown(key: ApiKey | KeyIssued) -> dict[str, Any]:
     """Its fields, with the empty ones as null. An answer's type picks those that may be shown."""
     fields = {name: value or None for name, value in msgspec.structs.asdict(key).items()}
+    if (user := nats_user(key.name)) != key.name:
+        fields["nats_user"] = user
     return fields | {"all_tenants": not key.tenant, "created_at": key.created_at}

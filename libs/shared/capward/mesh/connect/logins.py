@@ -13,6 +13,7 @@ from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.base.environment import lookup
 from capward.mesh.connect import connection_file, tls
 from capward.mesh.protocol import subjects
+from capward.mesh.protocol.names import from_nats_user, nats_user
 
 SHARED_USER: Final = "worker"
 OPERATOR_USER: Final = "publisher"
@@ -104,14 +105,16 @@ def _key_login(key: str) -> dict[str, str]:
     name, _, secret = key.strip().rpartition(":")
     if not secret:
         raise RefusedError(Code.UNAUTHENTICATED, "the API key is empty")
-    return {"user": name, "password": secret} if name else {"token": secret}
+    return {"user": nats_user(name), "password": secret} if name else {"token": secret}
 
 
 def for_worker(nats_url: str, worker_id: str, token: str) -> dict[str, str]:
     """The options for NATS with which a worker logs in as itself; none if the URL names another."""
     user, password = login_in(nats_url)
-    if user and (user != worker_id or user == SHARED_USER or token not in ("", password)):
+    is_another = from_nats_user(user) != worker_id or user == SHARED_USER
+    if user and (is_another or token not in ("", password)):
         return {}
     if not (token := token or password):
         return {}
-    return {"user": worker_id, "password": token, "inbox_prefix": subjects.worker_inbox(worker_id)}
+    inbox = subjects.worker_inbox(worker_id)
+    return {"user": nats_user(worker_id), "password": token, "inbox_prefix": inbox}

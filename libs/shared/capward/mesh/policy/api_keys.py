@@ -3,6 +3,7 @@
 from capward.mesh.base.times import parse_rfc3339
 from capward.mesh.policy.authority import Authority, hash_api_key
 from capward.mesh.policy.records import ApiKey
+from capward.mesh.protocol.names import nats_user
 
 
 def overlap_end(key: ApiKey) -> int:
@@ -34,6 +35,6 @@ def find(authority: Authority, secret: str, at_ms: int) -> ApiKey | None:
 
 
 def find_login(authority: Authority, user: str, secret: str, at_ms: int) -> ApiKey | None:
-    """For `name:key`. The id serves as a name, since NATS keeps some names for its fixed users."""
+    """For `name:key`, or `id:key`."""
     key = find(authority, secret, at_ms)
-    return key if key and user in (key.name, key.id) else None
+    return key if key and user in (key.name, nats_user(key.name), key.id) else None

@@ -9,6 +9,12 @@ DEFAULT_POOL: Final = "default"
 DEFAULT_TENANT: Final = "default"
 ALL_TENANTS: Final = ""  # in place of a tenant: the caller acts for all, and has named none
 
+# NATS checks these users by itself, and never asks the auth callout about them.
+FIXED_USERS: Final = frozenset(
+    {"publisher", "dashboard", "worker", "capward-doorman", "gateway", "registry", "verifier"}
+    | {"validator", "projector", "dispatcher", "evidence", "evaluator", "payloads"}
+)
+
 _PART = r"[A-Za-z0-9_-]+"
 _TOPIC = re.compile(rf"job(\.{_PART})+")
 _TOPIC_PATTERN = re.compile(rf">|(job|\*)(\.({_PART}|\*))*\.({_PART}|\*|>)")
@@ -60,6 +66,15 @@ def is_label(name: str) -> bool:
 def is_schema_id(name: str) -> bool:
     # `schema:index` is the key of the list of schemas.
     return len(name) <= NAME_CHARS and name != "index" and _SCHEMA_ID.fullmatch(name) is not None
+
+
+def nats_user(name: str) -> str:
+    """As whom a key or a worker with this name logs in. No worker's id ends in a dot."""
+    return f"{name}." if name in FIXED_USERS else name
+
+
+def from_nats_user(user: str) -> str:
+    return name if (name := user.removesuffix(".")) in FIXED_USERS else user
 
 
 def is_tenant(name: str) -> bool:
