@@ -74,7 +74,7 @@ class Keys(AsyncExitStack):
     def __init__(self, mesh):
         super().__init__()
         self.mesh, self.http = mesh, mesh.http
-        self.address = urlsplit(mesh.connection.nats["publisher"])
+        self.address = urlsplit(mesh.connection.nats["publisher"].partition(",")[0])
         self.port = urlsplit(mesh.connection.redis["publisher"]).port
         self.pool = unique("pool")
         self.topic = self.post("/topics", name=f"job.{unique('test')}", pool=self.pool)["name"]
@@ -102,9 +102,9 @@ class Keys(AsyncExitStack):
     def refusals(self, code):
         return self.http.get("/status").json()["refusals"].get(code, 0)
 
-    async def connect(self, **login):
+    async def connect(self, port=None, **login):
         made = Login()
-        url = f"nats://{self.address.hostname}:{self.address.port}"
+        url = f"nats://{self.address.hostname}:{port or self.address.port}"
         options = {"error_cb": made.note, "allow_reconnect": False, "connect_timeout": 10}
         await made.nats.connect(url, **login, **options)
 

@@ -20,6 +20,7 @@ from capward.wire.packet_pb2 import BusPacket
 from capward_cli.local.nats_config import SUBSCRIPTIONS
 from capward_registry.rules.state import FREED_ACCOUNTS_KEY, TENANTS_KEY
 from tests.support.actors import stays, unique
+from tests.support.cluster import Cluster
 from tests.support.keys import Keys, packet
 from tests.support.mesh import TENANT_ACCOUNTS, eventually
 
@@ -326,3 +327,26 @@ async def test_a_worker_whose_token_is_rotated_out_gets_no_more_jobs(keys):
     await stays(lambda: job_of(keys, "after", tenant)["state"] == "PENDING")
     await start_worker(keys, name, token)
     assert await publisher.outcome("after") == ("SUCCEEDED", {})
+
+
+@pytest.mark.slow
+@pytest.mark.heavy
+async def test_the_quota_and_a_revocation_hold_across_servers_and_verifiers(tmp_path):
+    with Cluster(tmp_path, scale={"verifier": 2}, render=()) as cluster:
+        async with Keys(cluster) as keys:
+            tenant = keys.tenant(connections=4)
+            key = keys.key(tenant)
+            tries = [keys.connect(node.port, token=key["key"]) for node in cluster.nodes * 4]
+            found = await asyncio.gather(*tries, return_exceptions=True)
+            admitted = [each for each in found if not isinstance(each, Exception)]
+            assert len(admitted) == 4
+            await asyncio.gather(*(each.nats.close() for each in admitted))
+            logins = [await keys.connect(node.port, token=key["key"]) for node in cluster.nodes]
+            heard = [await login.hear(subjects.RESULT) for login in logins]
+            for login in logins:
+                answer = await login.ask(subjects.SUBMIT_REQUEST, mesh=submission(keys.topic, "a"))
+                assert answer.receipts.items[0].tenant == tenant
+            await logins[0].nats.publish(subjects.CANCEL, packet(job_cancel={"job_id": "a"}))
+            await eventually(lambda: all(heard))
+            keys.http.delete(f"/keys/{key['id']}").raise_for_status()
+            await eventually(lambda: not any(each.nats.is_connected for each in logins))
