@@ -82,13 +82,14 @@ def issue(state: State, issued: KeyIssued, pool_size: int = 0) -> Plan:
         tenant=issued.tenant,
         topics=issued.topics,
     )
-    always = ("id", "name", "role", "key_hash", "created_at", "revoked_at")
+    # With `tenant` stored even when it is empty, `capward doctor` can tell the keys of 0.1.0.
+    always = ("id", "name", "role", "key_hash", "created_at", "revoked_at", "tenant")
     record = {field: getattr(key, field) for field in always}
     record |= {"topics": list(key.topics)} if key.topics else {}
     if key.tenant == ALL_TENANTS:
         return Plan([_edit(key, record)], issued)
     prepared = tenants.prepare_for_key(state, key.tenant, pool_size, key.created_at)
-    return Plan([*prepared, _edit(key, record | {"tenant": key.tenant})], issued)
+    return Plan([*prepared, _edit(key, record)], issued)
 
 
 def _find(state: State, id_or_name: str) -> ApiKey | None:
