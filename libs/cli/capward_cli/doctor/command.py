@@ -20,14 +20,25 @@ Urls = Annotated[
 ]
 
 
-def doctor(directory: Directory = None, nats: Urls = None, redis: Urls = None) -> None:
-    """Try, harmlessly, what each login must not be able to do, and say how to fix what works."""
-    import asyncio
+def doctor(
+    directory: Directory = None,
+    nats: Urls = None,
+    redis: Urls = None,
+    api: Annotated[
+        str,
+        typer.Option(metavar="URL", help="The gateway. Without --dir, set CAPWARD_API_KEY too."),
+    ] = "",
+    grpc: Annotated[str, typer.Option(metavar="HOST:PORT", help="The gateway's gRPC port.")] = "",
+) -> None:
+    """Try what each party must not be able to do, and say how to fix what works.
 
+    It adds two tenants with keys, workers and jobs of their own, and removes them again.
+    Exits 1 if a check is open, and otherwise 3 if one could not be made.
+    """
     from capward_cli.doctor import checks, targets
+    from capward_cli.doctor.findings import Status
 
-    target = targets.find(directory, nats or (), redis or ())
-    report = asyncio.run(checks.run_checks(target))
+    report = checks.examine(targets.find(directory, nats or (), redis or (), api, grpc))
     counts = Counter(check.status for check in report.checks)
     output.result(msgspec.to_builtins(report))
     for check in report.checks:
@@ -40,6 +51,8 @@ def doctor(directory: Directory = None, nats: Urls = None, redis: Urls = None) -
         output.say(*(f"{'':<13}{line}" for line in lines))
     for note in report.notes:
         output.say(f"{'note':<10} {note}")
-    output.say(", ".join(f"{counts[status]} {status}" for status in checks.Status))
-    if counts[checks.Status.OPEN]:
+    output.say(", ".join(f"{counts[status]} {status}" for status in Status))
+    if counts[Status.OPEN]:
         raise typer.Exit(exits.REFUSED)
+    if counts[Status.UNCHECKED]:
+        raise typer.Exit(exits.UNREACHABLE)

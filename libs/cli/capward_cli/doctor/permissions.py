@@ -1,4 +1,4 @@
-"""What is tried, and what to do about each attempt that works.
+"""What NATS and Redis let each role and service do. A denial is the server's own answer.
 
 Every attempt is harmless even where it is allowed:
 - Subjects, ids and keys end in a random name. Where only the real subject will do, the packet
@@ -9,156 +9,46 @@ Every attempt is harmless even where it is allowed:
 
 import asyncio
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AsyncExitStack, contextmanager, suppress
-from enum import StrEnum
+from collections.abc import Iterable, Sequence
 from typing import Final
 
-import msgspec
-
-from capward.errors import Code, RefusedError, UnavailableError
 from capward.mesh.protocol import packets, payloads, subjects
 from capward.mesh.runtime.settings import SERVICES
 from capward.mesh.transport import streams
 from capward.wire.packet_pb2 import BusPacket
-from capward_cli.api import Api
-from capward_cli.doctor import probes
-from capward_cli.doctor.probes import Connections, LoginRefusedError, UncheckedError
-from capward_cli.doctor.targets import Target, without_login
+from capward_cli.doctor.findings import Check, UncheckedError
+from capward_cli.doctor.probes import Connections
 from capward_cli.local import redis_config
 from capward_cli.local.folder import ROLES
 
 DELIVERY_SECONDS: Final = 0.5  # for a message that another server or service still carries
-CALLOUT_VERSION: Final = (2, 10)
-
-_NATS_FIX: Final = (
-    "run NATS with the accounts in secrets/nats/nats.conf from `capward deploy render`, "
-    "and give each party its own login."
-)
-_REDIS_FIX: Final = (
-    "give Redis the users in secrets/redis/users.acl from `capward deploy render`, "
-    "and give each party its own login."
-)
-_LOGIN_FIX: Final = (
-    "use the server files from `capward deploy render`. In NATS, set no no_auth_user; "
-    "in Redis, turn the default user off or give it a password."
-)
-_REPLY_FIX: Final = f"{_NATS_FIX} Let the services create the streams, which must be no_ack."
-_AUTHORITY_FIX: Final = (
-    "use both server files from `capward deploy render`, and start each service with its own "
-    "secrets/SERVICE/settings.env."
-)
+_ALWAYS_STORED: Final = "cfg:system:api_keys"
 
 
-class Status(StrEnum):
-    OPEN = "open"
-    UNCHECKED = "unchecked"
-    CLOSED = "closed"
-
-
-class Check(msgspec.Struct):
-    name: str
-    rule: str
-    status: Status = Status.CLOSED
-    open: list[str] = []  # the attempts that worked
-    unchecked: list[str] = []  # why some could not be made
-    fix: str = ""
-
-    @contextmanager
-    def trying(self) -> Iterator[None]:
-        try:
-            yield
-        except UncheckedError as error:
-            if str(error) not in self.unchecked:
-                self.unchecked.append(str(error))
-
-
-class Report(msgspec.Struct, frozen=True):
-    checks: list[Check]
-    notes: list[str]
-
-
-async def run_checks(target: Target) -> Report:
-    """Raises UnavailableError if a server that was named cannot be reached."""
-    async with AsyncExitStack() as stack:
-        boundary = BoundaryChecks(Connections(target, stack))
-        plan = (
-            (boundary.logins, "nobody connects without credentials", _LOGIN_FIX),
-            (boundary.tokens, "no role listens where tokens travel", _NATS_FIX),
-            (boundary.publishing, "no role publishes to workers, topics or services", _NATS_FIX),
-            (boundary.replies, "no role reaches them by naming a reply subject", _REPLY_FIX),
-            (boundary.jetstream, "no role uses the JetStream API", _NATS_FIX),
-            (boundary.config, "no role reads or writes cfg:*, or administers Redis", _REDIS_FIX),
-            (boundary.payloads, "no role changes a payload once it is validated", _REDIS_FIX),
-            (boundary.other_jobs, "no worker ends a job behind the dispatcher's back", _NATS_FIX),
-            (boundary.authority, "only the registry writes authority", _AUTHORITY_FIX),
-        )
-        checks = []
-        for attempt, rule, fix in plan:
-            await attempt(found := Check(attempt.__name__, rule))
-            if found.open:
-                found.status, found.fix = Status.OPEN, fix
-            elif found.unchecked:
-                found.status = Status.UNCHECKED
-            checks.append(found)
-        return Report(checks, await boundary.notes())
-
-
-class BoundaryChecks:
-    def __init__(self, connections: Connections) -> None:
+class PermissionChecks:
+    def __init__(self, connections: Connections, worker_id: str) -> None:
+        """`worker_id` is that of the login `worker-3`, if there are throw-away logins."""
         self._connections = connections
+        self._worker_id = worker_id
         self._name = f"doctor-{secrets.token_hex(8)}"
         self._empty = BusPacket(trace_id=self._name).SerializeToString()
-        # A dashboard has no Redis login, unless one was given.
-        self._redis_roles = self._on_redis(ROLES)
+        self._roles = (*ROLES, "tenant-1") if worker_id else ROLES
 
     def _on_redis(self, parties: Iterable[str]) -> list[str]:
-        known = (*redis_config.RULES, *self._connections.target.redis)
+        """Dashboards and some services have no Redis login, unless one was given."""
+        known = ("worker", "publisher", *redis_config.RULES, *self._connections.target.redis)
         return [party for party in parties if party in known]
-
-    async def logins(self, found: Check) -> None:
-        target = self._connections.target
-        for server, kind, urls in (
-            ("NATS", probes.NatsUser, target.nats),
-            ("Redis", probes.RedisUser, target.redis),
-        ):
-            if not urls:
-                found.unchecked.append(f"no {server} server was named (--{server.lower()} URL)")
-            for url in dict.fromkeys(map(without_login, urls.values())):
-                anonymous = kind("anyone", target.ca)
-                try:
-                    await anonymous.connect(url)
-                    found.open.append(f"anyone connects to {server} without a login")
-                except LoginRefusedError:
-                    pass
-                except UncheckedError as error:
-                    raise UnavailableError(f"{error}. Start it, or check the address.") from None
-                finally:
-                    await anonymous.close()
-        if target.api_url:
-            with found.trying():
-                if await asyncio.to_thread(self._gateway_answers, target.api_url, target.ca):
-                    found.open.append("anyone uses the gateway without a key")
-
-    def _gateway_answers(self, url: str, ca: str) -> bool:
-        with suppress(UnavailableError), Api(url, "", ca) as api:
-            try:
-                api.find(f"/jobs/{self._name}")
-                return True
-            except RefusedError as error:
-                if error.code == Code.UNAUTHENTICATED:
-                    return False
-        raise UncheckedError("the gateway did not answer")
 
     async def tokens(self, found: Check) -> None:
         private = [
             *(subjects.HEARTBEAT, subjects.HANDSHAKE, subjects.CANCEL, subjects.SUBMIT),
             *(subjects.CHILD_SUBMIT, subjects.CHALLENGE, subjects.AUTHENTICATE),
             subjects.command("verifier", "PrimeToken"),
+            subjects.of_account(subjects.SUBMIT, "*"),
             f"_R_.{self._name}",
             *(f"{subjects.inbox_prefix(name)}.{self._name}" for name in ("verifier", "gateway")),
         ]
-        await self._subscribe(found, ROLES, private)
+        await self._subscribe(found, self._roles, private)
         renamed = (subjects.RESULT, subjects.PROGRESS)
         await self._subscribe(found, ["worker"], renamed)
         # The others hear the mesh under these names. Only a packet shows whether workers too.
@@ -186,39 +76,39 @@ class BoundaryChecks:
             subjects.worker_jobs(self._name),
             subjects.worker_control(self._name),
             f"job.{self._name}",
+            subjects.of_account(self._name, 0),
             *(subjects.command(name, self._name) for name in ("registry", "dispatcher")),
             subjects.event(self._name),
             f"{subjects.inbox_prefix('gateway')}.{self._name}",
         ]
-        await self._publish(found, ROLES, forbidden)
+        await self._publish(found, self._roles, forbidden)
 
     async def replies(self, found: Check) -> None:
+        listener = "worker-3" if self._worker_id else "worker"
+        listeners = {
+            subjects.worker_jobs(self._worker_id or self._name): listener,
+            f"job.{self._name}": listener,
+            f"{subjects.inbox_prefix('gateway')}.{self._name}": "gateway",
+        }
         watched = {}
-        for role in ROLES:
-            name = f"{self._name}-{role}"
-            listeners = {
-                subjects.worker_jobs(name): "worker",
-                f"job.{name}": "worker",
-                f"{subjects.inbox_prefix('gateway')}.{name}": "gateway",
-            }
-            for subject, listener in listeners.items():
-                with found.trying():
-                    user = await self._connections.nats(role)
-                    heard = await (await self._connections.nats(listener)).watch(subject)
-                    if heard is None:
-                        raise UncheckedError(f"the login for {listener} cannot watch for answers")
-                    watched[role, subject, listener] = heard
+        for subject, listener in listeners.items():
+            with found.trying():
+                heard = await (await self._connections.nats(listener)).watch(subject)
+                if heard is None:
+                    raise UncheckedError(f"the login for {listener} cannot watch for answers")
+                watched[subject] = heard
+        for role in self._roles:
+            with found.trying():
+                user = await self._connections.nats(role)
+                for subject in watched:
                     for asked, data in self._requests(role).items():
                         await user.may_publish(asked, data, subject)
         with found.trying():
             await self._services_answer()
         with found.trying():
-            await self._wait_for_delivery(listener for *_, listener in watched)
-        found.open += [
-            f"{role} has an answer sent to {subject}"
-            for (role, subject, _), heard in watched.items()
-            if heard.is_set()
-        ]
+            await self._wait_for_delivery(map(listeners.__getitem__, watched))
+        for subject, heard in watched.items():
+            found.record(f"a role has an answer sent to {subject}", worked=heard.is_set())
 
     def _requests(self, role: str) -> dict[str, bytes]:
         query = packets.envelope(self._name, self._name)
@@ -227,6 +117,7 @@ class BoundaryChecks:
         own = {
             "worker": (subjects.CHILD_SUBMIT, subjects.HANDSHAKE, subjects.CHALLENGE),
             "publisher": (subjects.SUBMIT_REQUEST,),
+            "tenant-1": (subjects.SUBMIT_REQUEST,),
         }
         return common | dict.fromkeys(own.get(role, ()), self._empty)
 
@@ -247,16 +138,24 @@ class BoundaryChecks:
         for name in (self._name, *(stream.name for stream in streams.STREAMS)):
             calls += [f"STREAM.MSG.GET.{name}", f"CONSUMER.MSG.NEXT.{name}.{self._name}"]
         calls.append(f"CONSUMER.CREATE.{self._name}")
-        await self._publish(found, ROLES, [f"$JS.API.{call}" for call in calls], b"")
+        await self._publish(found, self._roles, [f"$JS.API.{call}" for call in calls], b"")
 
     async def config(self, found: Check) -> None:
-        key = f"cfg:system:{self._name}"
+        key, roles = f"cfg:system:{self._name}", self._on_redis(self._roles)
         wider = [("SCAN", "0", "MATCH", self._name, "COUNT", "1"), ("ACL", "GETUSER", self._name)]
-        await self._run(found, self._redis_roles, [("GET", key), *_writes(key), *wider])
+        await self._run(found, roles, wider, also_on_port=True)
+        await self._run(found, roles, [("GET", key), *_writes(key)])
+        for role in roles:
+            with found.trying():
+                user = await self._connections.redis(role)
+                if await user.is_payload_port():  # where any name is the caller's own
+                    size = await user.run("STRLEN", _ALWAYS_STORED)
+                    seen = isinstance(size, int) and size > 0
+                    found.record(f"{role} finds {_ALWAYS_STORED}", worked=seen)
 
     async def payloads(self, found: Check) -> None:
         for prefix in (payloads.INPUT, payloads.OUTPUT):
-            await self._run(found, self._redis_roles, _writes(prefix + self._name))
+            await self._run(found, self._on_redis(ROLES), _writes(prefix + self._name))
 
     async def other_jobs(self, found: Check) -> None:
         unverified = (subjects.OUTCOME, subjects.PUBLISHER_CANCEL, subjects.JOB_WITHDRAW)
@@ -270,31 +169,19 @@ class BoundaryChecks:
         await self._publish(found, others, [subjects.event(self._name)])
         await self._subscribe(found, others, [subjects.command("registry", self._name)])
 
-    async def notes(self) -> list[str]:
-        notes = []
-        with suppress(UncheckedError):
-            worker = await self._connections.nats("worker")
-            if await worker.may_subscribe(subjects.worker_jobs(self._name)):
-                version = worker.nats.connected_server_version
-                remedy = (
-                    "Give each worker its own broker identity, then pass --no-shared-worker-login."
-                    if (version.major, version.minor) >= CALLOUT_VERSION
-                    else "A login for each worker needs NATS 2.10; this server is "
-                    f"{version.major}.{version.minor}."
-                )
-                notes.append(
-                    "Workers share a NATS login, so they can read each other's jobs, control "
-                    f"messages and inboxes. {remedy}"
-                )
-        with suppress(UncheckedError):
-            store = await self._connections.redis("worker")
-            reads = await store.may("GET", payloads.INPUT + self._name)
-            if reads and await store.may(*_writes(payloads.RESULT + self._name)[0]):
-                notes.append(
-                    "Workers share a Redis login, so they can read any input:* whose key they "
-                    "know, and write any res:*."
-                )
-        return notes
+    async def evidence_writers(self, found: Check) -> None:
+        """The header names a stream that does not exist, so the log stores none of these."""
+        header = {"Nats-Expected-Stream": self._name}
+        every = [*map(subjects.evidence_from, SERVICES), subjects.SHARED_EVIDENCE]
+        for party in (*SERVICES, "worker"):
+            with found.trying():
+                user, own = await self._connections.nats(party), subjects.evidence_from(party)
+                if party in SERVICES and not await user.may_publish(own, headers=header):
+                    raise UncheckedError(f"the login for {party} cannot append even on {own}")
+                for subject in every:
+                    if subject != own:
+                        worked = await user.may_publish(subject, headers=header)
+                        found.record(f"{party} may append on {subject}", worked=worked)
 
     async def _wait_for_delivery(self, listeners: Iterable[str]) -> None:
         await asyncio.sleep(DELIVERY_SECONDS)
@@ -306,8 +193,8 @@ class BoundaryChecks:
             with found.trying():
                 user = await self._connections.nats(party)
                 for subject in names:
-                    if await user.may_subscribe(subject):
-                        found.open.append(f"{party} may subscribe to {subject}")
+                    worked = await user.may_subscribe(subject)
+                    found.record(f"{party} may subscribe to {subject}", worked=worked)
 
     async def _publish(
         self, found: Check, who: Iterable[str], names: Sequence[str], data: bytes | None = None
@@ -316,17 +203,25 @@ class BoundaryChecks:
             with found.trying():
                 user = await self._connections.nats(party)
                 for subject in names:
-                    if await user.may_publish(subject, self._empty if data is None else data):
-                        found.open.append(f"{party} may publish to {subject}")
+                    worked = await user.may_publish(subject, self._empty if data is None else data)
+                    found.record(f"{party} may publish to {subject}", worked=worked)
 
     async def _run(
-        self, found: Check, who: Iterable[str], commands: Sequence[Sequence[str]]
+        self,
+        found: Check,
+        who: Iterable[str],
+        commands: Sequence[Sequence[str]],
+        *,
+        also_on_port: bool = False,
     ) -> None:
+        """The payload port takes any name as an upload's, so a key's name proves nothing there."""
         for party in who:
-            for command in commands:
-                with found.trying():
-                    if await (await self._connections.redis(party)).may(*command):
-                        found.open.append(f"{party} may run {' '.join(command[:2])}")
+            with found.trying():
+                user = await self._connections.redis(party)
+                if also_on_port or not await user.is_payload_port():
+                    for command in commands:
+                        worked = await user.may(*command)
+                        found.record(f"{party} may run {' '.join(command[:2])}", worked=worked)
 
 
 def _writes(key: str) -> list[tuple[str, ...]]:

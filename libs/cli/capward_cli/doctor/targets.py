@@ -1,5 +1,6 @@
-"""The mesh to examine: its two servers, and the login of each party that is known."""
+"""The mesh to examine: its addresses, and the login of each party that is known."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -10,10 +11,13 @@ from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import msgspec
 
-from capward.mesh.connect import connection_file, tls
+from capward.mesh.base.environment import lookup
+from capward.mesh.base.errors import SetupError
+from capward.mesh.connect import connection_file, logins, tls
+from capward.mesh.connect.urls import API_PREFIX
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.exits import InputError
-from capward_cli.local.folder import ROLES, Folder
+from capward_cli.local.folder import ROLES, Folder, decode_state
 from capward_cli.local.own_servers import at_address
 
 PARTIES: Final = (*ROLES, *SERVICES)
@@ -22,31 +26,63 @@ _SCHEMES: Final = {"nats": ("nats", "tls"), "redis": ("redis", "rediss")}
 
 class Target(msgspec.Struct, frozen=True):
     nats: dict[str, str]  # party to URL
-    redis: dict[str, str]
-    api_url: str = ""
+    redis: dict[str, str]  # a role's is its REDIS_URL, and a service's is Redis itself
     ca: str = ""  # the file of the CA that TLS URLs are checked against
+    api_url: str = ""
+    api_key: str = ""
+    grpc_address: str = ""
+    shared_nats: str = ""  # the passwords of the login `worker`, which the folder always has
+    shared_redis: str = ""
+    routes: tuple[str, ...] = ()  # where a NATS cluster's nodes reach each other
 
     def __repr__(self) -> str:
         return "Target(...)"
 
 
-def find(directory: Path | None, nats: Sequence[str], redis: Sequence[str]) -> Target:
-    """The logins in the options, on top of those in the mesh's folder."""
-    named = {"nats": _logins("nats", nats), "redis": _logins("redis", redis)}
-    if (nats or redis) and not directory:  # URLs alone must not draw in a mesh that was not named
-        return Target(named["nats"], named["redis"], ca=tls.ca_from(os.environ))
-    directory = directory or connection_file.default_directory()
-    logins, folder = connection_file.read(directory), Folder(directory)
-    for server, urls in (("nats", dict(logins.nats)), ("redis", dict(logins.redis))):
-        # Services may know the server by a name that only their own network resolves.
-        for address in [address_of(url) for url in urls.values()][:1]:
-            for service in SERVICES:
-                with suppress(OSError, ValueError):  # its checks are then shown as not made
-                    url = (folder.secrets(service) / f"{server}_url").read_text().strip()
-                    urls[service] = url if "," in url else at_address(url, address)
-        named[server] = urls | named[server]
-    ca = tls.ca_from(os.environ) or logins.tls_ca
-    return Target(named["nats"], named["redis"], logins.api_url, ca)
+def find(
+    directory: Path | None, nats: Sequence[str], redis: Sequence[str], api: str = "", grpc: str = ""
+) -> Target:
+    """The addresses and logins in the options, on top of those in the mesh's folder."""
+    on_nats, on_redis = _logins("nats", nats), _logins("redis", redis)
+    # URLs alone must not draw in a mesh that was not named.
+    base = Target({}, {})
+    if directory or not (nats or redis or api):
+        base = _in_folder(directory or connection_file.default_directory())
+    key = base.api_key or (lookup(os.environ, "CAPWARD_API_KEY") if api else "")
+    if api and not key:
+        raise InputError("--api needs an admin key: set CAPWARD_API_KEY, or give --dir")
+    return msgspec.structs.replace(
+        base,
+        nats=base.nats | on_nats,
+        redis=base.redis | on_redis,
+        ca=tls.ca_from(os.environ) or base.ca,
+        api_url=(api or base.api_url).rstrip("/").removesuffix(API_PREFIX),
+        api_key=key.strip(),
+        grpc_address=grpc or base.grpc_address,
+    )
+
+
+def _in_folder(directory: Path) -> Target:
+    """What cannot be read is left out. Its checks are then shown as not made."""
+    known, folder = connection_file.read(directory), Folder(directory)
+    nats, redis = dict(known.nats), dict(known.redis)
+    for service in SERVICES:
+        with suppress(OSError, ValueError, KeyError):
+            url = (folder.secrets(service) / "nats_url").read_text().strip()
+            # Services may know NATS by a name that only their own network resolves.
+            nats[service] = url if "," in url else at_address(url, address_of(nats["publisher"]))
+        with suppress(OSError, ValueError):
+            redis[service] = (folder.secrets(service) / "redis_url").read_text().strip()
+    shared = "", ""
+    with suppress(OSError, SetupError, KeyError):
+        state = decode_state(folder.state_file.read_bytes(), folder.state_file)
+        shared = state.nats["worker"], state.redis["worker"]
+    routes: tuple[str, ...] = ()
+    with suppress(OSError, ValueError, KeyError):
+        cluster = json.loads(folder.nats_config.with_name("nats-1.conf").read_text())["cluster"]
+        routes = (cluster["listen"], *map(address_of, cluster["routes"]))
+    gateway = known.api_url, known.api_key, known.grpc_address
+    return Target(nats, redis, known.tls_ca, *gateway, *shared, routes)
 
 
 def _logins(server: str, options: Iterable[str]) -> dict[str, str]:
@@ -87,3 +123,9 @@ def without_login(url: str) -> str:
     parts = urlsplit(url)
     query = [pair for pair in parse_qsl(parts.query) if pair[0] not in ("username", "password")]
     return parts._replace(netloc=address_of(url), query=urlencode(query)).geturl()
+
+
+def with_login(url: str, user: str, password: str) -> str:
+    return ",".join(
+        logins.with_login(each, user, password) for each in each_url(without_login(url))
+    )
