@@ -102,9 +102,12 @@ def test_no_port_answers_in_plain_text(mesh):
     logins = mesh.connection
     with pytest.raises(httpx.TransportError):
         httpx.get(logins.api_url.replace("https", "http"), trust_env=False)
-    redis = Redis.from_url(logins.redis["publisher"].replace("rediss", "redis"), protocol=2)
-    with redis, pytest.raises(exceptions.ConnectionError):
-        redis.ping()
+    private = (mesh.directory / "secrets/registry/redis_url").read_text().strip()
+    assert urlsplit(private).hostname == "127.0.0.1"
+    for secure in (logins.redis["publisher"], private):
+        redis = Redis.from_url(secure.replace("rediss", "redis"), protocol=2)
+        with redis, pytest.raises(exceptions.ConnectionError):
+            redis.ping()
     url = urlsplit(logins.nats["publisher"])
     login = json.dumps({"user": url.username, "pass": url.password})
     with (
@@ -145,7 +148,6 @@ async def test_our_worker_and_client_run_a_job_with_logins_from_files(mesh, monk
     mesh.http.post("/topics", json={"name": "job.tls", "pool": "tls"}).raise_for_status()
     settings = {
         "NATS_URL_FILE": saved(tmp_path / "nats", logins.nats["worker"]),
-        "REDIS_URL_FILE": saved(tmp_path / "redis", logins.redis["worker"]),
         "CAPWARD_TLS_CA": logins.tls_ca,
     }
     lines = "\n".join(f"{name}={value}" for name, value in settings.items())
@@ -182,14 +184,6 @@ async def test_a_wrong_ca_ends_a_worker_that_would_wait_for_an_outage(mesh, othe
     worker = Worker()
     worker.job("job.tls")(lambda payload: payload)
     with pytest.raises(UnavailableError, match=r"NATS is not trusted.*CAPWARD_TLS_CA"):
-        await asyncio.wait_for(worker.serve(), 30)
-
-
-async def test_a_worker_does_not_wait_for_a_redis_that_it_distrusts(mesh, other, monkeypatch):
-    monkeypatch.setenv("CAPWARD_DIR", str(mesh.directory))
-    worker = Worker(redis_url=f"{mesh.connection.redis['worker']}?ssl_ca_certs={other.ca}")
-    worker.job("job.tls")(lambda payload: payload)
-    with pytest.raises(UnavailableError, match="Redis is not trusted"):
         await asyncio.wait_for(worker.serve(), 30)
 
 

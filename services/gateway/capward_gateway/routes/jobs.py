@@ -14,7 +14,7 @@ from capward.mesh.api.payloads import ReadPayloads
 from capward.mesh.api.validator import Receipt, Submission, SubmitJobs
 from capward.mesh.base.backlog import BATCH_ITEMS
 from capward.mesh.base.times import now_ms, rfc3339
-from capward.mesh.protocol.names import is_id, quoted
+from capward.mesh.protocol.names import ALL_TENANTS, is_id, quoted
 from capward.mesh.protocol.packets import STATUS_OF
 from capward_gateway import parsing, stored_payloads, submissions
 from capward_gateway.access import PUBLISHERS, READERS, tenant_for
@@ -206,6 +206,9 @@ async def get_job(call: Call, job_id: FromPath[str]) -> Job:
     # A pointer that was refused may name another job's input.
     context_ptr = "" if job.error_code == Code.INVALID_POINTER else job.context_ptr
     stored = await call.ask(ReadPayloads([context_ptr, job.result_ptr or ""], job.tenant))
+    if stored[0] is None and context_ptr and call.tenant == ALL_TENANTS:
+        # A refused job has only its upload, which is the login's and may be for all tenants.
+        stored[:1] = await call.ask(ReadPayloads([context_ptr], ALL_TENANTS))
     context, result = map(stored_payloads.as_json, stored)
     status = job.state if job.error_code else None
     return Job(**asdict(job), context=context, result=result, error_status=status)
