@@ -20,6 +20,7 @@ def test_the_demo_passes_and_leaves_no_file(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     for shown in ("schema_validation_failed", "unknown_topic", "topic_disabled", "worker_revoked"):
         assert shown in done.stdout
+    assert "globex cannot read, list, cancel or hear" in done.stdout
     assert "steps passed" in done.stdout
     assert "Traceback" not in done.stderr
     assert list(tmp_path.iterdir()) == []

@@ -20,7 +20,7 @@ VIEWS = {
     "topics/job.ocr.scan": '"minimum": 1',
     "jobs?state=DENIED": "unknown_topic",
     "dead-letters": "topic_disabled",
-    "rollout": "ocr-legacy sends no token",
+    "rollout": "ocr-legacy",
     "evidence?kind=job": "job.outcome",
     "evidence/1": "Verified in this browser",
     "nodes": "RULE_FAILED",
@@ -50,7 +50,10 @@ def test_the_demo_has_work_refusals_and_workers_that_misbehave(demo):
         def seen(path, field):
             return {each[field] for each in http.get(path).json()["items"]}
 
-        until(lambda: seen("/workers", "standing") == {"attested", "flagged", "barred"})
+        reasons = {"token_missing", "pool_not_allowed", "worker_revoked"}
+        until(lambda: seen("/workers?refused=true", "reason") == reasons)
+        until(lambda: seen("/workers", "standing") == {"attested"})
+        until(lambda: len(seen("/jobs?limit=1000", "tenant")) == 3)
         until(lambda: seen("/jobs?limit=1000", "state") >= {"SUCCEEDED", "DENIED", "PENDING"})
         until(lambda: len(seen("/placement/nodes", "node")) == 3)
         assert http.post("/sessions", headers={"X-API-Key": link.partition("=")[2]}).is_success

@@ -15,6 +15,7 @@ import nats
 from capward.errors import CapwardError
 from capward.mesh.base.tasks import end
 from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.connect.logins import for_worker, with_login
 from capward.mesh.edge.placement import NodeEvidence
 from capward.worker import FinalError, Job, RetryableError, Worker
 from capward_cli import collectors, output
@@ -28,11 +29,13 @@ TICK_SECONDS: Final = 0.2
 REPORT_SECONDS: Final = 10.0
 DEADLINE_SECONDS: Final = 300  # so that jobs which nobody takes do not pile up for ever
 # It may be left running, so it keeps less than a real mesh would.
-SETTINGS: Final = {"WORKER_ATTESTATION": "warn", "CAPWARD_RETENTION_SECONDS": "1800"}
+SETTINGS: Final = {"CAPWARD_RETENTION_SECONDS": "1800"}
 
 
 def _register(api: Api) -> dict[str, str]:
     """Return the tokens, by credential."""
+    for name in sample.TENANTS:
+        api.post("/tenants", {"name": name})
     for name, schema in sample.SCHEMAS.items():
         api.post("/schemas", {"id": name, "schema": schema})
     for path, bodies in (("/placement/policies", sample.POLICIES), ("/topics", sample.TOPICS)):
@@ -45,12 +48,10 @@ def _register(api: Api) -> dict[str, str]:
         {"worker_id": f"collector-{node}", "node": node, "evidence_source": "mock"}
         for node in sample.NODES
     ]
-    tokens = {
+    return {
         body["worker_id"]: api.post("/workers/credentials", body)["token"]
         for body in (*sample.CREDENTIALS, *reporters)
     }
-    api.delete(f"/workers/credentials/{sample.REVOKED}")
-    return tokens
 
 
 async def _work(payload: Any, job: Job) -> dict[str, Any]:
@@ -69,14 +70,16 @@ async def _work(payload: Any, job: Job) -> dict[str, Any]:
 
 def _workers(logins: ConnectionFile, tokens: dict[str, str]) -> Iterator[Worker]:
     for spec in sample.WORKERS:
+        url, token = logins.nats["worker"], tokens[spec.credential]
+        if spec.login:
+            url, token = with_login(url, spec.login, token), ""
         worker = Worker(
             spec.id,
-            token=tokens.get(spec.credential, ""),
+            token=token,
             pool=spec.pool,
             region=random.choice(("eu-west", "eu-north")),
             concurrency=spec.slots,
-            nats_url=logins.nats["worker"],
-            redis_url=logins.redis["worker"],
+            nats_url=url,
         )
         for topic in spec.topics:
             worker.job(topic)(_work)
@@ -94,22 +97,33 @@ async def _submit(mesh: Mesh) -> None:
                 count, due[number] = divmod(due[number], 1)
                 with suppress(CapwardError):  # the user may have stopped a service to see an outage
                     payloads = [payload] * int(count)
-                    await client.submit_many(topic, payloads, deadline=DEADLINE_SECONDS)
+                    tenant = random.choice(sample.TENANTS)
+                    await client.submit_many(
+                        topic, payloads, deadline=DEADLINE_SECONDS, tenant=tenant
+                    )
             await asyncio.sleep(TICK_SECONDS)
 
 
-async def _report(logins: ConnectionFile, tokens: dict[str, str]) -> None:
+async def _report(url: str, node: str, token: str) -> None:
     async def ignore(_: Exception) -> None:
         pass
 
-    async with await nats.connect(logins.nats["worker"], error_cb=ignore) as bus:
+    name, (facts, devices) = f"collector-{node}", sample.NODES[node]
+    seen = NodeEvidence(node, node, "1", complete=True, facts=facts, devices=devices)
+    login: dict[str, Any] = for_worker(url, name, token)
+    async with await nats.connect(url, error_cb=ignore, **login) as bus:
         while True:
-            for node, (facts, devices) in sample.NODES.items():
-                seen = NodeEvidence(node, node, "1", complete=True, facts=facts, devices=devices)
-                name = f"collector-{node}"
-                with suppress(CapwardError):
-                    await requests.report(bus, name, tokens[name], collectors.mock(seen, {}))
+            with suppress(CapwardError):
+                await requests.report(bus, name, token, collectors.mock(seen, {}))
             await asyncio.sleep(REPORT_SECONDS)
+
+
+async def _revoke(api: Api) -> None:
+    """Once it has been seen: after that it cannot even log in."""
+    with suppress(CapwardError):
+        while not await asyncio.to_thread(api.find, f"/workers/{sample.REVOKED}"):
+            await asyncio.sleep(TICK_SECONDS)
+        await asyncio.to_thread(api.delete, f"/workers/credentials/{sample.REVOKED}")
 
 
 async def _run(mesh: Mesh) -> None:
@@ -119,8 +133,10 @@ async def _run(mesh: Mesh) -> None:
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
     parts: list[Coroutine[Any, Any, Any]] = [each.serve() for each in _workers(logins, tokens)]
-    parts += [_submit(mesh), _report(logins, tokens), stopped.wait()]
+    parts += [_submit(mesh), stopped.wait()]
+    parts += [_report(logins.nats["worker"], n, tokens[f"collector-{n}"]) for n in sample.NODES]
     tasks = [asyncio.create_task(part) for part in parts]
+    revoking = asyncio.create_task(_revoke(mesh.api))
     output.result(
         {"dashboard": link, "api_url": logins.api_url, "directory": str(mesh.folder)},
         f"{len(sample.WORKERS)} workers are at work, and some misbehave. Have a look:",
@@ -132,7 +148,7 @@ async def _run(mesh: Mesh) -> None:
         if not stopped.is_set():
             done.pop().result()
     finally:
-        await end(tasks)
+        await end([*tasks, revoking])
 
 
 def run() -> bool:

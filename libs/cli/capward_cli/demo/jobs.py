@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from capward.errors import CapwardError
 from capward_cli import output
-from capward_cli.demo.sdk_client import POOL, SdkClient, StepFailedError, expect
+from capward_cli.demo.sdk_client import POOL, SdkClient, StepFailedError, expect, until
 from capward_cli.exits import ApiRefusedError
 from capward_cli.local.temporary import Mesh, temporary_mesh
 from capward_cli.nouns.evidence import print_records
@@ -32,16 +32,12 @@ class JobsDemo:
         self._expected: set[tuple[str, str, str]] = set()  # kind, job or worker, code
         self.records: list[dict[str, Any]] = []
 
-    def _set(self, **flags: str) -> None:
-        self._api.post("/config", {"boundary_hardening": flags})
-
     async def steps(self) -> AsyncIterator[str]:
         client, api = self._client, self._api
         api.post("/schemas", {"id": "demo/Person", "schema": SCHEMA})
         for name, status in ((GREET, "active"), (PAYROLL, "active"), (RETIRED, "disabled")):
             topic = {"name": name, "pool": POOL, "input_schema_id": "demo/Person", "status": status}
             api.post("/topics", topic)
-        self._set(schema_enforcement="enforce", worker_attestation="off")
         tokens = {}
         for name, allowed in (("greeter", GREET), ("payroll", PAYROLL)):
             body = {"worker_id": name, "allowed_pools": [POOL], "allowed_topics": [allowed]}
@@ -58,28 +54,26 @@ class JobsDemo:
             yield f"{what} is refused over HTTP and on the bus alike: {code}"
         expect(len(greeted), 1, "the number of jobs that reached the worker")
 
-        stolen = await client.worker("payroll", PAYROLL)
-        for mode, standing, verb in (
-            ("off", "unattested", "passes"),
-            ("warn", "flagged", "is flagged"),
-        ):
-            self._set(worker_attestation=mode)
-            expect(await client.standing("payroll", standing), "token_missing", "the reason")
-            await self._succeeds(PAYROLL)
-            yield f"Under {mode}, an impostor who claims the id payroll {verb} and gets the job"
-        self._set(worker_attestation="enforce")
-        reason = await client.standing("payroll", "refused")
-        self._expected.add(("worker.standing", "payroll", reason))
+        await self._keep_tenants_apart()
+        yield "The tenant globex cannot read, list, cancel or hear of the tenant acme's job"
+
+        let_in = [await client.may_log_in("payroll", t) for t in ("guessed", tokens["payroll"])]
+        expect(let_in, [False, True], "whether a guess and the token log in")
+        yield "An impostor who claims the id payroll cannot log in"
+
+        stolen = await client.impostor("payroll", PAYROLL, login=("greeter", tokens["greeter"]))
+        expect(await client.standing("payroll", "refused"), "token_missing", "the reason")
+        self._expected.add(("worker.standing", "payroll", "token_missing"))
         await client.expect_waiting(await client.publish(PAYROLL, ADA))
-        expect(len(stolen), 2, "the number of jobs that reached the impostor")
+        expect(stolen, [], "what reached the impostor")
         await self._succeeds(GREET)
-        yield "Under enforce it is shut out, with no restart; the attested worker carries on"
+        yield "With another worker's login it is shut out too; the attested worker carries on"
 
         api.delete("/workers/credentials/greeter")
         await client.standing("greeter", "refused")
         self._expected.add(("worker.standing", "greeter", "worker_revoked"))
         await client.expect_waiting(await client.publish(GREET, ADA))
-        expect(len(greeted), 2, "the number of jobs that reached the worker")
+        expect(len(greeted), 3, "the number of jobs that reached the worker")
         yield "A revoked worker gets nothing more; its job waits for another"
 
         self._check_evidence(list(tokens.values()))
@@ -91,6 +85,21 @@ class JobsDemo:
         self._expected |= {
             (f"job.{kind}", job_id, "") for kind in ("admitted", "dispatch", "outcome")
         }
+
+    async def _keep_tenants_apart(self) -> None:
+        acme, acme_hears = await self._client.tenant("acme")
+        globex, globex_hears = await self._client.tenant("globex")
+        job_id = acme.post("/jobs", {"topic": GREET, "payload": ADA})["job_id"]
+        await until("acme hears its outcome", lambda: job_id in acme_hears)
+        expect(acme.get(f"/jobs/{job_id}")["result"], GREETED[2], "the result")
+        expect(globex.find(f"/jobs/{job_id}"), None, "what globex reads")
+        expect(globex.get("/jobs")["items"], [], "what globex lists")
+        try:
+            code = globex.post(f"/jobs/{job_id}/cancel")
+        except ApiRefusedError as error:
+            code = error.code
+        expect(code, "not_found", "the answer to globex's cancel")
+        expect(list(globex_hears), [], "what globex hears")
 
     async def _refused(self, topic: str, payload: object, code: str) -> None:
         try:

@@ -15,6 +15,7 @@ import nats
 
 from capward.errors import CapwardError
 from capward.mesh.connect.connection_file import ConnectionFile
+from capward.mesh.connect.logins import for_worker
 from capward.mesh.edge.placement import Candidate, NodeEvidence
 from capward_cli import collectors, output
 from capward_cli.api import Api
@@ -58,8 +59,10 @@ class MockCollectors:
         evidence = collectors.mock(seen, {"region": region})
 
         async def send() -> None:
-            async with await nats.connect(self._url) as bus:
-                await requests.report(bus, worker_id, self._tokens[worker_id], evidence)
+            token = self._tokens[worker_id]
+            login: dict[str, Any] = for_worker(self._url, worker_id, token)
+            async with await nats.connect(self._url, **login) as bus:
+                await requests.report(bus, worker_id, token, evidence)
 
         asyncio.run(send())
 

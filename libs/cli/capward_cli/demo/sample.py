@@ -11,6 +11,7 @@ PAYROLL: Final = "job.payroll.run"
 EXPORT: Final = "job.report.export"
 FAX: Final = "job.fax.send"
 REVOKED: Final = "mail-old"
+TENANTS: Final = ("acme", "globex", "initech")
 
 
 def _object(example: dict[str, Any], **properties: Any) -> dict[str, Any]:
@@ -52,7 +53,7 @@ TOPICS: Final = [
         (SCAN, "ocr", "ocr/Scan", {"output_schema_id": "common/Done"}),
         (RESIZE, "images", "image/Resize", {}),
         (THUMBNAIL, "images", "image/Resize", {"status": "deprecated"}),
-        (MAIL, "mail", "mail/Message", {"schema_enforcement": "enforce"}),
+        (MAIL, "mail", "mail/Message", {}),
         (TRAIN, "gpu", None, {"placement_policy": "large-gpu"}),
         (PAYROLL, "finance", None, {}),
         (EXPORT, "reports", None, {}),
@@ -77,6 +78,7 @@ class WorkerSpec(NamedTuple):
     pool: str
     topics: tuple[str, ...]
     slots: int = 4
+    login: str = ""  # with this, it uses the token only to log in under that id
 
 
 WORKERS: Final = (
@@ -88,7 +90,7 @@ WORKERS: Final = (
     *(WorkerSpec(f"mail-{number}", "mail-*", "mail", (MAIL,), 8) for number in (1, 2)),
     WorkerSpec("trainer-1", "trainer-1", "gpu", (TRAIN,), 2),
     WorkerSpec("payroll-1", "payroll-1", "finance", (PAYROLL,), 2),
-    WorkerSpec("ocr-legacy", "", "ocr", (SCAN,)),  # it was never given its token
+    WorkerSpec("ocr-legacy", "ocr-*", "ocr", (SCAN,), login="ocr-1"),  # its packets have no token
     WorkerSpec("images-9", "images-*", "finance", (PAYROLL,)),  # its pool is not allowed
     WorkerSpec(REVOKED, "mail-*", "mail", (MAIL,)),
 )

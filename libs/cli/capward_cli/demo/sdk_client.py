@@ -6,17 +6,21 @@ import logging
 import time
 import uuid
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from typing import Any, Final, TypeVar
 
 import nats
 from cap.client import submit_job
 from cap.pb.cordum.agent.v1 import buspacket_pb2, job_pb2
 from cap.runtime import Agent
+from nats.aio.client import Client
+from nats.errors import Error as NatsError
 from redis.asyncio import Redis
 
 from capward.errors import CapwardError
+from capward.mesh.connect.logins import with_login
 from capward.sdk import with_token
+from capward_cli.api import Api
 from capward_cli.local.temporary import Mesh
 
 T = TypeVar("T")
@@ -51,36 +55,68 @@ class SdkClient:
         self._outcomes: dict[str, Any] = {}
 
     async def open(self) -> None:
-        enter = self._stack.enter_async_context
-        self._bus = await enter(await nats.connect(self._logins.nats["publisher"]))
-        self._store = await enter(Redis.from_url(self._logins.redis["publisher"]))
-        await self._bus.subscribe("sys.job.result", cb=self._on_result)
+        logging.disable()  # the SDK and nats-py would report each refusal that the demo is about
+        self._stack.callback(logging.disable, logging.NOTSET)
+        self._store = Redis.from_url(self._logins.redis["publisher"])
+        await self._stack.enter_async_context(self._store)
+        self._bus = await self._listen(self._logins.nats["publisher"], self._outcomes)
 
-    async def _on_result(self, message: Any) -> None:
-        result = buspacket_pb2.BusPacket.FromString(message.data).job_result
-        self._outcomes[result.job_id] = result
+    async def _listen(self, url: str, outcomes: dict[str, Any]) -> Client:
+        async def on_result(message: Any) -> None:
+            result = buspacket_pb2.BusPacket.FromString(message.data).job_result
+            outcomes[result.job_id] = result
 
-    async def worker(self, name: str, topic: str, token: str = "") -> list[str]:
+        bus = await self._stack.enter_async_context(await nats.connect(url))
+        await bus.subscribe("sys.job.result", cb=on_result)
+        await bus.flush()
+        return bus
+
+    async def tenant(self, name: str) -> tuple[Api, dict[str, Any]]:
+        """Add one. Return the API with its key, and the outcomes that it hears, as they come."""
+        self.api.post("/tenants", {"name": name})
+        key = self.api.post("/keys", {"name": name, "role": "publisher", "tenant": name})["key"]
+        outcomes: dict[str, Any] = {}
+        await self._listen(with_login(self._logins.nats["publisher"], name, key), outcomes)
+        return self._stack.enter_context(Api(self._logins.api_url, key)), outcomes
+
+    async def may_log_in(self, name: str, token: str) -> bool:
+        url = with_login(self._logins.nats["worker"], name, token)
+        try:
+            await (await nats.connect(url, allow_reconnect=False, connect_timeout=10)).close()
+        except NatsError as error:
+            if "authorization violation" not in str(error).lower():
+                raise StepFailedError("NATS did not answer a login") from None
+            return False
+        return True
+
+    async def worker(self, name: str, topic: str, token: str) -> list[str]:
         """Start an SDK Agent. Return the ids of the jobs that it gets, as they come."""
-        log = logging.getLogger("capward.demo.agent")
-        log.disabled = True
-        agent = Agent(
-            nats_url=self._logins.nats["worker"],
-            redis_url=self._logins.redis["worker"],
-            worker_id=name,
-            pool=POOL,
-            heartbeat_interval=0.2,
-            logger=log,
-        )
+        agent = self._agent(name, self._logins.nats["worker"], self._logins.redis["worker"])
+        return await self._start(with_token(agent, token), topic)
+
+    async def impostor(self, name: str, topic: str, login: tuple[str, str]) -> list[str]:
+        """As `worker`, but it has no token, and logs in as somebody else."""
+        urls = (with_login(by["worker"], *login) for by in (self._logins.nats, self._logins.redis))
+        return await self._start(self._agent(name, *urls), topic)
+
+    def _agent(self, name: str, nats_url: str, redis_url: str) -> Any:
+        options = {"worker_id": name, "pool": POOL, "heartbeat_interval": 0.2}
+        return Agent(nats_url=nats_url, redis_url=redis_url, **options)
+
+    async def _start(self, agent: Any, topic: str) -> list[str]:
         received: list[str] = []
 
         async def greet(context: Any, payload: Any) -> dict[str, str]:
             received.append(context.job.job_id)
             return {"greeting": f"Hello, {payload['name']}!"}
 
+        async def close() -> None:
+            with suppress(NatsError):  # NATS ends the connection of a revoked login
+                await agent.close()
+
         agent.job(topic)(greet)
-        await (with_token(agent, token) if token else agent).start()
-        self._stack.push_async_callback(agent.close)
+        await agent.start()
+        self._stack.push_async_callback(close)
         return received
 
     async def publish(self, topic: str, payload: object) -> str:

@@ -23,9 +23,8 @@ R = TypeVar("R", api_pb2.SubmitJobResponse, api_pb2.GetJobStatusResponse)
 
 class Gateway:
     def __init__(self, target: Target, stack: AsyncExitStack) -> None:
-        self._target, self._stack = target, stack
+        self._target = target
         self._secure = target.api_url.startswith("https://")
-        self._channel: Any = None
         self._http = httpx.AsyncClient(
             base_url=target.api_url + API_PREFIX,
             timeout=ANSWER_SECONDS,
@@ -77,21 +76,19 @@ class Gateway:
 
         if not (address := self._target.grpc_address):
             raise UncheckedError("no gRPC address is known (--grpc HOST:PORT)")
-        if self._channel is None:
-            options = [("grpc.enable_http_proxy", int(self._http.trust_env))]
-            if self._secure:
-                ca = Path(self._target.ca).read_bytes() if self._target.ca else None
-                trust = grpc.ssl_channel_credentials(ca)
-                self._channel = grpc.aio.secure_channel(address, trust, options)
-            else:
-                self._channel = grpc.aio.insecure_channel(address, options)
-            self._stack.push_async_callback(self._channel.close)
+        # A channel for each call, since gRPC reports the end of an idle one on standard error.
+        options = [("grpc.enable_http_proxy", int(self._http.trust_env))]
+        if self._secure:
+            ca = Path(self._target.ca).read_bytes() if self._target.ca else None
+            channel = grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(ca), options)
+        else:
+            channel = grpc.aio.insecure_channel(address, options)
         metadata = [pair for pair in (("x-api-key", key), ("x-tenant-id", tenant)) if pair[1]]
-        call = self._channel.unary_unary(f"/{GRPC_SERVICE}/{method}")
         try:
-            data = await call(
-                request.SerializeToString(), timeout=ANSWER_SECONDS, metadata=metadata
-            )
+            async with channel:
+                data = await channel.unary_unary(f"/{GRPC_SERVICE}/{method}")(
+                    request.SerializeToString(), timeout=ANSWER_SECONDS, metadata=metadata
+                )
         except grpc.aio.AioRpcError as error:
             if (status := error.code().name) not in _GRPC_REFUSALS:
                 raise UncheckedError(f"gRPC at {address} failed with {status}") from None
