@@ -52,10 +52,10 @@ x-settings: &settings
 services:
   # Generates the secrets once, and gives each container a volume with only its own.
   # The mesh is closed. To adopt a fleet, add --observe here before the first start.
-  # It is on the network so that `capward backup` can be run in it.
   init:
     <<: *hardened
     build: *build
+    network_mode: none
     command:
       - init
       - --nats=nats:4222

@@ -172,4 +172,8 @@ async def test_its_commands_and_variables_run_a_job_as_plain_processes(
             "flags"
         ]
         assert flags["schema_enforcement"] == flags["worker_attestation"] == "enforce"
-        subprocess.run([CAPWARD, "backup", "mesh.zip"], check=True, **in_init)
+        (host := tmp_path / "host").mkdir()  # as docs/backup.md says
+        for name in ("state.json", "connection.json"):
+            shutil.copy(in_init["cwd"] / name, host)
+        backup = [CAPWARD, "backup", host / "mesh.zip", "--dir", host]
+        subprocess.run(backup, check=True, env=temporary.own_environment())
