@@ -6,7 +6,7 @@ import time
 
 import httpx
 
-from tests.faults.history import Change
+from tests.faults.history import Change, job_name
 from tests.faults.worker import POOL
 
 PATIENCE_SECONDS = 60
@@ -69,6 +69,8 @@ class Admin:
         while True:
             name = f"{role}-{next(self._numbers)}"
             self._history.allowed[name] = list(topics)
+            if "tenants" in fields:
+                self._history.served[name] = fields["tenants"]
             body = {"worker_id": name, "allowed_pools": [POOL], "allowed_topics": topics}
             body |= fields
             path = "/workers/credentials"
@@ -85,6 +87,6 @@ class Admin:
         states, query = {}, {"limit": 1000}
         while query.get("cursor", "") is not None:
             page = (await self.insist("GET", "/jobs", params=query)).json()
-            states |= {job["id"]: job["state"] for job in page["items"]}
+            states |= {job_name(job["tenant"], job["id"]): job["state"] for job in page["items"]}
             query["cursor"] = page["next_cursor"]
         return states

@@ -1,4 +1,4 @@
-"""The six properties, judged from a history alone. Each check yields what breaks its property."""
+"""The seven properties, judged from a history alone. Each check yields what breaks its property."""
 
 import json
 import math
@@ -10,10 +10,13 @@ from functools import cached_property
 from capward.mesh.log import checkpoints
 from capward.mesh.log.checkpoints import BrokenLogError
 from capward.mesh.log.merkle import Frontier
+from capward.mesh.protocol.names import DEFAULT_TENANT
+from tests.faults.history import job_name
 
 RESUME_SECONDS = 10.0
 TERMINAL = {"SUCCEEDED", "FAILED", "CANCELLED", "TIMEOUT", "DENIED"}
 UNDOES = {"topic.put": "topic.delete", "credential.issue": "credential.revoke"}
+TAKEN = {"duplicate_job_id", "duplicate_idempotency_key", "idempotency_conflict"}
 WAYS = ("client", "http", "bus", "registry")
 
 
@@ -36,6 +39,7 @@ class Checker:
         checks = {
             "outcome": self.one_outcome,
             "permission": self.permitted_deliveries,
+            "isolation": self.tenants_apart,
             "evidence": self.evidence_first,
             "registry": self.changes_kept,
             "outage": self.healthy_workers_spared,
@@ -50,6 +54,8 @@ class Checker:
         found = defaultdict(list)
         for leaf, index in _first_places(self.history.leaves).items():
             record = json.loads(leaf) | {"index": index, "stored": self.history.stored_at.get(leaf)}
+            if "job" in record:
+                record["job"] = job_name(record.get("tenant", DEFAULT_TENANT), record["job"])
             found[record["kind"]].append(record)
         return found
 
@@ -101,6 +107,22 @@ class Checker:
                 yield f"{got.worker} was given job {got.job} {late:.1f} s after its revocation"
             if not is_valid(got.payload):
                 yield f"{got.worker} got the invalid payload {got.payload} in job {got.job}"
+
+    def tenants_apart(self):
+        history = self.history
+        for seen in history.sightings:
+            if seen.reader != seen.owner:
+                yield f"{seen.reader} saw the {seen.what} of {seen.owner}'s job {seen.job_id}"
+        for got in history.deliveries:
+            if got.tenant not in history.served.get(got.worker, [got.tenant]):
+                yield f"{got.worker} got job {got.job}, and does not serve that tenant"
+            if (owner := got.payload.get("tenant", DEFAULT_TENANT)) != got.tenant:
+                yield f"{got.worker} got job {got.job} with the payload of {owner}"
+            for other in got.beside:
+                yield f"{got.worker} got job {got.job} while it ran that id for {other}"
+        for each in history.submissions:
+            if each.refusal in TAKEN:
+                yield f"a tenant's first use of an id and key was refused as {each.refusal}"
 
     def evidence_first(self):
         yield from self._log_verifies()
@@ -178,7 +200,9 @@ class Checker:
             job, worker, nonce = record["job"], record.get("worker"), record.get("operation")
             code, state = record.get("code"), record.get("detail", {}).get("state")
             failed = state in ("FAILED", "TIMEOUT") or code in ("worker_lost", "timeout")
-            if not failed or (job, nonce) not in delivered:
+            # An Agent that cannot read a job's input fails it before the handler sees it.
+            unread = state == "FAILED" and worker in history.stock
+            if not failed or not (unread or (job, nonce) in delivered):
                 continue
             intent = self._dispatches.get((job, worker, nonce), record)
             since = time_of(intent) - history.liveness_seconds  # the mesh finds out late

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 
 from capward_cli.local.temporary import own_environment
-from tests.faults import placing, worker
+from tests.faults import placing, tenants, worker
 from tests.faults.history import Harm
-from tests.faults.worker import COMMON, LONG, PRIVATE
+from tests.faults.worker import COMMON, LONG, PRIVATE, STOCK
 
 ROOT = Path(__file__).parents[2]
 DOOMED_SECONDS = 2.0  # a worker serves for this long before it is revoked
@@ -20,7 +20,7 @@ LINGER_SECONDS = 3.0  # and goes on asking for work for this long after that mus
 
 class Fleet:
     def __init__(self, logins, admin, history, diary, spawn):
-        self._urls = {"nats_url": logins.nats["worker"], "redis_url": logins.redis["worker"]}
+        self._nats_url, self._port_url = logins.nats["worker"], logins.redis["worker"]
         self._admin = admin
         self._history = history
         self._diary = diary
@@ -28,14 +28,20 @@ class Fleet:
         self._victim = None
 
     def _serve(self, name, token):
-        return self._spawn(worker.serve(name, self._diary, token=token, **self._urls))
+        return self._spawn(worker.serve(name, self._diary, token=token, nats_url=self._nats_url))
 
     async def start(self, placed):
         enrol = partial(self._admin.enrol, node=placing.ALLOWED)
         self._login = await enrol("victim", [COMMON])
         self._start_victim()
         self._serve(*await enrol("steady", [COMMON, PRIVATE]))
-        self._serve(*await enrol("patient", [LONG]))
+        self._serve(*await enrol("dedicated", [COMMON, PRIVATE], tenants=[tenants.NAMES[0]]))
+        for _ in range(2):
+            self._serve(*await enrol("patient", [LONG]))
+            name, token = await enrol("stock", [COMMON, STOCK])
+            self._history.stock.append(name)
+            urls = {"nats_url": self._nats_url, "redis_url": self._port_url}
+            self._spawn(worker.serve_as_stock(name, self._diary, token, **urls))
         self._serve("stranger", "a token that was never issued")
         self._spawn(self._revoke_in_turn(enrol))
         if placed:
@@ -55,14 +61,13 @@ class Fleet:
 
     def _start_victim(self):
         name, token = self._login
-        logins = {key.upper(): url for key, url in self._urls.items()}
         with self._diary.with_name("victim.log").open("ab") as log:
             self._victim = subprocess.Popen(
                 [sys.executable, "-m", worker.__name__, name, self._diary],
                 stdin=subprocess.PIPE,
                 stderr=log,
                 cwd=ROOT,
-                env=own_environment(logins | {"CAPWARD_WORKER_TOKEN": token}),
+                env=own_environment({"NATS_URL": self._nats_url, "CAPWARD_WORKER_TOKEN": token}),
             )
 
     async def strike(self, kind, seconds):

@@ -5,6 +5,13 @@ from typing import Any
 
 import msgspec
 
+from capward.mesh.protocol.names import DEFAULT_TENANT
+
+
+def job_name(tenant, job_id):
+    """What a history calls a job, since tenants use the same ids."""
+    return job_id if tenant == DEFAULT_TENANT else f"{job_id} of {tenant}"
+
 
 class Submission(msgspec.Struct):
     way: str  # client, http or bus
@@ -33,6 +40,17 @@ class Delivery(msgspec.Struct):
     nonce: str
     payload: Any
     at: float
+    tenant: str = DEFAULT_TENANT
+    beside: list[str] = []  # other tenants whose job with that id the worker was running
+
+
+class Sighting(msgspec.Struct, array_like=True):
+    """Something that a tenant's login has heard or read."""
+
+    reader: str
+    what: str
+    job_id: str
+    owner: str  # the tenant that it names
 
 
 class Change(msgspec.Struct):
@@ -79,16 +97,19 @@ class History(msgspec.Struct):
     liveness_seconds: float
     authority_seconds: float
     allowed: dict[str, list[str]] = {}  # topics by worker; one without a credential is absent
+    served: dict[str, list[str]] = {}  # tenants by worker; one that serves all is absent
+    stock: list[str] = []  # the workers that are the SDK's Agents
     faults: list[Fault] = []
     submissions: list[Submission] = []
     endings: list[Ending] = []
     deliveries: list[Delivery] = []
+    sightings: list[Sighting] = []
     changes: list[Change] = []
     effects: list[Effect] = []
     harms: list[Harm] = []
     stored_at: dict[str, float] = {}  # each record read from the stream, and its stream time
     checkpoints: list[str] = []
-    troubles: list[str] = []  # what went wrong beside the six properties
+    troubles: list[str] = []  # what went wrong beside the properties
     # Read from the mesh at the end:
     states: dict[str, str] = {}  # by job
     topics: list[str] = []

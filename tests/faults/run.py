@@ -10,16 +10,15 @@ from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import msgspec
-import nats
 
-from capward.client import Client
 from capward.mesh.base.tasks import end
 from capward.mesh.connect.connection import Connection
 from capward.mesh.connect.logins import Logins
 from capward.mesh.log.export_files import CHECKPOINT, KEY, RECORDS
 from capward.mesh.protocol import subjects
+from capward.mesh.protocol.names import DEFAULT_TENANT
 from capward_cli.local.plan import STRICT_FLAGS
-from tests.faults import checker, placing, worker
+from tests.faults import checker, placing, tenants, worker
 from tests.faults.admin import PATIENCE_SECONDS, Admin
 from tests.faults.fleet import Fleet
 from tests.faults.history import Fault, History
@@ -142,27 +141,31 @@ class Run:
     async def _begin(self, stack, diary):
         mesh, history, admin = self._stage.mesh, self._history, self._admin
         logins, log = mesh.connection, logging.getLogger("faults")
-        publisher = Logins(logins.nats["publisher"])
         collector = Logins(mesh.service_env("evidence")["CAPWARD_NATS_URL"])
-        public = Connection(publisher, "faults", log)
         inside = Connection(
             collector, "faults", log, inbox_prefix=subjects.inbox_prefix("evidence")
         )
         stack.push_async_callback(admin.http.aclose)
-        for connection in (public, inside):
-            stack.push_async_callback(connection.close)
-            await connection.open(wait_forever=True)
-        client = await stack.enter_async_context(Client(publisher.nats, publisher.redis))
+        stack.push_async_callback(inside.close)
+        await inside.open(wait_forever=True)
+        names = (DEFAULT_TENANT, *tenants.NAMES)
+        operator, *confined = everybody = [
+            tenants.Tenant(name, admin, history, self._spawn) for name in names
+        ]
+        for tenant in everybody:
+            await tenant.open(stack, logins)
         fleet = self._fleet = Fleet(logins, admin, history, diary, self._spawn)
         stack.callback(fleet.stop)
         stack.push_async_callback(lambda: end(list(self._tasks), patience=2))
-        witness = Witness(public.nats, inside.nats, history)
+        witness = Witness(operator.nats, inside.nats, history)
         await witness.open()
         self._spawn(witness.read_stream())
-        load = Load(client, public, admin, history, self._spawn)
+        for tenant in confined:
+            await tenant.watch()
+        await tenants.look_up_outcomes(operator, confined, history.seed, self._spawn)
+        load = Load(everybody, admin, history, self._spawn)
         if placed := self._options.placed:
-            async with await nats.connect(logins.nats["worker"]) as bus:
-                await placing.enforce(admin, bus)
+            await placing.enforce(admin, logins.nats["worker"])
         await load.register(placing.NAME if placed else "")
         await fleet.start(placed)
         load.start(self._options.rate)

@@ -35,7 +35,7 @@ class Single:
 
     def __init__(self, directory, env, replicas):
         scale = [f"--scale={name}={replicas}" for name in SERVICES]
-        self.mesh = Mesh(directory, *scale, env=env)
+        self.mesh = Mesh(directory, *scale, env=env, closed=True)
         self._count = 2 + replicas * len(SERVICES)
 
     def _pids(self):
@@ -67,7 +67,7 @@ class Clustered:
     )
 
     def __init__(self, directory, env, replicas):
-        self.mesh = Cluster(directory, scale=replicas, env=env)
+        self.mesh = Cluster(directory, scale=replicas, env=env, render=())
 
     def _choose(self, target, dice):
         cluster = self.mesh

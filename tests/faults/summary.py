@@ -22,6 +22,9 @@ def lines(checker):
     yield f"jobs: {len(jobs)} submitted, {acknowledged} acknowledged; {_counts(stored)}"
     runs = Counter(got.job for got in history.deliveries)
     yield f"deliveries: {runs.total()}; {sum(n > 1 for n in runs.values())} jobs ran more than once"
+    stock = {got.job for got in history.deliveries if got.worker in history.stock}
+    yield f"  on stock Agents: {_counts(history.states.get(job, 'gone') for job in stock)}"
+    yield f"tenants saw: {_counts(seen.what for seen in history.sightings)}"
     acknowledged = sum(bool(change.acknowledged) for change in changes)
     yield f"registry changes: {len(changes)} asked for, {acknowledged} acknowledged"
     yield (

@@ -8,7 +8,17 @@ import pytest
 from capward.mesh.log.checkpoints import CheckpointSigner
 from capward.mesh.log.merkle import Frontier
 from tests.faults.checker import Checker
-from tests.faults.history import Change, Delivery, Effect, Ending, Fault, Harm, History, Submission
+from tests.faults.history import (
+    Change,
+    Delivery,
+    Effect,
+    Ending,
+    Fault,
+    Harm,
+    History,
+    Sighting,
+    Submission,
+)
 from tests.faults.run import ON_BOTH, plan
 from tests.faults.stages import Clustered, Single
 
@@ -93,6 +103,12 @@ def miss_a_topic_on_removal(story):
     story.changes.append(Change("topic.delete", "job.a", 130, refusal="not_found"))
 
 
+def fail_on_an_agent_before_its_handler(story):
+    story.lose("worker_failed", "job.outcome", state="FAILED")
+    story.deliveries.pop()
+    story.stock.append("good")
+
+
 SECOND_OUTCOME = {"job": "bus", "detail": {"state": "SUCCEEDED"}}
 BROKEN = {
     "outcome": [
@@ -110,6 +126,13 @@ BROKEN = {
         (lambda s: s.deliver("j", "stranger", 110), "not allowed job.a"),
         (lambda s: s.deliver("j", "bad", 108), "3.0 s after its revocation"),
         (lambda s: s.deliver("j", "good", 110, payload={"n": "1"}), "invalid payload"),
+    ],
+    "isolation": [
+        (lambda s: s.sightings.append(Sighting("a", "result", "j", "b")), "a saw the result of b"),
+        (lambda s: s.served.update(good=["a"]), "does not serve that tenant"),
+        (lambda s: s.deliveries[0].payload.update(tenant="a"), "with the payload of a"),
+        (lambda s: s.deliveries[0].beside.append("a"), "ran that id for a"),
+        (lambda s: setattr(s.submissions[2], "refusal", "idempotency_conflict"), "first use"),
     ],
     "evidence": [
         (lambda s: s.never_record("job.dispatch", "bus"), "job bus to good has no intent"),
@@ -134,6 +157,7 @@ BROKEN = {
     "outage": [
         (lambda s: s.lose("worker_lost"), "worker_lost"),
         (lambda s: s.lose("timeout"), "timeout"),
+        (fail_on_an_agent_before_its_handler, "worker_failed"),
         (lambda s: s.lose("delivery_unknown", "job.outcome", state="FAILED"), "delivery_unknown"),
         (lambda s: (s.lose("timeout"), s.harms.append(Harm("good", 90, 110, "kill"))), "timeout"),
     ],
@@ -169,6 +193,8 @@ def test_a_doctored_history_breaks_its_property(story, name, doctor, words):
 def test_what_is_not_promised_is_no_violation(story):
     story.deliver("chosen as the revocation spread", "bad", 106)
     story.record("job.refused", 110, job="bus", code="duplicate_job_id")
+    story.record("job.outcome", 110, job="bus", tenant="a", detail={"state": "CANCELLED"})
+    story.sightings.append(Sighting("a", "outcome", "bus", "a"))
     story.lose("worker_lost")
     story.harms.append(Harm("good", 121, 124, "pause"))
     story.submissions.append(Submission("client", "job.a", {"n": 1}, 130, "unanswered"))

@@ -31,8 +31,7 @@ async def test_a_result_that_vanishes_is_sent_again_and_fails_no_job(scene, monk
     monkeypatch.setattr(Receipts, "_send", lose_the_first)
     scene.put_topic(max_retries=0)
     logins, attempts = scene.logins, []
-    urls = {"nats_url": logins.nats["worker"], "redis_url": logins.redis["worker"]}
-    worker = Worker(pool=scene.pool, heartbeat_seconds=0.1, **urls)
+    worker = Worker(pool=scene.pool, heartbeat_seconds=0.1, nats_url=logins.nats["worker"])
 
     @worker.job(scene.topic)
     async def echo(payload, job):
@@ -42,7 +41,7 @@ async def test_a_result_that_vanishes_is_sent_again_and_fails_no_job(scene, monk
 
     serving = asyncio.create_task(worker.serve())
     try:
-        async with Client(logins.nats["publisher"], logins.redis["publisher"]) as client:
+        async with Client(logins.nats["publisher"]) as client:
             assert await (await client.submit(scene.topic, 7)).result(timeout=30) == 7
         await eventually(lambda: not sent[0].awaited)
     finally:

@@ -15,11 +15,17 @@ GENEROUS_SECONDS = 60
 
 def test_the_properties_hold_under_faults(tmp_path):
     faults = [Fault("pause", "verifier", OUTAGE), Fault("fill", "evidence")]
-    faults += [Fault("kill", target) for target in ("worker", "dispatcher", "redis", "everything")]
+    killed = ("worker", "dispatcher", "payloads", "redis", "everything")
+    faults += [Fault("kill", target) for target in killed]
     history = run(tmp_path, faults, Options())
     assert Checker(history, GENEROUS_SECONDS).violations() == {}
     assert {"overloaded", "schema_validation_failed"} <= {s.refusal for s in history.submissions}
     assert any(history.revoked.values())
+    assert {*history.stock, *history.served} <= {got.worker for got in history.deliveries}
+    assert {seen.what for seen in history.sightings} >= {
+        *("outcome", "progress", "listing", "receipt", "result in a bundle"),
+        *("result in the client", "result on the payload port", "result over HTTP"),
+    }
 
 
 def test_the_properties_hold_when_a_cluster_loses_its_leader(tmp_path):
@@ -41,6 +47,10 @@ def test_the_checker_notices_each_guard_that_is_removed(tmp_path):
         "schema": ("permission", "got the invalid payload"),
         "allow_list": ("permission", "is not allowed job."),
         "revocation": ("permission", "after its revocation"),
+        "own_outcomes": ("isolation", "saw the outcome of", "saw the progress of"),
+        "own_reads": ("isolation", "saw the listing of", "saw the result in /memory of"),
+        "served_tenants": ("isolation", "does not serve that tenant"),
+        "one_of_an_id": ("isolation", "while it ran that id for"),
         "intent": ("evidence", "ms before its intent"),
         "stored_before_reply": ("registry", "was acknowledged, and is lost"),
         "outage_clock": ("outage", "which was healthy"),
@@ -54,7 +64,8 @@ def test_the_checker_notices_each_guard_that_is_removed(tmp_path):
     found = Checker(history).violations()
     missed = [
         guard
-        for guard, (name, words) in noticed_as.items()
+        for guard, (name, *phrases) in noticed_as.items()
+        for words in phrases
         if words not in "\n".join(found.get(name, ()))
     ]
     assert not missed

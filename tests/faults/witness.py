@@ -17,10 +17,17 @@ from capward.mesh.api.registry import AuthorityAnnounced
 from capward.mesh.policy.authority import TOPICS, WORKERS
 from capward.mesh.protocol import packets, subjects
 from capward.mesh.transport import streams
-from tests.faults.history import Effect, Ending
+from tests.faults.history import Effect, Ending, job_name
 
 POLL_SECONDS = 0.1
 READ_ITEMS = 200
+
+
+def ending_in(announcement):
+    packet, digest = packets.parse(announcement), hashlib.sha256(announcement).hexdigest()
+    result = packet.job_result
+    name, state = job_name(packet.mesh.tenant, result.job_id), packets.STATE_OF[result.status]
+    return Ending(name, "announcement", state, time.time(), digest[:16])
 
 
 class Witness:
@@ -34,10 +41,7 @@ class Witness:
         await self._inside.subscribe(subjects.event(AuthorityAnnounced.__name__), cb=self._on_news)
 
     async def _on_outcome(self, message):
-        result = packets.parse(message.data).job_result
-        state, digest = packets.STATE_OF[result.status], hashlib.sha256(message.data).hexdigest()
-        ending = Ending(result.job_id, "announcement", state, time.time(), digest[:16])
-        self._history.endings.append(ending)
+        self._history.endings.append(ending_in(message.data))
 
     async def _on_news(self, message):
         news = json.loads(packets.parse(message.data).mesh.call.body)

@@ -1,50 +1,102 @@
-"""The harness's worker. It writes down each job that it gets, and each time that it stalls."""
+"""The harness's workers. They write down each job that they get, and each time that they stall."""
 
 import asyncio
+import logging
 import os
 import sys
 import time
+from collections import defaultdict
 
 import msgspec
+from cap.runtime import Agent
 
+from capward.sdk import with_token
 from capward.worker import Worker
-from tests.faults.history import Delivery, Harm
+from tests.faults.history import Delivery, Harm, job_name
 
-COMMON, PRIVATE, LONG = TOPICS = ("job.common", "job.private", "job.long")
+COMMON, PRIVATE, LONG, STOCK = TOPICS = ("job.common", "job.private", "job.long", "job.stock")
 POOL = "faults"
+SLOTS = 32
 HEARTBEAT_SECONDS = 0.3
 STALL_SECONDS = 1.0  # a worker that a busy machine stops for this long is not healthy
 
 
-async def serve(worker_id, diary, **logins):
-    """It offers to take every topic: only its credential keeps any from it."""
-    worker = Worker(
-        worker_id, pool=POOL, concurrency=32, heartbeat_seconds=HEARTBEAT_SECONDS, **logins
-    )
-    with open(diary, "ab", buffering=0) as file:
+def without_filler(payload):
+    return {name: value for name, value in payload.items() if name != "filler"}
 
-        def note(entry):
-            file.write(msgspec.json.encode([type(entry).__name__, entry]) + b"\n")
 
-        async def handle(payload, job):
-            nonce = job._attempt_id.rpartition(".")[2]
-            note(Delivery(job.id, job.topic, worker_id, nonce, payload, time.time()))
+class Diary:
+    def __init__(self, worker_id, file):
+        self._worker_id = worker_id
+        self._file = file
+        self._running = defaultdict(list)  # by job id: the tenants
+
+    def _note(self, entry):
+        self._file.write(msgspec.json.encode([type(entry).__name__, entry]) + b"\n")
+
+    async def echo(self, payload, job_id, tenant, topic, dispatch_id):
+        running, nonce = self._running[job_id], dispatch_id.rpartition(".")[2]
+        about = job_name(tenant, job_id), topic, self._worker_id, nonce, without_filler(payload)
+        self._note(Delivery(*about, time.time(), tenant, sorted(set(running) - {tenant})))
+        running.append(tenant)
+        try:
             await asyncio.sleep(payload["seconds"])
-            return payload["n"]
+        finally:
+            running.remove(tenant)
+        return payload
 
-        for topic in TOPICS:
-            worker.job(topic)(handle)
-        serving = asyncio.create_task(worker.serve())
+    async def note_stalls_during(self, work):
+        serving = asyncio.create_task(work)
         try:
             while not serving.done():
                 before = time.time()
                 await asyncio.wait([serving], timeout=STALL_SECONDS / 4)
                 if time.time() - before > STALL_SECONDS:
-                    note(Harm(worker_id, before, time.time(), "stall"))
+                    self._note(Harm(self._worker_id, before, time.time(), "stall"))
             serving.result()
         finally:
             serving.cancel()
             await asyncio.wait([serving])
+
+
+async def serve(worker_id, path, **logins):
+    """It offers to take every topic: only its credential keeps any from it."""
+    worker = Worker(
+        worker_id, pool=POOL, concurrency=SLOTS, heartbeat_seconds=HEARTBEAT_SECONDS, **logins
+    )
+    with open(path, "ab", buffering=0) as file:
+        diary = Diary(worker_id, file)
+
+        async def handle(payload, job):
+            job.progress(50, payload["tenant"])
+            return await diary.echo(payload, job.id, job.tenant, job.topic, job._attempt_id)
+
+        for topic in TOPICS:
+            worker.job(topic)(handle)
+        await diary.note_stalls_during(worker.serve())
+
+
+async def serve_as_stock(worker_id, path, token, **urls):
+    """The same with the CAP SDK's Agent."""
+    agent = Agent(
+        **urls,
+        worker_id=worker_id,
+        pool=POOL,
+        max_parallel=SLOTS,
+        heartbeat_interval=HEARTBEAT_SECONDS,
+        logger=logging.getLogger("stock"),
+    )
+    with open(path, "ab", buffering=0) as file:
+        diary = Diary(worker_id, file)
+
+        async def handle(context, payload):
+            job = context.job
+            about = job.job_id, job.tenant_id, job.topic, job.dispatch.dispatch_id
+            return await diary.echo(payload, *about)
+
+        for topic in TOPICS:
+            agent.job(topic)(handle)
+        await diary.note_stalls_during(with_token(agent, token).run())
 
 
 def read_diary(diary, history):

@@ -55,7 +55,7 @@ class Load:
 
     async def __aenter__(self):
         logins = self.scene.logins
-        client = Client(logins.nats["publisher"], logins.redis["publisher"], timeout=SETTLE_SECONDS)
+        client = Client(logins.nats["publisher"], timeout=SETTLE_SECONDS)
         self.client = await self._stack.enter_async_context(client)
         for _ in range(OPEN_JOBS):
             self.add(self._submit())
@@ -95,7 +95,6 @@ class Load:
                 concurrency=3,
                 heartbeat_seconds=0.3,
                 nats_url=logins.nats["worker"],
-                redis_url=logins.redis["worker"],
             )
             worker.job(self.scene.topic)(double)
             self._spawn(worker.serve())

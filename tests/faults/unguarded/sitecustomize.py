@@ -13,11 +13,7 @@ BEHIND_SECONDS = 60.0
 def first_decision(service):
     """A job id that comes again is admitted again."""
     if service == "dispatcher":
-        from capward_dispatcher import script
-
-        source, guard = script.source(), "if known and known.state then"
-        assert source.count(guard) == 1
-        _replace(script, "source", lambda: source.replace(guard, "known = nil; if false then"))
+        _cut_from_script("if known then return again(known, new) end")
 
 
 def schema(service):
@@ -29,9 +25,9 @@ def schema(service):
 
 def allow_list(service):
     if service == "dispatcher":
-        from capward.mesh.policy import eligibility as standing
+        from capward.mesh.policy import eligibility
 
-        _replace(standing, "allows", lambda *_: True)
+        _replace(eligibility, "allows", lambda *_: True)
 
 
 def revocation(service):
@@ -45,6 +41,47 @@ def revocation(service):
             return found and replace(found, revoked_at=None)
 
         guarded = _replace(Authority, "credential_for", credential_for)
+
+
+def own_outcomes(service):
+    """Every tenant's account gets every outcome and progress report."""
+    if service == "dispatcher":
+        from capward.mesh.protocol import subjects
+        from capward_dispatcher import effects
+
+        def announcements(entry, sender, tenants, report_bug):
+            accounts = {tenant.account for tenant in tenants.values()} - {None}
+            for subject, data in guarded(entry, sender, tenants, report_bug):
+                yield subject, data
+                if subject in (subjects.OUTCOME, subjects.VERIFIED_PROGRESS):
+                    yield from ((subjects.of_account(subject, each), data) for each in accounts)
+
+        guarded = _replace(effects, "announcements", announcements)
+
+
+def own_reads(service):
+    """Listings and /memory are answered as for the operator."""
+    if service == "gateway":
+        from capward_gateway.routes import jobs, memory
+
+        listing = _replace(jobs, "ListJobs", lambda _, *query: listing("", *query))
+        reading = _replace(memory, "ReadPayloads", lambda pointers, _: reading(pointers, ""))
+
+
+def served_tenants(service):
+    if service == "dispatcher":
+        from capward.mesh.policy import eligibility
+
+        _replace(eligibility, "_tenants", lambda *_: ())
+
+
+def one_of_an_id(service):
+    """A worker may get a job while it holds another tenant's with that id."""
+    if service == "dispatcher":
+        _cut_from_script(
+            "if would_confuse(worker, job) then "
+            "group, worker = another_worker(job, queue, group, worker) end"
+        )
 
 
 def intent(service):
@@ -104,6 +141,7 @@ def renewed_pull(service):
 
 
 _ALL = (first_decision, schema, allow_list, revocation, intent)
+_ALL += (own_outcomes, own_reads, served_tenants, one_of_an_id)
 _ALL += (stored_before_reply, outage_clock, renewed_pull)
 GUARDS = {remove.__name__: remove for remove in _ALL}
 _tasks = set()
@@ -113,6 +151,14 @@ def _replace(owner, name, new):
     old = getattr(owner, name)
     setattr(owner, name, new)
     return old
+
+
+def _cut_from_script(guard):
+    from capward_dispatcher import script
+
+    source = script.source()
+    assert source.count(guard) == 1
+    _replace(script, "source", lambda: source.replace(guard, ""))
 
 
 def _later(seconds, action):
