@@ -34,14 +34,34 @@ def bench(
     soak: Annotated[
         int, typer.Option(min=0, metavar="MINUTES", help="Instead, watch memory under load.")
     ] = 0,
+    tenants: Annotated[
+        int, typer.Option(min=0, max=5000, help="Instead, measure so many, a tenth of them busy.")
+    ] = 0,
+    large: Annotated[
+        int,
+        typer.Option(min=0, max=1000, metavar="PAYLOADS", help="Instead, submit so many of 1 MB."),
+    ] = 0,
 ) -> None:
     """Measure submit to outcome, with every check on, beside a bare NATS relay."""
     # Imported here, since they load NATS, Redis and cryptography.
-    from capward_cli.bench import endurance, evidence_log, fleet, host, measure, placement
+    from capward_cli.bench import (
+        endurance,
+        evidence_log,
+        fleet,
+        host,
+        large_payloads,
+        measure,
+        placement,
+    )
     from capward_cli.bench import flood as flooding
+    from capward_cli.bench import tenants as tenancy
 
     if workers:
         output.show(fleet.run(max(2, workers), jobs, rounds))
+    elif tenants:
+        output.show(tenancy.run(tenants, jobs, rounds))
+    elif large:
+        output.show(large_payloads.run(large, rounds))
     elif waiting:
         output.show(endurance.with_waiting(waiting, jobs, rounds))
     elif soak:

@@ -1,7 +1,8 @@
 """A large fleet: its heartbeats beside the relay, and what it costs the jobs of another topic.
 
 Its workers are simulated by one process. Each has a credential of its own, hashed at Argon2's
-lowest cost so that enrolling them takes seconds. None of them gets a job.
+lowest cost so that enrolling them takes seconds. They share the first one's connection, and none
+of them gets a job.
 """
 
 import asyncio
@@ -52,6 +53,10 @@ def _enrol(api: Api, size: int) -> None:
             api.post("/config", {"scope": "system", "scope_id": name, "data": page})
 
 
+def _url(mesh: Mesh) -> str:
+    return measure.worker_url(mesh, simulated.name_of(0), simulated.token_of(0))
+
+
 def _verified(api: Api) -> int:
     return sum(
         each["counts"].get("heartbeats", 0) for each in api.get("/status")["services"]["verifier"]
@@ -73,8 +78,7 @@ async def heartbeat_rate(mesh: Mesh, size: int) -> float:
             moved.clear()
             await asyncio.wait_for(moved.wait(), 30)
 
-    urls = mesh.logins.nats
-    worker, viewer = [await nats.connect(urls[role]) for role in ("worker", "dashboard")]
+    worker, viewer = [await nats.connect(u) for u in (_url(mesh), mesh.logins.nats["dashboard"])]
     async with worker, viewer:
         await viewer.subscribe(subjects.CHANGED, cb=on_change)
         before, started = _verified(mesh.api), time.perf_counter()
@@ -126,7 +130,7 @@ def run(size: int, jobs: int, rounds: int) -> dict[str, Any]:
         output.note(f"enrolling {size} workers")
         _enrol(mesh.api, size)
         with ExitStack() as running:
-            settings = {"NATS_URL": mesh.logins.nats["worker"], "CAPWARD_FLEET": str(size)}
+            settings = {"NATS_URL": _url(mesh), "CAPWARD_FLEET": str(size)}
             fleet = measure.BenchProcess(running, "fleet", settings)
             deadline = time.monotonic() + measure.ROUND_SECONDS
             while _attested(mesh.api) < size:

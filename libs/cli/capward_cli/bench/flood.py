@@ -1,4 +1,7 @@
-"""A flood of wrong tokens and invented ids on the benchmark's own mesh, and what it costs."""
+"""A flood of wrong tokens and invented ids on the benchmark's own mesh, and what it costs.
+
+It comes from a worker with a login and no topics, since nobody else can reach those subjects.
+"""
 
 import asyncio
 import secrets
@@ -57,8 +60,7 @@ async def _newcomer(mesh: Mesh, client: Client) -> float:
     started, name = time.monotonic(), f"new-{secrets.token_hex(3)}"
     body = {"worker_id": name, "allowed_pools": ["bench"], "allowed_topics": [topic]}
     token = (await asyncio.to_thread(mesh.api.post, "/workers/credentials", body))["token"]
-    urls = (mesh.logins.nats["worker"], mesh.logins.redis["worker"])
-    worker = Worker(name, token=token, pool="bench", nats_url=urls[0], redis_url=urls[1])
+    worker = Worker(name, token=token, pool="bench", nats_url=mesh.logins.nats["worker"])
     worker.job(topic)(lambda payload: payload)
     serving = asyncio.create_task(worker.serve())
     try:
@@ -70,11 +72,12 @@ async def _newcomer(mesh: Mesh, client: Client) -> float:
 
 async def _measure(mesh: Mesh, seconds: float) -> dict[str, Any]:
     api, sent, peaks = mesh.api, [0], dict.fromkeys(("verifier", "projector"), 0.0)
+    token = api.post("/workers/credentials", {"worker_id": "flooder"})["token"]
     halves = [measure.last_record(mesh)]
     async with mesh.client() as client:
         await (await client.submit(TOPIC, measure.payload(0))).result(timeout=60)
         (honest,) = (each["worker_id"] for each in api.get("/workers")["items"])
-        flooding = asyncio.create_task(_flood(mesh.logins.nats["worker"], sent))
+        flooding = asyncio.create_task(_flood(measure.worker_url(mesh, "flooder", token), sent))
         started = time.monotonic()
         for half in (1, 2):
             while time.monotonic() - started < half * seconds / 2:

@@ -18,9 +18,17 @@ from nats.aio.msg import Msg
 
 from capward.client import Client, RefusedError, UnavailableError
 from capward.mesh.base import tasks
+from capward.mesh.connect import logins
 from capward.mesh.protocol import packets
 from capward_cli import output
-from capward_cli.bench.processes import RELAY_IN, RELAY_OUT, STOCK_AGENTS, STOCK_TOPIC, TOPIC
+from capward_cli.bench.processes import (
+    DIGEST_TOPIC,
+    RELAY_IN,
+    RELAY_OUT,
+    STOCK_AGENTS,
+    STOCK_TOPIC,
+    TOPIC,
+)
 from capward_cli.local import ports, programs, provision, temporary
 from capward_cli.local.folder import Folder
 from capward_cli.local.temporary import Mesh, temporary_mesh
@@ -56,6 +64,11 @@ def dispatcher_logins(mesh: Mesh) -> dict[str, str]:
     state = Folder(mesh.folder).load()
     assert state.ports
     return provision.secrets_of("dispatcher", state, provision.Addresses.on_loopback(state.ports))
+
+
+def worker_url(mesh: Mesh, worker_id: str, token: str) -> str:
+    """NATS, with that worker's own login."""
+    return logins.with_login(mesh.logins.nats["worker"], worker_id, token)
 
 
 def payload(number: int) -> dict[str, Any]:
@@ -131,13 +144,21 @@ async def relay_rate(url: str, count: int) -> float:
         return count / (time.perf_counter() - started)
 
 
-async def job_rate(client: Client, topic: str, count: int, others: Sequence[Client] = ()) -> float:
+async def job_rate(
+    client: Client,
+    topic: str,
+    count: int,
+    others: Sequence[Client] = (),
+    *,
+    chunk: int = CHUNK,
+    submitters: int = SUBMITTERS,
+) -> float:
     """Every job's result is read and checked. `others` share the submitting."""
-    starts = iter(range(0, count, CHUNK))
+    starts = iter(range(0, count, chunk))
 
     async def submit(client: Client) -> None:
         for start in starts:
-            numbers = range(start, min(count, start + CHUNK))
+            numbers = range(start, min(count, start + chunk))
             jobs = await client.submit_many(topic, map(payload, numbers))
             for number, job in zip(numbers, jobs, strict=True):
                 if isinstance(job, RefusedError):
@@ -147,7 +168,7 @@ async def job_rate(client: Client, topic: str, count: int, others: Sequence[Clie
 
     started = time.perf_counter()
     async with asyncio.timeout(ROUND_SECONDS):
-        await asyncio.gather(*map(submit, islice(cycle((client, *others)), SUBMITTERS)))
+        await asyncio.gather(*map(submit, islice(cycle((client, *others)), submitters)))
     return count / (time.perf_counter() - started)
 
 
@@ -172,7 +193,7 @@ async def idle_trips(client: Client, topic: str) -> list[float]:
 def enrol(mesh: Mesh) -> dict[str, str]:
     """Register what the benchmark needs, and return its workers' environment."""
     mesh.api.post("/schemas", {"id": "bench/Input", "schema": SCHEMA})
-    for name in (TOPIC, STOCK_TOPIC):
+    for name in (TOPIC, STOCK_TOPIC, DIGEST_TOPIC):
         mesh.api.post("/topics", {"name": name, "pool": "bench", "input_schema_id": "bench/Input"})
     body = {"worker_id": "bench-*", "allowed_pools": ["bench"], "allowed_topics": ["job.bench.>"]}
     token = mesh.api.post("/workers/credentials", body)["token"]

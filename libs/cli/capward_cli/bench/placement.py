@@ -11,6 +11,7 @@ import nats
 
 from capward.errors import UnavailableError
 from capward.mesh.base.times import now_ms, rfc3339
+from capward.mesh.connect import logins
 from capward.mesh.edge.placement import NodeEvidence
 from capward_cli import output
 from capward_cli.local.temporary import Mesh, temporary_mesh
@@ -45,16 +46,18 @@ def _policy(version: int) -> dict[str, Any]:
 
 
 async def _report(mesh: Mesh, nodes: int) -> None:
-    async with await nats.connect(mesh.logins.nats["worker"]) as bus:
+    url = mesh.logins.nats["worker"]
 
-        async def enrol(numbers: range) -> None:
-            for number in numbers:
-                name = f"node-{number}"
-                body = {"worker_id": name, "node": name, "evidence_source": "bench"}
-                issued = await asyncio.to_thread(mesh.api.post, "/workers/credentials", body)
-                await requests.report(bus, name, issued["token"], _evidence(number))
+    async def enrol(numbers: range) -> None:
+        for number in numbers:
+            name = f"node-{number}"
+            body = {"worker_id": name, "node": name, "evidence_source": "bench"}
+            token = (await asyncio.to_thread(mesh.api.post, "/workers/credentials", body))["token"]
+            login: dict[str, Any] = logins.for_worker(url, name, token)
+            async with await nats.connect(url, **login) as bus:
+                await requests.report(bus, name, token, _evidence(number))
 
-        await asyncio.gather(enrol(range(0, nodes, 2)), enrol(range(1, nodes, 2)))
+    await asyncio.gather(enrol(range(0, nodes, 2)), enrol(range(1, nodes, 2)))
 
 
 def _milliseconds(action: Callable[[], object]) -> float:

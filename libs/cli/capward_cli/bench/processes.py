@@ -4,6 +4,7 @@ On SIGUSR1 a process prints the CPU seconds that it has used.
 """
 
 import asyncio
+import hashlib
 import logging
 import os
 import signal
@@ -20,11 +21,16 @@ from capward_cli.bench.simulated_workers import simulate
 
 TOPIC: Final = "job.bench.echo"
 STOCK_TOPIC: Final = "job.bench.stock"
+DIGEST_TOPIC: Final = "job.bench.digest"
 RELAY_IN: Final = "relay.in"
 RELAY_OUT: Final = "relay.out"
 SLOTS: Final = 4096
 STOCK_SLOTS: Final = 96  # an Agent has 100 Redis connections, and fails jobs past that
 STOCK_AGENTS: Final = 4
+
+
+def digest_of(payload: dict[str, Any]) -> str:
+    return hashlib.sha256(payload["text"].encode()).hexdigest()
 
 
 async def relay() -> None:
@@ -50,6 +56,7 @@ async def worker() -> None:
     async def echo(payload: dict[str, Any]) -> dict[str, int]:
         return {"n": payload["n"]}
 
+    ours.job(DIGEST_TOPIC)(digest_of)
     await ours.serve()
 
 

@@ -36,15 +36,23 @@ class Mesh:
 @contextmanager
 def temporary_mesh(*up_args: str, env: Mapping[str, str] | None = None) -> Iterator[Mesh]:
     """A ready mesh on free ports, removed with its data on exit. `env` adds variables."""
-    with tempfile.TemporaryDirectory(prefix="capward-") as name:
-        folder = Path(name)
-        process = start(folder, up_args, own_environment(env), folder / OUTPUT_FILE)
-        try:
-            logins = connection_file.read(folder)
-            with Api(logins.api_url, logins.api_key) as api:
-                yield Mesh(folder, logins, api)
-        finally:
-            stop(process)
+    with (
+        tempfile.TemporaryDirectory(prefix="capward-") as name,
+        mesh_in(Path(name), *up_args, env=env) as mesh,
+    ):
+        yield mesh
+
+
+@contextmanager
+def mesh_in(folder: Path, *up_args: str, env: Mapping[str, str] | None = None) -> Iterator[Mesh]:
+    """The same in a folder that stays."""
+    process = start(folder, up_args, own_environment(env), folder / OUTPUT_FILE)
+    try:
+        logins = connection_file.read(folder)
+        with Api(logins.api_url, logins.api_key) as api:
+            yield Mesh(folder, logins, api)
+    finally:
+        stop(process)
 
 
 def own_environment(extra: Mapping[str, object] | None = None) -> dict[str, str]:
