@@ -71,7 +71,7 @@ async def test_a_worker_gets_only_the_tenants_of_its_credential(keys):
     assert (explained["name"], explained["reasons"][0]["code"]) == (name, "tenant_not_served")
 
 
-async def test_a_removed_tenant_leaves_no_payload_on_disk_and_a_log_that_verifies(keys):
+async def test_a_removed_tenant_leaves_no_payload_on_disk_and_a_log_that_verifies(keys, tmp_path):
     removed, kept = keys.tenant(), keys.tenant()
     secrets = {name: unique("secret") for name in (removed, kept)}
 
@@ -102,7 +102,8 @@ async def test_a_removed_tenant_leaves_no_payload_on_disk_and_a_log_that_verifie
     outcomes = keys.http.get("/evidence", params={"tenant": removed, "kind": "job.outcome"}).json()
     states = sorted(record["detail"]["state"] for record in outcomes["items"])
     assert states == ["CANCELLED", "SUCCEEDED", "SUCCEEDED"]
-    assert keys.mesh.cli("evidence", "verify").returncode == 0
+    for verb in ("export", "verify"):
+        assert keys.mesh.cli("evidence", verb, tmp_path / "log").returncode == 0
 
 
 @pytest.mark.slow
