@@ -176,6 +176,8 @@ async def test_a_released_mesh_folder_opens_and_its_jobs_go_on(tmp_path):
                 assert len(scene.outcomes[job_id]) <= 1
             assert mesh.http.get("/status").json()["waiting"] == {}
         check_evidence(mesh, tmp_path, ["archived_checkpoint", "checkpoint"])
+        done = mesh.cli("backup", tmp_path / "upgraded.zip")
+        assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.heavy
