@@ -48,7 +48,7 @@ def faults_in(expression, found):
 
 
 async def test_every_series_that_a_rule_or_the_board_names_exists_before_any_job(scene):
-    await eventually(lambda: len(scrape(scene.http).find("capward_intake_bytes")) == 4)
+    await eventually(lambda: len(scrape(scene.http).find("capward_intake_bytes")) == 6)
     found, named = scrape(scene.http), list(expressions())
     assert len(named) > 40
     assert {each: faults for each in named if (faults := [*faults_in(each, found)])} == {}

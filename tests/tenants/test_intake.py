@@ -57,7 +57,8 @@ class Customer:
         blank = self.packet("#" * 8, **fields)
         for number in range(count):
             await self.bus.publish(subject, data or blank.replace(b"#" * 8, b"%08d" % number))
-        await self.bus.flush(60)
+        for _ in range(2):  # the first ping can pass what is still buffered
+            await self.bus.flush(60)
 
     async def request(self, job_id, payload, **fields):
         item = {"request": {"job_id": job_id, "topic": self.topic} | fields, "payload": payload}
@@ -164,6 +165,7 @@ async def test_a_flood_of_slow_payloads_is_overtaken(scene, loud, quiet):
     slow = scene.put_topic(name=f"job.{unique('slow')}", input_schema_id=scene.put_schema(COSTLY))
     await loud.store.set("long", json.dumps([[]] * 100_000))
     await loud.flood(4000, topic=slow, context_ptr="redis://long")
+    await eventually(lambda: (waiting(scene) or 0) > 3000)
     await quiet.publish("published")
     assert not (await quiet.request("requested", b"{}")).refusal.code
     await eventually(lambda: quiet.job("published").get("state"))

@@ -37,7 +37,7 @@ class Admitting:
         ]
         candidates = [job.candidate for job in jobs]
         verdicts = await self._validation.inputs(candidates, patient=turns is self._slow)
-        judged, later, slow = [], [], []
+        judged, later, slow = [], list[Waiting](), list[Waiting]()
         for job, verdict in zip(jobs, verdicts, strict=True):
             if isinstance(verdict, Admission):
                 judged.append((job, verdict))

@@ -102,7 +102,7 @@ class _Batch:
                     value = _unwrapped(value) if wrapped else value
                     fault = rule.breach(value, "the payload", patient=self._patient)
                     if fault and rule.mode == "warn":
-                        fault, warnings = None, (*warnings, fault)
+                        warnings, fault = (*warnings, fault), None
         except TimeoutError:
             return PutOff.SLOW
         except RefusedError as error:
@@ -170,7 +170,7 @@ class Validation:
         async def validate(authority: Authority) -> list[Judged]:
             topics = {each.topic for each in candidates if not each.fault}
             rules = {name: await self._rules.for_input(authority, name) for name in topics}
-            batch, found = _Batch(self._report_bug, patient=patient), {}
+            batch, found = _Batch(self._report_bug, patient=patient), dict[int, Judged]()
             left = list(enumerate(candidates))
             while left := [each for each in left if batch.spent[each[1].tenant] <= TURN_SECONDS]:
                 keys = [each.key for _, each in left if each.key]
