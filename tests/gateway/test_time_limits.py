@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import ssl
 from contextlib import suppress
 
 import pytest
@@ -80,7 +81,11 @@ async def test_300_half_requests_without_a_key_are_closed_on_each_port(mesh):
     halves = [b"", b"GET /api/v1/jobs HTTP/1.1\r\n", post(b"/api/v1/jobs")]
     sent = [until_closed(mesh.connection.api_url, data) for data in halves * 100]
     sent += [until_closed(mesh.connection.grpc_address, d) for d in (b"", b"PRI * HTTP/2.0") * 150]
+    secure, listener = HttpServer(app), socket.create_server((LOOPBACK, 0))
+    await secure.listen(listener, ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))
+    sent.append(until_closed("{}:{}".format(*listener.getsockname()), b"\x16\x03\x01"))
     closing = asyncio.gather(*sent)
     await asyncio.sleep(1)
     assert mesh.http.get("/jobs").status_code == 200
     await asyncio.wait_for(closing, 2 * REQUEST_SECONDS)
+    secure.servers[0].close()
