@@ -186,6 +186,19 @@ async def test_a_result_may_point_only_at_its_own_key(scene):
     assert "result" not in scene.job(job_id)
 
 
+async def test_the_pointers_of_caps_own_examples_work(scene):
+    worker, job_id = await scene.worker(), unique("job")
+    await scene.store.set(f"ctx/{job_id}", '{"n": 1}')
+    await scene.submit(job_id=job_id, context_ptr=f"redis://ctx/{job_id}")
+    job = await worker.take()
+    key = job.job_request.context_ptr.removeprefix("redis://")
+    await worker.store.set(f"res/{job_id}", await worker.store.get(key))
+    result = {"job_id": job_id, "worker_id": worker.id, "status": "JOB_STATUS_SUCCEEDED"}
+    result["result_ptr"] = f"redis://res/{job_id}"
+    await worker.send("sys.job.result", job.trace_id, job_result=result)
+    assert await scene.output(job_id) == {"n": 1}
+
+
 async def test_a_deprecated_topic_warns_and_is_recorded(scene):
     scene.put_topic(status="deprecated")
     accepted = scene.post("/jobs", {"topic": scene.topic, "payload": {}})

@@ -205,8 +205,9 @@ def _result(claim: Claim, body: cap_pb2.JobResult, output: bytes, *, attested: b
     if not body.status or (state := packets.STATE_OF.get(body.status)) is None:
         raise RefusedError(Code.INVALID_REQUEST, "the result has no known status")
     own = payloads.pointer(payloads.RESULT + job_id)
+    stored = ptr in (own, own.replace("res:", "res/", 1))  # CAP's examples have both forms
     fault = None
-    if ptr and ptr != own:
+    if ptr and not stored:
         fault = Refusal(Code.INVALID_POINTER, f"the worker's result_ptr must be {own}")
     try:
         text = output.decode()
@@ -224,7 +225,7 @@ def _result(claim: Claim, body: cap_pb2.JobResult, output: bytes, *, attested: b
         claim.arrival.at_ms,
         attested=attested,
         state=state,
-        stored=ptr == own,
+        stored=stored,
         output=text,
         unread=like_sdk and not body.execution_ms,
         unwritten=like_sdk and bool(_UNWRITTEN.match(body.error_message, 0, limits.MESSAGE_CHARS)),
