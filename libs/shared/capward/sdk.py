@@ -126,9 +126,11 @@ def _connect_fn(server: Logins, worker_id: str, token: str, own: Any = None) -> 
     return partial(_connect, **options | bound)
 
 
-async def _connect(**options: Any) -> NatsClient:
+async def _connect(servers: str | list[str], **options: Any) -> NatsClient:
+    """A cluster's NATS_URL has several addresses, which an Agent passes on as one."""
     client = NatsClient()
-    await client.connect(**options)
+    is_several = isinstance(servers, str) and "," in servers
+    await client.connect(str(servers).split(",") if is_several else servers, **options)
     return client
 
 
