@@ -86,7 +86,7 @@ def test_a_stock_worker_gets_a_job_again_only_once_it_has_answered(driver):
 
 @pytest.mark.parametrize(
     ("said", "served", "state"),
-    [("unread", False, "DELAYED"), ("unread", True, "FAILED"), ("unwritten", True, "DELAYED")],
+    [("unread", False, "DELAYED"), ("unread", True, "FAILED"), ("interrupted", True, "DELAYED")],
 )
 def test_an_sdk_that_cannot_reach_the_payloads_uses_no_retry(driver, said, served, state):
     driver.tick()

@@ -36,9 +36,17 @@ _SIZES: Final = {
     subjects.HANDSHAKE: limits.HANDSHAKE_BYTES,
 }
 # How the SDKs begin when they cannot store a result, and then what tells an outage from bad output.
+# The payload port ends with "Try again" when it cannot reach Redis.
 _UNWRITTEN: Final = re.compile(
-    r"result write failed.*?(conn|timed out|timeout|deadline|unavailable|closed|socket|pipe|eof)",
+    r"result write failed.*?"
+    r"(conn|timed out|timeout|deadline|unavailable|closed|socket|pipe|eof|try again)",
     re.IGNORECASE,
+)
+# What the Python SDK, redis-py and the port say of an input that may have been served, and was lost
+# on its way. A handler's own failure has no such words there.
+_UNRECEIVED: Final = re.compile(
+    r"context fetch timed out|Connection closed by server|(Timeout|Error while) reading from"
+    r"|the payloads service .*Try again"
 )
 _ROLES: Final = (cap_pb2.COMPONENT_ROLE_WORKER, cap_pb2.COMPONENT_ROLE_UNSPECIFIED)
 
@@ -215,6 +223,10 @@ def _result(claim: Claim, body: cap_pb2.JobResult, output: bytes, *, attested: b
         text, fault = "", Refusal(Code.PAYLOAD_NOT_JSON, "the result is not UTF-8 text")
     named = _is_named(claim, body.dispatch)
     like_sdk = state == "FAILED" and not named and not body.error_code
+    unread, message = like_sdk and not body.execution_ms, body.error_message[: limits.MESSAGE_CHARS]
+    interrupted = (unread and _UNRECEIVED.match(message)) or (
+        like_sdk and _UNWRITTEN.match(message)
+    )
     artifacts = pointers[: limits.LIST_ITEMS] if (pointers := body.artifact_ptrs) else ()
     return Report(
         "result",
@@ -227,10 +239,10 @@ def _result(claim: Claim, body: cap_pb2.JobResult, output: bytes, *, attested: b
         state=state,
         stored=stored,
         output=text,
-        unread=like_sdk and not body.execution_ms,
-        unwritten=like_sdk and bool(_UNWRITTEN.match(body.error_message, 0, limits.MESSAGE_CHARS)),
+        unread=unread,
+        interrupted=bool(interrupted),
         code=body.error_code[: limits.NAME_CHARS],
-        message=body.error_message[: limits.MESSAGE_CHARS],
+        message=message,
         execution_ms=min(max(0, body.execution_ms), 2**53),
         artifacts=tuple(each[:POINTER_CHARS] for each in artifacts) if artifacts else (),
         fault=fault,

@@ -89,7 +89,7 @@ function reports.apply(op)
     attempts.retry_or_end(job, {code = 'timeout', message = message})
   elseif said == 'CANCELLED' then
     move(job, 'CANCELLED', {code = 'cancelled', message = message or 'the worker gave the job up'})
-  elseif report.unread and not payloads.was_served(job) or report.unwritten and job.retries > 0 then
+  elseif report.unread and not payloads.was_served(job) or report.interrupted and job.retries > 0 then
     attempts.lose(job, message) -- without retries, a handler that has run must not run again
   else
     move(job, 'FAILED', {code = code, message = message or 'the worker failed'})
