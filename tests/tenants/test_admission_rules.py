@@ -4,6 +4,7 @@ import hashlib
 import json
 from base64 import b64decode
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -11,11 +12,14 @@ from hypothesis import strategies as st
 
 from capward.errors import RefusedError, UnavailableError
 from capward.mesh.api.validator import Submission
+from capward.mesh.policy.authority import Authority
 from capward.mesh.policy.callers import Caller
+from capward.mesh.policy.records import Tenant
 from capward.mesh.protocol import payloads
 from capward.wire.cap_pb2 import JobRequest
 from capward.wire.packet_pb2 import BusPacket
 from capward_validator import overload, requests
+from capward_validator.removals import Removals
 from capward_validator.turns import Turns, Waiting
 from capward_validator.validation import content_of
 
@@ -180,6 +184,18 @@ async def test_tenants_take_turns_and_each_keeps_its_order():
 )
 def test_only_accounts_that_fill_the_stream_are_shed(waiting, codes):
     assert {name: no.code for name, no in overload.shed(waiting, 200_000).items()} == codes
+
+
+def test_a_job_that_waited_through_its_tenants_removal_is_refused():
+    listeners = []
+    registry = SimpleNamespace(authority=Authority(), on_change=listeners.append)
+    removals, before = Removals(registry), read()
+    for tenants in ({"acme": Tenant("acme", removing=True)}, {}):
+        registry.authority.tenants = tenants
+        listeners[0](None)
+        assert removals.refusal(before).code == "forbidden"
+        assert removals.refusal(read(OPERATOR)) is None
+    assert removals.refusal(read()) is None
 
 
 def test_a_tenant_that_fills_the_room_for_requests_leaves_some_for_others():

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import time
 from typing import Any, Final
 
 import msgspec
@@ -53,6 +54,7 @@ class Candidate(msgspec.Struct, gc=False):
     inline: bytes  # its payload, if that came with it
     size: int  # of what is held here
     fault: Refusal | None
+    read_at: float = msgspec.field(default_factory=time.monotonic)
 
 
 def from_packet(packet: BusPacket, caller: Caller, at_ms: int) -> Candidate:

@@ -19,10 +19,10 @@ from capward.mesh.api.dispatcher import Admission
 from capward.mesh.api.validator import OutputVerdict, Trial, TrySchema, ValidateOutputs
 from capward.mesh.policy.authority import Authority
 from capward.mesh.protocol import payloads
-from capward.mesh.protocol.names import quoted
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.schemas.compiler import compile_schema, digest_of
 from capward_validator.payload_store import PayloadStore, Stored
+from capward_validator.removals import Removals
 from capward_validator.requests import Candidate
 from capward_validator.rules import Rule, Rules
 
@@ -160,6 +160,7 @@ class Validation:
         report_bug: Callable[[str], None],
     ) -> None:
         self._registry = registry
+        self._removals = Removals(registry)
         self._rules = rules
         self._store = store
         self._report_bug = report_bug
@@ -182,9 +183,8 @@ class Validation:
                 numbers = (number for number, _ in left)
                 found.update(zip(numbers, await batch.run(batch.inputs, page), strict=False))
                 left = left[len(page) :]
-            removed = _removed(authority, {each.tenant for each in candidates})
             return [
-                removed.get(each.tenant) or found.get(number, PutOff.NEXT_TURN)
+                self._removals.refusal(each) or found.get(number, PutOff.NEXT_TURN)
                 for number, each in enumerate(candidates)
             ]
 
@@ -242,11 +242,3 @@ class Validation:
 
 def _given(candidate: Candidate) -> Stored:
     return Stored("", candidate.inline or candidate.fault)
-
-
-def _removed(authority: Authority, tenants: set[str]) -> dict[str, Refusal]:
-    return {
-        name: Refusal(Code.FORBIDDEN, f"the tenant {quoted(name)} is being removed")
-        for name in tenants
-        if (record := authority.tenants.get(name)) and record.removing
-    }
