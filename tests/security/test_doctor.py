@@ -53,11 +53,13 @@ def faults(found):
 
 def leftovers(mesh):
     def items(path):
-        return mesh.http.get(path).raise_for_status().json()["items"]
+        answer = mesh.http.get(path).raise_for_status().json()
+        return answer["schemas" if path == "/schemas" else "items"]
 
     paths = ("/tenants", "/keys", "/topics", "/schemas", "/jobs", "/dlq/page")
     found = [each for path in paths for each in items(path)]
     found += [each for each in items("/workers/credentials") if not each.get("revoked_at")]
+    found.append(mesh.http.get("/rollout").raise_for_status().text)
     return [each for each in found if throwaways.PREFIX in str(each)]
 
 
@@ -131,7 +133,6 @@ def test_an_observing_mesh_is_told_what_is_open_and_how_to_close_it(mesh, capsys
     assert "schema_enforcement=enforce" in found["schemas"]["fix"]
     assert "worker_attestation=enforce" in found["attestation"]["fix"]
     until(lambda: not leftovers(mesh))
-    assert throwaways.PREFIX not in mesh.http.get("/rollout").raise_for_status().text
 
 
 @pytest.mark.parametrize(
@@ -156,7 +157,8 @@ def test_a_run_spares_one_under_way_and_removes_what_a_killed_one_left(closed_me
         api.post("/topics", {"name": "job.capward-doctor-1", "pool": "capward-doctor-1"})
         with throwaways.added(api) as made:
             assert made.number == 2
-        until(lambda: len(leftovers(closed_mesh)) == 2)
+        assert api.find("/tenants/capward-doctor-1-a")
+        assert api.find("/topics/job.capward-doctor-1")
         monkeypatch.setattr(throwaways, "LIFE_MS", -1)
         with throwaways.added(api):
             pass

@@ -17,8 +17,9 @@ import msgspec
 
 from capward.errors import CapwardError, Code, RefusedError
 from capward.mesh.base.times import now_ms, parse_rfc3339, rfc3339
+from capward.mesh.protocol.packets import TERMINAL_STATES
 from capward_cli import output
-from capward_cli.api import Api
+from capward_cli.api import PAGE_ITEMS, Api, segment
 from capward_cli.doctor.findings import UncheckedError
 
 PREFIX: Final = "capward-doctor"
@@ -137,6 +138,8 @@ def _remove(api: Api, made: Throwaways) -> None:
                 raise
 
     try:
+        for tenant in made.tenants:
+            _cancel_jobs(api, tenant)
         for worker in made.workers:
             delete(f"/workers/credentials/{worker}")
         for pool in (made.name, *made.workers):
@@ -150,6 +153,14 @@ def _remove(api: Api, made: Throwaways) -> None:
             f"Not all of {made.name}* could be removed: {error} "
             f"A run of `capward doctor` after {LIFE_MS // 60_000} minutes removes the rest."
         )
+
+
+def _cancel_jobs(api: Api, tenant: str) -> None:
+    """A job that outlived its topic would be refused, and count against the rollout for a day."""
+    for job in list(api.pages("/jobs", PAGE_ITEMS, {"tenant": tenant})):
+        if job["state"] not in TERMINAL_STATES:
+            with suppress(RefusedError):  # its tenant is being erased
+                api.post(f"/jobs/{segment(job['id'])}/cancel", query={"tenant": tenant})
 
 
 @contextmanager
