@@ -8,7 +8,6 @@ from cap.runtime import Agent
 
 from capward import sdk
 from capward.client import Client
-from capward.mesh.protocol import documents
 from capward.worker import Worker
 
 
@@ -43,8 +42,6 @@ async def test_both_kinds_of_worker_do_jobs_and_doctor_finds_nothing(
         serving.cancel()
         await stock.close()
 
-    token = documents.load_env(tmp_path / "ours" / ".env")["CAPWARD_WORKER_TOKEN"]
-    login = mesh.connection.nats["worker"].replace("://", f"://ours:{token}@")
-    done = mesh.cli("doctor", "--dir", mesh.directory, "--nats", f"worker={login}", "--json")
-    found = {check["name"]: check["status"] for check in json.loads(done.stdout)["checks"]}
-    assert {name for name, status in found.items() if status != "closed"} <= {"replies"}
+    done = mesh.cli("doctor", "--json")
+    left = [check for check in json.loads(done.stdout)["checks"] if check["status"] != "closed"]
+    assert (left, done.returncode) == ([], 0)

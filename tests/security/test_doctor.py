@@ -262,6 +262,7 @@ async def test_a_link_without_tls_is_open_and_one_that_is_down_is_unchecked(plai
 def test_routes_and_replication_with_tls_are_closed(tmp_path, capsys):
     with Cluster(tmp_path, nodes=3, redises=3, render=("--tls",)) as cluster:
         code, found = doctor(capsys, "--dir", cluster.directory)
+        assert cluster.http.get("/evidence", params={"kind": "log"}).json()["items"] == []
     assert (code, faults(found)) == (0, {})
     assert len(found["tls"]["stopped"]) == 3 + 2 * 2
 

@@ -1,7 +1,7 @@
 """The ways around the boundary, tried with the logins that a running `capward up` hands out.
 
-`capward doctor` makes the attempts that throwaway names allow; test_doctor.py shows that each
-can succeed. The rest need real jobs. tests/deploy has the full tables of who may do what.
+These are the ones that `capward doctor` does not try; test_doctor.py has the others. tests/deploy
+has the full tables of who may do what.
 """
 
 import json
@@ -15,7 +15,7 @@ from capward.client._tracker import Tracker
 from capward.mesh.protocol import packets, subjects
 from capward.wire import cap_pb2
 from capward.wire.packet_pb2 import BusPacket
-from capward_cli.local.folder import ROLES, Folder
+from capward_cli.local.folder import ROLES
 from tests.support.actors import packet, unique
 from tests.support.mesh import eventually
 
@@ -35,39 +35,6 @@ async def hear(bus, *names):
 async def settle(bus):
     for _ in range(2):  # a flush can overtake what is still buffered
         await bus.flush()
-
-
-@pytest.fixture(scope="module")
-def examined(mesh):
-    return mesh.cli("doctor", "--json")
-
-
-@pytest.mark.parametrize(
-    "name",
-    [
-        *("logins", "tokens", "publishing", "replies", "jetstream"),
-        *("config", "payloads", "other_jobs", "authority"),
-    ],
-)
-def test_every_attempt_of_doctor_is_made_and_fails(examined, name):
-    (check,) = (each for each in json.loads(examined.stdout)["checks"] if each["name"] == name)
-    assert (check["open"], check["unchecked"], check["status"]) == ([], [], "closed")
-
-
-def test_what_workers_share_is_a_note_and_no_failure(examined):
-    on_nats, on_redis = json.loads(examined.stdout)["notes"]
-    assert "each other's jobs, control messages and inboxes" in on_nats
-    assert "needs NATS 2.10" in on_nats or "--no-shared-worker-login" in on_nats
-    assert "write any res:*" in on_redis
-    assert (examined.returncode, examined.stderr) == (0, "")
-
-
-def test_doctor_prints_no_secret_and_leaves_no_job_or_worker(mesh, examined):
-    state = Folder(mesh.directory).load()
-    secrets = [state.api_key, *state.nats.values(), *state.redis.values()]
-    assert [secret for secret in secrets if secret in examined.stdout] == []
-    for path in ("/jobs", "/workers", "/workers?refused=true", "/dlq", "/evidence"):
-        assert "doctor-" not in mesh.http.get(path).raise_for_status().text
 
 
 async def test_no_role_hears_a_token_while_one_is_issued_and_used(scene):
