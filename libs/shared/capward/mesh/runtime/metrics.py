@@ -22,8 +22,13 @@ _CODES: Final = frozenset(Code)
 _WARNED: Final = "warned."
 # These start at 0. Prometheus sees no increase in a series that first appears with a count.
 _EXPECTED_REFUSALS: Final[Mapping[str, tuple[Code, ...]]] = {
-    "validator": (Code.UNKNOWN_TOPIC, Code.SCHEMA_VALIDATION_FAILED, Code.OVERLOADED),
-    "dispatcher": (Code.SCHEMA_VALIDATION_FAILED, Code.OVERLOADED),
+    "validator": (
+        Code.UNKNOWN_TOPIC,
+        Code.SCHEMA_VALIDATION_FAILED,
+        Code.OVERLOADED,
+        Code.QUOTA_EXCEEDED,
+    ),
+    "dispatcher": (Code.SCHEMA_VALIDATION_FAILED, Code.OVERLOADED, Code.QUOTA_EXCEEDED),
 }
 _EXPECTED_WARNINGS: Final = (Code.SCHEMA_VALIDATION_FAILED, Code.TOPIC_DEPRECATED)
 _LABELS: Final = ("service", "replica")
