@@ -123,7 +123,7 @@ def containers(inner):
 @QUICK
 @given(st.recursive(strings() | st.sampled_from(["1", "null", "2.5"]), containers, max_leaves=10))
 def test_a_payload_is_refused_exactly_if_an_object_repeats_a_key(text):
-    repeats = []
+    text, repeats = text + " " * (len(text) % 3 * 40_000), []  # a large one is searched otherwise
     json.loads(text, object_pairs_hook=lambda pairs: repeats.append(len(dict(pairs)) < len(pairs)))
     if any(repeats):
         with pytest.raises(RefusedError, match="twice"):

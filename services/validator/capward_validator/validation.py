@@ -29,7 +29,7 @@ from capward_validator.rules import Rule, Rules
 P = TypeVar("P")
 T = TypeVar("T")
 
-TURN_SECONDS: Final = 0.05  # for the payloads of one tenant in one batch
+TURN_SECONDS: Final = 0.05  # of CPU, for the payloads of one tenant in one batch
 READ_SECONDS: Final = 2e-9  # what a byte from Redis is taken to cost
 NO_RULE: Final = Rule()
 FAILED: Final = Refusal(Code.INTERNAL_ERROR, "the validator failed on this job; its log says why")
@@ -71,7 +71,7 @@ class _Batch:
 
     def inputs(self, page: list[tuple[Candidate, Rule, Stored]]) -> list[Judged]:
         found: list[Judged] = []
-        spent, before = self.spent, time.perf_counter()
+        spent, before = self.spent, time.thread_time()
         for candidate, rule, (source, data) in page:
             if spent[candidate.tenant] > TURN_SECONDS:
                 found.append(PutOff.NEXT_TURN)
@@ -85,7 +85,7 @@ class _Batch:
                 raise UnavailableError("the payloads service has not opened its store yet")
             else:
                 found.append(PutOff.SLOW)
-            now = time.perf_counter()
+            now = time.thread_time()
             spent[candidate.tenant] += now - before
             before = now
         return found
@@ -134,12 +134,12 @@ class _Batch:
         elif self.spent[rule.schema_id] > TURN_SECONDS:
             return None
         else:
-            began, digest = time.perf_counter(), hashlib.sha256(data).hexdigest()
+            began, digest = time.thread_time(), hashlib.sha256(data).hexdigest()
             try:
                 value = payloads.parse_unambiguous(data, "the result")
                 fault = rule.breach(value, "the result", patient=self._patient)
             except TimeoutError:
-                self.spent[rule.schema_id] += time.perf_counter() - began
+                self.spent[rule.schema_id] += time.thread_time() - began
                 return None
             except RefusedError as error:
                 fault = error.refusal

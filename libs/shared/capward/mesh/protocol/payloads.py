@@ -80,6 +80,16 @@ def _deeper_than(value: Any, limit: int) -> bool:
     return any(isinstance(node, list | dict) for node in level)
 
 
+def _count_colons(data: bytes) -> int:
+    """`find` crosses a long string many times faster than `count`, but costs more for each hit."""
+    found = start = 0
+    for _ in range(len(data) >> 14):
+        if not (start := data.find(b":", start) + 1):
+            return found
+        found += 1
+    return found + data.count(b":", start)
+
+
 def parse_unambiguous(data: bytes, what: str = "the payload") -> Any:
     """As `parse_json`, but refuse a repeated key, of which parsers keep the first or the last.
 
@@ -89,11 +99,11 @@ def parse_unambiguous(data: bytes, what: str = "the payload") -> Any:
     value = parse_json(data, what)
     if not isinstance(value, list | dict):
         return value
-    colons = data.count(b":")
+    colons = _count_colons(data)
     if colons <= (len(value) if isinstance(value, dict) else 1):
         return value
     has_escaped_colon = b"\\" in data and _ESCAPED_COLON.search(data)
-    if has_escaped_colon or msgspec.json.encode(value).count(b":") != colons:
+    if has_escaped_colon or _count_colons(msgspec.json.encode(value)) != colons:
 
         def check(members: list[tuple[str, Any]]) -> None:
             if len(dict(members)) < len(members):
