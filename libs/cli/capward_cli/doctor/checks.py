@@ -46,10 +46,11 @@ _TLS: Final = (
     "run `capward deploy render` with its TLS options, and restart the servers with the files and "
     "commands that it gives."
 )
-_ROLLOUT: Final = "see whom it would stop with `capward rollout check`, then run `capward {}`."
-_SCHEMAS: Final = _ROLLOUT.format("flags set schema_enforcement=enforce")
-_ATTESTATION: Final = _ROLLOUT.format(
-    "rollout advance` until phase 3, or `capward flags set worker_attestation=enforce"
+_PREVIEW: Final = "see whom it would stop with `capward rollout check`, then run"
+_SCHEMAS: Final = f"{_PREVIEW} `capward flags set schema_enforcement=enforce`."
+_ATTESTATION: Final = (
+    f"{_PREVIEW} `capward flags set worker_attestation=enforce`. "
+    "`capward rollout advance` to phase 3 also ends grandfathering."
 )
 _SERVICES: Final = (
     "run this version of every service. No setting opens this, so report it if it stays."
@@ -62,7 +63,7 @@ def examine(target: Target) -> Report:
     made: Throwaways | UncheckedError = UncheckedError(
         "it takes throw-away tenants, and so the gateway and an admin key (--dir, or --api URL)"
     )
-    notes = []
+    notes: list[str] = []
     with ExitStack() as stack:
         if target.api_url:
             api = stack.enter_context(Api(target.api_url, target.api_key, target.ca))

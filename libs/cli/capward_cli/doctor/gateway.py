@@ -86,7 +86,7 @@ class Gateway:
         metadata = [pair for pair in (("x-api-key", key), ("x-tenant-id", tenant)) if pair[1]]
         try:
             async with channel:
-                data = await channel.unary_unary(f"/{GRPC_SERVICE}/{method}")(
+                data: bytes = await channel.unary_unary(f"/{GRPC_SERVICE}/{method}")(
                     request.SerializeToString(), timeout=ANSWER_SECONDS, metadata=metadata
                 )
         except grpc.aio.AioRpcError as error:

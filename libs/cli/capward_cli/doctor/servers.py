@@ -124,7 +124,7 @@ class ServerChecks:
                 found.record(f"the REDIS_URL of {role} names a real Redis", worked=worked)
         service = next((name for name in SERVICES if name in target.redis), "registry")
         url = await self._primary(service)
-        outsiders = {
+        outsiders: dict[str, tuple[str, str]] = {
             party: logins.login_in(target.redis[party])
             for party in ("publisher", "worker", "tenant-1")
             if party in target.redis

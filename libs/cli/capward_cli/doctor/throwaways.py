@@ -138,10 +138,10 @@ def _remove(api: Api, made: Throwaways) -> None:
                 raise
 
     try:
-        for tenant in made.tenants:
-            _cancel_jobs(api, tenant)
         for worker in made.workers:
             delete(f"/workers/credentials/{worker}")
+        for tenant in made.tenants:
+            _cancel_jobs(api, tenant)
         for pool in (made.name, *made.workers):
             delete(f"/topics/{topic_of(pool)}")
         with suppress(RefusedError):  # the operator has bound it to a topic of their own
