@@ -1,6 +1,7 @@
 """The dispatcher's answer to each command from another service."""
 
 import uuid
+from functools import partial
 from typing import Final
 
 from msgspec.structs import replace
@@ -28,7 +29,6 @@ from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.mesh.runtime.service import Service
 from capward_dispatcher import jobs
 from capward_dispatcher.engine import Engine
-from capward_dispatcher.jobs import Job
 from capward_dispatcher.operations import Admit, ApplyReport, Cancel, DeleteLetter, Operation
 from capward_dispatcher.queries import Queries
 from capward_dispatcher.router import Router
@@ -100,15 +100,14 @@ class Handlers:
             return reply
         raise jobs.ambiguous(command.id) if reply else jobs.not_found(command.id)
 
-    def _view(self, job: Job, tenant: str) -> JobView:
-        return jobs.to_view(job, self._router.why_waiting(job, shows_fleet=tenant == ALL_TENANTS))
-
     async def read(self, command: ReadJob) -> JobView:
-        return self._view(await self._queries.find(command.id, command.tenant), command.tenant)
+        job = await self._queries.find(command.id, command.tenant)
+        return jobs.to_view(job, self._router.why_waiting(job, shows_fleet=command.shows_fleet))
 
     async def list_jobs(self, command: ListJobs) -> Listing[JobView]:
         page = await self._queries.list_jobs(command)
-        return Listing([self._view(job, command.tenant) for job in page.items], page.next_cursor)
+        why = partial(self._router.why_waiting, shows_fleet=command.tenant == ALL_TENANTS)
+        return Listing([jobs.to_view(job, why(job)) for job in page.items], page.next_cursor)
 
     async def list_samples(self, command: ListSamples) -> list[Sample]:
         found = await self._queries.samples(command.topic)

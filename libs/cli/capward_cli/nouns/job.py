@@ -108,8 +108,7 @@ def submit(
 def await_job(api: Api, accepted: dict[str, Any], give_up: float | None) -> dict[str, Any]:
     """Say on standard error why it waits and how it progresses. Ends early at `give_up`."""
     started, pause, last_noted = time.monotonic(), POLL_SECONDS[0], None
-    # A new id is nobody else's. Without a tenant, the operator also hears what the workers lack.
-    job_id, tenant = accepted["job_id"], accepted["tenant"] if accepted.get("replayed") else None
+    job_id, tenant = accepted["job_id"], accepted["tenant"]
     while True:
         job: dict[str, Any] = api.get(f"/jobs/{segment(job_id)}", {"tenant": tenant})
         if job["state"] not in bulk.UNDER_WAY:

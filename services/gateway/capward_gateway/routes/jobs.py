@@ -202,7 +202,7 @@ async def page_of_jobs(call: Call, command: ListJobs) -> JobList:
 @get("/jobs/{job_id:str}", roles=READERS, confined=True, errors=[404, 409])
 async def get_job(call: Call, job_id: FromPath[str]) -> Job:
     """Read a job, with its input and its result."""
-    job = await call.ask(ReadJob(known_id(job_id), call.tenant))
+    job = await call.ask(ReadJob(known_id(job_id), call.tenant, call.sees_mesh))
     # A pointer that was refused may name another job's input.
     context_ptr = "" if job.error_code == Code.INVALID_POINTER else job.context_ptr
     stored = await call.ask(ReadPayloads([context_ptr, job.result_ptr or ""], job.tenant))

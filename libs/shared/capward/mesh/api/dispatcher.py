@@ -122,6 +122,7 @@ class JobView(msgspec.Struct, frozen=True):
 class ReadJob(ToDispatcher[JobView], frozen=True):
     id: str
     tenant: str
+    shows_fleet: bool = False  # the caller may hear what the workers lack
 
 
 class FindParent(ToDispatcher[str], frozen=True):
