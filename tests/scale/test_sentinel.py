@@ -96,12 +96,13 @@ def test_the_doctor_finds_only_the_shared_login_open(cluster):
 
 
 @pytest.mark.slow
-async def test_a_worker_can_only_ask_a_sentinel_where_the_primary_is(cluster):
-    urls = sentinel.parse(cluster.connection.redis["worker"], "")
+async def test_a_service_can_only_ask_a_sentinel_where_the_primary_is(cluster):
+    url = cluster.service_env("payloads")["CAPWARD_REDIS_URL"]
+    urls = sentinel.parse(url, "")
     async with redis_client.connect(urls.sentinels[0]) as link:
         with pytest.raises(exceptions.NoPermissionError):
             await link.execute_command("SENTINEL", "FAILOVER", urls.name)
-    wrong = cluster.connection.redis["worker"].replace("worker:", "worker:x")
+    wrong = url.replace("payloads:", "payloads:x")
     async with redis_client.connect(wrong) as link:
         with pytest.raises(exceptions.AuthenticationError):
             await link.ping()
@@ -163,9 +164,7 @@ async def test_a_job_runs_again_if_the_failover_took_its_result(scene, cluster):
     await asyncio.to_thread(
         lose, cluster, lambda: asyncio.run_coroutine_threadsafe(work(), loop).result()
     )
-    # The dispatcher may find the new primary first, and this worker does not wait out an outage.
-    promoted = f"{LOOPBACK}:{cluster.primary().port}"
-    await eventually(lambda: redis_client.primary_of(worker.store) == promoted, SETTLE_SECONDS)
+    await asyncio.to_thread(cluster.wait_healthy)  # this worker does not wait out an outage
     result = {"job_id": late_id, "worker_id": worker_id, "status": "JOB_STATUS_SUCCEEDED"}
     result["result_ptr"] = f"redis://res:{late_id}"
     await worker.send("sys.job.result", under_way.trace_id, job_result=result)
