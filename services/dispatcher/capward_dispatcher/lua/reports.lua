@@ -65,6 +65,11 @@ local function on_success(job, report)
   end
 end
 
+-- On a topic without retries, a handler that may have run must not run again.
+local function is_lost(job, report)
+  return report.unread and not payloads.was_served(job) or report.interrupted and job.retries > 0
+end
+
 function reports.apply(op)
   local report = op.report
   local job, said, message = jobs.get(report.id), report.state, report.message
@@ -89,8 +94,8 @@ function reports.apply(op)
     attempts.retry_or_end(job, {code = 'timeout', message = message})
   elseif said == 'CANCELLED' then
     move(job, 'CANCELLED', {code = 'cancelled', message = message or 'the worker gave the job up'})
-  elseif report.unread and not payloads.was_served(job) or report.interrupted and job.retries > 0 then
-    attempts.lose(job, message) -- without retries, a handler that has run must not run again
+  elseif is_lost(job, report) then
+    attempts.lose(job, message)
   else
     move(job, 'FAILED', {code = code, message = message or 'the worker failed'})
   end
