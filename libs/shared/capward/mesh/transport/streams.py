@@ -95,7 +95,6 @@ class StreamState(msgspec.Struct, frozen=True):
     nodes: str = ""  # in a cluster: its leader, and the copies that the leader hears from
     subjects: dict[str, int] = {}  # where accounts share it: the packets of each that has any
     at_ms: int = 0  # by the clock that stamps its packets
-    subjects: dict[str, int] = {}  # in a stream that accounts share: the packets on each
 
 
 async def info_of(bus: Bus, stream: Stream) -> StreamInfo:
