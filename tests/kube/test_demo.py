@@ -8,8 +8,16 @@ import pytest
 
 from capward_cli import main
 from capward_cli.demo import kubernetes
+from capward_cli.local import programs
 from capward_cli.local.temporary import own_environment
 from tests.support.mesh import CAPWARD
+
+CACHE = programs.cache_folder().parent  # read before a fixture moves HOME
+
+
+@pytest.fixture(autouse=True)
+def _cached_nats(monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(CACHE))
 
 
 @pytest.mark.kubernetes

@@ -69,6 +69,8 @@ def test_a_new_mesh_is_closed_and_is_left_as_it_was(closed_mesh):
     job = "/jobs/" + http.post("/jobs", json={"topic": "job.real", "payload": {}}).json()["job_id"]
     meant = {"name": "meant", "role": "publisher", "all_tenants": True}
     http.post("/keys", json=meant).raise_for_status()
+    stale = closed_mesh.directory / "secrets/gateway/redis_url"  # as in an upgraded folder
+    stale.write_text(closed_mesh.connection.redis["worker"].replace("//", "//gateway:gone@"))
     before = http.get("/config").json(), http.get(job).json()
 
     done = closed_mesh.cli("doctor", "--json")
@@ -136,7 +138,8 @@ def test_an_observing_mesh_is_told_what_is_open_and_how_to_close_it(mesh, capsys
 
 
 @pytest.mark.parametrize(
-    ("number", "path"), [(signal.SIGINT, "/tenants"), (signal.SIGTERM, "/jobs")]
+    ("number", "path"),
+    [(signal.SIGINT, "/tenants"), pytest.param(signal.SIGTERM, "/jobs", marks=pytest.mark.slow)],
 )
 def test_an_interrupted_run_removes_what_it_added(closed_mesh, number, path):
     until(lambda: not leftovers(closed_mesh))

@@ -17,6 +17,7 @@ from capward.mesh.connect import connection_file, logins, tls
 from capward.mesh.connect.urls import API_PREFIX
 from capward.mesh.runtime.settings import SERVICES
 from capward_cli.exits import InputError
+from capward_cli.local import redis_config
 from capward_cli.local.folder import ROLES, Folder, decode_state
 from capward_cli.local.own_servers import at_address
 
@@ -71,6 +72,7 @@ def _in_folder(directory: Path) -> Target:
             url = (folder.secrets(service) / "nats_url").read_text().strip()
             # Services may know NATS by a name that only their own network resolves.
             nats[service] = url if "," in url else at_address(url, address_of(nats["publisher"]))
+    for service in redis_config.RULES:  # 0.1.0 also wrote a file for the gateway
         with suppress(OSError, ValueError):
             redis[service] = (folder.secrets(service) / "redis_url").read_text().strip()
     shared = "", ""
