@@ -4,6 +4,8 @@ import asyncio
 from collections import Counter
 
 import pytest
+from redis.asyncio.retry import Retry
+from redis.backoff import ConstantBackoff
 
 from capward.mesh.runtime.settings import SERVICES
 from tests.scale.load import STRICT, Load, answered, assert_log_verifies
@@ -25,6 +27,8 @@ class Fleet:
         worker_id, hello = unique("worker"), {"ready_topics": [self.scene.topic]}
         token = self.scene.credential(worker_id)
         worker = await self.scene.worker(worker_id, token, hello, max_parallel_jobs=SLOTS)
+        # A replica of the payloads service that dies can take a second connection along.
+        worker.store.set_retry(Retry(ConstantBackoff(0.1), 100))
         self.workers.append(worker)
         self.scene.stack.callback(asyncio.create_task(self._work(worker)).cancel)
 

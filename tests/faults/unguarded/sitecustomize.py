@@ -138,6 +138,7 @@ def renewed_pull(service):
 
         until_a_reconnect("_pull")
         until_a_reconnect("read_stranded")
+        until_a_reconnect("overtake")
 
 
 _ALL = (first_decision, schema, allow_list, revocation, intent)
