@@ -17,12 +17,14 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m tests.peers.releases", description=__doc__)
     parser.add_argument("other", type=Path, help="the other release's `capward` command")
     parser.add_argument("--turns", type=int, default=6)
+    parser.add_argument("--jobs", default="30000", help="in each of a turn's two rounds")
     asked = parser.parse_args()
     ours, theirs = [], []
     sides = [(Path(sys.executable).with_name("capward"), ours), (asked.other, theirs)]
     for turn in range(asked.turns):
         for command, found in sides[:: -1 if turn % 2 else 1]:
-            printed = subprocess.check_output([command, "bench", "--json", "--rounds", "2"])
+            options = ("--json", "--rounds", "2", "--jobs", asked.jobs)
+            printed = subprocess.check_output([command, "bench", *options])
             found.append(json.loads(printed))
     for name in FIGURES:
         this, other = ([run[name] for run in runs] for runs in (ours, theirs))
