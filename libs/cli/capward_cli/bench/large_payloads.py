@@ -19,7 +19,7 @@ from capward.errors import RefusedError, UnavailableError
 from capward.mesh.base import tasks
 from capward_cli import output
 from capward_cli.bench import measure
-from capward_cli.bench.processes import DIGEST_TOPIC, digest_of
+from capward_cli.bench.processes import DIGEST_TOPIC, TOPIC, digest_of
 from capward_cli.local import ports, programs, redis_config, temporary
 from capward_cli.local.temporary import Mesh, temporary_mesh
 
@@ -40,7 +40,8 @@ def _start_redis(stack: ExitStack) -> Redis:
     assert server.stdin
     with server.stdin as config:
         config.write("\n".join([*lines, *redis_config.DURABILITY]).encode())
-    redis = stack.enter_context(Redis(ports.LOOPBACK, port, password=password, socket_timeout=60))
+    redis = Redis(ports.LOOPBACK, port, password=password, socket_timeout=60)
+    stack.callback(redis.close)
     deadline = time.monotonic() + START_SECONDS
     while time.monotonic() < deadline:
         with suppress(RedisError):
@@ -65,7 +66,7 @@ def _copy_seconds(redis: Redis, payloads: Payloads) -> float:
 
 async def _submit_seconds(mesh: Mesh, worker: measure.BenchProcess, payloads: Payloads) -> float:
     async with mesh.client() as client, asyncio.timeout(measure.ROUND_SECONDS):
-        await measure.job_rate(client, measure.TOPIC, 1)  # the worker is there
+        await measure.job_rate(client, TOPIC, 1)  # the worker is there
         with worker.paused():
             started = time.perf_counter()
             jobs = await client.submit_many(DIGEST_TOPIC, payloads)
