@@ -17,7 +17,7 @@ def test_the_properties_hold_under_faults(tmp_path):
     faults = [Fault("pause", "verifier", OUTAGE), Fault("fill", "evidence")]
     killed = ("worker", "dispatcher", "payloads", "redis", "everything")
     faults += [Fault("kill", target) for target in killed]
-    history = run(tmp_path, faults, Options())
+    history = run(tmp_path, [*faults, Fault("kill", "nats", OUTAGE)], Options())
     assert Checker(history, GENEROUS_SECONDS).violations() == {}
     assert {"overloaded", "schema_validation_failed"} <= {s.refusal for s in history.submissions}
     assert any(history.revoked.values())

@@ -21,6 +21,8 @@ from capward_projector.storage import Storage
 from capward_projector.worker_table import WorkerTable
 
 MARKER_SECONDS: Final = 0.2
+# A login that comes before the verifier is back gets no answer, and an SDK tries again after 4 s.
+RELOGIN_SECONDS: Final = 5.0
 
 
 class Projector:
@@ -37,6 +39,8 @@ class Projector:
         )
         self.publisher = Publisher(service, registry, self.table, storage)
         self._marked_at = time.monotonic()
+        self._reconnects = 0
+        self._excused_until = 0.0  # silence does not count while workers log in again
         registry.on_change(self._on_authority)
 
     def _on_authority(self, changes: list[Change] | None) -> None:
@@ -54,7 +58,10 @@ class Projector:
             self.table.note_reports(worker_id, count, attested=attested)
         if seen.marker:
             last, self._marked_at = self._marked_at, time.monotonic()
-            self.table.advance(self._marked_at - last)
+            if (reconnects := self._bus.nats.stats["reconnects"]) != self._reconnects:
+                self._reconnects = reconnects
+                self._excused_until = self._marked_at + RELOGIN_SECONDS
+            self.table.advance(max(0.0, self._marked_at - max(last, self._excused_until)))
         self.publisher.wake_if_urgent()
 
     async def store_handshakes(self, command: api.StoreHandshakes) -> None:
