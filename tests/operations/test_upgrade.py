@@ -37,7 +37,7 @@ def check_upgraded(folder, before):
     assert after | {"ports": None} == before | {"ports": None}
     config = (folder / "secrets/nats/nats.conf").read_text()
     assert all(
-        each in config for each in (added[0], before["stream_key"], before["nats"]["worker"])
+        each in config for each in (added[0], before["stream_key"], before["nats"]["publisher"])
     )
     assert "retired" not in config
     assert "user evaluator on" in (folder / "secrets/redis/redis.conf").read_text()

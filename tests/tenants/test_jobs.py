@@ -102,8 +102,8 @@ async def test_a_removed_tenant_leaves_no_payload_on_disk_and_a_log_that_verifie
     outcomes = keys.http.get("/evidence", params={"tenant": removed, "kind": "job.outcome"}).json()
     states = sorted(record["detail"]["state"] for record in outcomes["items"])
     assert states == ["CANCELLED", "SUCCEEDED", "SUCCEEDED"]
-    for verb in ("export", "verify"):
-        assert keys.mesh.cli("evidence", verb, tmp_path / "log").returncode == 0
+    for command in (["export", "--out"], ["verify"]):
+        assert keys.mesh.cli("evidence", *command, tmp_path / "log").returncode == 0
 
 
 @pytest.mark.slow
