@@ -51,17 +51,19 @@ def _start_redis(stack: ExitStack) -> Redis:
     raise UnavailableError("the benchmark's own Redis did not start")
 
 
-def _copy_seconds(redis: Redis, payloads: Payloads) -> float:
-    values = {os.urandom(16): msgspec.json.encode(payload) for payload in payloads}
+def _copy_seconds(redis: Redis, payloads: Payloads) -> tuple[float, float]:
+    """From the values that `submit_many` starts with, and from their JSON."""
     started = time.perf_counter()
+    values = {os.urandom(16): msgspec.json.encode(payload) for payload in payloads}
+    encoded = time.perf_counter()
     pipeline = redis.pipeline(transaction=False)
     for key, value in values.items():
         pipeline.set(key, value)
     pipeline.execute()
-    seconds = time.perf_counter() - started
+    ended = time.perf_counter()
     if any(redis.strlen(key) != len(value) for key, value in values.items()):
         raise UnavailableError("Redis lacks some of what was copied")
-    return seconds
+    return ended - started, ended - encoded
 
 
 async def _submit_seconds(mesh: Mesh, worker: measure.BenchProcess, payloads: Payloads) -> float:
@@ -89,15 +91,17 @@ def run(count: int, rounds: int) -> dict[str, Any]:
             output.note(f"round {number + 1} of {rounds}")
             texts = (os.urandom(PAYLOAD_BYTES // 2).hex() for _ in range(count))
             payloads: Payloads = [{"n": n, "text": text} for n, text in enumerate(texts)]
-            copy = _copy_seconds(redis, payloads)
+            copies = _copy_seconds(redis, payloads)
             time.sleep(SETTLE_SECONDS)
-            turns.append((copy, tasks.run(_submit_seconds(mesh, worker, payloads))))
+            turns.append((*copies, tasks.run(_submit_seconds(mesh, worker, payloads))))
             time.sleep(SETTLE_SECONDS)
-    copy, submit = map(median, zip(*turns, strict=True))
+    copy, bytes_alone, submit = map(median, zip(*turns, strict=True))
     return {
         "payloads": count,
         "copy_to_redis_s": round(copy, 3),
         "submit_many_s": round(submit, 3),
         "times_the_copy": round(submit / copy, 2),
-        "in_each_round": [round(submit / copy, 2) for copy, submit in turns],
+        "in_each_round": [round(submit / copy, 2) for copy, _, submit in turns],
+        "copy_without_encoding_s": round(bytes_alone, 3),
+        "times_that": round(submit / bytes_alone, 2),
     }

@@ -92,6 +92,7 @@ class Pending(msgspec.Struct, gc=False):
     item: Item
     size: int
     receipt: "asyncio.Future[mesh_pb2.Receipt]"
+    has_new_id: bool  # so no other submission can be the same job
     upload: "asyncio.Task[None] | None" = None
 
 
@@ -115,8 +116,10 @@ class Submitter:
         self._backlog: Backlog[Pending] = Backlog(1 << 24)
         self._in_use: Counter[str] = Counter()  # the submissions under way with each upload
 
-    def submit(self, item: Item, payload: bytes) -> "asyncio.Future[mesh_pb2.Receipt]":
-        pending = Pending(item, 0, asyncio.get_running_loop().create_future())
+    def submit(
+        self, item: Item, payload: bytes, *, has_new_id: bool = False
+    ) -> "asyncio.Future[mesh_pb2.Receipt]":
+        pending = Pending(item, 0, asyncio.get_running_loop().create_future(), has_new_id)
         if not self._backlog.put(pending):
             raise UnavailableError("the connection is closed")
         if self._uploads and len(payload) > INLINE_BYTES:
@@ -129,9 +132,11 @@ class Submitter:
 
     async def _upload(self, uploads: PayloadClient, pending: Pending, payload: bytes) -> None:
         """The name depends only on the job and the bytes, so a repeat is the same request."""
-        digest = (await asyncio.to_thread(hashlib.sha256, payload)).hexdigest()[:32]
         job = pending.item.request
-        job.context_ptr = payloads.pointer(f"ctx:{job.job_id}:{digest}")
+        name = f"ctx:{job.job_id}"
+        if not pending.has_new_id:
+            name += ":" + (await asyncio.to_thread(hashlib.sha256, payload)).hexdigest()[:32]
+        job.context_ptr = payloads.pointer(name)
         self._in_use[job.context_ptr] += 1
         try:
             await uploads.write(job.context_ptr, payload)
