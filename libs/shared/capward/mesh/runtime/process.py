@@ -39,6 +39,9 @@ EXIT_SETUP: Final = 2
 def run(name: str, record: type[S], wire: Wiring[S]) -> int:
     """Run until SIGTERM or SIGINT. `wire` starts the service's work and returns."""
     service_log.configure(ProcessSettings())  # for the case that the settings are wrong
+    # Once glibc has freed a block of this size, it reuses smaller ones. It would otherwise hand
+    # each large payload's pages back to the kernel, and fault them in again for the next.
+    bytes(16 * MIB)
     try:
         settings = record.from_environment(os.environ)
         service_log.configure(settings)
