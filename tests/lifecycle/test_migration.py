@@ -78,12 +78,27 @@ def test_jobs_go_to_the_tenant_that_their_request_names(driver):
             redis.zadd("dispatch:lane:job.a", {name: 2**48 + seq})
 
     labels = {"x" * 200: "y" * 300}
-    job("named", "PENDING", {"tenant_id": "Åcme 1", "labels": labels, "priority": 1})
+    job(
+        "named",
+        "PENDING",
+        {"tenant_id": "Åcme 1", "labels": labels, "priority": 1},
+        original="ctx:named",
+    )
     meta = {"tenant_id": "b", "idempotency_key": "order 42"}
     job("in-meta", "PENDING", {"meta": meta, "step_index": 300}, idempotency="digest")
-    job("unusable", "PENDING", {"tenant_id": "a\tb"})
+    job("unusable", "PENDING", {"tenant_id": "a\tb"}, original="ctx:replaced")
+    redis.mset({"ctx:named": "{}", "ctx:replaced": "[]"})
+    driver.upload("", "ctx:adopted")  # the payloads service was first
     job("checked", "VALIDATING", {"tenant_id": "b"}, worker="w", nonce="n-1", attempts=1)
-    job("dead", "FAILED", {"tenant_id": "b"}, 5000, ended=True, code="worker_failed")
+    job(
+        "dead",
+        "FAILED",
+        {"tenant_id": "b"},
+        5000,
+        ended=True,
+        code="worker_failed",
+        original="ctx:adopted",
+    )
     letter = dict.fromkeys(["topic", "status", "reason", "reason_code", "last_state"], "x")
     letter |= {"job_id": "dead", "attempts": 1, "created_at": ""}
     redis.set("dlq:entry:dead", msgspec.json.encode(letter), px=5000)
@@ -99,8 +114,15 @@ def test_jobs_go_to_the_tenant_that_their_request_names(driver):
         "unusable": "default",
         **dict.fromkeys(["in-meta", "checked", "dead"], "b"),
     }
-    for check in (check_queues, check_tenants):
-        check(now)
+    check_queues(now)
+    assert (now.under("ctx:"), now.under("upload:value:")) == ({"replaced": b"[]"}, {})
+    check_tenants(now)
+    names = {name: key.decode() for name, key in now.under("upload:name:\t").items()}
+    assert names == {
+        "ctx:named": driver.job("named").input,
+        "ctx:adopted": driver.job("dead").input,
+    }
+    assert 0 < redis.pttl("upload:name:\tctx:adopted") <= 5000
     assert redis.get(driver.job("checked").output) == b"[1]"
     (found,) = driver.complete(driver.queries.list_letters(ListDeadLetters("b"))).items
     assert (found.job_id, found.tenant) == ("dead", "b")

@@ -84,6 +84,29 @@ def test_a_stock_worker_gets_a_job_again_only_once_it_has_answered(driver):
     assert (driver.job("j").state, driver.job("j").attempts) == ("SUCCEEDED", 2)
 
 
+@pytest.mark.parametrize("then", ["answers", "starts again"])
+@pytest.mark.parametrize("how", ["cancelled, idle", "cancelled, forgotten", "lost"])
+def test_a_stock_worker_that_owes_an_answer_gets_no_twin(driver, how, then):
+    def stock(**fields):
+        return driver.worker("w", slots=2, inline=False, **fields)
+
+    driver.tick()
+    driver.run(stock(), *twins(driver, "a"))
+    (first,) = driver.sent
+    driver.redis.set(f"output:j:{first.nonce}", "")  # it has read the input
+    if how != "lost":
+        driver.run(Cancel("j", "a", "a"))
+    driver.advance(1)
+    driver.run(stock(idle=True) if "idle" in how else stock(state="absent"))
+    driver.work_for(1000)
+    driver.run(Cancel("j", "a", "a"), stock(), *twins(driver, "b"))
+    driver.work_for(2000)
+    assert (driver.find("j", "b").attempts, driver.redis.hlen("dispatch:held:w")) == (0, 0)
+    driver.run(driver.stock_report(first) if then == "answers" else stock(started_at=driver.now))
+    driver.work_for(1000)
+    assert (driver.find("j", "b").state, driver.find("j", "b").attempts) == ("DISPATCHED", 1)
+
+
 @pytest.mark.parametrize(
     ("said", "served", "state"),
     [("unread", False, "DELAYED"), ("unread", True, "FAILED"), ("interrupted", True, "DELAYED")],
@@ -167,9 +190,21 @@ def test_an_upload_is_stored_once_and_copied_only_for_a_second_job(driver):
     driver.run(*(driver.admission(job_id, tenant="a", **upload) for job_id in "xy"))
     large = [key for key in driver.redis.scan_iter() if driver.redis.memory_usage(key) > 100_000]
     assert sorted(large) == [driver.job(job_id).input.encode() for job_id in "xy"]
-    assert driver.redis.get(upload["original"]).decode() == driver.job("x").input
+    assert driver.redis.get(upload["original"]).decode() == driver.job("y").input
     assert 200_000 < driver.usage("a").stored_bytes < 203_000
     assert driver.redis.ttl(driver.job("y").input) == -1
+
+
+def test_a_name_that_several_jobs_use_lasts_as_long_as_the_latest(driver):
+    upload = driver.upload("a", "template")
+    for job_id in "xyz":
+        source = driver.redis.get(upload["original"]).decode()
+        driver.run(driver.admission(job_id, tenant="a", **upload | {"source": source}))
+        driver.run(Cancel(job_id, "a", "a"))
+        driver.advance(RETENTION_MS * 3 // 4)
+    assert driver.redis.get(driver.redis.get(upload["original"])) == b"{}"
+    driver.advance(RETENTION_MS)
+    assert driver.redis.keys("upload:name:*") == []
 
 
 def test_an_output_that_does_not_count_is_not_kept(driver):

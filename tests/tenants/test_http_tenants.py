@@ -217,6 +217,8 @@ async def test_grpc_keeps_tenants_apart(scene):
         assert scene.job(query.job_id)["context"]["tenant_id"] == mine.name
         assert call("GetJobStatus", query, mine).status == "PENDING"
         assert call("GetJobStatus", query, theirs) == "NOT_FOUND"
+        once = ("idempotency-key", "once")
+        assert [call("SubmitJob", job, mine, once).replayed for _ in range(2)] == [False, True]
         for method, request in (("SubmitJob", job), ("GetJobStatus", query)):
             assert call(method, request, theirs, ("x-tenant-id", mine.name)) == "PERMISSION_DENIED"
 

@@ -115,6 +115,7 @@ class UpdateWorker(Operation[bool], frozen=True):
     idle_before: int = 0
     instance: str = ""  # the process, if it is known to be the only one
     inline: bool = False  # it takes payloads in packets, and names its attempts
+    started_at: int = 0  # its handshake, if it sends one only when it starts
 
 
 class DoubtWorker(Operation[None], frozen=True):

@@ -151,6 +151,7 @@ class Router:
             worker.idle_before_ms,
             "" if worker.duplicated else worker.labels.get(INSTANCE_LABEL, ""),
             PAYLOADS_LABEL in worker.labels,
+            0 if self.is_enrolled(worker_id) else worker.last_handshake_ms,
         )
 
     def _is_revoked(self, worker_id: str) -> bool:

@@ -46,6 +46,7 @@ class Keys:
     contested = "dispatch:contested:"
     damaged = "dispatch:damaged:"
     deadlines = "dispatch:deadlines"
+    debt = "dispatch:debt:"
     delays = "dispatch:delays"
     expiries = "dispatch:expiries"
     format = "dispatch:format"

@@ -63,7 +63,9 @@ async def _submit(call: Call, request: api_pb2.SubmitJobRequest) -> api_pb2.Subm
     )
     (receipt,) = await jobs.submit(call, [job])
     accepted = jobs.accepted(receipt)
-    return api_pb2.SubmitJobResponse(job_id=accepted.job_id, trace_id=accepted.trace_id)
+    return api_pb2.SubmitJobResponse(
+        job_id=accepted.job_id, trace_id=accepted.trace_id, replayed=accepted.replayed
+    )
 
 
 async def _status(call: Call, request: api_pb2.GetJobStatusRequest) -> api_pb2.GetJobStatusResponse:

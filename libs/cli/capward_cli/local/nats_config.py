@@ -95,7 +95,7 @@ _PUBLISHES: Final[Mapping[str, tuple[str, ...]]] = {
     ),
     "dispatcher": (
         _WORKERS,
-        f"{subjects.WORKER_INBOX}.*.jobs",
+        f"{subjects.PRIVATE_JOBS}.*",
         *subjects.TO_TENANTS,
         *(subjects.of_account(subject, "*") for subject in subjects.TO_TENANTS),
         subjects.BARE_OUTCOMES,

@@ -8,7 +8,7 @@ from capward.mesh.protocol.payloads import INPUT, OUTPUT, RESULT
 
 _SERVICE: Final = "+@all -@admin -@dangerous -@pubsub -function -script +script|load +script|exists"
 _UPLOADS: Final = "upload:"
-_OLD_UPLOADS: Final = "ctx:"  # which the payloads service migrates
+_OLD_UPLOADS: Final = "ctx:"  # which the payloads service and the dispatcher migrate
 
 
 def _keys(access: str, *prefixes: str) -> str:
@@ -22,7 +22,7 @@ RULES: Final[Mapping[str, tuple[str, ...]]] = {
     "validator": (_keys("R", _UPLOADS, INPUT, OUTPUT), _SERVICE),
     "projector": (_keys("RW", "sys:workers:"), _SERVICE),
     "dispatcher": (
-        _keys("RW", "job:", "dispatch:", "dlq:", INPUT, OUTPUT, _UPLOADS, RESULT),
+        _keys("RW", "job:", "dispatch:", "dlq:", INPUT, OUTPUT, _UPLOADS, _OLD_UPLOADS, RESULT),
         _SERVICE,
         "+bgrewriteaof +info",  # so that what a removed tenant stored leaves the disk
     ),

@@ -54,12 +54,14 @@ class SubmitJobRequest(_message.Message):
     def __init__(self, prompt: _Optional[str] = ..., topic: _Optional[str] = ..., adapter_id: _Optional[str] = ..., priority: _Optional[str] = ..., org_id: _Optional[str] = ..., team_id: _Optional[str] = ..., project_id: _Optional[str] = ..., principal_id: _Optional[str] = ..., idempotency_key: _Optional[str] = ..., actor_id: _Optional[str] = ..., actor_type: _Optional[str] = ..., pack_id: _Optional[str] = ..., capability: _Optional[str] = ..., risk_tags: _Optional[_Iterable[str]] = ..., requires: _Optional[_Iterable[str]] = ..., labels: _Optional[_Mapping[str, str]] = ..., memory_id: _Optional[str] = ..., payload_json: _Optional[str] = ...) -> None: ...
 
 class SubmitJobResponse(_message.Message):
-    __slots__ = ("job_id", "trace_id")
+    __slots__ = ("job_id", "trace_id", "replayed")
     JOB_ID_FIELD_NUMBER: _ClassVar[int]
     TRACE_ID_FIELD_NUMBER: _ClassVar[int]
+    REPLAYED_FIELD_NUMBER: _ClassVar[int]
     job_id: str
     trace_id: str
-    def __init__(self, job_id: _Optional[str] = ..., trace_id: _Optional[str] = ...) -> None: ...
+    replayed: bool
+    def __init__(self, job_id: _Optional[str] = ..., trace_id: _Optional[str] = ..., replayed: bool = ...) -> None: ...
 
 class GetJobStatusRequest(_message.Message):
     __slots__ = ("job_id",)

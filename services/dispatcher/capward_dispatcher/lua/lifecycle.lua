@@ -61,6 +61,10 @@ function release.slot(job, how)
   elseif worker then
     slots.free(worker, job.nonce)
   end
+  if not (worker and worker.inline)
+    and (how.unanswered or how.lost and payloads.was_served(job)) then
+    require('debts').add(job)
+  end
   if job.shared then queues.unblocked[jobs.public_id(job.id)] = true end
   if not job.output then store.set(payloads.output_key(job), false) end
   job.sent, job.timeout, job.retries, job.due = nil, nil, nil, nil
@@ -92,6 +96,7 @@ local PLAINLY = {}
 -- `how` may have:
 --   code, message   why the job or its attempt ends
 --   unanswered      the worker may still be running it, and is told to stop
+--   lost            the worker seems not to be running it
 --   placed          the send waits for the evaluator
 function lifecycle.move(job, name, how)
   local from, to = STATES[job.state or 'NEW'], STATES[name]

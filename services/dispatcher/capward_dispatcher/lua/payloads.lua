@@ -7,6 +7,7 @@ local keys, INLINE_BYTES = shared.keys, shared.limits.inline_bytes
 local payloads = {}
 
 local claimed = {} -- by an upload's key: the input that it has become in this run
+local renamed = {} -- by an upload's name: the key that it held before this run changed it
 local inputs = 0
 local wanted = {} -- the keys of the values that are to travel in packets
 
@@ -32,7 +33,7 @@ local function claim(job)
   local sizes = keys.upload_sizes .. owner
   store.rename(job.source, job.input)
   store.set(job.original, job.input)
-  claimed[job.source] = job.input
+  claimed[job.source], renamed[job.original] = job.input, job.source
   tenants.release_upload(owner, tonumber(store.field(sizes, name) or 0))
   store.set_field(sizes, name, false)
   sorted.put(keys.upload_expiries, owner .. '\t' .. name, false)
@@ -49,7 +50,11 @@ function payloads.keep_input(job)
     claim(job)
   else
     store.copy(claimed[job.source] or job.source, job.input)
-    job.original = nil
+    -- A name that several jobs use lasts as long as the latest.
+    if job.original and (renamed[job.original] or store.get(job.original)) == job.source then
+      store.set(job.original, job.input)
+      renamed[job.original] = job.source
+    end
   end
   job.payload, job.source = nil, nil
 end

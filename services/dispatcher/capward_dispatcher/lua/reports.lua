@@ -35,8 +35,9 @@ local function twin_or_stale(report)
   local is_open = attempt and not attempt.closed_at and jobs.public_id(attempt.ref) == report.id
   local job = is_open and jobs.get(attempt.ref)
   if is_about(job, report) then return job end
-  local is_answer = attempt and report.kind ~= 'progress' and not UNDER_WAY[report.state or '']
-  if is_answer and attempt.closed_at then
+  local is_answer = report.kind ~= 'progress' and not UNDER_WAY[report.state or '']
+  if is_answer then require('debts').settle(report.sender, report.id) end
+  if is_answer and attempt and attempt.closed_at then
     slots.free_closed(worker, nonce, attempt)
   elseif is_answer and is_open and not (lifecycle.holds(job, 'slot') and job.nonce == nonce) then
     slots.free(worker, nonce)
@@ -117,7 +118,10 @@ function reports.undo_send(op)
   local worker = slots.worker(op.worker)
   local attempt = worker and slots.attempt(worker, op.nonce)
   if not attempt then return end
-  if attempt.closed_at then return slots.free_closed(worker, op.nonce, attempt) end
+  if attempt.closed_at then
+    require('debts').settle(worker.id, jobs.public_id(attempt.ref))
+    return slots.free_closed(worker, op.nonce, attempt)
+  end
   local job = jobs.get(attempt.ref)
   if not job or job.state ~= 'DISPATCHED' then return end
   if op.unreachable then worker.unreachable_at = worker.heartbeat_at end -- until its next one

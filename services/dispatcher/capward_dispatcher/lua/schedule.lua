@@ -41,6 +41,7 @@ end
 
 -- A worker knows its jobs by their ids, and a stock one cannot tell two attempts apart either.
 local function would_confuse(worker, job)
+  if not worker.inline and require('debts').forbid(worker, job) then return true end
   if not job.shared and worker.closed == 0 then return false end
   local ref = refs_held_by(worker)[jobs.public_id(job.id)]
   return ref and not (ref == job.id and worker.inline)

@@ -70,7 +70,8 @@ function workers.resolve_suspicion(worker, budget)
   local why, sent_by = worker.suspect.why, worker.suspect.sent_by
   local done = attempts.end_on(worker, budget, function(job)
     if why == 'absent' or why == 'revoked' or job.sent <= sent_by then
-      return {code = CODES[why], unanswered = why == 'dead' or why == 'revoked'}
+      local may_run = why == 'dead' or why == 'revoked'
+      return {code = CODES[why], unanswered = may_run, lost = why ~= 'restarted'}
     end
   end)
   if not done then return end
@@ -96,7 +97,7 @@ local function when_live(worker, op)
   local is_barred = worker.suspect and worker.suspect.why == 'revoked' -- until its attempts end
   local knows_group = set_group(worker, not is_barred and op.group or nil)
   worker.slots, worker.heartbeat_at = op.slots or 0, op.heartbeat_at or 0
-  worker.inline = op.inline
+  worker.inline, worker.started_at = op.inline, op.started_at
   if worker.unreachable_at ~= worker.heartbeat_at then worker.unreachable_at = nil end
   if math.max(worker.doubt, worker.settled) > clock.now then -- the clock has stepped back
     worker.doubt, worker.settled = math.min(worker.doubt, clock.now), 0

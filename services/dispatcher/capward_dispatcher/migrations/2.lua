@@ -107,6 +107,26 @@ local function move_result(job)
   if job.state == 'VALIDATING' and call('STRLEN', output) > 0 then job.output = output end
 end
 
+-- The payloads service makes each `ctx:` key an upload for all tenants, before this or after it. If
+-- the job's input is a copy of that, the name stands for the input instead, and ends with the job.
+local function move_original(job)
+  local name, key = job.original, 'upload:name:\t' .. job.original
+  local held = call('GET', key) or name
+  job.original = key
+  local input = job.input and call('GET', job.input)
+  if not input or call('TYPE', held).ok ~= 'string' or call('GET', held) ~= input then return end
+  if held:sub(1, #'input:') ~= 'input:' then call('DEL', held) end
+  local counted = call('HGET', 'upload:sizes:', name)
+  if counted then
+    local left = call('HINCRBY', 'upload:bytes', '', '-' .. counted)
+    if left <= 0 then call('HDEL', 'upload:bytes', '') end
+    call('HDEL', 'upload:sizes:', name)
+    call('ZREM', 'upload:expiries', '\t' .. name)
+  end
+  call('SET', key, job.input)
+  if job.ended then call('PEXPIRE', key, digits(call('PTTL', job.input))) end
+end
+
 local function move_dead_letter(job)
   local key = 'dlq:entry:' .. job.id
   local text, seq = call('GET', key), call('ZSCORE', 'dlq:index', job.id)
@@ -129,8 +149,7 @@ local function move(job, seq)
   elseif job.worker then
     call('DEL', 'res:' .. job.id)
   end
-  -- The payloads service makes each `ctx:` key an upload for all tenants.
-  job.original = job.original and not job.input and 'upload:name:\t' .. job.original or nil
+  if job.original then move_original(job) end
   job.digest = job.digest or job.input and job.input:match('[^:]*$')
   job.size = job.input and call('STRLEN', job.input)
   job.output_size = job.output and call('STRLEN', job.output)

@@ -46,7 +46,12 @@ def tenant_account(number: int) -> str:
 
 def of_worker(worker_id: str) -> Rights:
     own = (subjects.worker_jobs(worker_id), subjects.worker_control(worker_id))
-    heard = (*own, f"{subjects.worker_inbox(worker_id)}.>", "job.>")
+    heard = (
+        *own,
+        subjects.worker_private_jobs(worker_id),
+        f"{subjects.worker_inbox(worker_id)}.>",
+        "job.>",
+    )
     return Rights(MESH, (*subjects.FROM_WORKERS, subjects.worker_payload(worker_id)), heard)
 
 

@@ -37,6 +37,7 @@ FROM_WORKERS: Final = (
     *(NODE_EVIDENCE, NODE_FETCH, NODE_REPORT),
 )
 WORKER_PAYLOAD: Final = "capward.worker.payload"  # a prefix; see `worker_payload`
+PRIVATE_JOBS: Final = "capward.worker.jobs"  # a prefix; see `worker_private_jobs`
 WORKER_INBOX: Final = "_INBOX_WORKER"
 RECEIPT_HEADER: Final = "Capward-Receipt"  # on a result: the inbox to tell once it is dealt with
 
@@ -114,7 +115,8 @@ def worker_inbox(worker_id: str) -> str:
 
 
 def worker_private_jobs(worker_id: str) -> str:
-    return f"{worker_inbox(worker_id)}.jobs"
+    """It is no inbox, so nobody can have an answer sent there."""
+    return f"{PRIVATE_JOBS}.{_digest(worker_id)}"
 
 
 def worker_payload(worker_id: str | None) -> str:
