@@ -217,11 +217,13 @@ def test_description_has_roles_errors_and_what_records_refuse(http):
         ("GET /config?scope=galaxy", None, "`scope`"),
         ("GET /evidence/leaves?start=0", None, "'end'"),
         ("GET /evidence?jobs=a", None, "Did you mean 'job'?"),
+        ("POST /tenants", {"name": "a", "quotas": {"foo": 1}}, "`foo` - at `$.quotas`"),
+        ("POST /tenants", {"name": "alpha "}, "no space at either end"),
         ("POST /topics", {"name": "job.a", "pol": "a"}, "Did you mean 'pool'?"),
         ("POST /topics", {"name": "job.a", "max_retries": "7"}, "max_retries"),
         ("POST /rollout/advance", {"force": "true"}, "force"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_error_names_the_field(http, route, body, named):
     answer = http.request(*route.split(), json=body)

@@ -112,6 +112,10 @@ async def test_a_worker_reaches_only_its_open_attempts(scene):
     assert holder.peer.ask("GET", given).startswith("NOPERM")
 
 
+async def test_a_name_that_no_input_can_have_reads_as_absent(scene):
+    assert await (await scene.redis("worker")).get("input:-") is None
+
+
 async def test_the_shared_login_never_gives_a_result_to_another_tenants_job(scene, store):
     job_id, held = unique("twin"), []
     for tenant in (Tenant(scene), Tenant(scene)):

@@ -142,10 +142,8 @@ class Explainer:
             return Explanation(job_id, summary, [])
         about = Explain("topic", job.topic, job.tenant, command.shows_fleet)
         found = await self._topic(authority, about, job.requires)
-        delay = self._router.why_waiting(job, shows_fleet=False) if job.retry_at else None
-        if job.state == "BLOCKED" and (job.attempts or command.shows_fleet):  # else by another's
-            held = "every free worker has yet to answer an attempt with this job id"
-            delay = Refusal(Code.WORKERS_BUSY, held)
+        is_queued = job.state == "PENDING"
+        delay = None if is_queued else self._router.why_waiting(job, shows_fleet=False)
         reasons = [delay, *found.reasons] if delay else found.reasons
         summary = f"it waits on {job.topic}: {found.summary}"
         return Explanation(job_id, summary, reasons, found.workers, [], found.left_out)

@@ -228,6 +228,9 @@ class Router:
             return Refusal(
                 Code.RETRY_DELAY, f"attempt {job.attempts + 1} is due in {seconds:.1f} s"
             )
+        if job.state == "BLOCKED":
+            message = "every free worker has yet to answer an attempt with this job id"
+            return Refusal(Code.WORKERS_BUSY, message)
         if refusal := self._authority.refusal_for(job.topic):
             return refusal
         if any(_may_take(group, job) for group in self._groups.values()):

@@ -131,7 +131,8 @@ async def parse_form(request: Request[Any, Any, Any], kind: type[T]) -> T:
 
 
 def _does_not_fit(where: str, error: msgspec.ValidationError, kind: Any) -> RefusedError:
-    if found := re.fullmatch(r"Object contains unknown field `(.*)`", str(error), re.DOTALL):
+    found = re.fullmatch(r"Object contains unknown field `(.*)`", str(error), re.DOTALL)
+    if found and "` - at `$" not in found[1]:  # else it is in a nested object
         return _unknown_field(where, found[1], kind.__struct_fields__)
     return invalid(f"{where} is not valid: {str(error)[:FAULT_CHARS]}")
 

@@ -36,7 +36,8 @@ def _count(text: str, option: str) -> int:
 
 def _size(text: str, option: str) -> int:
     pattern = rf"(\d{{1,15}}(?:\.\d+)?) ?(?:([{UNITS}])I?)?B?"
-    if not (match := re.fullmatch(pattern, text.upper(), re.ASCII)):
+    match = re.fullmatch(pattern, text.upper(), re.ASCII)
+    if not match or ("." in text and not match[2]):
         raise InputError(f"{option} {text!r} is not a size such as 500M or 4GiB, or `default`")
     return round(float(match[1]) * (1 << 10 * (UNITS.index(match[2]) + 1) if match[2] else 1))
 

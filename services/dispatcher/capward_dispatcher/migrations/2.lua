@@ -48,7 +48,8 @@ end
 
 local function is_tenant(name)
   local _, characters = name:gsub('[^\128-\191]', '')
-  return characters <= 128 and not name:find('%c') and name:find('[^. *]')
+  local is_plain = not (name:find('%c') or name:find('^ ') or name:find(' $'))
+  return characters <= 128 and is_plain and name:find('[^. *]')
 end
 
 local state = decode(call('GET', 'dispatch:state')) or {}

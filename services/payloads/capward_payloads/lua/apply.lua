@@ -27,6 +27,7 @@ function verbs.read(party, name, offset, length)
     if not key then return why and {why} or false end
   else
     local job, id = attempts.reading(party, name)
+    if name:find('^input:[^:]*$') then return false end -- no job's input has such a name
     if not job then return {'not_held'} end
     worker = job.worker
     -- The dispatcher learns from this key that the input was served.

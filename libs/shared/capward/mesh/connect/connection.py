@@ -31,7 +31,7 @@ _URL_REFUSED: Final = (
 )
 _KEY_REFUSED: Final = (
     "NATS refused the API key. It is wrong or revoked, its role has no use for the bus, or its "
-    "tenant has reached its quota of connections; see `capward key list`."
+    "tenant has reached its quota of connections."
 )
 _NO_KEY: Final = (
     "this mesh needs a login, and NATS_URL holds none. Pass api_key or set CAPWARD_API_KEY; "

@@ -17,6 +17,7 @@ from capward.errors import CapwardError, Code, RefusedError, UnavailableError
 from capward.mesh.base.backlog import Backlog
 from capward.mesh.base.tasks import end
 from capward.mesh.base.times import now_ms
+from capward.mesh.base.units import KIB
 from capward.mesh.connect.connection import Connection
 from capward.mesh.connect.pieces import PayloadClient
 from capward.mesh.connect.requests import request
@@ -84,7 +85,9 @@ def item_for(topic: str, options: Options) -> Item:
     request.labels.update(options.get("labels") or {})
     request.tenant_id = options.get("tenant") or ""
     if (size := request.ByteSize()) > REQUEST_BYTES - PAGE_BYTES:
-        raise RefusedError(Code.PACKET_TOO_LARGE, f"the job's labels and options have {size} bytes")
+        limit = f"the limit is {(REQUEST_BYTES - PAGE_BYTES) // KIB} KiB"
+        message = f"the job's labels and options have {size} bytes; {limit}"
+        raise RefusedError(Code.PACKET_TOO_LARGE, message)
     return item
 
 

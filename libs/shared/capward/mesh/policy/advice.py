@@ -13,7 +13,8 @@ from capward.mesh.protocol.workers import Standing, WorkerSnapshot
 _WORDS: Final[dict[str, str]] = {
     Code.UNKNOWN_WORKER: "no credential covers {worker}. "
     "Issue one with `capward credential create`.",
-    Code.TOKEN_MISSING: "{worker} sends no token. Give it the token of credential {credential}.",
+    Code.TOKEN_MISSING: "{worker} sends no token on its packets. Give it the token of credential "
+    "{credential}; for an SDK's Agent, with `capward.sdk.with_token`.",
     Code.TOKEN_INVALID: "the token or signature of {worker} does not fit credential {credential}. "
     "Copy it again, or issue another with `capward credential rotate`.",
     Code.TOKEN_EXPIRED: "credential {credential} has expired. "

@@ -30,7 +30,9 @@ WORKER_ID_RULE: Final = (
 )
 LABEL_RULE: Final = "1 to 253 letters, digits and '._-', starting with a letter or digit"
 SCHEMA_ID_RULE: Final = "parts of letters, digits and '_.@+-', joined by '/', and not 'index'"
-TENANT_RULE: Final = f"1 to {NAME_CHARS} printable characters, and not only dots, spaces or '*'"
+TENANT_RULE: Final = (
+    f"1 to {NAME_CHARS} printable characters, with no space at either end and not only dots or '*'"
+)
 ID_RULE: Final = f"1 to {ID_CHARS} printable characters without whitespace"
 
 
@@ -78,8 +80,9 @@ def from_nats_user(user: str) -> str:
 
 
 def is_tenant(name: str) -> bool:
-    """It never becomes part of a subject. In a key a tab ends it."""
-    return len(name) <= NAME_CHARS and name.isprintable() and bool(name.strip(". *"))
+    """A tab ends it in a key, and a header would lose outer spaces. It is in no subject."""
+    fits = len(name) <= NAME_CHARS and name.isprintable() and name == name.strip()
+    return fits and bool(name.strip(". *"))
 
 
 def is_id(text: str) -> bool:
