@@ -7,16 +7,12 @@ from nats.aio.msg import Msg
 from capward.errors import Code, RefusedError
 from capward.mesh.api.dispatcher import CancelJob
 from capward.mesh.base.backlog import BATCH_ITEMS
-from capward.mesh.base.times import now_ms
-from capward.mesh.policy import callers
-from capward.mesh.policy.authority import Authority
 from capward.mesh.policy.callers import Caller
 from capward.mesh.protocol import packets
 from capward.mesh.protocol.limits import MESSAGE_CHARS
 from capward.mesh.protocol.names import ALL_TENANTS, is_id
 from capward.mesh.runtime.registry_copy import RegistryCopy
 from capward.wire import mesh_pb2
-from capward.wire.packet_pb2 import BusPacket
 from capward_dispatcher import jobs
 from capward_dispatcher.handlers import Handlers
 from capward_dispatcher.jobs import Job
@@ -39,22 +35,12 @@ class BusRequests:
         self._router = router
         self._handlers = handlers
 
-    async def _caller(self, message: Msg, packet: BusPacket) -> Caller:
-        def by(authority: Authority) -> Caller:
-            sender = packet.sender_id
-            return callers.on_bus(authority, message.subject, message.headers, sender, now_ms())
-
-        try:
-            return by(await self._registry.current())
-        except RefusedError:  # its key may have been issued a moment ago
-            return by(await self._registry.confirmed())
-
     async def on_query(self, message: Msg) -> mesh_pb2.Mesh:
         """`capward.job.get`."""
         packet = packets.parse(message.data)
         if not (ids := packet.mesh.job_query.job_ids[:BATCH_ITEMS]):
             raise RefusedError(Code.INVALID_REQUEST, "name the jobs in mesh.job_query.job_ids")
-        caller = await self._caller(message, packet)
+        caller = await self._registry.caller_of(message, packet.sender_id)
         return await self._states(ids, caller, caller.scope(packet.mesh.tenant))
 
     async def on_withdrawal(self, message: Msg) -> mesh_pb2.Mesh:
@@ -63,7 +49,7 @@ class BusRequests:
         said = packet.job_cancel
         if not is_id(said.job_id):
             raise RefusedError(Code.INVALID_ID, "name the job in job_cancel.job_id")
-        caller = await self._caller(message, packet)
+        caller = await self._registry.caller_of(message, packet.sender_id)
         caller.require_writer()
         tenant = caller.scope(packets.tenant_named_by(packet))
         await self._handlers.cancel(CancelJob(said.job_id, tenant, caller.actor, said.reason))

@@ -12,8 +12,6 @@ from nats.aio.msg import Msg
 from nats.errors import Error as NatsError
 
 from capward.errors import Code, Refusal, RefusedError
-from capward.mesh.base.times import now_ms
-from capward.mesh.policy import callers
 from capward.mesh.protocol import names, packets, payloads, subjects
 from capward.mesh.protocol.limits import PIECE_BYTES, PIECE_ITEMS
 from capward.mesh.runtime.registry_copy import RegistryCopy
@@ -58,8 +56,7 @@ async def serve(service: Service[Settings], registry: RegistryCopy, store: Paylo
     async def party_of(message: Msg, sender: str) -> Party:
         if message.subject.startswith(subjects.WORKER_PAYLOAD):
             return _worker(message.subject, sender)
-        authority = await registry.current()
-        caller = callers.on_bus(authority, message.subject, message.headers, sender, now_ms())
+        caller = await registry.caller_of(message, sender)
         return Publisher(caller.tenant, writes=not caller.read_only)
 
     await service.serve(subjects.JOB_PAYLOAD, respond)

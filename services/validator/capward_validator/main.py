@@ -161,11 +161,7 @@ class Validator:
         try:
             packet = packets.parse(message.data)
             items = receipts.items_of(packet)
-            login = message.subject, message.headers, packet.sender_id, now
-            try:
-                caller = callers.on_bus(await self._registry.current(), *login)
-            except RefusedError:
-                caller = callers.on_bus(await self._registry.confirmed(), *login)
+            caller = await self._registry.caller_of(message, packet.sender_id)
             caller.require_writer()
             self._room.check(caller.tenant, {items[0].request.topic})  # before the work of reading
         except RefusedError as error:

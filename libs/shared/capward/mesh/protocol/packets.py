@@ -10,7 +10,7 @@ from google.protobuf.message import DecodeError
 from capward.errors import Code, Refusal, RefusedError, Violation
 from capward.mesh.base.times import now_ms
 from capward.mesh.base.units import MIB
-from capward.mesh.protocol.limits import NAME_CHARS, PACKET_BYTES, PAGE_BYTES
+from capward.mesh.protocol.limits import PACKET_BYTES, PAGE_BYTES
 from capward.wire import cap_pb2, mesh_pb2
 from capward.wire.packet_pb2 import BusPacket
 
@@ -88,11 +88,6 @@ def envelope_fault(packet: BusPacket) -> Refusal | None:
     if not packet.sender_id or not packet.trace_id:
         return Refusal(Code.MISSING_ID, "the envelope needs a sender_id and a trace_id")
     return None
-
-
-def actor_of(packet: BusPacket) -> str:
-    """How the evidence names a publisher. It is the publisher's own claim."""
-    return f"bus:{packet.sender_id[:NAME_CHARS]}"
 
 
 def tenant_named_by(packet: BusPacket) -> str:

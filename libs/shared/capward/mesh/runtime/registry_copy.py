@@ -8,9 +8,14 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from capward.errors import UnavailableError
+from nats.aio.msg import Msg
+
+from capward.errors import RefusedError, UnavailableError
 from capward.mesh.api.registry import AuthorityAnnounced, ReadAuthority, ReadRevision
+from capward.mesh.base.times import now_ms
+from capward.mesh.policy import callers
 from capward.mesh.policy.authority import Authority, Change, Revision
+from capward.mesh.policy.callers import Caller
 from capward.mesh.runtime.service import Service
 
 # Called after each change, with None when everything was read again.
@@ -52,6 +57,14 @@ class RegistryCopy:
     async def current(self) -> Authority:
         """Authority to act on, or UnavailableError."""
         return self.authority if self.usable else await self.confirmed()
+
+    async def caller_of(self, request: Msg, sender: str) -> Caller:
+        """Who has sent a request on the bus. Raise RefusedError if that login has ended."""
+        login = request.subject, request.headers, sender, now_ms()
+        try:
+            return callers.on_bus(await self.current(), *login)
+        except RefusedError:  # its key may have been issued a moment ago
+            return callers.on_bus(await self.confirmed(), *login)
 
     async def confirmed(self) -> Authority:
         """Authority with every write that was acknowledged before this call."""
