@@ -7,7 +7,7 @@ from capward.errors import RefusedError
 from capward.mesh.api.dispatcher import FindParent, ListJobs
 from capward.mesh.policy.records import Quotas
 from capward_dispatcher.lifecycle import EventKind
-from capward_dispatcher.operations import ApplyReport, Cancel, EraseTenant
+from capward_dispatcher.operations import ApplyReport, Cancel, EraseTenant, NoteBroker
 from capward_dispatcher.script import SLICE
 from tests.lifecycle.driver import ACME, RETENTION_MS, TIMEOUT_MS
 
@@ -84,11 +84,11 @@ def test_a_stock_worker_gets_a_job_again_only_once_it_has_answered(driver):
     assert (driver.job("j").state, driver.job("j").attempts) == ("SUCCEEDED", 2)
 
 
-@pytest.mark.parametrize("then", ["answers", "starts again"])
+@pytest.mark.parametrize("then", ["answers", "starts again", "is idle after an outage"])
 @pytest.mark.parametrize("how", ["cancelled, idle", "cancelled, forgotten", "lost"])
 def test_a_stock_worker_that_owes_an_answer_gets_no_twin(driver, how, then):
     def stock(**fields):
-        return driver.worker("w", slots=2, inline=False, **fields)
+        return driver.worker("w", slots=2, inline=False, handshake_at=1, **fields)
 
     driver.tick()
     driver.run(stock(), *twins(driver, "a"))
@@ -102,7 +102,14 @@ def test_a_stock_worker_that_owes_an_answer_gets_no_twin(driver, how, then):
     driver.run(Cancel("j", "a", "a"), stock(), *twins(driver, "b"))
     driver.work_for(2000)
     assert (driver.find("j", "b").attempts, driver.redis.hlen("dispatch:held:w")) == (0, 0)
-    driver.run(driver.stock_report(first) if then == "answers" else stock(started_at=driver.now))
+    if then == "answers":
+        driver.run(driver.stock_report(first))
+    elif then == "starts again":
+        driver.run(stock(started_at=driver.now))
+    else:
+        driver.run(NoteBroker("nats", reconnected=True))
+        driver.advance(1)
+        driver.run(stock(idle=True, idle_before=driver.now))
     driver.work_for(1000)
     assert (driver.find("j", "b").state, driver.find("j", "b").attempts) == ("DISPATCHED", 1)
 

@@ -43,6 +43,11 @@ class Projector:
         self._excused_until = 0.0  # silence does not count while workers log in again
         registry.on_change(self._on_authority)
 
+    def excuse_known_workers(self) -> None:
+        """At a start, since NATS may have started again too. The first marker begins their time."""
+        if self.table.entries:
+            self._reconnects = -1
+
     def _on_authority(self, changes: list[Change] | None) -> None:
         self.table.on_authority(self._registry.authority, changes)
         self.publisher.wake_if_urgent()
@@ -105,6 +110,7 @@ async def wire(service: Service[Settings]) -> None:
     await service.retry_outages(lambda: storage.load_into(projector.table))
     projector.table.refresh(now_ms())
     projector.table.take_changes()  # they were recorded when they happened
+    projector.excuse_known_workers()
     await projector.verdicts.open()
     await service.bus.listen(WorkersSeen, projector.on_seen)
     await service.answer(api.StoreHandshakes, projector.store_handshakes)

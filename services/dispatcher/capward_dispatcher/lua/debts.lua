@@ -32,10 +32,12 @@ function debts.settle(worker_id, id)
   store.set(key, debt.count > 0 and cmsgpack.pack(debt), LIFETIME_MS)
 end
 
--- Whether the worker could give this job the answer to another.
+-- Whether the worker could give this job the answer to another. An outage may have lost that
+-- answer, so being idle after one counts too, for a worker that sends handshakes: an SDK's Agent.
 function debts.forbid(worker, job)
   local debt = read(key_of(worker.id, jobs.public_id(job.id)))
-  return debt and debt.seq ~= job.seq and (worker.started_at or 0) <= debt.sent
+  local clear_at = math.max(worker.started_at or 0, worker.has_handshake and worker.settled or 0)
+  return debt and debt.seq ~= job.seq and clear_at <= debt.sent
 end
 
 return debts

@@ -98,6 +98,7 @@ local function when_live(worker, op)
   local knows_group = set_group(worker, not is_barred and op.group or nil)
   worker.slots, worker.heartbeat_at = op.slots or 0, op.heartbeat_at or 0
   worker.inline, worker.started_at = op.inline, op.started_at
+  worker.has_handshake = op.handshake_at and true
   if worker.unreachable_at ~= worker.heartbeat_at then worker.unreachable_at = nil end
   if math.max(worker.doubt, worker.settled) > clock.now then -- the clock has stepped back
     worker.doubt, worker.settled = math.min(worker.doubt, clock.now), 0
