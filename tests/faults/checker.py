@@ -83,6 +83,8 @@ class Checker:
         told = {ending.job for ending in history.endings if ending.source == "client"}
         for each in history.submissions:
             if not each.acknowledged:
+                if history.states.get(each.job, "SUCCEEDED") not in TERMINAL:
+                    yield f"job {each.job} was stored, and never ended"
                 continue
             if (state := history.states.get(each.job, "gone")) not in TERMINAL:
                 yield f"job {each.job} was acknowledged, and is {state}"
