@@ -42,7 +42,7 @@ def test_nobody_connects_without_a_login(servers):
         ("job:a", "dispatcher payloads", "dispatcher"),
         ("dispatch:a", "dispatcher payloads", "dispatcher"),
         ("dlq:a", "dispatcher", "dispatcher"),
-        ("ctx:a", "payloads", "payloads"),
+        ("ctx:a", "payloads dispatcher", "payloads dispatcher"),
         ("upload:a", "dispatcher payloads validator", "dispatcher payloads"),
         ("input:a", "dispatcher payloads validator", "dispatcher"),
         ("res:a", "dispatcher", "dispatcher"),

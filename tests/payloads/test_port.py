@@ -247,7 +247,7 @@ def test_a_transaction_cannot_fill_the_memory(servers):
     command = packed("SET", "hoarded", b"x" * PAYLOAD_BYTES)
     with Peer(servers.url) as greedy:
         greedy.ask("MULTI")
-        for _ in range(HOLDER_BYTES // PAYLOAD_BYTES):
+        for _ in range(HOLDER_BYTES // PAYLOAD_BYTES + 1):  # one past the limit
             with suppress(OSError):
                 greedy.send(command)
             if (reply := greedy.reply()) != b"QUEUED":

@@ -82,11 +82,11 @@ def refusal(action, *arguments, **named):
 
 
 def test_quotas_change_one_by_one_and_none_restores_the_default(registry):
-    registry.put("Acme Ltd. ", waiting_jobs=5)
-    assert registry.put("Acme Ltd. ", connections=0).quotas == Quotas(5, connections=0)
-    registry.put("Acme Ltd. ", waiting_jobs=None)
-    assert registry.authority.quotas_of("Acme Ltd. ") == Quotas(connections=0)
-    for name in ("Acme Ltd. ", "default"):
+    registry.put("Acme Ltd.", waiting_jobs=5)
+    assert registry.put("Acme Ltd.", connections=0).quotas == Quotas(5, connections=0)
+    registry.put("Acme Ltd.", waiting_jobs=None)
+    assert registry.authority.quotas_of("Acme Ltd.") == Quotas(connections=0)
+    for name in ("Acme Ltd.", "default"):
         assert "exists already" in refusal(registry.put, name, new=True)
 
 
@@ -211,8 +211,8 @@ def test_no_write_opens_a_worker_to_all_tenants_without_saying_so(registry):
         registry.store([credentials.patched(registry.state, "w", fields, "a", registry.now)])
         return registry.authority.credentials["w"].tenants
 
-    served = (" a", "b ")
-    assert registry.credential("w", tenants=("b ", " a", "b ")).tenants == served
+    served = ("a a", "b b")
+    assert registry.credential("w", tenants=("b b", "a a", "b b")).tenants == served
     assert registry.credential("w").tenants == served
     assert patch(allowed_pools=["ocr"]) == patch(tenants=None) == served
     registry.store(

@@ -84,14 +84,15 @@ async def test_a_worker_hears_only_its_own_subjects(scene):
 async def test_a_workers_payload_request_is_answered_only_to_itself(scene):
     names = [unique("worker") for _ in range(2)]
     buses = [await log_in(scene, name, scene.credential(name)) for name in names]
-    inboxes = [subjects.worker_private_jobs(name) for name in names]
+    inboxes = [f"{subjects.worker_inbox(name)}.x" for name in names]
     own, other = [await bus.subscribe(inbox) for bus, inbox in zip(buses, inboxes, strict=True)]
     await buses[1].flush()
     before = scene.refusals("invalid_request")
-    for reply in (inboxes[1], f"{subjects.inbox_prefix('gateway')}.x", inboxes[0]):
+    elsewhere = (subjects.worker_private_jobs(names[1]), f"{subjects.inbox_prefix('gateway')}.x")
+    for reply in (inboxes[1], *elsewhere, inboxes[0]):
         await buses[0].publish(subjects.worker_payload(names[0]), b"junk", reply)
     await own.next_msg(15)
-    assert (scene.refusals("invalid_request"), other.pending_msgs) == (before + 2, 0)
+    assert (scene.refusals("invalid_request"), other.pending_msgs) == (before + 3, 0)
 
 
 @pytest.mark.parametrize("how", ["revoked", "rotated"])
